@@ -1,0 +1,70 @@
+//! The command line: the list of commands, the flags that they share, and exit statuses.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+
+/// Exclusive CPUs, local memory and enforced limits for Linux workloads
+#[derive(Debug, Parser)]
+#[command(name = "cpuherd", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {}
+
+impl Command {
+    pub fn execute(self, _common: &Common) -> anyhow::Result<Status> {
+        match self {}
+    }
+
+    /// The status to exit with when cpuherd itself fails.
+    pub fn failure_status(&self) -> Status {
+        Status::BAD_INPUT
+    }
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Common options")]
+pub struct Common {
+    /// Print text for people, or one JSON document
+    #[arg(short, long, global = true, value_name = "FORMAT", default_value = "text")]
+    pub output: Format,
+
+    /// The settings file: cpuherd's own, or a kubelet's
+    #[arg(long, global = true, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+
+    /// Where the ledger is kept [default: /run/cpuherd]
+    #[arg(long, global = true, value_name = "DIR")]
+    pub state_dir: Option<PathBuf>,
+
+    /// Use DIR in place of /
+    #[arg(long, global = true, value_name = "DIR")]
+    pub root: Option<PathBuf>,
+
+    /// Use this machine, saved by `cpuherd topology -o json`, in place of this host
+    #[arg(long, global = true, value_name = "FILE")]
+    pub topology: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+/// An exit status.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Status(pub u8);
+
+impl Status {
+    pub const YES: Self = Self(0);
+    /// A refused pod, an error finding or a difference.
+    pub const NO: Self = Self(1);
+    pub const BAD_INPUT: Self = Self(2);
+}

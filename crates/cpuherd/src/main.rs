@@ -1,0 +1,18 @@
+//! The `cpuherd` command: arguments in, text out. The decisions are made in the other crates.
+
+mod cli;
+mod output;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+fn main() -> ExitCode {
+    let cli = cli::Cli::parse();
+    let on_failure = cli.command.failure_status();
+    let status = cli.command.execute(&cli.common).unwrap_or_else(|error| {
+        output::notice(format_args!("{error:#}"));
+        on_failure
+    });
+    ExitCode::from(status.0)
+}

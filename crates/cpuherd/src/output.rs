@@ -1,0 +1,75 @@
+//! The only way to the terminal. Whatever a pod, a log or a file says stays text.
+
+use std::fmt::Display;
+use std::io::{self, BufWriter, Write};
+
+use anyhow::Context;
+use serde::Serialize;
+
+use crate::cli::Format;
+
+/// Prints a command's answer: `document` as JSON, or what `text` renders.
+pub fn answer(
+    format: Format,
+    document: &impl Serialize,
+    text: impl FnOnce() -> String,
+) -> anyhow::Result<()> {
+    let mut out = BufWriter::new(io::stdout().lock());
+    let written = match format {
+        Format::Json => serde_json::to_writer_pretty(&mut out, document).map_err(io::Error::from),
+        Format::Text => out.write_all(printable(text().trim_end()).as_bytes()),
+    };
+    match written.and_then(|()| writeln!(out)).and_then(|()| out.flush()) {
+        // The reader, such as `head`, has all that it wants.
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        result => result.context("cannot write to standard output"),
+    }
+}
+
+/// Prints a notice or an error on standard error, in one write so that concurrent ones do not mix.
+pub fn notice(message: impl Display) {
+    let text = printable(&message.to_string());
+    let line = format!("cpuherd: {}\n", text.trim_end().replace('\n', "\n  "));
+    // There is nowhere left to report a failure to.
+    let _ = io::stderr().write_all(line.as_bytes());
+}
+
+/// Escapes everything but the newline that could move the cursor or reorder a line.
+fn printable(text: &str) -> String {
+    let reorders = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let mut safe = String::with_capacity(text.len());
+    for c in text.chars() {
+        if (c.is_control() && c != '\n') || reorders(c) {
+            safe.extend(c.escape_default());
+        } else {
+            safe.push(c);
+        }
+    }
+    safe
+}
+
+/// Columns with no borders, two spaces apart.
+pub fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    let mut table = comfy_table::Table::new();
+    table.load_style(comfy_table::presets::NOTHING).set_header(header);
+    for row in rows {
+        table.add_row(row.map(|cell| printable(&cell)));
+    }
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
+    table.trim_fmt()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn control_characters_are_shown_and_not_obeyed() {
+        assert_eq!(printable("a\x1b[2J\r\u{9b}\u{202e}é\n"), "a\\u{1b}[2J\\r\\u{9b}\\u{202e}é\n");
+    }
+}

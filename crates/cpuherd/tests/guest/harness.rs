@@ -1,0 +1,117 @@
+//! Turns each test into one trial for each driver that it applies to, on the booted hierarchy.
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use libtest_mimic::{Arguments, Trial};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hierarchy {
+    V2,
+    V1,
+    Hybrid,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Driver {
+    Systemd,
+    Cgroupfs,
+}
+
+/// What one trial runs against.
+#[derive(Clone, Copy, Debug)]
+pub struct Setup {
+    pub hierarchy: Hierarchy,
+    pub driver: Driver,
+}
+
+pub struct Test {
+    name: &'static str,
+    body: fn(Setup),
+    hierarchies: &'static [Hierarchy],
+    drivers: &'static [Driver],
+    long: bool,
+}
+
+impl Test {
+    /// A test for every hierarchy and both drivers, named after its function.
+    pub fn new<F>(_function: F, body: fn(Setup)) -> Self {
+        Self {
+            name: std::any::type_name::<F>().trim_start_matches("guest::"),
+            body,
+            hierarchies: &[Hierarchy::V2, Hierarchy::V1, Hierarchy::Hybrid],
+            drivers: &[Driver::Systemd, Driver::Cgroupfs],
+            long: false,
+        }
+    }
+
+    pub fn on(self, hierarchies: &'static [Hierarchy]) -> Self {
+        Self { hierarchies, ..self }
+    }
+
+    pub fn with(self, drivers: &'static [Driver]) -> Self {
+        Self { drivers, ..self }
+    }
+
+    /// Runs only under `lab/test --long`.
+    pub fn long(self) -> Self {
+        Self { long: true, ..self }
+    }
+}
+
+macro_rules! guest_test {
+    ($function:path) => {
+        $crate::harness::Test::new($function, $function)
+    };
+}
+pub(crate) use guest_test;
+
+impl Driver {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Systemd => "systemd",
+            Self::Cgroupfs => "cgroupfs",
+        }
+    }
+}
+
+pub fn run(tests: impl Iterator<Item = Test>) -> ExitCode {
+    let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
+    let trials = match booted_hierarchy() {
+        Some(hierarchy) => tests.flat_map(|test| trials(&test, hierarchy)).collect(),
+        None => tests.map(|test| outside_the_guest(&test)).collect(),
+    };
+    libtest_mimic::run(&arguments, trials).exit_code()
+}
+
+fn booted_hierarchy() -> Option<Hierarchy> {
+    let exists = |path| Path::new(path).exists();
+    exists("/run/job/lab").then(|| {
+        if exists("/sys/fs/cgroup/cgroup.controllers") {
+            Hierarchy::V2
+        } else if exists("/sys/fs/cgroup/unified") {
+            Hierarchy::Hybrid
+        } else {
+            Hierarchy::V1
+        }
+    })
+}
+
+fn trials(test: &Test, hierarchy: Hierarchy) -> Vec<Trial> {
+    let drivers = test.drivers.iter().filter(|_| test.hierarchies.contains(&hierarchy));
+    let trial = |&driver: &Driver| {
+        let body = test.body;
+        let run = move || {
+            body(Setup { hierarchy, driver });
+            Ok(())
+        };
+        Trial::test(format!("{} ({})", test.name, driver.name()), run).with_ignored_flag(test.long)
+    };
+    drivers.map(trial).collect()
+}
+
+fn outside_the_guest(test: &Test) -> Trial {
+    Trial::test(test.name, || Err("this test needs the guest: run lab/test".into()))
+        .with_kind("needs lab/test")
+        .with_ignored_flag(true)
+}

@@ -1,0 +1,1 @@
+//! From a snapshot of a node to findings and repairs. No I/O.

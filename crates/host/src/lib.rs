@@ -1,0 +1,1 @@
+//! Linux under a given root.

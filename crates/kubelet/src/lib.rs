@@ -1,0 +1,1 @@
+//! What a stock kubelet does: its placement, checkpoints, settings and start-up verdict. No I/O.

@@ -1,0 +1,44 @@
+//! The words that every other crate speaks: CPU sets, quantities, machines, pods and settings.
+//!
+//! Nothing here does I/O. The serde forms are part of the state file and of the JSON output.
+
+mod id_set;
+mod ids;
+mod machine;
+mod pod;
+mod process;
+mod quantity;
+mod resources;
+mod settings;
+mod units;
+
+pub use id_set::{CpuSet, Id, IdSet, IdSetError, NodeSet};
+pub use ids::{CoreId, CoreType, CpuId, L3Id, NodeId, Pid, SocketId};
+pub use machine::{Bounds, Cpu, Machine, NumaNode};
+pub use pod::{Container, Pod, PodKey, QosClass, Role, Wishes};
+pub use process::{Launch, Process};
+pub use quantity::{Quantity, QuantityError};
+pub use resources::{Requirements, Resource, ResourceList};
+pub use settings::{
+    CpuOptions, CpuPolicy, Driver, Enforcement, MemoryPolicy, Settings, SwapBehavior, Threshold,
+    TopologyPolicy, TopologyScope,
+};
+pub use units::{Bytes, Micros, MilliCpu, Shares};
+
+/// Implements serde through `Display` and `FromStr`.
+macro_rules! serde_as_text {
+    ($type:ty $(, $parameter:ident: $bound:path)?) => {
+        impl$(<$parameter: $bound>)? serde::Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        impl<'de $(, $parameter: $bound)?> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+            }
+        }
+    };
+}
+use serde_as_text;

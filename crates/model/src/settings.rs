@@ -1,0 +1,176 @@
+//! A node's resource settings, with every default filled in.
+//!
+//! The names follow KubeletConfiguration. Reading and checking a file is the `input` crate's job.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Bytes, CpuSet, Micros, NodeId, Quantity, Resource, ResourceList};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[expect(clippy::struct_excessive_bools, reason = "each is a setting of its own")]
+pub struct Settings {
+    pub cpu_policy: CpuPolicy,
+    pub cpu_options: CpuOptions,
+    /// `reservedSystemCPUs`. When set, it replaces the CPU amounts of both reservations.
+    pub reserved_cpus: CpuSet,
+    /// `cpuCFSQuota`: whether CPU limits are enforced.
+    pub cpu_quota: bool,
+    pub cpu_quota_period: Micros,
+
+    pub topology_policy: TopologyPolicy,
+    pub topology_scope: TopologyScope,
+    pub prefer_closest_numa_nodes: bool,
+    pub max_allowable_numa_nodes: usize,
+
+    pub memory_policy: MemoryPolicy,
+    pub reserved_memory: BTreeMap<NodeId, ResourceList>,
+    pub swap: SwapBehavior,
+    pub single_process_oom_kill: bool,
+
+    pub kube_reserved: ResourceList,
+    pub system_reserved: ResourceList,
+    /// `evictionHard`'s `memory.available`. cpuherd evicts nothing: it only lowers allocatable.
+    pub eviction_memory: Option<Threshold>,
+    /// `qosReserved`: the percentage of memory requests that lower QoS classes cannot use.
+    pub qos_reserved_memory: Option<u8>,
+    pub enforce: BTreeSet<Enforcement>,
+    pub kube_reserved_cgroup: Option<String>,
+    pub system_reserved_cgroup: Option<String>,
+
+    pub cgroups_per_qos: bool,
+    /// `None` means detect it.
+    pub cgroup_driver: Option<Driver>,
+    pub cgroup_root: Option<String>,
+
+    pub max_pods: u64,
+    /// Zero means no limit.
+    pub pods_per_core: u64,
+    pub pod_pids_limit: Option<u64>,
+    pub feature_gates: BTreeMap<String, bool>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum CpuPolicy {
+    None,
+    Static,
+}
+
+/// `cpuManagerPolicyOptions`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "kebab-case")]
+#[expect(clippy::struct_excessive_bools, reason = "the kubelet's options are independent switches")]
+pub struct CpuOptions {
+    pub full_pcpus_only: bool,
+    pub distribute_cpus_across_numa: bool,
+    pub distribute_cpus_across_cores: bool,
+    pub align_by_socket: bool,
+    pub strict_cpu_reservation: bool,
+    pub prefer_align_cpus_by_uncorecache: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum TopologyPolicy {
+    None,
+    BestEffort,
+    Restricted,
+    SingleNumaNode,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum TopologyScope {
+    Container,
+    Pod,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum MemoryPolicy {
+    None,
+    Static,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum SwapBehavior {
+    NoSwap,
+    /// Burstable containers swap in proportion to their memory request.
+    LimitedSwap,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Threshold {
+    Amount(Quantity),
+    /// A share of capacity, from 0 to 1. The kubelet keeps it in 32 bits, which shows in the result.
+    Share(f32),
+}
+
+/// A value of `enforceNodeAllocatable`; `none` is the empty set.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Enforcement {
+    Pods,
+    SystemReserved,
+    SystemReservedCompressible,
+    KubeReserved,
+    KubeReservedCompressible,
+}
+
+/// Who makes cgroups.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Driver {
+    Cgroupfs,
+    Systemd,
+}
+
+impl Settings {
+    /// What an empty KubeletConfiguration means.
+    pub fn kubelet_defaults() -> Self {
+        Self {
+            cpu_policy: CpuPolicy::None,
+            cpu_options: CpuOptions::default(),
+            reserved_cpus: CpuSet::new(),
+            cpu_quota: true,
+            cpu_quota_period: Micros(100_000),
+            topology_policy: TopologyPolicy::None,
+            topology_scope: TopologyScope::Container,
+            prefer_closest_numa_nodes: false,
+            max_allowable_numa_nodes: 8,
+            memory_policy: MemoryPolicy::None,
+            reserved_memory: BTreeMap::new(),
+            swap: SwapBehavior::NoSwap,
+            single_process_oom_kill: false,
+            kube_reserved: ResourceList::default(),
+            system_reserved: ResourceList::default(),
+            eviction_memory: Some(Threshold::Amount(Bytes(100 << 20).into())),
+            qos_reserved_memory: None,
+            enforce: BTreeSet::from([Enforcement::Pods]),
+            kube_reserved_cgroup: None,
+            system_reserved_cgroup: None,
+            cgroups_per_qos: true,
+            cgroup_driver: None,
+            cgroup_root: None,
+            max_pods: 110,
+            pods_per_core: 0,
+            pod_pids_limit: None,
+            feature_gates: BTreeMap::new(),
+        }
+    }
+}
+
+/// cpuherd's own defaults: the static policy with one CPU reserved, and room for many commands.
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            cpu_policy: CpuPolicy::Static,
+            system_reserved: [(Resource::Cpu, Quantity::whole(1))].into_iter().collect(),
+            max_pods: 4096,
+            ..Self::kubelet_defaults()
+        }
+    }
+}

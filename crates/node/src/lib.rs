@@ -1,0 +1,1 @@
+//! The cycle that keeps a live node true to its ledger.
