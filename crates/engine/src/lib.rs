@@ -4,6 +4,6 @@ mod allocatable;
 mod limits;
 mod placement;
 
-pub use allocatable::Allocatable;
+pub use allocatable::{Allocatable, Budget};
 pub use limits::{ContainerLimits, Quota};
 pub use placement::{Admission, Grant, Grants, Placement, Reason, Refusal};
