@@ -2,6 +2,7 @@
 //!
 //! Nothing here does I/O. The serde forms are part of the state file and of the JSON output.
 
+mod files;
 mod id_set;
 mod ids;
 mod machine;
@@ -12,6 +13,7 @@ mod resources;
 mod settings;
 mod units;
 
+pub use files::Files;
 pub use id_set::{CpuSet, Id, IdSet, IdSetError, NodeSet};
 pub use ids::{CoreId, CoreType, CpuId, L3Id, NodeId, Pid, SocketId};
 pub use machine::{Bounds, Cpu, Machine, NumaNode};
