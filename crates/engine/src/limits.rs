@@ -6,6 +6,7 @@ use cpuherd_model::{
 
 const GUARANTEED_OOM_SCORE: i16 = -997;
 const BEST_EFFORT_OOM_SCORE: i16 = 1000;
+const LIFTING_GATE: &str = "DisableCPUQuotaWithExclusiveCPUs";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Quota {
@@ -40,7 +41,9 @@ impl ContainerLimits {
         let cpu_request = container.resources.requests.get(&Resource::Cpu).or(cpu_limit);
         let quota = match cpu_limit {
             _ if !settings.cpu_quota => Quota::Unset,
-            _ if exclusive => Quota::Lifted,
+            _ if exclusive && settings.feature_gates.get(LIFTING_GATE) != Some(&false) => {
+                Quota::Lifted
+            }
             Some(limit) => Quota::PerPeriod(limit.to_millis().to_quota(settings.cpu_quota_period)),
             None => Quota::Unset,
         };
@@ -75,4 +78,122 @@ fn burstable_oom_score(pod: &Pod, container: &Container, node_memory: Bytes) -> 
     let per_mille = u128::from(counted) * 1000 / u128::from(node_memory.0.max(1));
     let score = 1000 - i16::try_from(per_mille).unwrap_or(1000);
     score.clamp(1000 + GUARANTEED_OOM_SCORE, BEST_EFFORT_OOM_SCORE - 1)
+}
+
+#[cfg(test)]
+mod tests {
+    use Role::{App, Init, Sidecar};
+    use cpuherd_model::Requirements;
+
+    use super::*;
+
+    fn asking(requests: &str, limits: &str) -> Requirements {
+        Requirements { requests: requests.parse().unwrap(), limits: limits.parse().unwrap() }
+    }
+
+    fn pod(containers: &[(Role, &str, &str)]) -> Pod {
+        let containers = containers.iter().map(|&(role, requests, limits)| Container {
+            role,
+            resources: asking(requests, limits),
+            ..Container::default()
+        });
+        Pod { containers: containers.collect(), ..Pod::default() }
+    }
+
+    /// Of the first container, on a node of 1000Mi.
+    fn limits(pod: &Pod, exclusive: bool, settings: &Settings) -> ContainerLimits {
+        ContainerLimits::new(pod, &pod.containers[0], exclusive, settings, Bytes(1000 << 20))
+    }
+
+    #[test]
+    fn shares_follow_the_request_and_the_quota_follows_the_limit() {
+        let per_period = |micros| Quota::PerPeriod(Micros(micros));
+        let within = |pod| Pod { resources: asking("cpu=2", "cpu=2,memory=1Mi"), ..pod };
+        let cases = [
+            ("nothing asked", pod(&[(App, "", "")]), 2, Quota::Unset, None),
+            (
+                "a zero is no limit",
+                pod(&[(App, "cpu=1", "cpu=0,memory=0")]),
+                1024,
+                Quota::Unset,
+                None,
+            ),
+            (
+                "both",
+                pod(&[(App, "cpu=250m", "cpu=1,memory=5")]),
+                256,
+                per_period(100_000),
+                Some(5),
+            ),
+            ("the least quota", pod(&[(App, "cpu=1m", "cpu=1m")]), 2, per_period(1000), None),
+            ("the most shares", pod(&[(App, "cpu=300", "")]), 262_144, Quota::Unset, None),
+            (
+                "the pod's limits",
+                within(pod(&[(App, "", "")])),
+                2048,
+                per_period(200_000),
+                Some(1 << 20),
+            ),
+            (
+                "a listed zero request",
+                within(pod(&[(App, "cpu=0", "cpu=1")])),
+                2,
+                per_period(100_000),
+                Some(1 << 20),
+            ),
+        ];
+        for (why, pod, shares, quota, memory) in cases {
+            let got = limits(&pod, false, &Settings::default());
+            let expected = (Shares(shares), quota, memory.map(Bytes));
+            assert_eq!((got.shares, got.quota, got.memory), expected, "{why}");
+        }
+    }
+
+    #[test]
+    fn exclusive_cpus_lift_the_quota_unless_the_settings_say_otherwise() {
+        let gated = Settings {
+            feature_gates: [(LIFTING_GATE.to_owned(), false)].into(),
+            cpu_quota_period: Micros(5000),
+            ..Settings::default()
+        };
+        let cases = [
+            ("by default", Settings::default(), Quota::Lifted),
+            (
+                "no quotas at all",
+                Settings { cpu_quota: false, ..Settings::default() },
+                Quota::Unset,
+            ),
+            ("the gate is off", gated, Quota::PerPeriod(Micros(10_000))),
+        ];
+        for (why, settings, expected) in cases {
+            let pod = pod(&[(App, "cpu=2", "cpu=2")]);
+            assert_eq!(limits(&pod, true, &settings).quota, expected, "{why}");
+        }
+    }
+
+    #[test]
+    fn the_oom_score_falls_as_the_memory_request_rises() {
+        let full = "cpu=1,memory=1Mi";
+        let apps = |first| {
+            pod(&[(first, "memory=10Mi", ""), (App, "memory=300Mi", ""), (App, "memory=200Mi", "")])
+        };
+        let cases = [
+            ("Guaranteed", pod(&[(App, full, full)]), -997),
+            ("BestEffort", pod(&[(App, "", "")]), 1000),
+            ("node-critical", Pod { node_critical: true, ..pod(&[(App, "", "")]) }, -997),
+            ("a tenth of the node", pod(&[(App, "memory=100Mi", "")]), 900),
+            ("Burstable outlives BestEffort", pod(&[(App, "cpu=1", "")]), 999),
+            ("and not Guaranteed", pod(&[(App, "memory=1Ei", "")]), 3),
+            ("a sidecar counts as the smallest app", apps(Sidecar), 800),
+            ("an init container does not", apps(Init), 990),
+            (
+                "the pod's surplus is shared out",
+                Pod { resources: asking("memory=800Mi", ""), ..apps(Init) },
+                890,
+            ),
+        ];
+        for (why, pod, expected) in cases {
+            assert_eq!(limits(&pod, false, &Settings::default()).oom_score_adj, expected, "{why}");
+        }
+    }
 }
