@@ -67,7 +67,7 @@ impl Budget {
                          allocatable {total} is left"
                     ),
                 };
-                return Err(Refusal { reason: Reason::OutOf(resource.clone()), message });
+                return Err(Refusal::new(Reason::OutOf(resource.clone()), message));
             }
         }
         Ok(())

@@ -6,6 +6,8 @@ use std::fmt;
 use cpuherd_model::{CpuSet, NodeId, NodeSet, Pod, PodKey, Resource, ResourceList};
 use serde::{Deserialize, Serialize};
 
+use crate::Explanation;
+
 /// Decides which pods a node takes and where they go.
 pub trait Placement {
     /// Admits `pod` and runs it up to the end of its init containers.
@@ -53,10 +55,34 @@ pub struct Refusal {
     pub reason: Reason,
     /// One line: what was asked, and the rule that failed.
     pub message: String,
+    /// The placement adds it: a check against allocatable knows too little.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub explanation: Option<Box<Explanation>>,
 }
+
+impl Refusal {
+    pub fn new(reason: Reason, message: impl Into<String>) -> Self {
+        Self { reason, message: message.into(), explanation: None }
+    }
+
+    pub fn explained(self, explanation: Explanation) -> Self {
+        Self { explanation: Some(Box::new(explanation)), ..self }
+    }
+}
+
+/// The message, then the explanation's lines.
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)?;
+        self.explanation.iter().try_for_each(|explanation| write!(f, "\n{explanation}"))
+    }
+}
+
+impl std::error::Error for Refusal {}
 
 /// Why a pod was refused. It displays as the kubelet's word.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub enum Reason {
     OutOf(Resource),
     TopologyAffinity,

@@ -1,0 +1,114 @@
+//! Which containers get exclusive CPUs, and what to change about those that do not.
+
+use std::fmt;
+
+use cpuherd_model::{
+    Container, CpuPolicy, MemoryPolicy, MilliCpu, Pod, QosClass, Resource, Settings,
+};
+
+use crate::Grant;
+use crate::explanation::counted;
+
+/// Why a container is pinned or is not. It displays as the cause and the remedy.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Pinning {
+    Pinned,
+    /// It is entitled to this many CPUs, and runs in the shared pool until they are free.
+    Degraded(usize),
+    PolicyNone,
+    NoCpuRequest,
+    Fractional(MilliCpu),
+    /// Kubernetes pins no container of a pod that has resources of its own.
+    PodLevelResources,
+    /// This container, which may be another one, keeps the pod from being Guaranteed.
+    NotGuaranteed {
+        container: String,
+        resource: Resource,
+    },
+}
+
+impl Pinning {
+    pub fn of(pod: &Pod, container: &Container, settings: &Settings, grant: &Grant) -> Self {
+        match entitlement(pod, container, settings) {
+            _ if grant.is_exclusive() => Self::Pinned,
+            Ok(cpus) => Self::Degraded(cpus),
+            Err(why_not) => why_not,
+        }
+    }
+
+    /// A word for scripts.
+    pub fn code(&self) -> &'static str {
+        match self {
+            Self::Pinned => "pinned",
+            Self::Degraded(_) => "degraded",
+            Self::PolicyNone => "policy-none",
+            Self::NoCpuRequest => "no-cpu-request",
+            Self::Fractional(_) => "fractional-cpu",
+            Self::PodLevelResources => "pod-level-resources",
+            Self::NotGuaranteed { .. } => "not-guaranteed",
+        }
+    }
+}
+
+/// How many exclusive CPUs a container is entitled to: zero if it belongs in the shared pool.
+pub fn exclusive_cpus(pod: &Pod, container: &Container, settings: &Settings) -> usize {
+    entitlement(pod, container, settings).unwrap_or(0)
+}
+
+/// Whether a container's memory is confined to NUMA nodes.
+#[expect(dead_code, reason = "native placement lands next")]
+pub(crate) fn pins_memory(pod: &Pod, container: &Container, settings: &Settings) -> bool {
+    let guaranteed = pod.resources.is_empty() && pod.qos_class() == QosClass::Guaranteed;
+    settings.memory_policy == MemoryPolicy::Static
+        && (guaranteed || exclusive_cpus(pod, container, settings) > 0)
+}
+
+fn entitlement(pod: &Pod, container: &Container, settings: &Settings) -> Result<usize, Pinning> {
+    let request = container.resources.requests.cpu();
+    match request.whole() {
+        _ if settings.cpu_policy == CpuPolicy::None => Err(Pinning::PolicyNone),
+        Some(cpus) if pod.wishes.exclusive => Ok(cpus),
+        _ if !pod.resources.is_empty() => Err(Pinning::PodLevelResources),
+        Some(cpus) => first_not_guaranteed(pod).map_or(Ok(cpus), Err),
+        None if request.0 == 0 => Err(Pinning::NoCpuRequest),
+        None => Err(Pinning::Fractional(request)),
+    }
+}
+
+fn first_not_guaranteed(pod: &Pod) -> Option<Pinning> {
+    pod.containers.iter().find_map(|container| {
+        let asked = &container.resources;
+        let resource = [Resource::Cpu, Resource::Memory]
+            .into_iter()
+            .find(|resource| asked.limit(resource) != Some(asked.requests.amount(resource)))?;
+        Some(Pinning::NotGuaranteed { container: container.name.clone(), resource })
+    })
+}
+
+impl fmt::Display for Pinning {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Pinned => f.write_str("it asks for whole CPUs, and has them to itself"),
+            Self::Degraded(cpus) => write!(
+                f,
+                "degraded: it is entitled to {} and runs in the shared pool until there is room",
+                counted(*cpus, "exclusive CPU")
+            ),
+            Self::PolicyNone => f.write_str("cpuManagerPolicy is none; set it to static"),
+            Self::NoCpuRequest => f.write_str("it requests no CPU; ask for a whole number of CPUs"),
+            Self::Fractional(request) => write!(
+                f,
+                "its CPU request, {request}, is not a whole number; ask for {}",
+                request.0.div_ceil(1000)
+            ),
+            Self::PodLevelResources => f.write_str(
+                "the pod has pod-level resources; set requests and limits on its containers only",
+            ),
+            Self::NotGuaranteed { container, resource } => write!(
+                f,
+                "the pod is not Guaranteed; give container {container} a {resource} limit equal \
+                 to its request"
+            ),
+        }
+    }
+}
