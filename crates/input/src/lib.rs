@@ -1,1 +1,26 @@
 //! Manifests and settings, from text to the model, with positions for errors. No I/O.
+//!
+//! YAML and JSON are parsed into one tree that knows its lines. Readers walk that tree and note
+//! each problem instead of stopping, so that one run reports all of them.
+
+mod document;
+mod field;
+mod machine;
+mod manifests;
+mod problem;
+mod settings;
+mod spelling;
+mod syntax;
+
+pub use document::{Document, document};
+pub use machine::machine;
+pub use manifests::{Change, Manifests, PodEvent, Runnable, manifests, runnable};
+pub use problem::{InputError, Problem};
+pub use settings::{
+    LoadedSettings, SettingsReport, check, merged_settings, parse_duration, settings, settings_on,
+};
+
+/// The most bytes in a file of manifests.
+pub const LARGEST_MANIFESTS: usize = 1 << 30;
+/// The most bytes in a file of settings, or in a machine's.
+pub const LARGEST_SETTINGS: usize = 16 << 20;

@@ -1,0 +1,69 @@
+//! A file of settings as plain JSON, for those who merge several before reading them.
+
+use std::collections::BTreeMap;
+
+use crate::syntax::{self, Node, Value};
+use crate::{InputError, LARGEST_SETTINGS, Problem};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Document {
+    /// Null for an empty file.
+    pub value: serde_json::Value,
+    /// The line of each key, by its path: `kubeReserved`, `kubeReserved.cpu`. A list is one value.
+    pub lines: BTreeMap<String, u32>,
+}
+
+/// Reads YAML or JSON. From a `/configz` dump, or from among kubeadm's several documents, it takes
+/// the KubeletConfiguration.
+pub fn document(name: &str, bytes: &[u8]) -> Result<Document, InputError> {
+    with_document(name, bytes, |node, is_dump| {
+        let mut value = node.to_json();
+        if let Some(keys) = value.as_object_mut().filter(|_| is_dump) {
+            keys.entry("kind").or_insert("KubeletConfiguration".into());
+        }
+        Document { value, lines: lines(node) }
+    })
+}
+
+/// Gives `read` the file's settings, and whether they come from `/configz`.
+pub(crate) fn with_document<T>(
+    name: &str,
+    bytes: &[u8],
+    read: impl FnOnce(&Node, bool) -> T,
+) -> Result<T, InputError> {
+    let failed = |problem| InputError::new(name, [problem]);
+    let text = syntax::decode(bytes, LARGEST_SETTINGS).map_err(failed)?;
+    let documents = syntax::documents(&text).map_err(failed)?;
+    let of_kubelet =
+        |node: &&Node| node.get("kind").and_then(Node::text) == Some("KubeletConfiguration");
+    let mut candidates: Vec<_> = documents.iter().filter(of_kubelet).collect();
+    if candidates.is_empty() {
+        candidates.extend(&documents);
+    }
+    match candidates[..] {
+        [] => Ok(read(&Node { line: 0, value: Value::Null }, false)),
+        [only] => Ok(match only.get("kubeletconfig") {
+            Some(dumped) => read(dumped, true),
+            None => read(only, false),
+        }),
+        [_, second, ..] => {
+            let remedy = "keep the settings in one document";
+            Err(failed(Problem::of_file("a second document starts here", remedy).at(second.line)))
+        }
+    }
+}
+
+pub(crate) fn lines(document: &Node) -> BTreeMap<String, u32> {
+    let (mut lines, mut waiting) = (BTreeMap::new(), vec![(String::new(), document)]);
+    while let Some((prefix, node)) = waiting.pop() {
+        let Value::Map(entries) = &node.value else { continue };
+        for (key, node) in entries {
+            lines.insert(format!("{prefix}{key}"), node.line);
+            // No setting lies deeper, and long paths would multiply what a small file costs.
+            if prefix.len() + key.len() < 256 {
+                waiting.push((format!("{prefix}{key}."), node));
+            }
+        }
+    }
+    lines
+}

@@ -1,0 +1,220 @@
+//! Walks a parsed document. Whatever has the wrong form is noted, and reads as absent.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::str::FromStr;
+
+use crate::Problem;
+use crate::spelling::{advice, closest};
+use crate::syntax::{Node, Value};
+
+/// Past this many, more problems help nobody.
+const MOST_PROBLEMS: usize = 100;
+
+#[derive(Default)]
+pub struct Notes {
+    problems: RefCell<Vec<Problem>>,
+    warnings: RefCell<Vec<Problem>>,
+}
+
+/// A value, with a place to note what is wrong with it.
+#[derive(Clone, Copy)]
+pub struct Field<'a> {
+    node: &'a Node<'a>,
+    /// Where the keys in messages start from.
+    top: &'a Node<'a>,
+    notes: &'a Notes,
+}
+
+impl Notes {
+    pub fn read<'a>(&'a self, document: &'a Node<'a>) -> Field<'a> {
+        Field { node: document, top: document, notes: self }
+    }
+
+    /// The problems, and the warnings.
+    pub fn finish(self) -> (Vec<Problem>, Vec<Problem>) {
+        (self.problems.into_inner(), self.warnings.into_inner())
+    }
+}
+
+impl<'a> Field<'a> {
+    pub fn line(self) -> u32 {
+        self.node.line
+    }
+
+    pub fn value(self) -> &'a Value<'a> {
+        &self.node.value
+    }
+
+    /// The same value, as the start of keys in messages.
+    pub fn as_top(self) -> Self {
+        Self { top: self.node, ..self }
+    }
+
+    pub fn reject(self, cause: impl Into<String>, remedy: impl Into<String>) {
+        let mut problems = self.notes.problems.borrow_mut();
+        if problems.len() < MOST_PROBLEMS {
+            let problem = Problem::new(&self.key(), cause, remedy).at(self.line());
+            if !problems.contains(&problem) {
+                problems.push(problem);
+            }
+        }
+    }
+
+    /// Notes something that does not stop the reading. Each cause is kept once.
+    pub fn warn(self, cause: impl Into<String>, remedy: impl Into<String>) {
+        let (cause, mut warnings) = (cause.into(), self.notes.warnings.borrow_mut());
+        if warnings.len() < MOST_PROBLEMS && warnings.iter().all(|known| known.cause != cause) {
+            warnings.push(Problem::new(&self.key(), cause, remedy).at(self.line()));
+        }
+    }
+
+    /// The value of `key`, unless it is absent or null.
+    pub fn get(self, key: &str) -> Option<Self> {
+        self.pairs();
+        self.peek(key)
+    }
+
+    /// Like [`Field::get`], for a value that need not be a mapping.
+    pub fn peek(self, key: &str) -> Option<Self> {
+        self.node.get(key).map(|node| Self { node, ..self })
+    }
+
+    pub fn require(self, key: &str) -> Option<Self> {
+        let field = self.get(key);
+        if field.is_none() && matches!(self.value(), Value::Map(_) | Value::Null) {
+            self.reject(format!("{key} is missing"), "add it, or check its indentation");
+        }
+        field
+    }
+
+    /// The text at `key`, unless it is absent or empty, which Kubernetes reads alike.
+    pub fn text_at(self, key: &str) -> Option<&'a str> {
+        self.get(key)?.text().filter(|text| !text.is_empty())
+    }
+
+    /// The items of the list at `key`, if there is one.
+    pub fn items_at(self, key: &str) -> impl Iterator<Item = Self> + use<'a> {
+        self.get(key).into_iter().flat_map(Self::items)
+    }
+
+    /// The entries of the mapping at `key`, if there is one.
+    pub fn entries_at(self, key: &str) -> impl Iterator<Item = (&'a str, Self)> + use<'a> {
+        self.get(key).into_iter().flat_map(Self::entries)
+    }
+
+    pub fn items(self) -> impl Iterator<Item = Self> {
+        let items = match self.value() {
+            Value::List(items) => Some(&items[..]),
+            _ => self.mismatch("a list", "start each item with `- `, or put them in [ ]"),
+        };
+        items.unwrap_or_default().iter().map(move |node| Self { node, ..self })
+    }
+
+    /// Those that are not null, in order of key. Of a repeated key, the last counts.
+    pub fn entries(self) -> impl Iterator<Item = (&'a str, Self)> {
+        let mut entries = BTreeMap::new();
+        for (key, node) in self.pairs() {
+            let field = Self { node, ..self };
+            if let Some(earlier) = entries.insert(key.as_ref(), field) {
+                let remedy = format!("the one on line {} is ignored", earlier.line());
+                field.warn(format!("{key} is given twice"), remedy);
+            }
+        }
+        entries.into_iter().filter(|(_, field)| !matches!(field.value(), Value::Null))
+    }
+
+    /// The entries whose keys are not `known`, each with the key that was probably meant.
+    pub fn strangers(
+        self,
+        known: &'static [&'static str],
+    ) -> impl Iterator<Item = (&'a str, Self, Option<&'static str>)> {
+        let unknown = self.entries().filter(|(key, _)| !known.contains(key));
+        unknown.map(|(key, field)| (key, field, closest(key, known.iter().copied())))
+    }
+
+    /// Rejects every key that is not `known`.
+    pub fn allow_only(self, known: &'static [&'static str]) {
+        for (key, field, _) in self.strangers(known) {
+            field.reject("unknown key", advice(key, known.iter().copied()));
+        }
+    }
+
+    pub fn text(self) -> Option<&'a str> {
+        self.node.text().or_else(|| self.mismatch("a single value", ""))
+    }
+
+    /// For types whose errors say what to write.
+    pub fn parse<T: FromStr<Err: Display>>(self) -> Option<T> {
+        self.text()?.parse().map_err(|error: T::Err| self.reject(error.to_string(), "")).ok()
+    }
+
+    pub fn integer<T: TryFrom<i64>>(self) -> Option<T> {
+        let text = self.text()?.trim();
+        let Ok(number) = text.strip_suffix(".0").unwrap_or(text).parse::<i64>() else {
+            return self.mismatch("a whole number", "");
+        };
+        let remedy = if number < 0 { "write zero or more" } else { "write a smaller number" };
+        T::try_from(number)
+            .map_err(|_| self.reject(format!("{number} is out of range"), remedy))
+            .ok()
+    }
+
+    /// With the spellings of YAML 1.1, which Kubernetes reads.
+    pub fn flag(self) -> Option<bool> {
+        match self.text()?.to_ascii_lowercase().as_str() {
+            "true" | "yes" | "y" | "on" => Some(true),
+            "false" | "no" | "n" | "off" => Some(false),
+            _ => self.mismatch("true or false", ""),
+        }
+    }
+
+    pub fn one_of<T: Copy>(self, choices: &[(&str, T)]) -> Option<T> {
+        let text = self.text()?;
+        let choice = choices.iter().find(|&&(name, _)| name == text);
+        if choice.is_none() {
+            let names = choices.iter().map(|&(name, _)| name);
+            self.reject(format!("{text:?} is not a known value"), advice(text, names));
+        }
+        choice.map(|&(_, value)| value)
+    }
+
+    fn pairs(self) -> &'a [(std::borrow::Cow<'a, str>, Node<'a>)] {
+        match self.value() {
+            Value::Map(entries) => entries,
+            Value::Null => &[],
+            _ => self.mismatch("a mapping", "write `key: value` pairs").unwrap_or_default(),
+        }
+    }
+
+    fn mismatch<T>(self, wanted: &str, remedy: &str) -> Option<T> {
+        let found = match (self.value(), self.node.text()) {
+            (_, Some(text)) => format!("{:?}", text.chars().take(40).collect::<String>()),
+            (Value::List(_), _) => "a list".into(),
+            (Value::Map(_), _) => "a mapping".into(),
+            _ => "nothing".into(),
+        };
+        self.reject(format!("expected {wanted}, but found {found}"), remedy);
+        None
+    }
+
+    /// Found by search, since it is wanted only when something is wrong.
+    fn key(self) -> String {
+        let path = path_to(self.node, self.top).unwrap_or_default();
+        path.strip_prefix('.').unwrap_or(&path).to_owned()
+    }
+}
+
+fn path_to<'a>(target: &Node<'a>, from: &Node<'a>) -> Option<String> {
+    if std::ptr::eq(target, from) {
+        return Some(String::new());
+    }
+    match &from.value {
+        Value::List(items) => (items.iter().enumerate())
+            .find_map(|(at, item)| path_to(target, item).map(|rest| format!("[{at}]{rest}"))),
+        Value::Map(entries) => (entries.iter())
+            .find_map(|(key, node)| path_to(target, node).map(|rest| format!(".{key}{rest}"))),
+        _ => None,
+    }
+}

@@ -1,0 +1,254 @@
+//! Finds the pods in Kubernetes objects.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::ops::Range;
+
+use cpuherd_model::Pod;
+
+use super::{Change, Found, PodEvent, keys, pod};
+use crate::Problem;
+use crate::field::Field;
+use crate::spelling::closest;
+use crate::syntax::Value;
+
+/// What replicas may add to one file. The largest cluster that Kubernetes supports has 150,000 pods.
+const MOST_REPLICATED_CONTAINERS: usize = 500_000;
+const KINDS: [&str; 8] = [
+    "Pod",
+    "Deployment",
+    "StatefulSet",
+    "DaemonSet",
+    "ReplicaSet",
+    "ReplicationController",
+    "Job",
+    "CronJob",
+];
+const EVENTS: &[(&str, Option<Change>)] = &[
+    ("ADDED", Some(Change::Added)),
+    ("MODIFIED", Some(Change::Modified)),
+    ("DELETED", Some(Change::Freed)),
+    ("BOOKMARK", None),
+    ("ERROR", None),
+];
+
+/// A namespace, a kind and a name.
+type Identity = [String; 3];
+
+pub struct Collector<T> {
+    beside: fn(Field) -> T,
+    found: Found<T>,
+    /// Each controller, and which of `found` are its replicas.
+    controllers: Vec<(Identity, Range<usize>)>,
+    /// Whoever is named as the owner of an object in the file.
+    owners: HashSet<Identity>,
+    /// How many names have been made from each prefix in each namespace.
+    generated: HashMap<(String, String), usize>,
+    replicated_containers: usize,
+    skipped_kinds: BTreeSet<String>,
+}
+
+impl<T: Clone> Collector<T> {
+    pub fn new(beside: fn(Field) -> T) -> Self {
+        Self {
+            beside,
+            found: Vec::new(),
+            controllers: Vec::new(),
+            owners: HashSet::new(),
+            generated: HashMap::new(),
+            replicated_containers: 0,
+            skipped_kinds: BTreeSet::new(),
+        }
+    }
+
+    pub fn document(&mut self, top: Field) {
+        match top.value() {
+            Value::Null => {}
+            Value::List(_) => top.items().for_each(|item| self.document(item.as_top())),
+            Value::Map(_) => match (top.get("type"), top.get("object")) {
+                (Some(kind), Some(object)) => self.event(kind, object.as_top()),
+                _ => self.object(top, None),
+            },
+            _ => top.reject(
+                "this is not a Kubernetes object",
+                "give YAML or JSON, as `kubectl get pods -o json` writes it",
+            ),
+        }
+    }
+
+    /// The events, and remarks on what was left out.
+    pub fn finish(mut self) -> (Found<T>, Vec<Problem>) {
+        let mut remarks = Vec::new();
+        if !self.skipped_kinds.is_empty() {
+            let kinds = Vec::from_iter(self.skipped_kinds).join(", ");
+            remarks.push(Problem::of_file(format!("skipped other kinds: {kinds}"), ""));
+        }
+        // `kubectl get all` lists a Deployment, its ReplicaSet and their pods, which count once.
+        self.controllers.retain(|(identity, _)| self.owners.contains(identity));
+        if !self.controllers.is_empty() {
+            let mut doubles = self.controllers.into_iter().flat_map(|(_, range)| range).peekable();
+            let mut positions = 0..;
+            self.found
+                .retain(|_| positions.next().and_then(|at| doubles.next_if_eq(&at)).is_none());
+            remarks.push(Problem::of_file("skipped controllers whose pods are listed too", ""));
+        }
+        (self.found, remarks)
+    }
+
+    fn event(&mut self, kind: Field, object: Field) {
+        if kind.text() == Some("ERROR") {
+            let message = object.text_at("message").unwrap_or("no reason is given");
+            kind.warn(format!("the watch failed: {message}"), "later changes may be missing");
+        }
+        let Some(Some(change)) = kind.one_of(EVENTS) else { return };
+        match object.text_at("kind") {
+            None | Some("Pod") => self.pod(object, change),
+            Some(other) => drop(self.skipped_kinds.insert(format!("events of {other}"))),
+        }
+    }
+
+    /// The items of a typed list, such as a `PodList`, leave their kind `implied`.
+    fn object(&mut self, object: Field, implied: Option<&str>) {
+        let kind = object.text_at("kind").or(implied);
+        let spec = object.peek("spec");
+        let in_spec = |key| spec.and_then(|spec| spec.peek(key)).is_some();
+        // Custom resources borrow these names, and some borrow the shape too.
+        let is_built_in = object.text_at("apiVersion").is_none_or(|version| !version.contains('.'));
+        match kind {
+            _ if kind.is_none_or(|kind| kind.ends_with("List")) && has_items(object) => {
+                let implied = kind.and_then(|kind| kind.strip_suffix("List"));
+                for item in object.items_at("items") {
+                    self.object(item.as_top(), implied.filter(|kind| !kind.is_empty()));
+                }
+            }
+            Some("List" | "PodList") => {}
+            Some("Pod") => self.pod(object, Change::Added),
+            None if in_spec("containers") => self.pod(object, Change::Added),
+            None => object.reject("this object has no kind", "add one, such as `kind: Pod`"),
+            Some(kind) if KINDS.contains(&kind) && (is_built_in || in_spec("template")) => {
+                self.controller(object, kind);
+            }
+            Some(kind) => {
+                match (closest(kind, KINDS).filter(|_| is_built_in), object.get("kind")) {
+                    (Some(meant), Some(field)) => {
+                        field.reject(
+                            format!("{kind} is not a kind"),
+                            format!("did you mean {meant}?"),
+                        );
+                    }
+                    _ => drop(self.skipped_kinds.insert(kind.to_owned())),
+                }
+            }
+        }
+    }
+
+    fn pod(&mut self, object: Field, change: Change) {
+        let Some((namespace, name)) = self.identify(object) else { return };
+        let phase = object.get("status").and_then(|status| status.text_at("phase"));
+        let ended = matches!(phase, Some("Succeeded" | "Failed"));
+        let change = if ended { Change::Freed } else { change };
+        let spec = match change {
+            Change::Freed => object.get("spec").or(Some(object)),
+            _ => object.require("spec"),
+        };
+        let Some(spec) = spec else { return };
+        let (mut event, beside) = self.read(object, spec, change);
+        event.pod.name = match name {
+            Name::Given(name) => name.to_owned(),
+            Name::Prefix(prefix) => self.generate(namespace, prefix),
+        };
+        namespace.clone_into(&mut event.pod.namespace);
+        self.found.push((event, beside));
+    }
+
+    fn controller(&mut self, object: Field, kind: &str) {
+        let Some((namespace, name)) = self.identify(object) else { return };
+        let Some((spec, count)) = template(object, kind) else { return };
+        let (mut replica, beside) = self.read(object, spec, Change::Added);
+        namespace.clone_into(&mut replica.pod.namespace);
+
+        let containers = count.saturating_mul(replica.pod.containers.len().max(1));
+        self.replicated_containers = self.replicated_containers.saturating_add(containers);
+        if self.replicated_containers > MOST_REPLICATED_CONTAINERS {
+            let cause =
+                format!("replicas pass the limit of {MOST_REPLICATED_CONTAINERS} containers");
+            return object.reject(cause, "lower the count to what one node could get");
+        }
+        let (Name::Given(name) | Name::Prefix(name)) = name;
+        let (first, prefix) = (self.found.len(), format!("{}-", name.trim_end_matches('-')));
+        for _ in 0..count {
+            replica.pod.name = self.generate(namespace, &prefix);
+            self.found.push((replica.clone(), beside.clone()));
+        }
+        self.controllers.push(([namespace, kind, name].map(str::to_owned), first..first + count));
+    }
+
+    /// An event whose pod has no name yet.
+    fn read(&self, object: Field, spec: Field, change: Change) -> (PodEvent, T) {
+        let pod = if change == Change::Freed { Pod::default() } else { pod::read(spec) };
+        let event = PodEvent {
+            change,
+            pod,
+            node_name: spec.text_at("nodeName").map(str::to_owned),
+            claims_devices: spec.items_at("resourceClaims").next().is_some(),
+            line: object.line(),
+        };
+        (event, (self.beside)(spec))
+    }
+
+    /// The object's namespace and name. Its owners are noted on the way.
+    fn identify<'a>(&mut self, object: Field<'a>) -> Option<(&'a str, Name<'a>)> {
+        keys::check(object, keys::OBJECT);
+        let metadata = object.require("metadata")?;
+        let namespace = match metadata.text_at("namespace") {
+            Some(_) => pod::label(metadata.get("namespace")?)?,
+            None => "default",
+        };
+        for owner in metadata.items_at("ownerReferences") {
+            let [kind, name] = ["kind", "name"].map(|key| owner.text_at(key).unwrap_or_default());
+            self.owners.insert([namespace, kind, name].map(str::to_owned));
+        }
+        let name = match (metadata.text_at("name"), metadata.get("generateName")) {
+            (None, Some(prefix)) => Name::Prefix(pod::name_prefix(prefix)?),
+            _ => Name::Given(pod::subdomain(metadata.require("name")?)?),
+        };
+        Some((namespace, name))
+    }
+
+    /// Numbers where the API server would use random letters, so that answers repeat.
+    fn generate(&mut self, namespace: &str, prefix: &str) -> String {
+        let made = self.generated.entry((namespace.to_owned(), prefix.to_owned())).or_default();
+        *made += 1;
+        format!("{prefix}{}", *made - 1)
+    }
+}
+
+enum Name<'a> {
+    Given(&'a str),
+    Prefix(&'a str),
+}
+
+fn has_items(object: Field) -> bool {
+    object.get("items").is_some()
+}
+
+/// A controller's pod spec, and how many such pods run at once.
+fn template<'a>(object: Field<'a>, kind: &str) -> Option<(Field<'a>, usize)> {
+    let mut spec = object.require("spec")?;
+    if kind == "CronJob" {
+        spec = spec.require("jobTemplate")?.require("spec")?;
+    }
+    for (_, stranger, meant) in spec.strangers(&["replicas", "parallelism", "completions"]) {
+        if let Some(meant) = meant {
+            stranger.reject("unknown key", format!("did you mean {meant}?"));
+        }
+    }
+    let number = |key| spec.get(key).and_then(Field::integer::<usize>);
+    let count = match kind {
+        "DaemonSet" => 1,
+        "Job" | "CronJob" => {
+            number("parallelism").unwrap_or(1).min(number("completions").unwrap_or(usize::MAX))
+        }
+        _ => number("replicas").unwrap_or(1),
+    };
+    Some((spec.require("template")?.require("spec")?, count))
+}

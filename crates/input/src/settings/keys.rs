@@ -1,0 +1,83 @@
+//! Which keys there are, and which of those about resources cpuherd leaves to others.
+
+use super::Owner;
+use crate::field::Field;
+
+/// The top level of KubeletConfiguration, as of 1.34.
+#[rustfmt::skip]
+const KEYS: &[&str] = &[
+    "apiVersion", "kind", "address", "allowedUnsafeSysctls", "authentication", "authorization",
+    "cgroupDriver", "cgroupRoot", "cgroupsPerQOS", "clusterDNS", "clusterDomain",
+    "configMapAndSecretChangeDetectionStrategy", "containerLogMaxFiles", "containerLogMaxSize",
+    "containerLogMaxWorkers", "containerLogMonitorInterval", "containerRuntimeEndpoint",
+    "contentType", "cpuCFSQuota", "cpuCFSQuotaPeriod", "cpuManagerPolicy",
+    "cpuManagerPolicyOptions", "cpuManagerReconcilePeriod", "crashLoopBackOff",
+    "enableContentionProfiling", "enableControllerAttachDetach", "enableDebugFlagsHandler",
+    "enableDebuggingHandlers", "enableProfilingHandler", "enableServer", "enableSystemLogHandler",
+    "enableSystemLogQuery", "enforceNodeAllocatable", "eventBurst", "eventRecordQPS",
+    "evictionHard", "evictionMaxPodGracePeriod", "evictionMinimumReclaim",
+    "evictionPressureTransitionPeriod", "evictionSoft", "evictionSoftGracePeriod", "failCgroupV1",
+    "failSwapOn", "featureGates", "fileCheckFrequency", "hairpinMode", "healthzBindAddress",
+    "healthzPort", "httpCheckFrequency", "imageGCHighThresholdPercent",
+    "imageGCLowThresholdPercent", "imageMaximumGCAge", "imageMinimumGCAge",
+    "imagePullCredentialsVerificationPolicy", "imageServiceEndpoint", "iptablesDropBit",
+    "iptablesMasqueradeBit", "kernelMemcgNotification", "kubeAPIBurst", "kubeAPIQPS",
+    "kubeReserved", "kubeReservedCgroup", "kubeletCgroups", "localStorageCapacityIsolation",
+    "logging", "makeIPTablesUtilChains", "maxOpenFiles", "maxParallelImagePulls", "maxPods",
+    "memoryManagerPolicy", "memorySwap", "memoryThrottlingFactor", "mergeDefaultEvictionSettings",
+    "nodeLeaseDurationSeconds", "nodeStatusMaxImages", "nodeStatusReportFrequency",
+    "nodeStatusUpdateFrequency", "oomScoreAdj", "podCIDR", "podLogsDir", "podPidsLimit",
+    "podsPerCore", "port", "preloadedImagesVerificationAllowlist", "protectKernelDefaults",
+    "providerID", "qosReserved", "readOnlyPort", "registerNode", "registerWithTaints",
+    "registryBurst", "registryPullQPS", "reservedMemory", "reservedSystemCPUs", "resolvConf",
+    "rotateCertificates", "runOnce", "runtimeRequestTimeout", "seccompDefault",
+    "serializeImagePulls", "serverTLSBootstrap", "showHiddenMetricsForVersion",
+    "shutdownGracePeriod", "shutdownGracePeriodByPodPriority", "shutdownGracePeriodCriticalPods",
+    "singleProcessOOMKill", "staticPodPath", "staticPodURL", "staticPodURLHeader",
+    "streamingConnectionIdleTimeout", "syncFrequency", "systemCgroups", "systemReserved",
+    "systemReservedCgroup", "tlsCertFile", "tlsCipherSuites", "tlsMinVersion", "tlsPrivateKeyFile",
+    "topologyManagerPolicy", "topologyManagerPolicyOptions", "topologyManagerScope", "tracing",
+    "userNamespaces", "volumePluginDir", "volumeStatsAggPeriod",
+];
+
+const UNENFORCED: &[&str] = &[
+    "evictionMinimumReclaim",
+    "evictionSoft",
+    "kubeletCgroups",
+    "memoryThrottlingFactor",
+    "systemCgroups",
+];
+
+/// A kubelet starts in spite of a key that it does not know, and a later one may have new keys.
+pub fn check(top: Field, owner: Owner) {
+    for (key, field, meant) in top.strangers(KEYS) {
+        let meant = meant.or((key == "reservedCPUs").then_some("reservedSystemCPUs"));
+        let advice = meant.map(|meant| format!("did you mean {meant}?"));
+        match owner {
+            Owner::Kubelet => {
+                field.warn(format!("{key} is unknown, and is ignored"), advice.unwrap_or_default());
+            }
+            Owner::Cpuherd => field.reject(
+                "unknown key",
+                advice.unwrap_or("remove it: the keys are those of KubeletConfiguration".into()),
+            ),
+        }
+    }
+}
+
+pub fn unenforced(top: Field) -> Vec<String> {
+    let given = UNENFORCED.iter().filter(|key| top.get(key).is_some());
+    let mut keys: Vec<_> = given.map(|&key| key.to_owned()).collect();
+    for (signal, _) in top.entries_at("evictionHard") {
+        if signal != "memory.available" {
+            keys.push(format!("evictionHard.{signal}"));
+        }
+    }
+    for reservation in ["kubeReserved", "systemReserved"] {
+        if top.get(reservation).and_then(|amounts| amounts.get("ephemeral-storage")).is_some() {
+            keys.push(format!("{reservation}.ephemeral-storage"));
+        }
+    }
+    keys.sort_unstable();
+    keys
+}

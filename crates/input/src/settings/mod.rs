@@ -1,0 +1,147 @@
+//! Settings: a kubelet's file as it is, or cpuherd's own, which has the same keys.
+
+mod check;
+mod duration;
+mod keys;
+mod policies;
+mod reservations;
+
+use cpuherd_model::{Machine, Settings};
+
+pub use check::check;
+pub use duration::parse_duration;
+
+use crate::document::{lines, with_document};
+use crate::field::{Field, Notes};
+use crate::syntax::{Node, Value};
+use crate::{InputError, Problem};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct LoadedSettings {
+    pub settings: Settings,
+    /// To be shown once: unknown keys, and resource settings that cpuherd does not enforce.
+    pub notices: Vec<String>,
+}
+
+/// All that can be said about some settings without a machine.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SettingsReport {
+    /// A value that could not be read has its default here.
+    pub settings: Settings,
+    /// Values that cannot be read.
+    pub invalid: Vec<Problem>,
+    /// What is passed over, as the kubelet passes over it: mostly unknown keys.
+    pub warnings: Vec<Problem>,
+    /// The keys of resource settings that cpuherd accepts and does not enforce.
+    pub unenforced: Vec<String>,
+}
+
+/// Whose file it is, which decides the defaults and whether an unknown key is an error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Owner {
+    Kubelet,
+    Cpuherd,
+}
+
+/// Reads a file. It fails on bad values, and on contradictions that hold on every machine.
+pub fn settings(name: &str, bytes: &[u8]) -> Result<LoadedSettings, InputError> {
+    load(name, bytes, None)
+}
+
+/// Like [`settings`], but it also fails on what `machine` rules out.
+pub fn settings_on(
+    name: &str,
+    bytes: &[u8],
+    machine: &Machine,
+) -> Result<LoadedSettings, InputError> {
+    load(name, bytes, Some(machine))
+}
+
+/// Reads a KubeletConfiguration that is already merged, as far as it can be read.
+pub fn merged_settings(configuration: &serde_json::Value) -> SettingsReport {
+    report(&Node::from_json(configuration), Some(Owner::Kubelet))
+}
+
+impl SettingsReport {
+    /// The invalid values, then the contradictions that do not merely follow from one of them.
+    pub fn problems(&self, machine: Option<&Machine>) -> Vec<Problem> {
+        let unread: Vec<_> = self.invalid.iter().map(|problem| top_key(&problem.key)).collect();
+        let mut problems = self.invalid.clone();
+        problems.extend(check::contradictions(&self.settings, machine, &unread));
+        problems
+    }
+}
+
+fn load(name: &str, bytes: &[u8], machine: Option<&Machine>) -> Result<LoadedSettings, InputError> {
+    let (report, lines) = with_document(name, bytes, |document, is_dump| {
+        (report(document, is_dump.then_some(Owner::Kubelet)), lines(document))
+    })?;
+    let mut problems = report.problems(machine);
+    if !problems.is_empty() {
+        // A misspelt key is often why.
+        problems.extend(report.warnings);
+        for problem in &mut problems {
+            let line = lines.get(&problem.key).or_else(|| lines.get(top_key(&problem.key)));
+            problem.line = problem.line.or(line.copied());
+        }
+        return Err(InputError::new(name, problems));
+    }
+    let mut notices: Vec<_> = report.warnings.iter().map(|warning| warning.in_file(name)).collect();
+    if !report.unenforced.is_empty() {
+        notices
+            .push(format!("{name}: accepted but not enforced: {}", report.unenforced.join(", ")));
+    }
+    Ok(LoadedSettings { settings: report.settings, notices })
+}
+
+fn top_key(key: &str) -> &str {
+    key.split(['.', '[']).next().unwrap_or(key)
+}
+
+fn report(document: &Node, known_owner: Option<Owner>) -> SettingsReport {
+    let notes = Notes::default();
+    let top = notes.read(document);
+    let mut settings = Settings::kubelet_defaults();
+    let mut unenforced = Vec::new();
+    if let Some(owner) = known_owner.or_else(|| owner(top)) {
+        if owner == Owner::Cpuherd {
+            settings = Settings::default();
+        }
+        keys::check(top, owner);
+        policies::read(top, &mut settings);
+        reservations::read(top, owner, &mut settings);
+        unenforced = keys::unenforced(top);
+    }
+    let (invalid, warnings) = notes.finish();
+    SettingsReport { settings, invalid, warnings, unenforced }
+}
+
+fn owner(top: Field) -> Option<Owner> {
+    let kinds =
+        [("KubeletConfiguration", Owner::Kubelet), ("CpuherdConfiguration", Owner::Cpuherd)];
+    match top.get("kind") {
+        Some(kind) if kind.text() == Some("Config") => {
+            let remedy = "name the file that the kubelet's --config flag names";
+            kind.reject("this is a kubeconfig, which holds credentials and no settings", remedy);
+            None
+        }
+        Some(kind) => kind.one_of(&kinds),
+        None => match top.text_at("apiVersion") {
+            Some(version) if version.starts_with("kubelet.config.") => Some(Owner::Kubelet),
+            _ => Some(Owner::Cpuherd),
+        },
+    }
+}
+
+/// Replaces a default with the value at `key`, unless that is absent, empty or invalid.
+fn set<'a, T>(
+    setting: &mut T,
+    top: Field<'a>,
+    key: &str,
+    read: impl FnOnce(Field<'a>) -> Option<T>,
+) {
+    let is_empty = |field: &Field| matches!(field.value(), Value::Text(text) if text.is_empty());
+    if let Some(value) = top.get(key).filter(|field| !is_empty(field)).and_then(read) {
+        *setting = value;
+    }
+}

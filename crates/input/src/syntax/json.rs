@@ -1,0 +1,123 @@
+//! JSON, one document after another. Strings are borrowed, and their place gives the line.
+
+use std::borrow::Cow;
+use std::cell::Cell;
+use std::fmt;
+
+use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
+
+use super::{Node, Unread, Value};
+use crate::Problem;
+
+pub fn parse<'a>(
+    text: &'a str,
+    unread: Unread,
+    mut add: impl FnMut(Node<'a>),
+) -> Result<(), Problem> {
+    let builder = Builder { text, unread, counted: Cell::new(0), line: Cell::new(1) };
+    let mut parser = serde_json::Deserializer::from_str(text);
+    while parser.end().is_err() {
+        add(builder.deserialize(&mut parser).map_err(|error| problem(&error))?);
+    }
+    Ok(())
+}
+
+fn problem(error: &serde_json::Error) -> Problem {
+    let message = error.to_string();
+    let (cause, _place) = message.rsplit_once(" at line ").unwrap_or((&message, ""));
+    let problem = if error.is_eof() {
+        Problem::of_file("the JSON ends in the middle of a value", "was the file cut short?")
+    } else {
+        Problem::of_file(format!("not valid JSON at column {}: {cause}", error.column()), "")
+    };
+    problem.at(u32::try_from(error.line()).unwrap_or(0))
+}
+
+struct Builder<'a> {
+    text: &'a str,
+    unread: Unread,
+    /// How far into `text` lines have been counted.
+    counted: Cell<usize>,
+    line: Cell<u32>,
+}
+
+impl<'a> Builder<'a> {
+    fn node(&self, value: Value<'a>) -> Node<'a> {
+        Node { line: self.line.get(), value }
+    }
+
+    fn advance_to(&self, part: &str) {
+        let offset = part.as_ptr().addr().wrapping_sub(self.text.as_ptr().addr());
+        if let Some(passed) = self.text.as_bytes().get(self.counted.get()..offset) {
+            let lines = passed.iter().map(|&byte| u32::from(byte == b'\n')).sum::<u32>();
+            self.line.set(self.line.get() + lines);
+            self.counted.set(offset);
+        }
+    }
+}
+
+impl<'a> DeserializeSeed<'a> for &Builder<'a> {
+    type Value = Node<'a>;
+
+    fn deserialize<D: Deserializer<'a>>(self, parser: D) -> Result<Node<'a>, D::Error> {
+        parser.deserialize_any(self)
+    }
+}
+
+impl<'a> Visitor<'a> for &Builder<'a> {
+    type Value = Node<'a>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("any value")
+    }
+
+    fn visit_unit<E>(self) -> Result<Node<'a>, E> {
+        Ok(self.node(Value::Null))
+    }
+
+    fn visit_bool<E>(self, flag: bool) -> Result<Node<'a>, E> {
+        Ok(self.node(Value::Bool(flag)))
+    }
+
+    fn visit_i64<E>(self, number: i64) -> Result<Node<'a>, E> {
+        Ok(self.node(Value::Number(number.to_string().into())))
+    }
+
+    fn visit_u64<E>(self, number: u64) -> Result<Node<'a>, E> {
+        Ok(self.node(Value::Number(number.to_string().into())))
+    }
+
+    fn visit_f64<E>(self, number: f64) -> Result<Node<'a>, E> {
+        Ok(self.node(Value::Number(number.to_string().into())))
+    }
+
+    fn visit_borrowed_str<E>(self, text: &'a str) -> Result<Node<'a>, E> {
+        self.advance_to(text);
+        Ok(self.node(Value::Text(Cow::Borrowed(text))))
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<Node<'a>, E> {
+        Ok(self.node(Value::Text(Cow::Owned(text.to_owned()))))
+    }
+
+    fn visit_seq<A: SeqAccess<'a>>(self, mut list: A) -> Result<Node<'a>, A::Error> {
+        let (line, mut items) = (self.line.get(), Vec::new());
+        while let Some(item) = list.next_element_seed(self)? {
+            items.push(item);
+        }
+        Ok(Node { line, value: Value::List(items) })
+    }
+
+    fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<Node<'a>, A::Error> {
+        let mut entries = Vec::new();
+        while let Some(Node { line, value: Value::Text(key) }) = map.next_key_seed(self)? {
+            if (self.unread)(&key) {
+                map.next_value::<IgnoredAny>()?;
+            } else {
+                entries.push((key, Node { line, ..map.next_value_seed(self)? }));
+            }
+        }
+        let line = entries.first().map_or(self.line.get(), |(_, first)| first.line);
+        Ok(Node { line, value: Value::Map(entries) })
+    }
+}

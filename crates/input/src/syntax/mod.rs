@@ -1,0 +1,115 @@
+//! From bytes to trees whose every value knows its line.
+
+mod json;
+mod yaml;
+
+use std::borrow::Cow;
+
+use crate::Problem;
+
+/// A value. One that has a key is on that key's line.
+#[derive(Debug)]
+pub struct Node<'a> {
+    pub line: u32,
+    pub value: Value<'a>,
+}
+
+#[derive(Debug)]
+pub enum Value<'a> {
+    Null,
+    Bool(bool),
+    /// As it was written, so that no digit is lost.
+    Number(Cow<'a, str>),
+    Text(Cow<'a, str>),
+    List(Vec<Node<'a>>),
+    /// In the file's order, with any repeated keys.
+    Map(Vec<(Cow<'a, str>, Node<'a>)>),
+}
+
+/// Says of a key that nothing will read its value, so that no tree need be built for it.
+pub type Unread = fn(&str) -> bool;
+
+/// UTF-8, or whatever a byte order mark announces.
+pub fn decode(bytes: &[u8], largest: usize) -> Result<Cow<'_, str>, Problem> {
+    if bytes.len() > largest {
+        let cause = format!("it is larger than the limit of {} MiB", largest >> 20);
+        return Err(Problem::of_file(cause, "check that it is the right file, or split it"));
+    }
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    if text.contains('\0') {
+        return Err(Problem::of_file("it is not text: it has NUL bytes", "save it as UTF-8"));
+    }
+    Ok(text)
+}
+
+/// Hands each document of `text` to `add`. A stream of JSON is never held as a whole.
+pub fn fold<'a, T>(
+    text: &'a str,
+    unread: Unread,
+    start: impl Fn() -> T,
+    add: impl Fn(&mut T, Node<'a>),
+) -> Result<T, Problem> {
+    let mut json_problem = None;
+    if text.trim_start().starts_with(['{', '[']) {
+        let mut result = start();
+        match json::parse(text, unread, |document| add(&mut result, document)) {
+            Ok(()) => return Ok(result),
+            // YAML's flow style begins in the same way.
+            Err(problem) => json_problem = Some(problem),
+        }
+    }
+    let mut result = start();
+    for document in yaml::parse(text).map_err(|problem| json_problem.unwrap_or(problem))? {
+        add(&mut result, document);
+    }
+    Ok(result)
+}
+
+pub fn documents(text: &str) -> Result<Vec<Node<'_>>, Problem> {
+    fold(text, |_| false, Vec::new, Vec::push)
+}
+
+impl<'a> Node<'a> {
+    /// The value of `key`, unless it is null. Of a repeated key the last counts, as in Kubernetes.
+    pub fn get(&self, key: &str) -> Option<&Self> {
+        let Value::Map(entries) = &self.value else { return None };
+        let (_, node) = entries.iter().rfind(|(name, _)| name == key)?;
+        (!matches!(node.value, Value::Null)).then_some(node)
+    }
+
+    /// Any scalar but null, as text.
+    pub fn text(&self) -> Option<&str> {
+        match &self.value {
+            Value::Text(text) | Value::Number(text) => Some(text),
+            Value::Bool(flag) => Some(if *flag { "true" } else { "false" }),
+            Value::Null | Value::List(_) | Value::Map(_) => None,
+        }
+    }
+
+    pub fn from_json(json: &'a serde_json::Value) -> Self {
+        use serde_json::Value as Json;
+        let entry = |(key, value): (&'a String, _)| (Cow::from(key), Self::from_json(value));
+        let value = match json {
+            Json::Null => Value::Null,
+            Json::Bool(flag) => Value::Bool(*flag),
+            Json::Number(number) => Value::Number(number.to_string().into()),
+            Json::String(text) => Value::Text(text.into()),
+            Json::Array(items) => Value::List(items.iter().map(Self::from_json).collect()),
+            Json::Object(entries) => Value::Map(entries.iter().map(entry).collect()),
+        };
+        Self { line: 0, value }
+    }
+
+    pub fn to_json(&self) -> serde_json::Value {
+        match &self.value {
+            Value::Null => serde_json::Value::Null,
+            Value::Bool(flag) => (*flag).into(),
+            Value::Number(text) => text.parse().unwrap_or_else(|_| text.as_ref().into()),
+            Value::Text(text) => text.as_ref().into(),
+            Value::List(items) => items.iter().map(Self::to_json).collect(),
+            Value::Map(entries) => {
+                entries.iter().map(|(key, node)| (key.as_ref(), node.to_json())).collect()
+            }
+        }
+    }
+}

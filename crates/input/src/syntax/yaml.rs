@@ -1,0 +1,161 @@
+//! YAML, within limits that no honest file reaches.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde_saphyr::budget::BudgetBreach;
+use serde_saphyr::{DuplicateKeyPolicy, Error, Location, NonFiniteFloatPolicy, Options, Spanned};
+
+use super::{Node, Value};
+use crate::Problem;
+
+const LARGEST: usize = 64 << 20;
+const DEEPEST: usize = 64;
+/// What aliases may add to the values that are written out.
+const MOST_REPEATED_VALUES: usize = 1_000_000;
+
+pub fn parse(text: &str) -> Result<Vec<Node<'_>>, Problem> {
+    if text.len() > LARGEST {
+        let cause = format!("it is larger than the limit for YAML, {} MiB", LARGEST >> 20);
+        return Err(Problem::of_file(cause, "give it as JSON, as `kubectl get -o json` writes it"));
+    }
+    let documents: Vec<Spanned<Parsed>> =
+        serde_saphyr::from_multiple_with_options(text, options()).map_err(|e| problem(&e, text))?;
+    Ok(documents.into_iter().map(|document| node(document, text)).collect())
+}
+
+fn options() -> Options {
+    let mut options = serde_saphyr::options! {
+        // Charts often repeat a label. Readers speak up where a repeated key matters to them.
+        duplicate_keys: DuplicateKeyPolicy::PassThrough,
+        // A container may be called `no`. Readers take it for false where a switch is due.
+        strict_booleans: true,
+        non_finite_float_policy: NonFiniteFloatPolicy::AsString,
+        with_snippet: false,
+        // The size of the file already bounds whatever is written out in it.
+        budget: serde_saphyr::budget! {
+            max_depth: DEEPEST,
+            max_documents: usize::MAX,
+            max_events: usize::MAX,
+            max_nodes: usize::MAX,
+            max_total_scalar_bytes: 2 * LARGEST,
+            enforce_alias_anchor_ratio: false,
+        },
+    };
+    options.alias_limits.max_total_replayed_events = MOST_REPEATED_VALUES;
+    options
+}
+
+fn problem(error: &Error, text: &str) -> Problem {
+    let line = error.location().map_or(0, line_of);
+    let source = text.lines().nth(line.saturating_sub(1) as usize).unwrap_or_default();
+    let indent = &source[..source.len() - source.trim_start().len()];
+    let problem = match (error.original_error(), error.budget_breach()) {
+        (_, Some(BudgetBreach::Depth { .. })) => {
+            Problem::of_file(format!("it nests deeper than the limit of {DEEPEST} levels"), "")
+        }
+        (Error::AliasReplayLimitExceeded { .. }, _) | (_, Some(_)) => {
+            Problem::of_file("its aliases go past the limit", "write the repeated values out")
+        }
+        (error, None) => {
+            let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+            let (cause, _place) = message.rsplit_once(" at line ").unwrap_or((&message, ""));
+            let remedy = match () {
+                () if source.contains("{{") => "render a chart with `helm template` first",
+                () if indent.chars().any(|c| c != ' ') => "indent with plain spaces only",
+                () => "",
+            };
+            Problem::of_file(format!("not valid YAML: {cause}"), remedy)
+        }
+    };
+    problem.at(line)
+}
+
+fn line_of(location: Location) -> u32 {
+    u32::try_from(location.line()).unwrap_or(0)
+}
+
+/// A value as the parser gives it.
+enum Parsed {
+    Scalar(Value<'static>),
+    Number(String),
+    List(Vec<Spanned<Parsed>>),
+    Map(Vec<(Spanned<Parsed>, Spanned<Parsed>)>),
+}
+
+fn node(parsed: Spanned<Parsed>, text: &str) -> Node<'_> {
+    let entry = |(key, value)| {
+        let key = node(key, text);
+        let name = key.text().unwrap_or_default().to_owned();
+        (Cow::Owned(name), Node { line: key.line, ..node(value, text) })
+    };
+    let value = match parsed.value {
+        Parsed::Scalar(value) => value,
+        Parsed::Number(read) => {
+            Value::Number(as_written(parsed.defined, text).map_or(read.into(), Cow::Borrowed))
+        }
+        Parsed::List(items) => {
+            Value::List(items.into_iter().map(|item| node(item, text)).collect())
+        }
+        Parsed::Map(entries) => Value::Map(entries.into_iter().map(entry).collect()),
+    };
+    Node { line: line_of(parsed.referenced), value }
+}
+
+/// A decimal number's own digits: as an argument, `1.10` is not `1.1`.
+fn as_written(location: Location, text: &str) -> Option<&str> {
+    let start = usize::try_from(location.span().byte_offset()?).ok()?;
+    let length = usize::try_from(location.span().byte_len()?).ok()?;
+    text.get(start..start + length).filter(|digits| digits.parse::<f64>().is_ok())
+}
+
+impl<'de> Deserialize<'de> for Parsed {
+    fn deserialize<D: Deserializer<'de>>(parser: D) -> Result<Self, D::Error> {
+        parser.deserialize_any(AnyValue)
+    }
+}
+
+struct AnyValue;
+
+impl<'de> Visitor<'de> for AnyValue {
+    type Value = Parsed;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("any value")
+    }
+
+    fn visit_unit<E>(self) -> Result<Parsed, E> {
+        Ok(Parsed::Scalar(Value::Null))
+    }
+
+    fn visit_bool<E>(self, flag: bool) -> Result<Parsed, E> {
+        Ok(Parsed::Scalar(Value::Bool(flag)))
+    }
+
+    fn visit_i64<E>(self, number: i64) -> Result<Parsed, E> {
+        Ok(Parsed::Number(number.to_string()))
+    }
+
+    fn visit_u64<E>(self, number: u64) -> Result<Parsed, E> {
+        Ok(Parsed::Number(number.to_string()))
+    }
+
+    fn visit_f64<E>(self, number: f64) -> Result<Parsed, E> {
+        Ok(Parsed::Number(number.to_string()))
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<Parsed, E> {
+        Ok(Parsed::Scalar(Value::Text(text.to_owned().into())))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Parsed, A::Error> {
+        let items = std::iter::from_fn(|| list.next_element().transpose());
+        items.collect::<Result<_, _>>().map(Parsed::List)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Parsed, A::Error> {
+        let entries = std::iter::from_fn(|| map.next_entry().transpose());
+        entries.collect::<Result<_, _>>().map(Parsed::Map)
+    }
+}
