@@ -88,6 +88,8 @@ pub enum Reason {
     TopologyAffinity,
     SmtAlignment,
     Unexpected,
+    /// The kubelet's search would not finish, so it has no word for this.
+    Stalled,
 }
 
 impl fmt::Display for Reason {
@@ -97,6 +99,7 @@ impl fmt::Display for Reason {
             Self::TopologyAffinity => f.write_str("TopologyAffinityError"),
             Self::SmtAlignment => f.write_str("SMTAlignmentError"),
             Self::Unexpected => f.write_str("UnexpectedAdmissionError"),
+            Self::Stalled => f.write_str("AdmissionStalled"),
         }
     }
 }

@@ -1,1 +1,3 @@
 //! What a stock kubelet does: its placement, checkpoints, settings and start-up verdict. No I/O.
+
+pub mod placement;

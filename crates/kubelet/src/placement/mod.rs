@@ -1,0 +1,125 @@
+//! The answers of kubelet 1.34's CPU, memory and topology managers, faults included.
+//!
+//! It predicts a stock node and never drives a live one. Each fault comes with a warning, and a
+//! search that the kubelet would not finish is a refusal. Devices are not modelled.
+
+mod admit;
+mod cpus;
+mod distribute;
+mod effort;
+mod explain;
+mod faults;
+mod hints;
+mod layout;
+mod memory;
+mod pack;
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashMap;
+
+use cpuherd_engine::{Admission, Allocatable, Budget, Placement, Refusal, Rule};
+use cpuherd_model::{Bounds, CpuSet, Machine, MemoryPolicy, Pod, PodKey, ResourceList, Settings};
+
+use self::admit::Attempt;
+use self::cpus::CpuPool;
+pub use self::cpus::reserved_cpus;
+use self::hints::Nodes;
+use self::memory::{Bookings, MemoryPool};
+pub use self::memory::{NodeMemory, memory_table};
+
+/// A stock node, from the start of its kubelet.
+#[derive(Debug)]
+pub struct Kubelet {
+    machine: Machine,
+    settings: Settings,
+    allocatable: Allocatable,
+    budget: Budget,
+    nodes: Nodes,
+    cpus: CpuPool,
+    /// `None` under the `None` memory policy.
+    memory: Option<MemoryPool>,
+    pods: HashMap<PodKey, Holding>,
+}
+
+/// What one pod holds, until all of it ends.
+#[derive(Debug, Default)]
+struct Holding {
+    requests: ResourceList,
+    cpus: CpuSet,
+    /// Those of `cpus` that only init containers have had. Later containers may reuse them.
+    idle: CpuSet,
+    memory: Bookings,
+}
+
+impl Kubelet {
+    /// Whether a kubelet would start with `settings` is not checked here.
+    pub fn new(machine: &Machine, settings: &Settings) -> Self {
+        // A kubelet reads sysfs, whatever cgroup it runs in.
+        let machine = Machine { bounds: Bounds::default(), ..machine.clone() };
+        let allocatable = Allocatable::new(&machine, settings);
+        let cpus = CpuPool::new(&machine, settings);
+        let memory = (settings.memory_policy == MemoryPolicy::Static)
+            .then(|| MemoryPool::new(&machine, settings));
+        let ids = memory.as_ref().map_or(&cpus.layout.node_ids[..], MemoryPool::node_ids);
+        Self {
+            nodes: Nodes::new(ids.to_vec(), &machine, settings),
+            budget: Budget::new(&allocatable),
+            settings: settings.clone(),
+            pods: HashMap::new(),
+            machine,
+            allocatable,
+            cpus,
+            memory,
+        }
+    }
+
+    pub fn allocatable(&self) -> &Allocatable {
+        &self.allocatable
+    }
+
+    /// All of a pod's CPUs go to the pool, even one that was reserved or that another pod holds.
+    fn give_back(&mut self, holding: Holding) {
+        self.cpus.shared |= &holding.cpus;
+        if let Some(memory) = &mut self.memory {
+            memory.release(holding.memory);
+        }
+    }
+}
+
+impl Placement for Kubelet {
+    fn admit(&mut self, pod: &Pod) -> Result<Admission, Refusal> {
+        let key = pod.key();
+        self.release(&key);
+        let requests = pod.requests();
+        let mut attempt = Attempt::default();
+        // The managers go first, so their reason hides a plain lack of allocatable.
+        let verdict = self
+            .assign(pod, &mut attempt)
+            .and_then(|()| self.budget.check(&requests).map_err(|no| (Rule::Allocatable, no)));
+        if let Err((rule, refusal)) = verdict {
+            self.give_back(attempt.holding);
+            return Err(self.explain(pod, &requests, rule, refusal));
+        }
+        let Attempt { holding, mut admission, effort } = attempt;
+        admission.warnings.extend(self.pod_faults(&holding).chain(effort.warning()));
+        self.budget.add(&requests);
+        self.pods.insert(key, Holding { requests, ..holding });
+        Ok(admission)
+    }
+
+    fn release(&mut self, pod: &PodKey) {
+        if let Some(holding) = self.pods.remove(pod) {
+            self.budget.remove(&holding.requests);
+            self.give_back(holding);
+        }
+    }
+
+    fn shared_cpus(&self) -> CpuSet {
+        self.cpus.shared.clone()
+    }
+
+    fn reserved_cpus(&self) -> CpuSet {
+        self.cpus.reserved.clone()
+    }
+}
