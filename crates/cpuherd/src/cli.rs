@@ -4,6 +4,8 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
+use crate::commands;
+
 /// Exclusive CPUs, local memory and enforced limits for Linux workloads
 #[derive(Debug, Parser)]
 #[command(name = "cpuherd", version)]
@@ -15,11 +17,15 @@ pub struct Cli {
 }
 
 #[derive(Debug, Subcommand)]
-pub enum Command {}
+pub enum Command {
+    Topology(commands::topology::Arguments),
+}
 
 impl Command {
-    pub fn execute(self, _common: &Common) -> anyhow::Result<Status> {
-        match self {}
+    pub fn execute(self, common: &Common) -> anyhow::Result<Status> {
+        match self {
+            Self::Topology(arguments) => commands::topology::execute(&arguments, common),
+        }
     }
 
     /// The status to exit with when cpuherd itself fails.

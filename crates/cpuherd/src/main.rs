@@ -1,6 +1,10 @@
 //! The `cpuherd` command: arguments in, text out. The decisions are made in the other crates.
 
 mod cli;
+mod commands;
+#[allow(dead_code, reason = "not every command has landed")]
+mod load;
+mod map;
 mod output;
 
 use std::process::ExitCode;

@@ -1,0 +1,110 @@
+//! What every command reads: the root, the machine, settings and manifests.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Read};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail};
+use cpuherd_host::Root;
+use cpuherd_input::{
+    InputError, LARGEST_MANIFESTS, LARGEST_SETTINGS, LoadedSettings, Manifests, Runnable,
+};
+use cpuherd_model::{Machine, Settings};
+
+use crate::cli::Common;
+
+pub const DEFAULT_SETTINGS: &str = "/etc/cpuherd/config.yaml";
+
+#[derive(Clone, Debug, Default)]
+pub struct SettingsFile {
+    pub settings: Settings,
+    /// `None` when there is no file, and the defaults hold.
+    pub path: Option<PathBuf>,
+    /// For the caller to show, once.
+    pub notices: Vec<String>,
+}
+
+pub fn root(common: &Common) -> anyhow::Result<Root> {
+    Ok(common.root.as_deref().map_or(Ok(Root::host()), Root::new)?)
+}
+
+/// The whole machine: its bounds are left open.
+pub fn machine(common: &Common) -> anyhow::Result<Machine> {
+    if let Some(path) = &common.topology {
+        return Ok(cpuherd_input::machine(&name(path), &bytes(path, LARGEST_SETTINGS)?)?);
+    }
+    match cpuherd_host::read_machine(&root(common)?) {
+        Err(error) if error.is_absent() => {
+            bail!("{error}; mount sysfs there, or give a saved machine with --topology")
+        }
+        machine => Ok(machine?),
+    }
+}
+
+/// Settings that are sound in themselves. Whether they fit the machine is not asked.
+pub fn settings(common: &Common) -> anyhow::Result<SettingsFile> {
+    read_settings(common, cpuherd_input::settings)
+}
+
+/// Settings that also fit `machine`, or else all their problems at once.
+pub fn settings_on(common: &Common, machine: &Machine) -> anyhow::Result<SettingsFile> {
+    read_settings(common, |name, bytes| cpuherd_input::settings_on(name, bytes, machine))
+}
+
+/// `-` is standard input.
+pub fn manifests(path: &Path) -> anyhow::Result<Manifests> {
+    Ok(cpuherd_input::manifests(&name(path), &bytes(path, LARGEST_MANIFESTS)?)?)
+}
+
+/// The one pod of a manifest, with what its containers execute.
+pub fn runnable(path: &Path) -> anyhow::Result<Runnable> {
+    Ok(cpuherd_input::runnable(&name(path), &bytes(path, LARGEST_SETTINGS)?)?)
+}
+
+/// What messages call a path from the command line.
+pub fn name(path: &Path) -> String {
+    if path == "-" { "standard input".into() } else { path.display().to_string() }
+}
+
+/// The content of a path from the command line, which may be a pipe or `-`.
+pub fn bytes(path: &Path, largest: usize) -> anyhow::Result<Vec<u8>> {
+    let read = || -> anyhow::Result<Vec<u8>> {
+        let (mut bytes, limit) = (Vec::new(), largest as u64);
+        let size = if path == "-" {
+            if io::stdin().is_terminal() {
+                crate::output::notice("reading standard input; end it with Ctrl-D");
+            }
+            io::stdin().take(limit + 1).read_to_end(&mut bytes)? as u64
+        } else {
+            let file = File::open(path)?;
+            match file.metadata()?.len() {
+                size if size > limit => size,
+                _ => file.take(limit + 1).read_to_end(&mut bytes)? as u64,
+            }
+        };
+        if size > limit {
+            bail!("it is larger than the limit of {} MiB; is it the right file?", limit >> 20);
+        }
+        Ok(bytes)
+    };
+    read().with_context(|| format!("cannot read {}", name(path)))
+}
+
+fn read_settings(
+    common: &Common,
+    read: impl Fn(&str, &[u8]) -> Result<LoadedSettings, InputError>,
+) -> anyhow::Result<SettingsFile> {
+    let (path, bytes) = match &common.config {
+        Some(path) => (path.clone(), bytes(path, LARGEST_SETTINGS)?),
+        None if common.topology.is_some() => return Ok(SettingsFile::default()),
+        None => {
+            let root = root(common)?;
+            match root.read(DEFAULT_SETTINGS) {
+                Err(error) if error.is_absent() => return Ok(SettingsFile::default()),
+                bytes => (root.shown(DEFAULT_SETTINGS), bytes?),
+            }
+        }
+    };
+    let LoadedSettings { settings, notices } = read(&name(&path), &bytes)?;
+    Ok(SettingsFile { settings, path: Some(path), notices })
+}
