@@ -56,7 +56,6 @@ pub fn exclusive_cpus(pod: &Pod, container: &Container, settings: &Settings) -> 
 }
 
 /// Whether a container's memory is confined to NUMA nodes.
-#[expect(dead_code, reason = "native placement lands next")]
 pub(crate) fn pins_memory(pod: &Pod, container: &Container, settings: &Settings) -> bool {
     let guaranteed = pod.resources.is_empty() && pod.qos_class() == QosClass::Guaranteed;
     settings.memory_policy == MemoryPolicy::Static

@@ -1,0 +1,187 @@
+//! cpuherd's own placement: exclusive CPUs and memory nodes for each pod, planned as a whole.
+//!
+//! An exclusive CPU has one owner and is neither reserved nor offline, and the shared pool is never
+//! empty. Nothing here can fail on odd hardware: what the kernel does not tell is assumed to be
+//! alike. `docs/placement.md` gives the rules as a user sees them.
+
+mod cover;
+mod demand;
+mod layout;
+mod memory;
+mod options;
+mod pick;
+mod policy;
+mod refusal;
+mod reservation;
+mod resize;
+mod search;
+mod settle;
+mod splits;
+mod vacancy;
+mod warnings;
+
+use std::collections::BTreeMap;
+
+use cpuherd_model::{
+    Bytes, Container, CpuPolicy, CpuSet, Machine, Pod, PodKey, ResourceList, Settings,
+};
+
+use self::demand::Demand;
+use self::layout::Layout;
+use self::memory::{Booked, ZoneMemory};
+use self::vacancy::Vacancy;
+use crate::{Admission, Allocatable, Budget, Grant, Grants, Placement, Refusal, Request};
+
+/// A node, and what its pods hold.
+#[derive(Clone, Debug)]
+pub struct Native {
+    layout: Layout,
+    settings: Settings,
+    reserved: CpuSet,
+    /// What each zone has for workloads when none runs.
+    memory: ZoneMemory,
+    load: Load,
+    pods: BTreeMap<PodKey, Vec<Holding>>,
+}
+
+/// The sum of some holdings.
+#[derive(Clone, Debug)]
+struct Load {
+    budget: Budget,
+    held: CpuSet,
+    memory: ZoneMemory,
+}
+
+/// What one pod holds.
+#[derive(Clone, Debug)]
+struct Holding {
+    requests: ResourceList,
+    cpus: CpuSet,
+    memory: Booked,
+}
+
+impl Native {
+    /// An empty node.
+    pub fn new(machine: &Machine, settings: &Settings) -> Self {
+        Self::settle(machine, settings, &CpuSet::new(), &[]).0
+    }
+
+    /// Decides where `pod` would go, and changes nothing. The CPUs of its init containers are free
+    /// too, and the shared pool is not empty even while the pod holds all its grants at once.
+    pub fn plan(&self, pod: &Pod) -> Result<Admission, Refusal> {
+        let verdict = self.load.budget.check(&pod.requests());
+        self.decide(&self.load, pod, &Demand::all(pod, &self.settings), verdict)
+    }
+
+    /// `verdict` is that of the check against allocatable.
+    fn decide(
+        &self,
+        load: &Load,
+        pod: &Pod,
+        demands: &[Demand],
+        verdict: Result<(), Refusal>,
+    ) -> Result<Admission, Refusal> {
+        let vacancy = Vacancy::new(self, load, &pod.wishes);
+        let grants =
+            verdict.map_err(Some).and_then(|()| search::place(&vacancy, demands).ok_or(None));
+        match grants {
+            Ok(grants) => {
+                Ok(Admission { warnings: warnings::about(&vacancy, demands, &grants), grants })
+            }
+            Err(verdict) => Err(refusal::explain(&vacancy, &load.budget, pod, demands, verdict)),
+        }
+    }
+
+    fn unloaded(layout: Layout, settings: &Settings, reserved: CpuSet) -> Self {
+        let load = Load {
+            budget: Budget::new(&Allocatable::new(&layout.machine, settings)),
+            held: CpuSet::new(),
+            memory: ZoneMemory::empty(&layout),
+        };
+        let memory = ZoneMemory::allocatable(&layout, settings);
+        Self { layout, settings: settings.clone(), reserved, memory, load, pods: BTreeMap::new() }
+    }
+
+    /// The shared pool if `held` were all the exclusive CPUs. Admission never takes the last of it,
+    /// but hotplug or new settings can, and then it falls back on reserved and on isolated CPUs.
+    fn pool(&self, held: &CpuSet) -> CpuSet {
+        let unowned = &self.layout.usable - held;
+        let strict = self.settings.cpu_policy == CpuPolicy::Static
+            && self.settings.cpu_options.strict_cpu_reservation;
+        let without_reserved =
+            |cpus: &CpuSet| if strict { cpus - &self.reserved } else { cpus.clone() };
+        let balanced = &unowned - &self.layout.isolated;
+        let choices = [without_reserved(&balanced), balanced, without_reserved(&unowned)];
+        choices.into_iter().find(|pool| !pool.is_empty()).unwrap_or(unowned)
+    }
+
+    /// Counts the containers of `pod` that are in `grants` and that `exists`.
+    fn hold(&mut self, pod: &Pod, grants: &Grants, exists: impl Fn(&Container) -> bool) {
+        let mut holding =
+            Holding { requests: pod.requests(), cpus: CpuSet::new(), memory: Booked::new() };
+        let mut lasting = Booked::new();
+        for container in pod.containers.iter().filter(|container| exists(container)) {
+            let Some(grant) = grants.get(&container.name) else { continue };
+            holding.cpus |= &grant.cpus;
+            for (node, mut amounts) in self.footprint(container, grant) {
+                let running = lasting.entry(node).or_default();
+                amounts += &*running;
+                holding.memory.entry(node).or_default().raise_to(&amounts);
+                if container.role.stays() {
+                    *running = amounts;
+                }
+            }
+        }
+        self.load.budget.add(&holding.requests);
+        self.load.held |= &holding.cpus;
+        self.load.memory.add(&self.layout, &holding.memory);
+        self.pods.entry(pod.key()).or_default().push(holding);
+    }
+
+    /// What is booked for a container, or else where its memory is likely to be: beside its CPUs.
+    fn footprint(&self, container: &Container, grant: &Grant) -> Booked {
+        let mut footprint = grant.booked.clone();
+        if self.settings.memory_policy == cpuherd_model::MemoryPolicy::Static {
+            return footprint;
+        }
+        for (kind, amount) in Request::new(0, &container.resources.requests).memory.iter() {
+            for (zone, bytes) in
+                memory::beside_cpus(&self.layout, &grant.cpus, kind, amount.to_count())
+            {
+                let Some(node) = self.layout.zones[zone].node else { continue };
+                footprint.entry(node).or_default().set(kind.clone(), Bytes(bytes));
+            }
+        }
+        footprint
+    }
+}
+
+impl Load {
+    fn remove(&mut self, layout: &Layout, holding: &Holding) {
+        self.budget.remove(&holding.requests);
+        self.held -= &holding.cpus;
+        self.memory.remove(layout, &holding.memory);
+    }
+}
+
+impl Placement for Native {
+    fn admit(&mut self, pod: &Pod) -> Result<Admission, Refusal> {
+        let admission = self.plan(pod)?;
+        self.hold(pod, &admission.grants, |container| container.role.stays());
+        Ok(admission)
+    }
+
+    fn release(&mut self, pod: &PodKey) {
+        for holding in self.pods.remove(pod).unwrap_or_default() {
+            self.load.remove(&self.layout, &holding);
+        }
+    }
+
+    fn shared_cpus(&self) -> CpuSet {
+        self.pool(&self.load.held)
+    }
+
+    fn reserved_cpus(&self) -> CpuSet {
+        self.reserved.clone()
+    }
+}

@@ -1,0 +1,142 @@
+//! Chooses CPUs from a set that has enough of them. What may be chosen is the caller's business.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use cpuherd_model::{Cpu, CpuSet};
+
+use super::layout::{Layout, Thread, in_order};
+
+fn same_zone(a: &Thread, b: &Thread) -> bool {
+    a.zone == b.zone
+}
+
+fn same_cache(a: &Thread, b: &Thread) -> bool {
+    a.cache == b.cache
+}
+
+pub fn same_core(a: &Thread, b: &Thread) -> bool {
+    a.core == b.core
+}
+
+type Level = fn(&Thread, &Thread) -> bool;
+const LEVELS: [Level; 3] = [same_zone, same_cache, same_core];
+
+pub fn ids(threads: impl IntoIterator<Item = Thread>) -> CpuSet {
+    threads.into_iter().map(|thread| thread.id).collect()
+}
+
+/// `count` CPUs on the fewest zones, caches and cores, from the fullest that will do.
+pub fn packed(layout: &Layout, available: &CpuSet, count: usize) -> CpuSet {
+    ids(narrowed(layout.sorted_threads(available), count, &LEVELS).into_iter().take(count))
+}
+
+/// How many zones, caches and cores `cpus` touch.
+pub fn spread(layout: &Layout, cpus: &CpuSet) -> [usize; 3] {
+    let threads = layout.sorted_threads(cpus);
+    LEVELS.map(|level| threads.chunk_by(level).count())
+}
+
+/// Keeps, level by level, the fewest groups that hold `count`: the largest, then the best fit.
+fn narrowed(threads: Vec<Thread>, count: usize, levels: &[Level]) -> Vec<Thread> {
+    let Some((&level, below)) = levels.split_first() else { return threads };
+    let mut groups: Vec<_> = threads.chunk_by(level).collect();
+    groups.sort_by_key(|group| Reverse(group.len()));
+    let mut kept = Vec::new();
+    for (at, largest) in groups.iter().enumerate() {
+        let short = count - kept.len();
+        if largest.len() < short {
+            kept.extend_from_slice(largest);
+            continue;
+        }
+        let cost = |group: &&&[Thread]| {
+            let touched: Vec<_> = below.iter().map(|&level| fewest(group, short, level)).collect();
+            // Among equals, use up a core that is split already, and then the larger core.
+            (touched, group.len(), Reverse(group[0].core_size))
+        };
+        let fitting = groups[at..].iter().take_while(|group| group.len() >= short);
+        kept.extend_from_slice(fitting.min_by_key(cost).unwrap_or(largest));
+        break;
+    }
+    narrowed(kept, count, below)
+}
+
+/// The fewest groups of `threads` that hold `count`.
+fn fewest(threads: &[Thread], count: usize, level: Level) -> usize {
+    let mut sizes: Vec<_> = threads.chunk_by(level).map(<[_]>::len).collect();
+    sizes.sort_unstable_by_key(|&size| Reverse(size));
+    let mut total = 0;
+    let still_short = |size: &usize| {
+        let short = total < count;
+        total += size;
+        short
+    };
+    sizes.into_iter().take_while(still_short).count()
+}
+
+/// `count` CPUs on as many cores as there are: `distribute-cpus-across-cores`.
+pub fn across_cores(layout: &Layout, available: &CpuSet, count: usize) -> CpuSet {
+    let threads = narrowed(layout.sorted_threads(available), count, &[same_zone]);
+    let mut chosen = CpuSet::new();
+    for round in 0..threads.iter().map(|thread| thread.core_size).max().unwrap_or(0) {
+        // A core that nobody else uses is the point of the option, so those come first.
+        for idle in [true, false] {
+            let cores = threads.chunk_by(same_core);
+            let cores = cores.filter(|core| (core.len() == core[0].core_size) == idle);
+            let offered = ids(cores.filter_map(|core| core.get(round).copied()));
+            chosen |= &packed(layout, &offered, count - chosen.len());
+        }
+    }
+    chosen
+}
+
+/// Splits `count` evenly over the zones of `available`, in whole cores if `by_core`:
+/// `distribute-cpus-across-numa`. It gives each zone's CPUs with its share.
+pub fn even_shares(
+    layout: &Layout,
+    available: &CpuSet,
+    count: usize,
+    by_core: bool,
+) -> Vec<(CpuSet, usize)> {
+    let threads = layout.sorted_threads(available);
+    let mut shares: Vec<_> = threads.chunk_by(same_zone).map(|zone| (zone, 0)).collect();
+    let mut short = count;
+    while short > 0 {
+        let open = shares.iter_mut().filter(|(zone, share)| *share < zone.len());
+        let Some((zone, share)) = open.min_by_key(|(zone, share)| (*share, Reverse(zone.len())))
+        else {
+            break;
+        };
+        let step = if by_core { zone[*share].core_size.min(short) } else { 1 };
+        *share += step;
+        short -= step;
+    }
+    shares.into_iter().map(|(zone, share)| (ids(zone.iter().copied()), share)).collect()
+}
+
+/// Up to `count` CPUs, nearest first to `around`: those CPUs themselves, then their cores, caches
+/// and zones, then by distance. `around` may have CPUs that are offline or gone.
+pub fn nearest(layout: &Layout, available: &CpuSet, count: usize, around: &CpuSet) -> CpuSet {
+    let core = |cpu: &Cpu| Some((cpu.socket, cpu.core?));
+    let cache = |cpu: &Cpu| Some((cpu.socket, cpu.l3?));
+    let anchors = || around.iter().filter_map(|id| layout.machine.cpu(id));
+    let cores: BTreeSet<_> = anchors().filter_map(core).collect();
+    let caches: BTreeSet<_> = anchors().filter_map(cache).collect();
+    let zones = in_order(anchors().filter_map(|cpu| layout.zone_of(cpu.numa)));
+
+    let mut rings = BTreeMap::<_, CpuSet>::new();
+    for thread in layout.threads(available) {
+        let cpu = layout.machine.cpu(thread.id);
+        let remoteness = (
+            !around.contains(thread.id),
+            !cpu.and_then(core).is_some_and(|core| cores.contains(&core)),
+            // A cache can span nodes, and memory is further away than a cache.
+            layout.distance(thread.zone, &zones),
+            !cpu.and_then(cache).is_some_and(|cache| caches.contains(&cache)),
+        );
+        rings.entry(remoteness).or_default().insert(thread.id);
+    }
+    rings
+        .values()
+        .fold(CpuSet::new(), |chosen, ring| &chosen | &packed(layout, ring, count - chosen.len()))
+}

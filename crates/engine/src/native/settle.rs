@@ -1,0 +1,287 @@
+//! Rebuilds the placement around running workloads, after hotplug, new settings or nothing at all.
+//!
+//! Whatever is still legal is kept exactly. Only then is anything repaired, from what is left, so
+//! that mending one workload never moves another.
+
+use std::collections::BTreeMap;
+
+use cpuherd_model::{
+    Container, CpuPolicy, CpuSet, Machine, NodeSet, Pod, ResourceList, Settings, Wishes,
+};
+
+use super::demand::{Demand, run_together};
+use super::layout::{Layout, in_order};
+use super::memory::{self, Booked, Claim, Spread};
+use super::vacancy::Vacancy;
+use super::{Native, pick, reservation, search};
+use crate::{Grant, Grants};
+
+/// A container that exists.
+struct Tenant<'a> {
+    /// Its pod's place among those running, and its own place in the pod.
+    workload: usize,
+    position: usize,
+    pod: &'a Pod,
+    container: &'a Container,
+    demand: Demand<'a>,
+    had: &'a Grant,
+    grant: Grant,
+}
+
+impl Tenant<'_> {
+    fn lacks_cpus(&self) -> bool {
+        self.grant.cpus.len() < self.demand.cpus
+    }
+
+    /// Whether the two are of one pod, and take turns.
+    fn may_share_with(&self, other: &Self) -> bool {
+        let role = |tenant: &Self| (tenant.position, tenant.container.role);
+        self.workload == other.workload && !run_together(role(self), role(other))
+    }
+}
+
+impl Native {
+    /// The placement that holds `running`, and each workload's grants from now on.
+    ///
+    /// Only containers that have a grant exist. A legal pin is kept exactly, and on a conflict the
+    /// earlier workload wins. An owner that lost CPUs gets the nearest free ones, or none at all
+    /// until there are enough. Settling the result again changes nothing.
+    pub fn settle(
+        machine: &Machine,
+        settings: &Settings,
+        previously_reserved: &CpuSet,
+        running: &[(&Pod, &Grants)],
+    ) -> (Self, Vec<Grants>) {
+        let layout = Layout::new(machine);
+        let mut tenants = tenants(settings, running);
+        keep_cpus(&layout, settings, &mut tenants);
+        let reserved =
+            reservation::reserve(&layout, settings, previously_reserved, &held(&tenants));
+        let mut native = Self::unloaded(layout, settings, reserved);
+        for tenant in &mut tenants {
+            native.keep_memory(tenant);
+        }
+        native.repair_cpus(&mut tenants);
+        native.repair_memory(&mut tenants);
+
+        let mut grants = vec![Grants::new(); running.len()];
+        for tenant in tenants {
+            grants[tenant.workload].insert(tenant.container.name.clone(), tenant.grant);
+        }
+        for (&(pod, _), grants) in running.iter().zip(&grants) {
+            native.hold(pod, grants, |_| true);
+        }
+        (native, grants)
+    }
+
+    fn repair_cpus(&mut self, tenants: &mut [Tenant]) {
+        // Those that kept something come first: failing, they free it for the others.
+        for partial in [true, false] {
+            for at in 0..tenants.len() {
+                if tenants[at].lacks_cpus() && tenants[at].grant.is_exclusive() == partial {
+                    tenants[at].grant.cpus = self.made_whole(tenants, at).unwrap_or_default();
+                }
+            }
+            let pinned = held(tenants);
+            self.reserved =
+                reservation::reserve(&self.layout, &self.settings, &self.reserved, &pinned);
+        }
+    }
+
+    /// All the CPUs that a tenant is entitled to, if there are enough.
+    fn made_whole(&self, tenants: &[Tenant], at: usize) -> Option<CpuSet> {
+        let (layout, tenant) = (&self.layout, &tenants[at]);
+        let held = held(tenants);
+        let rivals = tenants.iter().filter(|other| !tenant.may_share_with(other));
+        let mut free =
+            &(&layout.usable - &self.reserved) - &rivals.map(|t| &t.grant.cpus).collect();
+        free -= &tenant.grant.cpus;
+        let count = tenant.demand.cpus - tenant.grant.cpus.len();
+        if free.len() < count {
+            return None;
+        }
+        let pool = self.pool(&held);
+        let as_if_new =
+            (!tenant.had.is_exclusive()).then(|| self.as_if_new(tenants, at, &free, &pool));
+        let mut more =
+            as_if_new.flatten().unwrap_or_else(|| self.replacements(tenant, &free, count));
+        if pool.is_subset(&more) {
+            free.remove(pool.first()?);
+            more = self.replacements(tenant, &free, count);
+        }
+        (more.len() == count).then(|| &more | &tenant.grant.cpus)
+    }
+
+    /// The CPUs that admission would give, on the nodes where the tenant's memory is.
+    fn as_if_new(
+        &self,
+        tenants: &[Tenant],
+        at: usize,
+        free: &CpuSet,
+        pool: &CpuSet,
+    ) -> Option<CpuSet> {
+        let tenant = &tenants[at];
+        let mut vacancy = Vacancy::new(self, &self.load, &tenant.pod.wishes);
+        (vacancy.eligible, vacancy.free) = (vacancy.allowed_among(free), free.clone());
+        vacancy.pool = pool.clone();
+        vacancy.memory = self.free_memory(tenants, at);
+        let mut demand = tenant.demand.clone();
+        demand.kept_zones = self.layout.zones_of_nodes(&tenant.grant.mems);
+        Some(search::place(&vacancy, &[demand])?.into_values().next()?.cpus)
+    }
+
+    /// Up to `count` of `free`: like the CPUs that the tenant had, and near them.
+    fn replacements(&self, tenant: &Tenant, free: &CpuSet, count: usize) -> CpuSet {
+        let (layout, had) = (&self.layout, &tenant.had.cpus);
+        let Wishes { cpus: named, core_type, near, .. } = &tenant.pod.wishes;
+        let known = || had.iter().filter_map(|id| layout.machine.cpu(id));
+        let types = in_order(known().filter_map(|cpu| cpu.core_type).chain(*core_type));
+        let was_isolated = known().any(|cpu| cpu.isolated);
+        // The kernel forgets where an offline CPU was, but its memory and devices still tell.
+        let mut around = had.clone();
+        if known().all(|cpu| cpu.numa.is_none()) {
+            let nodes = if tenant.had.mems.is_empty() { near } else { &tenant.had.mems };
+            around |= &layout.cpus_in(&layout.zones_of_nodes(nodes));
+        }
+        let mut by_likeness = BTreeMap::<_, CpuSet>::new();
+        for thread in layout.threads(free) {
+            let unlikeness = (
+                !named.contains(thread.id),
+                layout.isolated.contains(thread.id) != was_isolated,
+                thread.core_type.filter(|core_type| !types.contains(core_type)),
+            );
+            by_likeness.entry(unlikeness).or_default().insert(thread.id);
+        }
+        by_likeness.values().fold(CpuSet::new(), |chosen, alike| {
+            &chosen | &pick::nearest(layout, alike, count - chosen.len(), &around)
+        })
+    }
+
+    /// Keeps the nodes that still exist, and the booking if it is the request and lies on them.
+    fn keep_memory(&self, tenant: &mut Tenant) {
+        if !tenant.demand.pins_memory {
+            return;
+        }
+        let has_memory = |&node: &_| {
+            self.layout.zone_of(Some(node)).is_some_and(|zone| self.layout.zones[zone].has_memory)
+        };
+        let mems: NodeSet = tenant.had.mems.iter().filter(has_memory).collect();
+        let mut total = ResourceList::default();
+        tenant.had.booked.values().for_each(|amounts| total += amounts);
+        let in_bytes = |list: &ResourceList| {
+            list.iter().map(|(kind, amount)| (kind.clone(), amount.to_count())).collect::<Vec<_>>()
+        };
+        if in_bytes(&total) == in_bytes(&tenant.demand.memory)
+            && tenant.had.booked.keys().all(|&node| mems.contains(node))
+        {
+            tenant.grant.booked = tenant.had.booked.clone();
+        }
+        tenant.grant.mems = mems;
+    }
+
+    fn repair_memory(&self, tenants: &mut [Tenant]) {
+        // Memory that already lies on certain nodes has the first claim on them.
+        for confined in [true, false] {
+            for at in 0..tenants.len() {
+                let Tenant { demand, grant, had, .. } = &tenants[at];
+                let intact = !grant.mems.is_empty() && grant.mems == had.mems;
+                if !demand.pins_memory || !grant.booked.is_empty() || intact != confined {
+                    continue;
+                }
+                let (mems, booked) = match demand.memory.is_empty() {
+                    true if intact && grant.cpus == had.cpus => continue,
+                    true => (
+                        memory::mems(&self.layout, &self.layout.zones_of(&grant.cpus)),
+                        Booked::new(),
+                    ),
+                    false => self.rebooked(tenants, at, intact).unwrap_or_default(),
+                };
+                (tenants[at].grant.mems, tenants[at].grant.booked) = (mems, booked);
+            }
+        }
+    }
+
+    /// Books a tenant's memory on the nodes that it has and, unless those are `intact`, on the
+    /// nearest ones with room. With no room anywhere, it is not confined at all.
+    fn rebooked(&self, tenants: &[Tenant], at: usize, intact: bool) -> Option<(NodeSet, Booked)> {
+        let (layout, Tenant { demand, grant, .. }) = (&self.layout, &tenants[at]);
+        let free = self.free_memory(tenants, at);
+        let mut home = layout.zones_of_nodes(&grant.mems);
+        let book = |free: &_, cpus: &CpuSet, zones: &[_]| -> Option<Spread> {
+            memory::spread(layout, free, &[Claim { request: &demand.memory, cpus, zones }])?.pop()
+        };
+        if intact {
+            let cpus = &grant.cpus & &layout.cpus_in(&home);
+            // It is running there, whether or not the books have room.
+            let overbooked = || Spread::from([(home[0], demand.memory.clone())]);
+            let spread = book(&free, &cpus, &home).unwrap_or_else(overbooked);
+            return Some((grant.mems.clone(), memory::booked(layout, spread, &grant.mems)));
+        }
+        home.extend(layout.zones_of(&grant.cpus));
+        let mut zones = layout.all_zones();
+        zones.sort_by_key(|&zone| {
+            let too_small = !free.needs(&demand.memory).all(|need| need.is_met_by(&[zone]));
+            (layout.distance(zone, &home), layout.zones[zone].cpus.is_empty(), too_small)
+        });
+        let spread = book(&free, &grant.cpus, &zones)?;
+        let mems = memory::mems(layout, &in_order(home.into_iter().chain(spread.keys().copied())));
+        let booked = memory::booked(layout, spread, &mems);
+        Some((mems, booked))
+    }
+
+    /// What the tenants that run at the same time as this one leave.
+    fn free_memory(&self, tenants: &[Tenant], at: usize) -> memory::ZoneMemory {
+        let mut free = self.memory.clone();
+        for (other, tenant) in tenants.iter().enumerate() {
+            if other != at && !tenant.may_share_with(&tenants[at]) {
+                free.remove(&self.layout, &tenant.grant.booked);
+            }
+        }
+        free
+    }
+}
+
+fn tenants<'a>(settings: &Settings, running: &[(&'a Pod, &'a Grants)]) -> Vec<Tenant<'a>> {
+    let mut tenants = Vec::new();
+    for (workload, &(pod, grants)) in running.iter().enumerate() {
+        for (position, container) in pod.containers.iter().enumerate() {
+            let Some(had) = grants.get(&container.name) else { continue };
+            let mut demand = Demand::new(pod, container, settings);
+            if settings.cpu_policy == CpuPolicy::Static {
+                // A pin is not judged again, even by what the container asks for.
+                demand.cpus = demand.cpus.max(had.cpus.len());
+            }
+            let grant = Grant::default();
+            tenants.push(Tenant { workload, position, pod, container, demand, had, grant });
+        }
+    }
+    tenants
+}
+
+fn held(tenants: &[Tenant]) -> CpuSet {
+    tenants.iter().map(|tenant| &tenant.grant.cpus).collect()
+}
+
+/// Gives each tenant those of its CPUs that it may still have.
+fn keep_cpus(layout: &Layout, settings: &Settings, tenants: &mut [Tenant]) {
+    if settings.cpu_policy == CpuPolicy::None {
+        return;
+    }
+    let mut unclaimed = &layout.usable - &settings.reserved_cpus;
+    for pod in tenants.chunk_by_mut(|a, b| a.workload == b.workload) {
+        let mut left = unclaimed.clone();
+        for tenant in pod {
+            tenant.grant.cpus = &tenant.had.cpus & &left;
+            unclaimed -= &tenant.grant.cpus;
+            if tenant.container.role.stays() {
+                left -= &tenant.grant.cpus;
+            }
+        }
+    }
+    // The shared pool needs a CPU. It costs least to take it from one who is short already.
+    while layout.usable.is_subset(&held(tenants)) {
+        let owners = tenants.iter_mut().filter(|tenant| tenant.grant.is_exclusive());
+        let Some(loser) = owners.max_by_key(|tenant| tenant.lacks_cpus()) else { return };
+        loser.grant.cpus = CpuSet::new();
+    }
+}

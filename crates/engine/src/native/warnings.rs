@@ -1,0 +1,42 @@
+//! What the owner of an admitted pod should know about its place.
+
+use super::demand::Demand;
+use super::vacancy::Vacancy;
+use crate::Grants;
+
+pub fn about(vacancy: &Vacancy, demands: &[Demand], grants: &Grants) -> Vec<String> {
+    let (layout, wishes) = (&vacancy.native.layout, vacancy.wishes);
+    let mut warnings = Vec::new();
+    let particular =
+        !wishes.cpus.is_empty() || !wishes.near.is_empty() || wishes.core_type.is_some();
+    if particular && demands.iter().all(|demand| demand.cpus == 0) {
+        let warning = "it runs in the shared pool, so its choice of CPUs, core type or device has no \
+                       effect; ask for a whole number of CPUs under the static policy";
+        warnings.push(warning.to_owned());
+    } else if !wishes.near.is_empty() && vacancy.near.is_empty() {
+        warnings.push(format!("it cannot be near NUMA node {}, which is unknown", wishes.near));
+    }
+    for demand in demands.iter().filter(|demand| demand.more_cpus() > 0) {
+        let Some(cpus) = grants.get(demand.name).map(|grant| &grant.cpus) else { continue };
+        let name = demand.name;
+        if !vacancy.near.is_empty() && cpus.is_disjoint(&layout.cpus_in(&vacancy.near)) {
+            warnings.push(format!(
+                "{name} runs on NUMA node {}: there was no room beside its device, on node {}",
+                layout.machine.nodes_of(cpus),
+                wishes.near
+            ));
+        }
+        let isolated = cpus & &layout.isolated;
+        if demand.cpus > 1 && !isolated.is_empty() {
+            warnings.push(format!(
+                "{name} has kernel-isolated CPUs ({isolated}), where nothing balances threads; it \
+                 must pin each thread itself"
+            ));
+        }
+        let on_fastest = layout.core_types.values().next().is_none_or(|fast| cpus.is_subset(fast));
+        if !on_fastest && wishes.core_type.is_none() && wishes.cpus.is_empty() {
+            warnings.push(format!("{name} runs on slower cores: too few of the fastest were free"));
+        }
+    }
+    warnings
+}
