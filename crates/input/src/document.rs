@@ -9,7 +9,7 @@ use crate::{InputError, LARGEST_SETTINGS, Problem};
 pub struct Document {
     /// Null for an empty file.
     pub value: serde_json::Value,
-    /// The line of each key, by its path: `kubeReserved`, `kubeReserved.cpu`. A list is one value.
+    /// The line of each value, by its path: `kubeReserved`, `kubeReserved.cpu`, `clusterDNS[0]`.
     pub lines: BTreeMap<String, u32>,
 }
 
@@ -20,6 +20,7 @@ pub fn document(name: &str, bytes: &[u8]) -> Result<Document, InputError> {
         let mut value = node.to_json();
         if let Some(keys) = value.as_object_mut().filter(|_| is_dump) {
             keys.entry("kind").or_insert("KubeletConfiguration".into());
+            keys.entry("apiVersion").or_insert("kubelet.config.k8s.io/v1beta1".into());
         }
         Document { value, lines: lines(node) }
     })
@@ -54,16 +55,27 @@ pub(crate) fn with_document<T>(
 }
 
 pub(crate) fn lines(document: &Node) -> BTreeMap<String, u32> {
-    let (mut lines, mut waiting) = (BTreeMap::new(), vec![(String::new(), document)]);
-    while let Some((prefix, node)) = waiting.pop() {
-        let Value::Map(entries) = &node.value else { continue };
-        for (key, node) in entries {
-            lines.insert(format!("{prefix}{key}"), node.line);
-            // No setting lies deeper, and long paths would multiply what a small file costs.
-            if prefix.len() + key.len() < 256 {
-                waiting.push((format!("{prefix}{key}."), node));
-            }
-        }
-    }
+    let mut lines = BTreeMap::new();
+    note_lines(document, "", &mut lines);
     lines
+}
+
+fn note_lines(node: &Node, path: &str, lines: &mut BTreeMap<String, u32>) {
+    let mut visit = |path: String, node: &Node| {
+        // No setting has a longer path, and long ones would multiply what a small file costs.
+        if path.len() < 256 {
+            note_lines(node, &path, lines);
+            lines.insert(path, node.line);
+        }
+    };
+    let dot = if path.is_empty() { "" } else { "." };
+    match &node.value {
+        Value::Map(entries) => {
+            entries.iter().for_each(|(key, node)| visit(format!("{path}{dot}{key}"), node));
+        }
+        Value::List(items) => {
+            items.iter().zip(0..).for_each(|(node, at)| visit(format!("{path}[{at}]"), node));
+        }
+        _ => {}
+    }
 }

@@ -1,7 +1,7 @@
 //! Settings: a kubelet's file as it is, or cpuherd's own, which has the same keys.
 
 mod check;
-mod duration;
+mod go;
 mod keys;
 mod policies;
 mod reservations;
@@ -9,7 +9,7 @@ mod reservations;
 use cpuherd_model::{Machine, Settings};
 
 pub use check::check;
-pub use duration::parse_duration;
+pub use go::{parse_duration, parse_switch};
 
 use crate::document::{lines, with_document};
 use crate::field::{Field, Notes};

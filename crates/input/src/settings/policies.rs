@@ -7,7 +7,7 @@ use cpuherd_model::{
     TopologyScope,
 };
 
-use super::{parse_duration, set};
+use super::{parse_duration, parse_switch, set};
 use crate::field::Field;
 use crate::spelling::advice;
 
@@ -113,14 +113,10 @@ fn memory(top: Field, settings: &mut Settings) {
     });
 }
 
-/// The value of an option is text, which the kubelet reads by Go's rules and not by YAML's.
 fn switch(field: Field) -> Option<bool> {
-    match field.text()? {
-        "1" | "t" | "T" | "true" | "True" | "TRUE" => Some(true),
-        "0" | "f" | "F" | "false" | "False" | "FALSE" => Some(false),
-        other => {
-            field.reject(format!("{other:?} is not a switch"), r#"write "true" or "false""#);
-            None
-        }
-    }
+    let text = field.text()?;
+    parse_switch(text).or_else(|| {
+        field.reject(format!("{text:?} is not a switch"), r#"write "true" or "false""#);
+        None
+    })
 }

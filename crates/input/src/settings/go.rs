@@ -1,4 +1,4 @@
-//! Durations as Go writes them.
+//! Durations and switches as Go writes them.
 
 use std::time::Duration;
 
@@ -29,5 +29,14 @@ pub fn parse_duration(text: &str) -> Option<Duration> {
             return Some(total);
         }
         rest = tail;
+    }
+}
+
+/// Reads the value of a flag or of a policy option, for which YAML's `yes` will not do.
+pub fn parse_switch(text: &str) -> Option<bool> {
+    match text {
+        "1" | "t" | "T" | "true" | "True" | "TRUE" => Some(true),
+        "0" | "f" | "F" | "false" | "False" | "FALSE" => Some(false),
+        _ => None,
     }
 }

@@ -1,0 +1,188 @@
+//! Finds the settings that a node's kubelet would start with, and where each comes from.
+//!
+//! First its command line is found: in a systemd unit, in the files of a distribution that embeds
+//! it, or in the running process. Then `--config`, `--config-dir` and the flags are merged as the
+//! kubelet merges them. Nothing that is read is ever run.
+
+mod compare;
+mod distribution;
+mod embedded;
+mod flag_keys;
+mod flags;
+mod locate;
+mod merge;
+mod process;
+mod reader;
+mod unit;
+mod words;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use cpuherd_input::InputError;
+use cpuherd_model::{Files, Pid};
+use serde::Serialize;
+use serde_json::Value;
+
+pub use compare::{comparable, is_about_resources, leaves, restart_hash};
+pub use distribution::Distribution;
+use reader::Reader;
+
+const DEFAULT_ROOT_DIR: &str = "/var/lib/kubelet";
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Configuration {
+    /// The merged KubeletConfiguration, with the defaults of its resource settings filled in.
+    pub effective: Value,
+    /// By the path of each value, such as `kubeReserved.cpu`. A list is one value.
+    pub origins: BTreeMap<String, Origin>,
+    /// Values that were written down, and lost to a later file or flag.
+    pub overridden: Vec<Overridden>,
+    pub distribution: Distribution,
+    /// The systemd unit that runs the kubelet, or the program that it is built into.
+    pub unit: Option<String>,
+    /// The kubelet's own binary, if it has one and its path is known.
+    pub program: Option<PathBuf>,
+    /// `--root-dir`, where the checkpoints are.
+    pub root_dir: PathBuf,
+    /// The command line, in order.
+    #[serde(skip)]
+    pub flags: Vec<Flag>,
+    /// Every file that was read. Environment files may hold other programs' secrets.
+    #[serde(skip)]
+    pub files: BTreeSet<PathBuf>,
+    /// What would stop the kubelet before it judges any setting.
+    pub faults: Vec<Fault>,
+    /// What is ignored, or could not be followed.
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Flag {
+    /// Without its dashes.
+    pub name: String,
+    pub value: Option<String>,
+    pub origin: Origin,
+}
+
+/// Where a value is written. A default has no file.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Origin {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub file: Option<PathBuf>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub line: Option<u32>,
+    /// With its dashes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub flag: Option<String>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub default: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Overridden {
+    pub key: String,
+    pub value: Value,
+    pub origin: Origin,
+    pub by: Origin,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Fault {
+    pub kind: FaultKind,
+    pub origin: Origin,
+    pub cause: String,
+    pub remedy: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum FaultKind {
+    /// A file that is needed is not there. In a partial copy of a node, it may have been left out.
+    Missing,
+    /// This user cannot read a file, though the kubelet perhaps can. The settings are incomplete.
+    Unreadable,
+    /// A file is not a KubeletConfiguration, or not even YAML.
+    Malformed,
+    /// The command line cannot be parsed.
+    Flag,
+}
+
+/// A kubelet that is running now.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Running {
+    pub pid: Pid,
+    /// Its own command line, with the files that it names as they are on disk now.
+    pub configuration: Configuration,
+}
+
+/// What the kubelet would start with next. `None` if the node shows no trace of one.
+pub fn discover(files: &dyn Files) -> Option<Configuration> {
+    let mut reader = Reader::new(files);
+    let launch = locate::launch(&mut reader)?;
+    Some(merge::configuration(reader, launch))
+}
+
+/// The running kubelet, if `/proc` shows one that is a process of its own.
+pub fn running(files: &dyn Files) -> Option<Running> {
+    let (pid, launch) = process::find(files)?;
+    Some(Running { pid, configuration: merge::configuration(Reader::new(files), launch) })
+}
+
+/// The settings of one file, with no flags: a KubeletConfiguration, or a dump of `/configz`.
+pub fn from_file(name: &str, bytes: &[u8]) -> Result<Configuration, InputError> {
+    cpuherd_input::document(name, bytes)?;
+    let files = BTreeMap::from([(PathBuf::from(name), bytes)]);
+    Ok(merge::configuration(Reader::new(&files), locate::Launch::of_file(Path::new(name))))
+}
+
+impl Configuration {
+    /// Where a value, or else the first value below or the list above `key`, is written.
+    pub fn origin(&self, key: &str) -> Option<&Origin> {
+        let key = key.split('[').next().unwrap_or(key);
+        let below = format!("{key}.");
+        let within = || self.origins.iter().find(|(path, _)| path.starts_with(&below));
+        self.origins.get(key).or_else(|| within().map(|(_, origin)| origin))
+    }
+
+    /// Where to change the setting at `key` so that the change lasts, as an instruction.
+    pub fn how_to_change(&self, key: &str) -> String {
+        self.distribution.how_to_change(self, key)
+    }
+
+    /// The value of the last flag called `name`.
+    pub fn flag(&self, name: &str) -> Option<&str> {
+        self.flags.iter().rfind(|flag| flag.name == name)?.value.as_deref()
+    }
+}
+
+impl Origin {
+    fn at(file: &Path, line: Option<u32>) -> Self {
+        Self { file: Some(file.to_owned()), line, ..Self::default() }
+    }
+
+    fn by_default() -> Self {
+        Self { default: true, ..Self::default() }
+    }
+}
+
+/// `/etc/default/kubelet:2 --reserved-cpus`, or `default`.
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.file {
+            Some(file) => write!(f, "{}", file.display())?,
+            None => f.write_str("default")?,
+        }
+        self.line.iter().try_for_each(|line| write!(f, ":{line}"))?;
+        self.flag.iter().try_for_each(|flag| write!(f, " {flag}"))
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.origin, self.cause)?;
+        if self.remedy.is_empty() { Ok(()) } else { write!(f, "; {}", self.remedy) }
+    }
+}

@@ -1,0 +1,56 @@
+//! The kubelet among a node's processes.
+
+use std::path::{Path, PathBuf};
+
+use cpuherd_model::{Files, Pid};
+
+use super::Origin;
+use super::locate::Launch;
+use super::words::Word;
+
+/// The node's own kubelet. Those of nodes nested in it have deeper process namespaces.
+pub fn find(files: &dyn Files) -> Option<(Pid, Launch)> {
+    let names = files.list(Path::new("/proc")).ok()?;
+    let pids = names.iter().filter_map(|name| name.parse().ok()).map(Pid);
+    let kubelets = pids.filter_map(|pid| Some((pid, launch(files, pid)?)));
+    kubelets.filter(|&(pid, _)| is_of_this_node(files, pid)).min_by_key(|&(pid, _)| pid)
+}
+
+fn path(pid: Pid, name: &str) -> PathBuf {
+    format!("/proc/{pid}/{name}").into()
+}
+
+fn text(files: &dyn Files, pid: Pid, name: &str) -> Option<String> {
+    Some(String::from_utf8_lossy(&files.read(&path(pid, name)).ok()?).into_owned())
+}
+
+fn launch(files: &dyn Files, pid: Pid) -> Option<Launch> {
+    // Reading a command line waits for the process's memory lock, so the name is tried first.
+    if text(files, pid, "comm").is_some_and(|name| !name.contains("kube")) {
+        return None;
+    }
+    let origin = Origin::at(&path(pid, "cmdline"), None);
+    let word = |text: &str| Word { text: text.to_owned(), origin: origin.clone() };
+    let words: Vec<_> = text(files, pid, "cmdline")?.split_terminator('\0').map(word).collect();
+    // Not `journalctl -u kubelet`, nor a wrapper that is waiting for it.
+    let program = Path::new(&words.first()?.text).file_name()?;
+    if program != "kubelet" && program != "hyperkube" {
+        return None;
+    }
+    let cgroups = text(files, pid, "cgroup").unwrap_or_default();
+    let leaves = cgroups.lines().filter_map(|line| line.rsplit('/').next());
+    let unit = leaves.rev().find(|name| name.ends_with(".service")).map(str::to_owned);
+    Some(Launch { unit, ..Launch::of_command(&words)? })
+}
+
+/// Any user can start a program called `kubelet`, so it must be root's, or the user's of PID 1.
+fn is_of_this_node(files: &dyn Files, pid: Pid) -> bool {
+    let field = |pid, name: &str| -> Option<Vec<String>> {
+        let status = text(files, pid, "status")?;
+        let line = status.lines().find_map(|line| line.strip_prefix(name))?;
+        Some(line.split_whitespace().map(str::to_owned).collect())
+    };
+    let user = |pid| field(pid, "Uid:")?.into_iter().next();
+    field(pid, "NSpid:").is_none_or(|levels| levels.len() == 1)
+        && user(pid).is_none_or(|uid| uid == "0" || Some(uid) == user(Pid(1)))
+}
