@@ -18,12 +18,14 @@ pub struct Cli {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
+    Plan(commands::plan::Arguments),
     Topology(commands::topology::Arguments),
 }
 
 impl Command {
     pub fn execute(self, common: &Common) -> anyhow::Result<Status> {
         match self {
+            Self::Plan(arguments) => commands::plan::execute(&arguments, common),
             Self::Topology(arguments) => commands::topology::execute(&arguments, common),
         }
     }

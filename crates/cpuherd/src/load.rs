@@ -90,9 +90,10 @@ pub fn bytes(path: &Path, largest: usize) -> anyhow::Result<Vec<u8>> {
     read().with_context(|| format!("cannot read {}", name(path)))
 }
 
-fn read_settings(
+/// Finds the settings file, and gives its name and content to `read`.
+pub fn read_settings(
     common: &Common,
-    read: impl Fn(&str, &[u8]) -> Result<LoadedSettings, InputError>,
+    read: impl FnOnce(&str, &[u8]) -> Result<LoadedSettings, InputError>,
 ) -> anyhow::Result<SettingsFile> {
     let (path, bytes) = match &common.config {
         Some(path) => (path.clone(), bytes(path, LARGEST_SETTINGS)?),

@@ -1,0 +1,89 @@
+//! `cpuherd plan`: what an empty node would do with some pods, under either placement.
+
+mod notes;
+mod pods;
+mod replay;
+mod settings;
+mod text;
+
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+use cpuherd_engine::{Allocatable, Native};
+use cpuherd_kubelet::placement::Kubelet;
+use serde::Serialize;
+
+use self::replay::Plan;
+use crate::cli::{Common, Status};
+use crate::{load, output};
+
+/// Predict which pods a node takes, and the CPUs and memory that they get
+#[derive(Debug, Args)]
+#[command(after_help = "Examples:
+  cpuherd plan pod.yaml
+  cpuherd plan --compare --topology machine.json --config kubelet.yaml pods.yaml
+  kubectl get pods -A -o json | cpuherd plan --placement kubelet --config kubelet.yaml \\
+      --node worker-1 - new-pod.yaml")]
+pub struct Arguments {
+    /// Manifests, lists or watch streams, taken in order; - is standard input
+    #[arg(value_name = "FILE")]
+    files: Vec<PathBuf>,
+
+    /// Whose decisions to predict
+    #[arg(long, value_name = "NAME", default_value = "native")]
+    placement: Kind,
+
+    /// Set both placements side by side
+    #[arg(long, conflicts_with = "placement")]
+    compare: bool,
+
+    /// From a cluster's pods, take only those on this node
+    #[arg(long, value_name = "NAME")]
+    node: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+enum Kind {
+    /// cpuherd's own
+    Native,
+    /// A stock kubelet's, faults included
+    Kubelet,
+}
+
+#[derive(Serialize)]
+struct Comparison<'a> {
+    native: Plan<'a>,
+    kubelet: Plan<'a>,
+}
+
+pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status> {
+    let machine = load::machine(common)?;
+    let for_kubelet = arguments.compare || arguments.placement == Kind::Kubelet;
+    let loaded = settings::load(common, &machine, for_kubelet)?;
+    let events = pods::load(&arguments.files, arguments.node.as_deref())?;
+    let settings = &loaded.settings;
+
+    let native = || {
+        let allocatable = Allocatable::new(&machine, settings);
+        Plan::new(Kind::Native, allocatable, Native::new(&machine, settings), settings, &events)
+    };
+    let kubelet = || {
+        let kubelet = Kubelet::new(&machine, settings);
+        let allocatable = kubelet.allocatable().clone();
+        let mut plan = Plan::new(Kind::Kubelet, allocatable, kubelet, settings, &events);
+        plan.notes.extend(notes::on_kubelet(&machine, &loaded, &events));
+        plan
+    };
+
+    let all_is_well = if arguments.compare {
+        let both = Comparison { native: native(), kubelet: kubelet() };
+        output::answer(common.output, &both, || text::comparison(&both.native, &both.kubelet))?;
+        both.native.is_a_yes() && both.kubelet.is_a_yes()
+    } else {
+        let plan = if for_kubelet { kubelet() } else { native() };
+        output::answer(common.output, &plan, || text::plan(&plan))?;
+        plan.is_a_yes()
+    };
+    Ok(if all_is_well { Status::YES } else { Status::NO })
+}

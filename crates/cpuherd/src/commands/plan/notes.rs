@@ -1,0 +1,72 @@
+//! Where a prediction may be inexact.
+
+use cpuherd_engine::{Reason, Refusal};
+use cpuherd_input::PodEvent;
+use cpuherd_model::{Machine, Resource, Settings, TopologyPolicy};
+
+use super::Kind;
+use super::settings::Loaded;
+
+/// The kubelet keeps a set of NUMA nodes in one 64-bit word.
+const NODE_IDS: u32 = 64;
+
+/// About a whole prediction of the kubelet.
+pub fn on_kubelet(machine: &Machine, loaded: &Loaded, events: &[PodEvent]) -> Vec<String> {
+    let mut notes = Vec::new();
+    if loaded.defaulted {
+        notes.push(
+            "the settings are cpuherd's defaults; give the kubelet's own with --config".to_owned(),
+        );
+    }
+    if events.iter().any(|event| event.node_name.is_some()) {
+        notes.push(
+            "pods are admitted in the order given, so the answers may be inexact for a node that \
+             got them in another, or that has had others"
+                .to_owned(),
+        );
+    }
+    let highest = machine.numa.last().map_or(0, |node| node.id.0);
+    let sparse = highest as usize >= machine.numa.len().max(1);
+    if loaded.settings.topology_policy != TopologyPolicy::None
+        && (highest >= NODE_IDS || (sparse && loaded.settings.prefer_closest_numa_nodes))
+    {
+        notes.push(format!(
+            "the answers may be inexact: the kubelet mishandles NUMA node numbers that have gaps \
+             or pass 63, and these go up to {highest}"
+        ));
+    }
+    notes
+}
+
+/// About one pod.
+pub fn on_pod(
+    kind: Kind,
+    settings: &Settings,
+    event: &PodEvent,
+    refusal: Option<&Refusal>,
+) -> Vec<String> {
+    let mut notes = Vec::new();
+    let asked = event.pod.containers.iter().flat_map(|c| c.resources.requests.iter());
+    let mut devices: Vec<_> = asked
+        .filter_map(|(resource, amount)| match resource {
+            Resource::Other(name) if !amount.is_zero() => Some(name.as_str()),
+            _ => None,
+        })
+        .chain(event.claims_devices.then_some("resourceClaims"))
+        .collect();
+    devices.sort_unstable();
+    devices.dedup();
+    if !devices.is_empty() {
+        let aligns = kind == Kind::Kubelet && settings.topology_policy != TopologyPolicy::None;
+        notes.push(format!(
+            "may be inexact: it asks for devices ({}), which are taken to be free{}",
+            devices.join(", "),
+            if aligns { "; the kubelet also aligns its CPUs and memory with them" } else { "" }
+        ));
+    }
+    let lacks_room = refusal.is_some_and(|refusal| matches!(refusal.reason, Reason::OutOf(_)));
+    if kind == Kind::Kubelet && lacks_room && event.pod.node_critical {
+        notes.push("may be inexact: the kubelet evicts other pods for a critical one".to_owned());
+    }
+    notes
+}
