@@ -20,12 +20,14 @@ pub struct Cli {
 pub enum Command {
     Plan(commands::plan::Arguments),
     Topology(commands::topology::Arguments),
+    Config(commands::config::Arguments),
 }
 
 impl Command {
     pub fn execute(self, common: &Common) -> anyhow::Result<Status> {
         match self {
             Self::Plan(arguments) => commands::plan::execute(&arguments, common),
+            Self::Config(arguments) => commands::config::execute(&arguments, common),
             Self::Topology(arguments) => commands::topology::execute(&arguments, common),
         }
     }
@@ -36,7 +38,7 @@ impl Command {
     }
 }
 
-#[derive(Debug, Args)]
+#[derive(Clone, Debug, Args)]
 #[command(next_help_heading = "Common options")]
 pub struct Common {
     /// Print text for people, or one JSON document

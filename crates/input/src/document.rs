@@ -71,10 +71,14 @@ fn note_lines(node: &Node, path: &str, lines: &mut BTreeMap<String, u32>) {
     let dot = if path.is_empty() { "" } else { "." };
     match &node.value {
         Value::Map(entries) => {
-            entries.iter().for_each(|(key, node)| visit(format!("{path}{dot}{key}"), node));
+            for (key, node) in entries {
+                visit(format!("{path}{dot}{key}"), node);
+            }
         }
         Value::List(items) => {
-            items.iter().zip(0..).for_each(|(node, at)| visit(format!("{path}[{at}]"), node));
+            for (at, node) in items.iter().enumerate() {
+                visit(format!("{path}[{at}]"), node);
+            }
         }
         _ => {}
     }

@@ -1,4 +1,5 @@
 //! One module for each command.
 
+pub mod config;
 pub mod plan;
 pub mod topology;

@@ -22,7 +22,7 @@ use std::path::{Path, PathBuf};
 
 use cpuherd_input::InputError;
 use cpuherd_model::{Files, Pid};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use compare::{comparable, is_about_resources, leaves, restart_hash};
@@ -31,7 +31,7 @@ use reader::Reader;
 
 const DEFAULT_ROOT_DIR: &str = "/var/lib/kubelet";
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Configuration {
     /// The merged KubeletConfiguration, with the defaults of its resource settings filled in.
@@ -68,7 +68,7 @@ pub struct Flag {
 }
 
 /// Where a value is written. A default has no file.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Origin {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub file: Option<PathBuf>,
@@ -77,11 +77,11 @@ pub struct Origin {
     /// With its dashes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub flag: Option<String>,
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub default: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Overridden {
     pub key: String,
     pub value: Value,
@@ -89,7 +89,7 @@ pub struct Overridden {
     pub by: Origin,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fault {
     pub kind: FaultKind,
     pub origin: Origin,
@@ -97,7 +97,7 @@ pub struct Fault {
     pub remedy: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum FaultKind {
     /// A file that is needed is not there. In a partial copy of a node, it may have been left out.

@@ -1,0 +1,114 @@
+//! `cpuherd config`: the kubelet's effective settings, on one node or across many.
+
+mod fleet;
+mod node;
+mod running;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail};
+use clap::Args;
+use cpuherd_host::Root;
+use cpuherd_input::LARGEST_SETTINGS;
+use cpuherd_kubelet::configuration::{self, Configuration, is_about_resources, restart_hash};
+use serde_json::{Value, json};
+
+use crate::cli::{Common, Status};
+use crate::{load, output};
+
+/// Show the kubelet's effective settings, and where each comes from
+#[derive(Debug, Args)]
+#[command(after_help = "Examples:
+  sudo cpuherd config
+  cpuherd config --root /host --hash    # from a debug pod
+  cpuherd config nodes/*.json           # name the odd ones out")]
+pub struct Arguments {
+    /// Nodes to compare. Each is a copy of a node's files, a KubeletConfiguration, a dump of
+    /// /configz, or what `cpuherd config -o json` printed
+    #[arg(value_name = "NODE", conflicts_with_all = ["config", "root"])]
+    nodes: Vec<PathBuf>,
+
+    /// Show and compare every setting, not only those about CPUs, memory and cgroups
+    #[arg(long)]
+    all: bool,
+
+    /// Print only a hash of the settings whose change needs a repair or a new node
+    #[arg(long)]
+    hash: bool,
+}
+
+pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status> {
+    let (configuration, root) = match (&arguments.nodes[..], &common.config) {
+        ([], Some(file)) => (of_file(file)?, None),
+        ([], None) => {
+            let root = load::root(common)?;
+            (of_root(&root)?, Some(root))
+        }
+        ([one], _) => of_path(common, one)?,
+        (many, _) => {
+            let node = |path: &PathBuf| {
+                let (configuration, _) = of_path(common, path)?;
+                Ok((load::name(path), complete(configuration).context(load::name(path))?))
+            };
+            let nodes = many.iter().map(node).collect::<anyhow::Result<Vec<_>>>()?;
+            return fleet::show(&nodes, arguments, common);
+        }
+    };
+    if !arguments.hash {
+        return node::show(&configuration, root.as_ref(), arguments, common);
+    }
+    let hash = restart_hash(&complete(configuration)?.effective);
+    output::answer(common.output, &json!({"hash": hash}), || hash.clone())?;
+    Ok(Status::YES)
+}
+
+impl Arguments {
+    fn wants(&self, key: &str) -> bool {
+        self.all || is_about_resources(key)
+    }
+}
+
+fn of_path(common: &Common, path: &Path) -> anyhow::Result<(Configuration, Option<Root>)> {
+    if !path.is_dir() {
+        return Ok((of_file(path)?, None));
+    }
+    let root = load::root(&Common { root: Some(path.to_owned()), ..common.clone() })?;
+    Ok((of_root(&root)?, Some(root)))
+}
+
+fn of_root(root: &Root) -> anyhow::Result<Configuration> {
+    configuration::discover(root).with_context(|| {
+        format!(
+            "found no kubelet under {}: no unit, no process and none of its usual files; name its \
+             file with --config, or the node's root with --root",
+            root.shown("/").display()
+        )
+    })
+}
+
+fn of_file(path: &Path) -> anyhow::Result<Configuration> {
+    let (name, bytes) = (load::name(path), load::bytes(path, LARGEST_SETTINGS)?);
+    let document = cpuherd_input::document(&name, &bytes)?;
+    if document.value.get("effective").is_none() {
+        return Ok(configuration::from_file(&name, &bytes)?);
+    }
+    serde_json::from_value(document.value)
+        .with_context(|| format!("{name} is not as `cpuherd config -o json` prints it"))
+}
+
+/// A hash or a comparison of half the settings would mislead whoever acts on it.
+fn complete(configuration: Configuration) -> anyhow::Result<Configuration> {
+    if let Some(fault) = configuration.faults.first() {
+        bail!("{fault}");
+    }
+    Ok(configuration)
+}
+
+/// A value for a table: text without its quotes, and anything else as JSON.
+fn shown(value: &Value) -> String {
+    match value {
+        Value::Null => "(not set)".into(),
+        Value::String(text) if !text.is_empty() => text.clone(),
+        other => other.to_string(),
+    }
+}
