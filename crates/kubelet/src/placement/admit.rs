@@ -97,7 +97,7 @@ impl Kubelet {
             admission.warnings.extend(pool.crossed(mask).map(|group| {
                 super::faults::broken_group(&container.name, &grant.mems, &self.nodes.ids(group))
             }));
-            grant.booked = pool.book(mask, &demand, container.role, &mut holding.memory);
+            pool.book(mask, &demand, container.role, &mut holding.memory);
         }
         Ok(grant)
     }

@@ -4,6 +4,7 @@
 use cpuherd_engine::{Reason, Refusal};
 use cpuherd_model::{CpuOptions, CpuSet};
 
+use super::choices::{Choices, as_overwritten};
 use super::effort::{self, Effort};
 use super::layout::{Layout, Tier};
 use super::pack::pack;
@@ -31,21 +32,46 @@ pub fn distribute(
     };
 
     let (mut taken, mut given) = (CpuSet::new(), 0);
-    for (node, amount) in split {
-        let part = pack(layout, options, nodes[node] & &free, amount);
-        free -= &part;
-        taken |= &part;
-        given += part.len();
+    let mut take = |node: usize, amount: usize| {
+        let here = nodes[node] & &free;
+        let has_room = here.len() >= amount;
+        if has_room {
+            let part = pack(layout, options, here, amount);
+            free -= &part;
+            taken |= &part;
+            given += part.len();
+        }
+        has_room
+    };
+    for &node in &split.nodes {
+        take(node, split.share);
+    }
+    let mut extra = (count - split.share * split.nodes.len()) / unit;
+    while extra > 0 {
+        let round = split.givers.iter().filter(|&&node| take(node, unit)).take(extra).count();
+        if round == 0 {
+            return Err(effort::endless("loops for ever over NUMA nodes that have run out"));
+        }
+        extra -= round;
     }
     if given != count {
-        let message = format!("the kubelet loses count while it distributes {count} CPUs");
+        let message = format!(
+            "{count} CPUs could be distributed, but the kubelet mislays its choice of NUMA nodes \
+             and reports an accounting error"
+        );
         return Err(Refusal::new(Reason::Unexpected, message));
     }
     Ok(taken)
 }
 
-/// Which node gives how many CPUs, in turn. A node's share and each extra unit are packed apart.
-type Split = Vec<(usize, usize)>;
+struct Split {
+    /// Each of these gives `share` CPUs.
+    nodes: Vec<usize>,
+    share: usize,
+    /// These take turns to give the rest, a unit at a time.
+    givers: Vec<usize>,
+    unevenness: f64,
+}
 
 struct Search<'a> {
     /// The free CPUs of each node that has any.
@@ -58,51 +84,47 @@ struct Search<'a> {
 }
 
 impl Search<'_> {
-    /// The first of the most even splits over `width` nodes.
+    /// What the kubelet makes of the first of the most even splits over `width` nodes.
     fn best(&mut self, width: usize) -> Result<Option<Split>, Refusal> {
         let (room, unit) = (self.room, self.unit);
         let share = self.count / width / unit * unit;
-        let extra = self.count - share * width;
-        let mut best: Option<(f64, Split)> = None;
+        let mut best: Option<Split> = None;
         let mut choices = Choices::new(room.len(), width);
-        while let Some(chosen) = choices.next() {
-            if best.as_ref().is_some_and(|(unevenness, _)| *unevenness == 0.0) {
-                break;
+        let stopped_at = loop {
+            let Some(nodes) = choices.next() else { break None };
+            if best.as_ref().is_some_and(|best| best.unevenness == 0.0) {
+                break Some(nodes);
             }
             self.spend(effort::NODE_SET)?;
-            let units: usize = chosen.iter().map(|&node| room[node] / unit).sum();
-            if units * unit < self.count || chosen.iter().any(|&node| room[node] < share) {
+            let units: usize = nodes.iter().map(|&node| room[node] / unit).sum();
+            if units * unit < self.count || nodes.iter().any(|&node| room[node] < share) {
                 continue;
             }
-            let shares: Split = chosen.iter().map(|&node| (node, share)).collect();
-            self.each_completion(shares, extra, |unevenness, split| {
-                if best.as_ref().is_none_or(|(least, _)| unevenness < *least) {
-                    best = Some((unevenness, split.clone()));
-                }
-            })?;
-        }
-        Ok(best.map(|(_, split)| split))
+            let (unevenness, givers) = self.best_givers(nodes, share)?;
+            if unevenness < best.as_ref().map_or(f64::INFINITY, |best| best.unevenness) {
+                best = Some(Split { nodes: nodes.to_vec(), share, givers, unevenness });
+            }
+        };
+        Ok(best.map(|best| Split {
+            nodes: as_overwritten(best.nodes, room.len(), stopped_at),
+            ..best
+        }))
     }
 
-    /// Offers each way to add `extra` CPUs to `split`, starting with the most nodes.
-    fn each_completion(
-        &mut self,
-        mut split: Split,
-        extra: usize,
-        mut offer: impl FnMut(f64, &Split),
-    ) -> Result<(), Refusal> {
-        let (unit, shares) = (self.unit, split.len());
+    /// Which of `nodes` should give what is missing after their shares, and how uneven that leaves
+    /// the machine. The most givers win a tie.
+    fn best_givers(&mut self, nodes: &[usize], share: usize) -> Result<(f64, Vec<usize>), Refusal> {
+        let (unit, extra) = (self.unit, self.count - share * nodes.len());
         let mut left = self.room.to_vec();
-        for &(node, share) in &split {
+        for &node in nodes {
             left[node] -= share;
         }
         if extra == 0 {
-            offer(unevenness(&left), &split);
-            return Ok(());
+            return Ok((unevenness(&left), Vec::new()));
         }
-        let able: Vec<_> =
-            split.iter().map(|&(node, _)| node).filter(|&node| left[node] >= unit).collect();
+        let able: Vec<_> = nodes.iter().copied().filter(|&node| left[node] >= unit).collect();
         self.spend(effort::subsets(able.len()).saturating_mul(effort::REMAINDER))?;
+        let (mut least, mut best, mut after) = (f64::INFINITY, Vec::new(), left.clone());
         for width in (1..=able.len()).rev() {
             let mut choices = Choices::new(able.len(), width);
             while let Some(chosen) = choices.next() {
@@ -118,13 +140,15 @@ impl Search<'_> {
                 }
                 let rounds = (1..).flat_map(|round| givers().map(move |node| (node, round)));
                 let turns = rounds.filter(|&(node, round)| left[node] >= round * unit);
-                split.extend(turns.take(extra / unit).map(|(node, _)| (node, unit)));
-                split[shares..].iter().for_each(|&(node, _)| left[node] -= unit);
-                offer(unevenness(&left), &split);
-                split.drain(shares..).for_each(|(node, _)| left[node] += unit);
+                after.copy_from_slice(&left);
+                turns.take(extra / unit).for_each(|(node, _)| after[node] -= unit);
+                let unevenness = unevenness(&after);
+                if unevenness < least {
+                    (least, best) = (unevenness, chosen.to_vec());
+                }
             }
         }
-        Ok(())
+        Ok((least, as_overwritten(best, able.len(), None).into_iter().map(|at| able[at]).collect()))
     }
 
     fn spend(&mut self, work: u64) -> Result<(), Refusal> {
@@ -144,27 +168,4 @@ fn unevenness(amounts: &[usize]) -> f64 {
     let mean = rounded(amounts.iter().sum::<usize>() as f64 / count);
     let squares: f64 = amounts.iter().map(|&amount| (amount as f64 - mean).powi(2)).sum();
     rounded((squares / count).sqrt())
-}
-
-/// Every choice of `width` numbers below `limit`, in lexical order.
-struct Choices {
-    chosen: Vec<usize>,
-    limit: usize,
-    started: bool,
-}
-
-impl Choices {
-    fn new(limit: usize, width: usize) -> Self {
-        Self { chosen: (0..width).collect(), limit, started: false }
-    }
-
-    fn next(&mut self) -> Option<&[usize]> {
-        if std::mem::replace(&mut self.started, true) {
-            let slack = self.limit - self.chosen.len();
-            let at = (0..self.chosen.len()).rfind(|&at| self.chosen[at] < at + slack)?;
-            let first = self.chosen[at] + 1;
-            self.chosen[at..].iter_mut().zip(first..).for_each(|(slot, number)| *slot = number);
-        }
-        Some(&self.chosen)
-    }
 }

@@ -82,6 +82,12 @@ pub struct Bookings {
 }
 
 impl Bookings {
+    /// Splits off what is freed once the pod has started. Unlike its CPUs, this does come back.
+    pub fn of_init_containers(&mut self) -> Self {
+        let blocks = self.blocks.extract_if(.., |block| block.of_init).collect();
+        Self { blocks, reusable: std::mem::take(&mut self.reusable) }
+    }
+
     fn reusable(&self, mask: Mask, resource: &Resource) -> u64 {
         self.reusable.get(&(mask, resource.clone())).copied().unwrap_or(0)
     }
@@ -205,15 +211,8 @@ impl MemoryPool {
         }
     }
 
-    /// Fills the nodes of `mask` from the lowest up, and returns what each gave.
-    pub fn book(
-        &mut self,
-        mask: Mask,
-        demand: &Demand,
-        role: Role,
-        pod: &mut Bookings,
-    ) -> BTreeMap<NodeId, ResourceList> {
-        let mut amounts = BTreeMap::<NodeId, ResourceList>::new();
+    /// Fills the nodes of `mask` from the lowest up.
+    pub fn book(&mut self, mask: Mask, demand: &Demand, role: Role, pod: &mut Bookings) {
         for (resource, &bytes) in demand {
             let block = Block { resource: resource.clone(), mask, bytes, of_init: !role.stays() };
             let mut missing = pod.add(block);
@@ -223,12 +222,8 @@ impl MemoryPool {
                 let Some(free) = node.free.get_mut(resource) else { continue };
                 let part = missing.min(*free);
                 (*free, missing) = (*free - part, missing - part);
-                if part > 0 {
-                    amounts.entry(self.ids[at]).or_default().set(resource.clone(), Bytes(part));
-                }
             }
         }
-        amounts
     }
 
     /// Gives each block back to the lowest of its nodes first, wherever it was taken from.

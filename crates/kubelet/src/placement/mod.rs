@@ -4,6 +4,7 @@
 //! search that the kubelet would not finish is a refusal. Devices are not modelled.
 
 mod admit;
+mod choices;
 mod cpus;
 mod distribute;
 mod effort;
@@ -101,7 +102,10 @@ impl Placement for Kubelet {
             self.give_back(attempt.holding);
             return Err(self.explain(pod, &requests, rule, refusal));
         }
-        let Attempt { holding, mut admission, effort } = attempt;
+        let Attempt { mut holding, mut admission, effort } = attempt;
+        if let Some(memory) = &mut self.memory {
+            memory.release(holding.memory.of_init_containers());
+        }
         admission.warnings.extend(self.pod_faults(&holding).chain(effort.warning()));
         self.budget.add(&requests);
         self.pods.insert(key, Holding { requests, ..holding });

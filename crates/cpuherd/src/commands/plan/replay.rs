@@ -108,8 +108,8 @@ impl<'a> Plan<'a> {
         settings: &Settings,
         events: &'a [PodEvent],
     ) -> Self {
-        let node_memory = capacity.memory();
-        let mut node = Node { kind, placement, settings, node_memory, known: HashMap::new() };
+        let memory = capacity.memory();
+        let mut node = Node { kind, placement, settings, memory, known: HashMap::new() };
         Self {
             placement: kind,
             kubelet_starts: None,
@@ -136,7 +136,7 @@ struct Node<'a, 's, P> {
     kind: Kind,
     placement: P,
     settings: &'s Settings,
-    node_memory: Bytes,
+    memory: Bytes,
     /// Each pod that was judged and has not ended, and whether it was admitted.
     known: HashMap<(&'a str, &'a str), (&'a Pod, bool)>,
 }
@@ -205,8 +205,7 @@ impl<'a, P: Placement> Node<'a, '_, P> {
 
     fn placed(&self, pod: &Pod, container: &'a Container, grant: Grant) -> Placed<'a> {
         let exclusive = grant.is_exclusive();
-        let limits =
-            ContainerLimits::new(pod, container, exclusive, self.settings, self.node_memory);
+        let limits = ContainerLimits::new(pod, container, exclusive, self.settings, self.memory);
         let why = Pinning::of(pod, container, self.settings, &grant);
         Placed {
             name: &container.name,

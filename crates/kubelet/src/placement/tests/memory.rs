@@ -88,3 +88,10 @@ fn the_pod_scope_overlooks_huge_pages_that_no_app_container_asks_for() {
         &steps,
     );
 }
+
+#[test]
+fn an_init_containers_memory_comes_back_once_the_pod_runs() {
+    let steps =
+        [("init cpu=500m,memory=7Gi; cpu=500m,memory=1Gi", "@0 @0"), ("cpu=500m,memory=6Gi", "@0")];
+    replay(&machine(2, 2, 2, 2), &static_memory(TopologyPolicy::None), &steps);
+}
