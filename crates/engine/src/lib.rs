@@ -1,15 +1,21 @@
 //! Every decision that cpuherd makes, as pure functions over the model. No I/O.
 
+pub mod cgroup;
+
 mod allocatable;
 mod explanation;
+mod ledger;
 mod limits;
 mod native;
 mod pinning;
 mod placement;
+mod size;
 
 pub use allocatable::{Allocatable, Budget};
 pub use explanation::{Explanation, NodeRoom, Request, Rule};
+pub use ledger::{BadName, Ledger, Level, Move, Origin, Ticket, Workload, check_name};
 pub use limits::{ContainerLimits, Quota};
 pub use native::Native;
 pub use pinning::{Pinning, exclusive_cpus};
 pub use placement::{Admission, Grant, Grants, Placement, Reason, Refusal};
+pub use size::{Size, SizeError};

@@ -128,6 +128,12 @@ pub enum Driver {
     Systemd,
 }
 
+impl Driver {
+    pub fn other(self) -> Self {
+        if self == Self::Systemd { Self::Cgroupfs } else { Self::Systemd }
+    }
+}
+
 impl Settings {
     /// What an empty KubeletConfiguration means.
     pub fn kubelet_defaults() -> Self {

@@ -1,1 +1,21 @@
-//! The cycle that keeps a live node true to its ledger.
+//! The cycle that keeps a live node true to its ledger: observe, decide, record, apply, read back.
+//!
+//! It is written against [`Host`], so the same code runs on Linux and in the simulation. The caller
+//! holds the node's lock around each [`Node::handle`].
+
+mod apply;
+mod cycle;
+mod event;
+mod host;
+mod node;
+mod observe;
+mod request;
+mod serve;
+mod store;
+mod troubles;
+
+pub use event::{Event, Severity};
+pub use host::{Fault, Host, Presence, Site};
+pub use node::{Node, Stay, View};
+pub use request::{Admit, Configuration, Failure, Offer, Outcome, Reply, Request, Resize};
+pub use store::recorded_site;

@@ -1,0 +1,26 @@
+//! From the ledger to the cgroups that enforce it, and back.
+//!
+//! [`Tree`] is what the ledger calls for, [`Snapshot`] is what the kernel has, and [`steps`] is
+//! the difference, in an order that the kernel accepts.
+
+mod borrowed;
+mod layout;
+mod nested;
+mod path;
+mod platform;
+mod rebuild;
+mod snapshot;
+mod steps;
+mod tree;
+mod value;
+
+pub use borrowed::{Borrowed, outside_cgroups, record_outside_changes, reserved_cgroups};
+pub use layout::Layout;
+pub use nested::{Nested, record_nested_cpusets};
+pub use path::{BadPath, CgroupPath};
+pub use platform::{Controller, Controllers, Platform, Version};
+pub use rebuild::unknown_workloads;
+pub use snapshot::{Observed, Snapshot};
+pub use steps::{Action, Step, steps};
+pub use tree::{Inputs, Tree};
+pub use value::{Knob, Value, Values};

@@ -1,0 +1,74 @@
+//! Cpusets that a container made below its own, on cgroup v1.
+//!
+//! There a parent cannot let go of a CPU that a child lists, and a child never gains one by
+//! itself. So each child is fitted to its parent, and what its owner asked for is remembered,
+//! to be given back when the parent grows again. On v2 the kernel does all this.
+
+use std::collections::BTreeMap;
+
+use cpuherd_model::{CpuSet, Id, IdSet, NodeSet};
+use serde::{Deserialize, Serialize};
+
+use super::tree::all_mems;
+use super::{CgroupPath, Inputs, Knob, Snapshot, Value, Version};
+use crate::Ledger;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Nested {
+    /// What its owner set. `None` if that was all of its parent, which it then follows.
+    asked: Option<CpuSet>,
+    /// What it had before the change to `given` began.
+    before: CpuSet,
+    pub(super) given: CpuSet,
+    pub(super) mems: NodeSet,
+}
+
+impl Nested {
+    /// Whether `now` can be cpuherd's doing, or hotplug's, and so is not a new wish of its owner.
+    fn explains(&self, now: &CpuSet, online: &CpuSet) -> bool {
+        let throughout = &(&self.before & &self.given) & online;
+        now.is_subset(&(&self.before | &self.given))
+            && (now.is_empty() || throughout.is_subset(now))
+    }
+}
+
+/// Decides what each nested cpuset gets, and enters that in the ledger.
+pub fn record_nested_cpusets(ledger: &mut Ledger, snapshot: &Snapshot, inputs: Inputs<'_>) {
+    if inputs.platform.version == Version::V2 {
+        return;
+    }
+    let online = inputs.machine.usable_cpus();
+    let all_mems = all_mems(inputs.machine);
+    for workload in &mut ledger.workloads {
+        let mut nested = BTreeMap::<CgroupPath, Nested>::new();
+        for (container, grant) in workload.containers() {
+            let leaf = inputs.platform.layout.container(workload, container);
+            let leaf_cpus = if grant.is_exclusive() { &grant.cpus } else { inputs.shared_cpus };
+            let leaf_mems = if grant.mems.is_empty() { &all_mems } else { &grant.mems };
+            for (path, observed) in snapshot.below(&leaf) {
+                let cpus = observed.values.get(&Knob::Cpus).and_then(Value::cpus);
+                let mems = observed.values.get(&Knob::Mems).and_then(Value::mems);
+                let (Some(cpus), Some(mems), Some(parent)) = (cpus, mems, path.parent()) else {
+                    continue;
+                };
+                let asked = match workload.nested.get(path) {
+                    Some(known) if known.explains(cpus, &online) => known.asked.clone(),
+                    _ if cpus.is_empty() => continue, // its owner has not set it up
+                    _ => (snapshot.cpus(&parent) != Some(cpus)).then(|| cpus.clone()),
+                };
+                let (room, room_mems) = nested
+                    .get(&parent)
+                    .map_or((leaf_cpus, leaf_mems), |above| (&above.given, &above.mems));
+                let given = within(asked.as_ref().unwrap_or(room), room);
+                let mems = if mems.is_empty() { NodeSet::new() } else { within(mems, room_mems) };
+                nested.insert(path.clone(), Nested { asked, before: cpus.clone(), given, mems });
+            }
+        }
+        workload.nested = nested;
+    }
+}
+
+/// As v2 would have it: the part of `asked` that fits, or all the room if none does.
+fn within<T: Id>(asked: &IdSet<T>, room: &IdSet<T>) -> IdSet<T> {
+    if asked.is_disjoint(room) { room.clone() } else { asked & room }
+}

@@ -1,0 +1,63 @@
+//! What the kernel had at one moment.
+
+use std::collections::BTreeMap;
+use std::ops::Bound;
+
+use cpuherd_model::{CpuSet, Pid};
+
+use super::{CgroupPath, Controllers, Knob, Value, Values};
+
+/// The cgroups that exist, of those that concern cpuherd.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Snapshot(pub BTreeMap<CgroupPath, Observed>);
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Observed {
+    /// It is missing from some v1 hierarchy.
+    pub is_partial: bool,
+    /// It, or a cgroup below it, holds a process.
+    pub is_populated: bool,
+    /// A knob whose file is missing has no entry.
+    pub values: Values,
+    /// The controllers that it enables for its children, on v2.
+    pub hands_down: Controllers,
+    /// On v2, the processes in it and not below it. On v1, its processes that some other
+    /// hierarchy has elsewhere.
+    pub strays: Vec<Pid>,
+}
+
+impl Snapshot {
+    pub fn get(&self, cgroup: &CgroupPath) -> Option<&Observed> {
+        self.0.get(cgroup)
+    }
+
+    pub fn value(&self, cgroup: &CgroupPath, knob: Knob) -> Option<&Value> {
+        self.get(cgroup)?.values.get(&knob)
+    }
+
+    pub fn cpus(&self, cgroup: &CgroupPath) -> Option<&CpuSet> {
+        self.value(cgroup, Knob::Cpus)?.cpus()
+    }
+
+    pub fn is_populated(&self, cgroup: &CgroupPath) -> bool {
+        self.get(cgroup).is_some_and(|observed| observed.is_populated)
+    }
+
+    /// Everything below `ancestor`, parents first.
+    pub fn below<'a>(
+        &'a self,
+        ancestor: &'a CgroupPath,
+    ) -> impl Iterator<Item = (&'a CgroupPath, &'a Observed)> {
+        let after = self.0.range((Bound::Excluded(ancestor), Bound::Unbounded));
+        after
+            .take_while(|(path, _)| path.as_str().starts_with(ancestor.as_str()))
+            .filter(|(path, _)| path.is_within(ancestor))
+    }
+
+    pub fn children<'a>(
+        &'a self,
+        parent: &'a CgroupPath,
+    ) -> impl Iterator<Item = (&'a CgroupPath, &'a Observed)> {
+        self.below(parent).filter(|(path, _)| path.parent().as_ref() == Some(parent))
+    }
+}

@@ -1,0 +1,329 @@
+//! The cgroups that a ledger calls for, each with its values.
+//!
+//! On v2 the shared pool is set at the highest cgroup that holds only shared containers, and
+//! everything below inherits it. v1 has no inheritance, so there it is set on every leaf.
+
+use std::collections::BTreeMap;
+
+use cpuherd_model::{
+    Bytes, Container, CpuSet, Driver, Enforcement, Machine, NodeSet, Pid, Pod, QosClass, Quantity,
+    Resource, ResourceList, Settings, Shares, SwapBehavior,
+};
+
+use super::{CgroupPath, Controller, Controllers, Knob, Layout, Platform, Value, Values, Version};
+use crate::{Allocatable, ContainerLimits, Grant, Ledger, Level, Quota, Workload};
+
+/// What, beside the ledger, decides the tree.
+#[derive(Clone, Copy, Debug)]
+pub struct Inputs<'a> {
+    pub machine: &'a Machine,
+    pub platform: &'a Platform,
+    pub shared_cpus: &'a CpuSet,
+    /// The workload being admitted, and its pause process, which is not yet in a cgroup of ours.
+    pub newcomer: Option<(&'a str, Pid)>,
+    /// Whether the node is in use. When it is not, everything is taken down and put back.
+    pub in_use: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Tree {
+    pub(super) cgroups: BTreeMap<CgroupPath, Wanted>,
+    /// What each of cpuherd's inner cgroups hands down on v2.
+    pub(super) controllers: Controllers,
+    pub(super) all_cpus: CpuSet,
+    pub(super) all_mems: NodeSet,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Wanted {
+    pub kind: Kind,
+    /// It is a systemd unit, and so is changed through systemd.
+    pub is_unit: bool,
+    /// A knob with no entry is left as it is found.
+    pub values: Values,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Level,
+    /// With its pause process, while it is being admitted.
+    Pod(Option<Pid>),
+    Leaf,
+    /// Someone else's, so it is neither made nor removed.
+    Foreign,
+}
+
+impl Tree {
+    pub fn new(ledger: &Ledger, inputs: Inputs<'_>) -> Self {
+        let mut builder = Builder::new(ledger, inputs);
+        if inputs.in_use {
+            builder.levels();
+            ledger.workloads.iter().for_each(|workload| builder.workload(workload));
+        }
+        builder.borrowed();
+        builder.tree
+    }
+
+    pub fn value(&self, cgroup: &CgroupPath, knob: Knob) -> Option<&Value> {
+        self.cgroups.get(cgroup)?.values.get(&knob)
+    }
+
+    /// Every cgroup that has a value to keep, parents first.
+    pub fn paths(&self) -> impl Iterator<Item = &CgroupPath> {
+        self.cgroups.keys()
+    }
+}
+
+/// The controllers worth enabling: enabling `hugetlb` on a machine without huge pages is not.
+pub(super) fn controllers_in_use(platform: &Platform, machine: &Machine) -> Controllers {
+    let has_pages = huge_page_sizes(machine).next().is_some();
+    let offered = platform.controllers.iter().copied();
+    offered.filter(|&controller| controller != Controller::Hugetlb || has_pages).collect()
+}
+
+/// The kernel's own list where there is one: it has node 0 even on a machine without NUMA.
+pub(super) fn all_mems(machine: &Machine) -> NodeSet {
+    machine.bounds.nodes.clone().unwrap_or_else(|| machine.memory_nodes())
+}
+
+fn huge_page_sizes(machine: &Machine) -> impl Iterator<Item = Bytes> {
+    machine.hugepages().into_iter().filter(|(_, total)| total.0 > 0).map(|(size, _)| size)
+}
+
+struct Builder<'a> {
+    tree: Tree,
+    ledger: &'a Ledger,
+    settings: &'a Settings,
+    inputs: Inputs<'a>,
+    platform: &'a Platform,
+    node: Allocatable,
+    huge_page_sizes: Vec<Bytes>,
+}
+
+impl<'a> Builder<'a> {
+    fn new(ledger: &'a Ledger, inputs: Inputs<'a>) -> Self {
+        let Inputs { machine, platform, .. } = inputs;
+        let tree = Tree {
+            cgroups: BTreeMap::new(),
+            controllers: controllers_in_use(platform, machine),
+            all_cpus: machine.usable_cpus(),
+            all_mems: all_mems(machine),
+        };
+        let settings = &ledger.settings;
+        let node = Allocatable::new(machine, settings);
+        let huge_page_sizes = huge_page_sizes(machine).collect();
+        Self { tree, ledger, settings, inputs, platform, node, huge_page_sizes }
+    }
+
+    fn add(&mut self, path: CgroupPath, kind: Kind, mut values: Values) {
+        let is_unit = match kind {
+            Kind::Level | Kind::Pod(_) => self.platform.driver() == Driver::Systemd,
+            Kind::Leaf => false,
+            Kind::Foreign => self.platform.has_systemd && is_unit(&path),
+        };
+        values.retain(|&knob, _| self.platform.supports(knob));
+        self.tree.cgroups.insert(path, Wanted { kind, is_unit, values });
+    }
+
+    /// A cpuset that holds the pool, or one that gets in nobody's way.
+    fn cpuset(&self, holds_pool: bool) -> Values {
+        let cpus = if holds_pool { self.inputs.shared_cpus } else { &self.tree.all_cpus };
+        Values::from([
+            (Knob::Cpus, Value::Cpus(cpus.clone())),
+            (Knob::Mems, Value::Mems(self.tree.all_mems.clone())),
+        ])
+    }
+
+    fn at(&self, level: Level) -> impl Iterator<Item = &'a Workload> + use<'a> {
+        self.ledger.workloads.iter().filter(move |workload| workload.level == level)
+    }
+
+    fn level_holds_pool(&self, level: Level) -> bool {
+        self.platform.version == Version::V2
+            && level != Level::Top
+            && !self.at(level).any(Workload::is_pinned)
+    }
+
+    fn requests_at(&self, level: Level) -> ResourceList {
+        let mut total = ResourceList::default();
+        self.at(level).for_each(|workload| total += &workload.pod.requests());
+        total
+    }
+
+    fn levels(&mut self) {
+        self.top();
+        // With `qosReserved`, each level gives up a share of what the levels above it requested.
+        let mut memory = self.node.enforced.memory().0;
+        for (level, above) in
+            [(Level::Burstable, Level::Top), (Level::BestEffort, Level::Burstable)]
+        {
+            let limit = self.settings.qos_reserved_memory.map(|percent| {
+                let kept = self.requests_at(above).memory().0.saturating_mul(percent.into()) / 100;
+                memory = memory.saturating_sub(kept);
+                Bytes(memory)
+            });
+            if self.at(level).next().is_some() {
+                let mut values = self.cpuset(self.level_holds_pool(level));
+                let shares = match level {
+                    Level::BestEffort => Shares::MIN,
+                    _ => self.requests_at(level).cpu().to_shares(),
+                };
+                values.insert(Knob::Weight, self.platform.weight(shares));
+                values.insert(Knob::Quota, Value::Max);
+                values.insert(Knob::Memory, self.platform.pages(limit));
+                self.add(self.platform.layout.level(level), Kind::Level, values);
+            }
+        }
+    }
+
+    fn top(&mut self) {
+        let Allocatable { capacity, enforced, kube_reserved, system_reserved, .. } = &self.node;
+        let enforce =
+            self.settings.cgroups_per_qos && self.settings.enforce.contains(&Enforcement::Pods);
+        let cpu = if enforce { enforced.cpu() } else { capacity.cpu() };
+        // A machine that shrank below its reservations must not starve what still runs on it.
+        let memory = Some(enforced.memory()).filter(|memory| enforce && memory.0 > 0);
+        let kept = (kube_reserved.amount(&Resource::Pid) + system_reserved.amount(&Resource::Pid))
+            .to_count();
+        let pids = self.platform.pids.checked_sub(kept).filter(|&pids| enforce && pids > 0);
+
+        let mut values = self.cpuset(false);
+        values.insert(Knob::Weight, self.platform.weight(cpu.to_shares()));
+        values.insert(Knob::Quota, Value::Max);
+        values.insert(Knob::Memory, self.platform.pages(memory));
+        values.insert(Knob::Pids, self.platform.tasks(pids));
+        self.add(self.platform.layout.top(), Kind::Level, values);
+    }
+
+    fn workload(&mut self, workload: &Workload) {
+        let path = self.platform.layout.pod(workload);
+        let inherits = self.platform.version == Version::V2 && !workload.is_pinned();
+        let mut values = self.cpuset(inherits && !self.level_holds_pool(workload.level));
+        if !workload.rebuilt {
+            values.extend(self.pod_limits(&workload.pod));
+        }
+        if workload.is_pinned() {
+            values.insert(Knob::Quota, Value::Max);
+        }
+        let newcomer = self.inputs.newcomer.filter(|&(name, _)| name == workload.name());
+        self.add(path.clone(), Kind::Pod(newcomer.map(|(_, pause)| pause)), values);
+        self.add(path.join(Layout::PAUSE), Kind::Leaf, self.cpuset(!inherits));
+
+        for (container, grant) in workload.containers() {
+            let mut values = self.cpuset(!inherits);
+            if grant.is_exclusive() {
+                values.insert(Knob::Cpus, Value::Cpus(grant.cpus.clone()));
+            }
+            if !grant.mems.is_empty() {
+                values.insert(Knob::Mems, Value::Mems(grant.mems.clone()));
+            }
+            values.extend(self.container_limits(workload, container, grant));
+            self.add(self.platform.layout.container(workload, container), Kind::Leaf, values);
+        }
+        for (path, nested) in &workload.nested {
+            let cpus = (Knob::Cpus, Value::Cpus(nested.given.clone()));
+            let mems = (Knob::Mems, Value::Mems(nested.mems.clone()));
+            self.add(path.clone(), Kind::Foreign, Values::from([cpus, mems]));
+        }
+    }
+
+    fn pod_limits(&self, pod: &Pod) -> Values {
+        let requests = pod.requests();
+        let shares = match pod.qos_class() {
+            QosClass::BestEffort => Shares::MIN,
+            _ => requests.cpu().to_shares(),
+        };
+        let period = self.settings.cpu_quota_period;
+        let cpu = pod.limit(&Resource::Cpu).filter(|_| self.settings.cpu_quota);
+        let quota =
+            cpu.map(|cpu| self.platform.pod_quota(cpu.to_millis().to_quota(period), period));
+        let mut values = Values::from([
+            (Knob::Weight, self.platform.weight(shares)),
+            (Knob::Quota, quota.unwrap_or(Value::Max)),
+            (
+                Knob::Memory,
+                self.platform.pages(pod.limit(&Resource::Memory).map(Quantity::to_bytes)),
+            ),
+            (Knob::Pids, self.platform.tasks(self.settings.pod_pids_limit)),
+        ]);
+        values.extend(self.huge_pages(&requests));
+        values
+    }
+
+    fn container_limits(
+        &self,
+        workload: &Workload,
+        container: &Container,
+        grant: &Grant,
+    ) -> Values {
+        let (pod, node_memory) = (&workload.pod, self.node.capacity.memory());
+        let limits =
+            ContainerLimits::new(pod, container, grant.is_exclusive(), self.settings, node_memory);
+        let quota = match limits.quota {
+            Quota::PerPeriod(quota) => {
+                Value::Bandwidth { quota, period: self.settings.cpu_quota_period }
+            }
+            Quota::Unset | Quota::Lifted => Value::Max,
+        };
+        let swap = match self.platform.version {
+            Version::V1 => limits.memory,
+            Version::V2 => Some(self.swap(pod, container)),
+        };
+        let mut values = Values::from([
+            (Knob::Weight, self.platform.weight(limits.shares)),
+            (Knob::Quota, quota),
+            (Knob::Memory, self.platform.pages(limits.memory)),
+            (Knob::OomGroup, Value::Number((!self.settings.single_process_oom_kill).into())),
+        ]);
+        // A rebuilt workload's memory request, on which its share of swap depends, is not known.
+        if !workload.rebuilt || self.platform.version == Version::V1 {
+            values.insert(Knob::Swap, self.platform.pages(swap));
+        }
+        // The pod's limit says all there is to say, unless containers have to share it.
+        let asks = |(resource, _): (&Resource, _)| matches!(resource, Resource::HugePages(_));
+        if pod.containers.len() > 1 && container.resources.limits.iter().any(asks) {
+            values.extend(self.huge_pages(&container.resources.limits));
+        }
+        values
+    }
+
+    /// Under `LimitedSwap`, a container that may outgrow its memory request swaps in proportion.
+    fn swap(&self, pod: &Pod, container: &Container) -> Bytes {
+        let request = container.resources.requests.memory();
+        let may_swap = self.settings.swap == SwapBehavior::LimitedSwap
+            && pod.qos_class() == QosClass::Burstable
+            && !pod.node_critical
+            && request != container.resources.limits.memory();
+        let share = u128::from(request.0) * u128::from(self.platform.swap.0)
+            / u128::from(self.node.capacity.memory().0.max(1));
+        Bytes(if may_swap { share.try_into().unwrap_or(u64::MAX) } else { 0 })
+    }
+
+    fn huge_pages(&self, amounts: &ResourceList) -> Values {
+        let limit = |&size: &Bytes| {
+            let bytes = amounts.amount(&Resource::HugePages(size)).to_count();
+            (Knob::HugePages(size), Value::limit(bytes - bytes % size.0))
+        };
+        self.huge_page_sizes.iter().map(limit).collect()
+    }
+
+    fn borrowed(&mut self) {
+        let mut outside = BTreeMap::<_, Values>::new();
+        for borrowed in &self.ledger.borrowed {
+            let value = borrowed.wanted.as_ref().unwrap_or(&borrowed.before);
+            outside.entry(&borrowed.cgroup).or_default().insert(borrowed.knob, value.clone());
+        }
+        for (path, values) in outside {
+            self.add(path.clone(), Kind::Foreign, values);
+        }
+    }
+}
+
+/// Whether an outside cgroup is a unit of systemd's, and not something below a delegated one.
+fn is_unit(path: &CgroupPath) -> bool {
+    let kind = |name: &str| name.rsplit_once('.').map(|(_, kind)| kind.to_owned());
+    let mut ancestors = path.as_str().rsplit('/').skip(1).filter(|name| !name.is_empty());
+    path.is_outside()
+        && matches!(kind(path.name()).as_deref(), Some("slice" | "service" | "scope"))
+        && ancestors.all(|name| kind(name).as_deref() == Some("slice"))
+}

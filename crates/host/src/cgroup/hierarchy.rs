@@ -1,0 +1,147 @@
+//! From a site to the folders that stand for it in each mounted hierarchy.
+
+use std::path::{Path, PathBuf};
+
+use cpuherd_engine::cgroup::{CgroupPath, Controller, Controllers, Layout, Platform, Version};
+use cpuherd_model::{Bytes, Driver};
+use cpuherd_node::{Fault, Site};
+
+use super::Surroundings;
+use super::mounts::UNIFIED;
+use super::site::SYSTEMD;
+use crate::Root;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Hierarchy {
+    pub version: Version,
+    /// On v2, those that the cgroup root has. None in the hierarchies that only systemd uses.
+    pub controllers: Controllers,
+    pub mount_point: PathBuf,
+    pub is_read_only: bool,
+    /// The cgroup root, as `/proc/PID/cgroup` names it.
+    pub root_name: String,
+    pub root: PathBuf,
+    /// The top of the node, where outside paths start.
+    pub top: PathBuf,
+}
+
+/// The one that tracks membership comes last, so a process that is in it is in all of them.
+#[derive(Clone, Debug)]
+pub(crate) struct Hierarchies {
+    pub all: Vec<Hierarchy>,
+    /// Those left out because they cannot be written.
+    pub read_only: Vec<Hierarchy>,
+}
+
+impl Hierarchy {
+    pub fn folder(&self, cgroup: &CgroupPath) -> PathBuf {
+        match cgroup.as_str().strip_prefix('/') {
+            Some(outside) => self.top.join(outside),
+            None if cgroup.as_str().is_empty() => self.root.clone(),
+            None => self.root.join(cgroup.as_str()),
+        }
+    }
+
+    /// The cgroup root and its ancestors, as far as the mount shows them.
+    pub fn root_and_ancestors(&self) -> impl Iterator<Item = &Path> {
+        self.root.ancestors().take_while(|folder| folder.starts_with(&self.mount_point))
+    }
+}
+
+pub(super) fn controllers_in(file: &Path) -> Controllers {
+    let listed = std::fs::read_to_string(file).unwrap_or_default();
+    let is_listed =
+        |controller: &Controller| listed.split_whitespace().any(|name| name == controller.name());
+    Controller::ALL.into_iter().filter(is_listed).collect()
+}
+
+impl Hierarchies {
+    pub fn new(root: &Root, around: &Surroundings, site: &Site) -> Result<Self, Fault> {
+        let mut all = Vec::<Hierarchy>::new();
+        for (name, cgroup) in &site.roots {
+            let found = around
+                .mounts
+                .showing(name, cgroup)
+                .and_then(|mount| Some((mount, mount.folder(cgroup)?)));
+            let Some((mount, folder)) = found else {
+                return Err(Fault::new(format_args!(
+                    "no mount of the {name} cgroup hierarchy shows {cgroup}"
+                ))
+                .with_remedy("After entering a cgroup namespace, mount /sys/fs/cgroup again."));
+            };
+            let top = around.systemd_top(name).and_then(|top| mount.folder(&top));
+            let mut hierarchy = Hierarchy {
+                version: if name == UNIFIED { Version::V2 } else { Version::V1 },
+                controllers: Controller::ALL
+                    .into_iter()
+                    .filter(|one| mount.is_of(one.name()))
+                    .collect(),
+                mount_point: root.shown(&mount.point),
+                is_read_only: mount.is_read_only,
+                root_name: cgroup.clone(),
+                root: root.shown(folder),
+                top: root.shown(top.as_ref().unwrap_or(&mount.point)),
+            };
+            if around.version() == Version::V2 {
+                hierarchy.controllers = controllers_in(&hierarchy.root.join("cgroup.controllers"));
+                if site.driver == Driver::Systemd {
+                    // systemd brings down any of its own controllers when a unit asks for it.
+                    let at_top = controllers_in(&hierarchy.top.join("cgroup.controllers"));
+                    hierarchy.controllers.extend(
+                        at_top.into_iter().filter(|one| one.is_known_to_systemd(Version::V2)),
+                    );
+                }
+            }
+            if !all.iter().any(|known| known.mount_point == hierarchy.mount_point) {
+                all.push(hierarchy);
+            }
+        }
+        // Hotplug moves processes between cpusets, and systemd between its own, so neither tracks.
+        let rank = [Controller::Pids, Controller::Memory, Controller::Cpu, Controller::Cpuset];
+        all.sort_by_key(|hierarchy| {
+            rank.map(|controller| hierarchy.controllers.contains(&controller))
+        });
+        let any_is_writable =
+            all.iter().any(|one| !one.is_read_only && !one.controllers.is_empty());
+        let read_only = all.extract_if(.., |one| one.is_read_only && any_is_writable).collect();
+        Ok(Self { all, read_only })
+    }
+
+    pub fn of(&self, controller: Controller) -> Option<&Hierarchy> {
+        self.all.iter().find(|hierarchy| hierarchy.controllers.contains(&controller))
+    }
+
+    /// The hierarchy that says which processes a cgroup has.
+    pub fn tracking(&self) -> Option<&Hierarchy> {
+        self.all.last()
+    }
+
+    pub fn platform(&self, root: &Root, around: &Surroundings, site: &Site) -> Platform {
+        let layout = match site.driver {
+            Driver::Cgroupfs => Layout::cgroupfs(),
+            Driver::Systemd => {
+                let own = site.roots.get(SYSTEMD).or(site.roots.get(UNIFIED));
+                own.and_then(|root| around.systemd_layout(root)).unwrap_or(Layout::systemd(None))
+            }
+        };
+        let number = |file| root.read_text(file).ok()?.parse::<u64>().ok();
+        let meminfo = root.read_text("/proc/meminfo").unwrap_or_default();
+        let swap_kib = super::control::field(&meminfo, "SwapTotal:").unwrap_or(0);
+        let task_limits =
+            [number("/proc/sys/kernel/pid_max"), number("/proc/sys/kernel/threads-max")];
+        Platform {
+            version: around.version(),
+            layout,
+            controllers: self
+                .all
+                .iter()
+                .flat_map(|hierarchy| hierarchy.controllers.iter().copied())
+                .collect(),
+            has_systemd: around.systemd.is_some(),
+            root_is_real: self.tracking().is_none_or(|one| !one.root.join("cgroup.type").exists()),
+            page_size: Bytes(rustix::param::page_size() as u64),
+            swap: Bytes(swap_kib.saturating_mul(1024)),
+            pids: task_limits.into_iter().flatten().min().unwrap_or(u64::MAX),
+        }
+    }
+}

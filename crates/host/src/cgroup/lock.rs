@@ -1,0 +1,98 @@
+//! The node's lock, which belongs to the cgroup root and not to a state folder.
+//!
+//! It is a `flock` on an empty cgroup that only root can open: any user could lock, and so hold
+//! up, a folder or file that cgroupfs already has. The cgroup goes when cpuherd's others do.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use cpuherd_engine::cgroup::{CgroupPath, Controller};
+use cpuherd_node::Fault;
+use rustix::fs::{XattrFlags, fgetxattr, fsetxattr};
+
+use super::Hierarchies;
+use super::folders::make_folder;
+
+const NAME: &str = ".cpuherd-lock";
+const STATE_DIR: &str = "trusted.cpuherd.state-dir";
+
+#[derive(Debug)]
+pub struct Lock {
+    file: File,
+    folder: PathBuf,
+    /// While this exists, the node is in use.
+    top: PathBuf,
+    /// Folders made only to hold cpuherd's.
+    made: Vec<PathBuf>,
+}
+
+impl Hierarchies {
+    /// Waits for the lock. It is in the cpuset hierarchy, since CPUs are what it guards.
+    pub fn lock(&self, top: &CgroupPath, made: &[PathBuf]) -> Result<Lock, Fault> {
+        let hierarchy = self.of(Controller::Cpuset).or(self.tracking());
+        let hierarchy = hierarchy.ok_or_else(|| Fault::new("no cgroup filesystem is mounted"))?;
+        let folder = hierarchy.root.join(NAME);
+        loop {
+            // Its holder may remove the folder at any moment before this has locked it.
+            if !folder.exists() {
+                make_folder(&folder, 0o700).or_else(|_| make_folder(&folder, 0o700))?;
+            }
+            let locked = File::open(&folder).and_then(|file| {
+                file.lock()?;
+                Ok((file.metadata()?.ino() == fs::metadata(&folder)?.ino()).then_some(file))
+            });
+            match locked {
+                Ok(Some(file)) => {
+                    return Ok(Lock {
+                        file,
+                        folder,
+                        top: hierarchy.folder(top),
+                        made: made.to_vec(),
+                    });
+                }
+                Err(error)
+                    if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Interrupted) =>
+                {
+                    return Err(Fault::new(format_args!(
+                        "cannot lock {}: {error}",
+                        folder.display()
+                    )));
+                }
+                Ok(None) | Err(_) => {}
+            }
+        }
+    }
+}
+
+impl Lock {
+    /// The state folder that holds this root's ledger, if one has been noted.
+    pub fn state_dir(&self) -> Option<PathBuf> {
+        let mut path = [0; 4096];
+        let length = fgetxattr(&self.file, STATE_DIR, &mut path[..]).ok()?;
+        Some(OsStr::from_bytes(&path[..length]).into())
+    }
+
+    /// A user namespace cannot set the attribute. There, a second state folder reads the first
+    /// one's workloads back from their cgroups, which also keeps their CPUs from being booked.
+    pub fn note_state_dir(&self, path: &Path) {
+        if self.state_dir().as_deref() != Some(path) {
+            let _ =
+                fsetxattr(&self.file, STATE_DIR, path.as_os_str().as_bytes(), XattrFlags::empty());
+        }
+    }
+}
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        if !self.top.exists() {
+            // Whoever next needs them makes them again; one that is in use refuses to go.
+            for folder in std::iter::once(&self.folder).chain(self.made.iter().rev()) {
+                let _ = fs::remove_dir(folder);
+            }
+        }
+    }
+}

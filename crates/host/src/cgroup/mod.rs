@@ -1,0 +1,17 @@
+//! Cgroup filesystems: where they are mounted, where cpuherd's root is, and their files.
+
+mod control;
+mod folders;
+mod hierarchy;
+mod lock;
+mod missing;
+mod mounts;
+mod processes;
+mod site;
+
+pub(crate) use folders::make_folder;
+pub(crate) use hierarchy::{Hierarchies, Hierarchy};
+pub use lock::Lock;
+pub use mounts::{CgroupMount, CgroupMounts, Membership, memberships};
+pub use site::SiteWishes;
+pub(crate) use site::{Surroundings, choose_site};

@@ -1,0 +1,309 @@
+//! A live Linux node, as the cycle and the commands see it.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::path::PathBuf;
+
+use cpuherd_engine::cgroup::{
+    Action, CgroupPath, Controller, Controllers, Knob, Platform, Step, Value,
+};
+use cpuherd_model::{Bytes, CpuSet, Machine, NodeSet, Pid};
+use cpuherd_node::{Fault, Host, Presence, Site};
+use rustix::fs::Access;
+use rustix::io::Errno;
+
+use crate::cgroup::{Hierarchies, Lock, SiteWishes, Surroundings, choose_site};
+use crate::systemd::{Systemd, SystemdError};
+use crate::{Root, StateDir, read_machine};
+
+#[derive(Debug)]
+pub struct Linux {
+    root: Root,
+    state: StateDir,
+    site: Site,
+    /// What the wishes would have given, had the site not been settled already.
+    wished: Option<Site>,
+    platform: Platform,
+    cgroups: Hierarchies,
+    systemd: Option<Systemd>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Barrier {
+    #[error("no cgroup filesystem is mounted")]
+    NoCgroups,
+    #[error("{} is mounted read-only, as in an unprivileged container", .0.display())]
+    ReadOnly(PathBuf),
+    #[error("changing cgroups needs root")]
+    NotRoot,
+    #[error("{} belongs to a user outside this container", .0.display())]
+    NotDelegated(PathBuf),
+}
+
+impl Linux {
+    /// Finds the node. A site that `state` records, or that live cgroups show, wins over `wishes`.
+    pub fn open(root: &Root, state: &StateDir, wishes: &SiteWishes) -> Result<Self, Fault> {
+        let around = Surroundings::read(root)?;
+        let at = |site: Site| -> Result<Self, Fault> {
+            let cgroups = Hierarchies::new(root, &around, &site)?;
+            let platform = cgroups.platform(root, &around, &site);
+            Ok(Self {
+                root: root.clone(),
+                state: state.clone(),
+                site,
+                wished: None,
+                platform,
+                cgroups,
+                systemd: None,
+            })
+        };
+        let chosen = choose_site(&around, wishes);
+        let recorded = state.recorded_site().filter(|site| site.boot_id == around.boot_id);
+        if let Some(linux) = recorded.and_then(|site| at(site).ok()).filter(Self::root_exists) {
+            return Ok(Self { wished: chosen.ok(), ..linux });
+        }
+        let fresh = at(chosen?)?;
+        if !fresh.is_in_use() {
+            let other = SiteWishes { driver: Some(fresh.site.driver.other()), ..wishes.clone() };
+            if let Some(linux) =
+                choose_site(&around, &other).and_then(at).ok().filter(Self::is_in_use)
+            {
+                return Ok(Self { wished: Some(fresh.site), ..linux });
+            }
+        }
+        Ok(fresh)
+    }
+
+    fn root_exists(&self) -> bool {
+        self.presence(&CgroupPath::ROOT) != Presence::Absent
+    }
+
+    /// Whether cpuherd has cgroups here.
+    pub fn is_in_use(&self) -> bool {
+        self.presence(&self.platform.layout.top()) != Presence::Absent
+    }
+
+    /// Whether `wishes` name another root or driver than the one in force.
+    pub fn overrules(&self, wishes: &SiteWishes) -> bool {
+        wishes.driver.is_some_and(|driver| driver != self.site.driver)
+            || self.overrules_root(wishes)
+    }
+
+    pub fn overrules_root(&self, wishes: &SiteWishes) -> bool {
+        wishes.root.is_some()
+            && self.wished.as_ref().is_some_and(|wished| wished.roots != self.site.roots)
+    }
+
+    pub fn state_dir(&self) -> &StateDir {
+        &self.state
+    }
+
+    /// What keeps the caller from making cgroups here.
+    pub fn barrier(&self) -> Option<Barrier> {
+        let Some(hierarchy) = self.cgroups.tracking() else { return Some(Barrier::NoCgroups) };
+        if hierarchy.is_read_only {
+            Some(Barrier::ReadOnly(hierarchy.mount_point.clone()))
+        } else if !rustix::process::geteuid().is_root() {
+            Some(Barrier::NotRoot)
+        } else {
+            let denied =
+                rustix::fs::access(&hierarchy.root, Access::WRITE_OK) == Err(Errno::ACCESS);
+            denied.then(|| Barrier::NotDelegated(hierarchy.root.clone()))
+        }
+    }
+
+    /// Waits for the right to change the node.
+    pub fn lock(&mut self) -> Result<Lock, Fault> {
+        if !self.root_exists() {
+            return Err(Fault::new(format_args!(
+                "the cgroup root {} does not exist",
+                self.locate(&CgroupPath::ROOT, None)
+            ))
+            .with_remedy(
+                "Create it, or leave out --cgroup-root and cgroupRoot to have it detected.",
+            ));
+        }
+        for hierarchy in &self.cgroups.all {
+            self.site.made.extend(hierarchy.make_root()?);
+        }
+        self.cgroups.lock(&self.platform.layout.top(), &self.site.made)
+    }
+
+    /// Hangs up on systemd, which would otherwise go on sending news of every unit.
+    pub fn rest(&mut self) {
+        self.systemd = None;
+    }
+
+    /// A cgroup as `/proc/PID/cgroup` names it; on v1, in the cpuset hierarchy.
+    pub fn cgroup_name(&self, cgroup: &CgroupPath) -> String {
+        let hierarchy = self.cgroups.of(Controller::Cpuset).or(self.cgroups.tracking());
+        let root = hierarchy.map_or("/", |hierarchy| &hierarchy.root_name);
+        format!("{}/{}", root.trim_end_matches('/'), cgroup.as_str())
+    }
+
+    /// A cgroup's folder in each hierarchy that has a controller.
+    pub fn folders(&self, cgroup: &CgroupPath) -> impl Iterator<Item = PathBuf> {
+        let hierarchies =
+            self.cgroups.all.iter().filter(|hierarchy| !hierarchy.controllers.is_empty());
+        hierarchies.map(|hierarchy| hierarchy.folder(cgroup))
+    }
+
+    /// The CPUs and memory nodes that the kernel really allows a cgroup.
+    pub fn effective(&self, cgroup: &CgroupPath) -> Option<(CpuSet, NodeSet)> {
+        let cpuset = self.cgroups.of(Controller::Cpuset)?;
+        cpuset.effective(cgroup, Knob::Cpus).zip(cpuset.effective(cgroup, Knob::Mems))
+    }
+
+    /// The processes in a cgroup and below it.
+    pub fn processes(&self, cgroup: &CgroupPath) -> Result<BTreeSet<Pid>, Fault> {
+        self.cgroups.processes(cgroup)
+    }
+
+    /// The files to which a new process writes `0`, in this order, to join a cgroup.
+    pub fn entrances(&self, cgroup: &CgroupPath) -> Result<Vec<File>, Fault> {
+        self.cgroups.entrances(cgroup)
+    }
+
+    /// Kills all of a cgroup at once, and says whether the kernel could.
+    pub fn kill_at_once(&self, cgroup: &CgroupPath) -> bool {
+        self.cgroups.kill_at_once(cgroup)
+    }
+
+    pub fn oom_kills(&self, cgroup: &CgroupPath) -> u64 {
+        self.cgroups.oom_kills(cgroup).unwrap_or(0)
+    }
+
+    fn tell_systemd(&mut self, step: &Step) -> Result<(), Fault> {
+        let (unit, platform) = (step.cgroup.name().trim_start_matches('_'), &self.platform);
+        let verb = match step.action {
+            Action::Create { .. } => "start",
+            Action::Remove => "stop",
+            _ => "change",
+        };
+        let tell = |systemd: &Systemd| match &step.action {
+            Action::Create { values, first: Some(first) } => {
+                let slice = step.cgroup.parent().unwrap_or_default();
+                systemd.start_scope(unit, slice.name(), *first, values, platform)
+            }
+            Action::Create { values, first: None } => systemd.start_slice(unit, values, platform),
+            Action::Remove => systemd.stop(unit),
+            Action::Set { knob, to, .. } => systemd.set_value(unit, *knob, to, platform.version),
+            Action::HandDown(_) | Action::TakeBack(_) | Action::Attach(_) => Ok(()),
+        };
+        let connection = self.systemd.take().map_or_else(|| Systemd::connect(&self.root), Ok);
+        let told = connection.and_then(|systemd| {
+            let told = tell(&systemd);
+            // After `daemon-reexec` the old connection is dead, and the next step makes a new one.
+            self.systemd = (!matches!(told, Err(SystemdError::Connection(_)))).then_some(systemd);
+            told
+        });
+        told.map_err(|error| error.to_fault(verb, unit))
+    }
+
+    /// Whether systemd has made a unit's cgroup, in the hierarchy that it tracks units by.
+    fn is_started(&self, unit: &CgroupPath) -> bool {
+        let own = self.cgroups.all.iter().find(|hierarchy| hierarchy.controllers.is_empty());
+        own.or(self.cgroups.tracking()).is_some_and(|hierarchy| hierarchy.folder(unit).is_dir())
+    }
+}
+
+impl Host for Linux {
+    fn site(&self) -> &Site {
+        &self.site
+    }
+
+    fn platform(&self) -> &Platform {
+        &self.platform
+    }
+
+    fn machine(&self) -> Result<Machine, Fault> {
+        Ok(Machine {
+            bounds: self.cgroups.bounds(),
+            ..read_machine(&self.root).map_err(Fault::new)?
+        })
+    }
+
+    fn presence(&self, cgroup: &CgroupPath) -> Presence {
+        self.cgroups.presence(cgroup)
+    }
+
+    fn children(&self, cgroup: &CgroupPath) -> Result<Vec<String>, Fault> {
+        self.cgroups.children(cgroup)
+    }
+
+    fn read(&self, cgroup: &CgroupPath, knob: Knob) -> Result<Option<Value>, Fault> {
+        self.cgroups
+            .of(knob.controller())
+            .map_or(Ok(None), |hierarchy| hierarchy.read(cgroup, knob))
+    }
+
+    fn hands_down(&self, cgroup: &CgroupPath) -> Result<Controllers, Fault> {
+        Ok(self.cgroups.hands_down(cgroup))
+    }
+
+    fn is_populated(&self, cgroup: &CgroupPath) -> Result<bool, Fault> {
+        self.cgroups.is_populated(cgroup)
+    }
+
+    fn strays(&self, cgroup: &CgroupPath) -> Result<Vec<Pid>, Fault> {
+        self.cgroups.strays(cgroup)
+    }
+
+    fn memory_in_use(&self, cgroup: &CgroupPath) -> Result<Bytes, Fault> {
+        self.cgroups.memory_in_use(cgroup)
+    }
+
+    fn apply(&mut self, step: &Step) -> Result<(), Fault> {
+        let cgroup = &step.cgroup;
+        match &step.action {
+            Action::Create { .. } => {
+                if step.by_systemd && !self.is_started(cgroup) {
+                    self.tell_systemd(step)?;
+                }
+                self.cgroups.create(cgroup)
+            }
+            Action::Remove => {
+                self.cgroups.evict_stragglers(cgroup)?;
+                if step.by_systemd {
+                    self.tell_systemd(step)?;
+                }
+                self.cgroups.remove(cgroup)
+            }
+            Action::HandDown(controllers) => self.cgroups.hand_down(cgroup, '+', controllers),
+            Action::TakeBack(controllers) => self.cgroups.hand_down(cgroup, '-', controllers),
+            Action::Attach(processes) => self.cgroups.attach(cgroup, processes),
+            Action::Set { .. } if step.by_systemd => self.tell_systemd(step),
+            Action::Set { knob, to, .. } => match self.cgroups.of(knob.controller()) {
+                Some(hierarchy) => hierarchy.write(cgroup, *knob, to),
+                None => Err(self.explain_missing(knob.controller())),
+            },
+        }
+    }
+
+    fn locate(&self, cgroup: &CgroupPath, knob: Option<Knob>) -> String {
+        let file =
+            knob.and_then(|knob| Some(self.cgroups.of(knob.controller())?.file(cgroup, knob)));
+        let path = file.or_else(|| Some(self.cgroups.tracking()?.folder(cgroup)));
+        path.map_or_else(|| cgroup.to_string(), |path| path.display().to_string())
+    }
+
+    fn explain_missing(&self, controller: Controller) -> Fault {
+        self.cgroups.explain_missing(controller)
+    }
+
+    fn read_state(&self, file: &str) -> Result<Option<Vec<u8>>, Fault> {
+        self.state.read(file)
+    }
+
+    fn write_state(&mut self, file: &str, content: &[u8]) -> Result<(), Fault> {
+        self.state.write(file, content)
+    }
+
+    fn set_state_aside(&mut self, file: &str) -> Result<String, Fault> {
+        self.state.set_aside(file)
+    }
+
+    fn remove_state(&mut self, file: &str) -> Result<(), Fault> {
+        self.state.remove(file)
+    }
+}

@@ -1,0 +1,151 @@
+//! Cgroup values as unit properties, and the slices and scopes that carry them.
+
+use cpuherd_engine::cgroup::{Controller, Knob, Platform, Value, Version};
+use cpuherd_model::{Id, IdSet, Pid};
+use zbus::Variant;
+
+use super::{Systemd, SystemdError};
+
+type Property = (&'static str, Variant<'static>);
+
+/// What systemd takes for "no limit", and for "not set".
+const UNSET: u64 = u64::MAX;
+
+/// Member n is bit n % 8 of byte n / 8.
+fn mask<T: Id>(set: &IdSet<T>) -> Variant<'static> {
+    let mut bytes = Vec::<u8>::new();
+    for bit in set.iter().map(|id| id.number() as usize) {
+        bytes.resize(bit / 8 + 1, 0);
+        bytes[bit / 8] |= 1 << (bit % 8);
+    }
+    bytes.into()
+}
+
+fn properties(knob: Knob, value: &Value, version: Version) -> Vec<Property> {
+    let name = match (knob, version) {
+        (Knob::Cpus, _) => "AllowedCPUs",
+        (Knob::Mems, _) => "AllowedMemoryNodes",
+        (Knob::Weight, Version::V1) => "CPUShares",
+        (Knob::Weight, Version::V2) => "CPUWeight",
+        (Knob::Quota, _) => "CPUQuotaPerSecUSec",
+        (Knob::Memory, Version::V1) => "MemoryLimit",
+        (Knob::Memory, Version::V2) => "MemoryMax",
+        (Knob::Swap, _) => "MemorySwapMax",
+        (Knob::Pids, _) => "TasksMax",
+        (Knob::OomGroup | Knob::HugePages(_), _) => return Vec::new(),
+    };
+    match *value {
+        Value::Cpus(ref cpus) => vec![(name, mask(cpus))],
+        Value::Mems(ref mems) => vec![(name, mask(mems))],
+        // Naming the default would keep the controller on for a unit that is being given back.
+        _ if *value == knob.initial(version) => vec![(name, UNSET.into())],
+        Value::Max => vec![(name, UNSET.into())],
+        Value::Number(number) => vec![(name, number.into())],
+        Value::Bandwidth { quota, period } => {
+            vec![
+                (name, Value::per_second(quota, period).into()),
+                ("CPUQuotaPeriodUSec", period.0.into()),
+            ]
+        }
+    }
+}
+
+impl Systemd {
+    pub fn set_value(
+        &self,
+        unit: &str,
+        knob: Knob,
+        value: &Value,
+        version: Version,
+    ) -> Result<(), SystemdError> {
+        self.call("SetUnitProperties", &(unit, true, properties(knob, value, version))).map(drop)
+    }
+
+    pub fn start_slice(
+        &self,
+        unit: &str,
+        values: &[(Knob, Value)],
+        platform: &Platform,
+    ) -> Result<(), SystemdError> {
+        let limits = limits(values, platform.version);
+        let description = [("Description", "Workloads of cpuherd".into())];
+        match self.start_transient(unit, [&limits[..], &description].concat()) {
+            // A slice is loaded as soon as anything names it.
+            Err(error) if error.is("UnitExists") => {
+                self.call("SetUnitProperties", &(unit, true, limits))?;
+                self.run_job("StartUnit", &(unit, "replace"))
+            }
+            result => result,
+        }
+    }
+
+    /// Starts a scope around `first`, and has what is below it delegated. That also makes systemd
+    /// keep the controllers enabled all the way down to it.
+    pub fn start_scope(
+        &self,
+        unit: &str,
+        slice: &str,
+        first: Pid,
+        values: &[(Knob, Value)],
+        platform: &Platform,
+    ) -> Result<(), SystemdError> {
+        let known =
+            Controller::ALL.into_iter().filter(|one| one.is_known_to_systemd(platform.version));
+        let name = platform.layout.workload_in(unit).unwrap_or(unit);
+        let mut properties = limits(values, platform.version);
+        properties.extend([
+            ("Description", format!("cpuherd workload {name}").into()),
+            ("Slice", slice.to_owned().into()),
+            ("PIDs", vec![first.0].into()),
+            ("DelegateControllers", known.map(Controller::name).collect::<Vec<_>>().into()),
+            ("CollectMode", "inactive-or-failed".into()),
+        ]);
+        self.start_transient(unit, properties)
+    }
+
+    fn start_transient(&self, unit: &str, properties: Vec<Property>) -> Result<(), SystemdError> {
+        let auxiliary_units: Vec<(&str, Vec<Property>)> = Vec::new();
+        self.run_job("StartTransientUnit", &(unit, "replace", properties, auxiliary_units))
+    }
+
+    /// A unit that systemd has already collected is no error.
+    pub fn stop(&self, unit: &str) -> Result<(), SystemdError> {
+        match self.run_job("StopUnit", &(unit, "replace")) {
+            Err(error) if error.is("NoSuchUnit") => Ok(()),
+            result => result,
+        }
+    }
+}
+
+/// A new unit's values. Accounting gives it a cgroup in each v1 hierarchy, and without `TasksMax`
+/// a scope would get systemd's default.
+fn limits(values: &[(Knob, Value)], version: Version) -> Vec<Property> {
+    let accounting = ["CPUAccounting", "MemoryAccounting", "TasksAccounting"]
+        .into_iter()
+        .filter(|_| version == Version::V1);
+    let defaults = accounting.map(|name| (name, true.into())).chain([("TasksMax", UNSET.into())]);
+    defaults
+        .chain(values.iter().flat_map(|(knob, value)| properties(*knob, value, version)))
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use cpuherd_model::{CpuSet, Micros};
+
+    use super::*;
+
+    #[test]
+    fn masks_start_with_the_lowest_bit_of_the_first_byte() {
+        assert_eq!(mask(&"0,9,17".parse::<CpuSet>().unwrap()), vec![1_u8, 2, 2].into());
+    }
+
+    #[test]
+    fn a_quota_is_rounded_up_to_the_percent_that_systemd_saves() {
+        let quota = Value::Bandwidth { quota: Micros(83_300), period: Micros(100_000) };
+        assert_eq!(
+            properties(Knob::Quota, &quota, Version::V2)[0],
+            ("CPUQuotaPerSecUSec", 840_000_u64.into())
+        );
+    }
+}

@@ -1,0 +1,100 @@
+//! Carries out a list of steps. One that fails holds up only those that depend on it.
+
+use cpuherd_engine::cgroup::{Action, Knob, Step, Value};
+use cpuherd_model::Bytes;
+
+use crate::{Fault, Host};
+
+/// Why a step has not been taken.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Obstacle {
+    Failed(Fault),
+    /// It is backing off, or waits for another step.
+    Waiting,
+}
+
+/// Returns, for each step, what kept it from being taken. `is_due` says which to try.
+pub(crate) fn apply(
+    host: &mut impl Host,
+    steps: &[Step],
+    is_due: impl Fn(&Step) -> bool,
+) -> Vec<Option<Obstacle>> {
+    let mut not_taken = Vec::<&Step>::new();
+    let mut obstacles = Vec::with_capacity(steps.len());
+    for step in steps {
+        let obstacle = if !is_due(step) || not_taken.iter().any(|earlier| depends_on(step, earlier))
+        {
+            Some(Obstacle::Waiting)
+        } else {
+            would_kill(host, step).and_then(|()| host.apply(step)).err().map(Obstacle::Failed)
+        };
+        not_taken.extend(obstacle.is_some().then_some(step));
+        obstacles.push(obstacle);
+    }
+    obstacles
+}
+
+fn depends_on(step: &Step, earlier: &Step) -> bool {
+    let is_below = step.cgroup.is_within(&earlier.cgroup);
+    let is_above = earlier.cgroup.is_within(&step.cgroup);
+    match (&earlier.action, &step.action) {
+        (Action::Create { .. }, _)
+        | (Action::HandDown(_), Action::Set { .. } | Action::HandDown(_)) => is_below,
+        (Action::Remove, Action::Remove) => is_above,
+        (Action::Attach(_), Action::Remove) | (Action::TakeBack(_), Action::Attach(_)) => true,
+        (Action::Set { .. }, Action::Set { to, .. }) => {
+            // Nobody takes a CPU that its holder has not left. A new ancestor's cpuset runs nothing.
+            let stuck = earlier.vacates();
+            let is_new = step.vacates().is_empty() && Some(&step.takes()) == to.cpus();
+            (!is_new && !step.takes().is_disjoint(&stuck))
+                || (is_above && !step.vacates().is_disjoint(&stuck))
+        }
+        _ => false,
+    }
+}
+
+/// A memory limit below what is in use kills on v2, and is refused on v1. It waits instead.
+fn would_kill(host: &impl Host, step: &Step) -> Result<(), Fault> {
+    match &step.action {
+        Action::Set { knob: Knob::Memory, from, to: to @ Value::Number(limit) }
+            if to.is_below(from) =>
+        {
+            let in_use = host.memory_in_use(&step.cgroup)?;
+            if in_use.0 <= *limit {
+                return Ok(());
+            }
+            let file = host.locate(&step.cgroup, Some(Knob::Memory));
+            Err(Fault::new(format_args!(
+                "cannot lower {file} to {} while {in_use} is in use",
+                Bytes(*limit)
+            ))
+            .with_remedy("The limit takes effect once enough memory is freed."))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// A step in words.
+pub(crate) fn describe(host: &impl Host, step: &Step) -> String {
+    let folder = || host.locate(&step.cgroup, None);
+    let names = |controllers: &cpuherd_engine::cgroup::Controllers| {
+        controllers.iter().map(|controller| controller.name()).collect::<Vec<_>>().join(", ")
+    };
+    match &step.action {
+        Action::Create { values, .. } => {
+            let version = host.platform().version;
+            let values =
+                values.iter().map(|(knob, value)| format!("{}={value}", knob.file(version)));
+            let values = values.collect::<Vec<_>>().join(", ");
+            format!("create {}{}{values}", folder(), if values.is_empty() { "" } else { " with " })
+        }
+        Action::Remove => format!("remove {}", folder()),
+        Action::HandDown(controllers) => format!("enable {} in {}", names(controllers), folder()),
+        Action::TakeBack(controllers) => format!("disable {} in {}", names(controllers), folder()),
+        Action::Attach(pids) if pids.len() == 1 => format!("move a process to {}", folder()),
+        Action::Attach(pids) => format!("move {} processes to {}", pids.len(), folder()),
+        Action::Set { knob, to, .. } => {
+            format!("set {} to {to}", host.locate(&step.cgroup, Some(*knob)))
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! One turn of the node: observe, decide, record, apply, and read back until nothing differs.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use cpuherd_engine::cgroup::{
+    CgroupPath, Inputs, Snapshot, Step, Tree, record_nested_cpusets, record_outside_changes, steps,
+    unknown_workloads,
+};
+use cpuherd_engine::{Ledger, Move, Native, Pinning, Placement};
+use cpuherd_model::{CpuSet, Machine, Pid};
+
+use crate::apply::{Obstacle, apply, describe};
+use crate::observe::observe;
+use crate::store::Store;
+use crate::troubles::{Subject, Troubles, subject};
+use crate::{Event, Fault, Host, Stay};
+
+/// Taking a node down needs the most: its cgroups, then the root's controllers, then the record.
+const MOST_PASSES: usize = 5;
+
+pub(crate) struct Cycle<'a, H> {
+    pub host: &'a mut H,
+    pub store: &'a mut Store,
+    pub troubles: &'a mut Troubles,
+    pub ledger: Ledger,
+    pub stay: Stay,
+    pub now: Duration,
+    /// The workload being admitted, and its pause process.
+    pub newcomer: Option<(String, Pid)>,
+    pub events: Vec<Event>,
+}
+
+/// The node at one moment, with the ledger settled on it.
+pub(crate) struct Look {
+    pub machine: Machine,
+    pub snapshot: Snapshot,
+    pub placement: Native,
+}
+
+/// How the kernel stands after a cycle.
+pub(crate) struct Standing {
+    pub taken: Vec<Step>,
+    /// What still differs, with the fault of each step that was tried.
+    pub left: Vec<(Step, Option<Fault>)>,
+    pub shared_cpus: CpuSet,
+}
+
+impl<H: Host> Cycle<'_, H> {
+    /// Observes, and brings the ledger into line with what has happened since it was written.
+    pub fn look(&mut self) -> Result<Look, Fault> {
+        let machine = self.host.machine()?;
+        let snapshot = observe(self.host, &self.ledger, &machine)?;
+        let layout = &self.host.platform().layout;
+        let newcomer = self.newcomer.as_ref().map(|(name, _)| name.as_str());
+        let ended = self.ledger.workloads.extract_if(.., |workload| {
+            Some(workload.name()) != newcomer && !snapshot.is_populated(&layout.pod(workload))
+        });
+        self.events.extend(ended.map(|workload| Event::Ended { workload: workload.pod.name }));
+
+        let unknown = unknown_workloads(&self.ledger, &snapshot, &machine, self.host.platform());
+        self.events.extend(
+            unknown.iter().map(|found| Event::Rebuilt { workload: found.name().to_owned() }),
+        );
+        self.ledger.workloads.extend(unknown);
+
+        let (placement, moves) = self.ledger.settle(&machine);
+        self.announce(&moves);
+        Ok(Look { machine, snapshot, placement })
+    }
+
+    pub fn announce(&mut self, moves: &[Move]) {
+        for moved in moves {
+            let pinning = self.ledger.workload(&moved.workload).and_then(|workload| {
+                let container =
+                    workload.pod.container(&moved.container).filter(|_| !workload.let_go)?;
+                Some(Pinning::of(&workload.pod, container, &self.ledger.settings, &moved.to))
+            });
+            let is_degraded =
+                moved.from.is_exclusive() && matches!(pinning, Some(Pinning::Degraded(_)));
+            self.events
+                .push(if is_degraded { Event::Degraded } else { Event::Moved }(moved.clone()));
+        }
+    }
+
+    fn is_in_use(&self) -> bool {
+        self.stay == Stay::Resident || !self.ledger.workloads.is_empty()
+    }
+
+    /// Completes the ledger for this look, and works out what the kernel has to be told.
+    pub fn decide(&mut self, look: &Look) -> (Tree, Vec<Step>) {
+        let inputs = Inputs {
+            machine: &look.machine,
+            platform: self.host.platform(),
+            shared_cpus: &look.placement.shared_cpus(),
+            newcomer: self.newcomer.as_ref().map(|(name, pause)| (name.as_str(), *pause)),
+            in_use: self.is_in_use(),
+        };
+        record_outside_changes(&mut self.ledger, &look.snapshot, inputs);
+        record_nested_cpusets(&mut self.ledger, &look.snapshot, inputs);
+        let tree = Tree::new(&self.ledger, inputs);
+        let steps = steps(&tree, &self.ledger, &look.snapshot, inputs.platform);
+        (tree, steps)
+    }
+
+    /// Writes the ledger down. A node that is not in use, and has left nothing, needs no record.
+    pub fn record(&mut self, has_steps: bool) -> Result<(), Fault> {
+        let is_needed = has_steps || self.is_in_use() || !self.ledger.is_empty();
+        self.store.save(self.host, is_needed.then_some(&self.ledger))
+    }
+
+    /// Applies differences until there are none, or trying again changes nothing. With `insist`,
+    /// steps that are backing off are tried too.
+    pub fn converge(&mut self, mut look: Look, insist: bool) -> Result<Standing, Fault> {
+        let mut taken = Vec::new();
+        let mut faults = BTreeMap::<Subject, Fault>::new();
+        let mut previous = Vec::new();
+        let mut passes = 0;
+        loop {
+            let (tree, steps) = self.decide(&look);
+            let unrecorded = self.record(!steps.is_empty()).err();
+            self.events.extend(self.troubles.note("the state file", unrecorded.as_ref(), self.now));
+            if steps.is_empty() || steps == previous || passes == MOST_PASSES {
+                let with_fault = |step: Step| {
+                    let fault = faults.get(&subject(&step)).cloned();
+                    let fault =
+                        fault.or_else(|| taken.contains(&step).then(|| self.did_not_hold(&step)));
+                    (step, fault)
+                };
+                let left: Vec<_> = steps.into_iter().map(with_fault).collect();
+                self.events.extend(self.troubles.review(self.host, tree, &taken, &left, self.now));
+                return Ok(Standing { taken, left, shared_cpus: look.placement.shared_cpus() });
+            }
+            // A change outside cpuherd's cgroups is never made before it is recorded.
+            let may_borrow = unrecorded.is_none() || !self.is_in_use();
+            let is_due = |step: &Step| {
+                let is_outside = step.cgroup.is_outside() || step.cgroup == CgroupPath::ROOT;
+                (may_borrow || !is_outside)
+                    && (insist || self.troubles.is_due(step, &tree, self.now))
+            };
+            for (step, obstacle) in steps.iter().zip(apply(self.host, &steps, is_due)) {
+                match obstacle {
+                    None => taken.push(step.clone()),
+                    Some(Obstacle::Failed(fault)) => drop(faults.insert(subject(step), fault)),
+                    Some(Obstacle::Waiting) => {}
+                }
+            }
+            previous = steps;
+            passes += 1;
+            look = self.look()?;
+        }
+    }
+
+    fn did_not_hold(&self, step: &Step) -> Fault {
+        Fault::new(format_args!(
+            "the request to {} was accepted, but did not hold",
+            describe(self.host, step)
+        ))
+        .with_remedy(
+            "Look for another program that manages these cgroups, and in systemd's journal.",
+        )
+    }
+}

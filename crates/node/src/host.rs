@@ -1,0 +1,102 @@
+//! All that the cycle needs from a kernel, an init system and a disk.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+
+use cpuherd_engine::cgroup::{CgroupPath, Controller, Controllers, Knob, Platform, Step, Value};
+use cpuherd_model::{Bytes, Driver, Machine, Pid};
+use serde::{Deserialize, Serialize};
+
+/// A cgroup or a file that is not there is never a fault: it reads as nothing.
+pub trait Host {
+    fn site(&self) -> &Site;
+
+    fn platform(&self) -> &Platform;
+
+    /// The machine as it is now, bounded by the cgroup root.
+    fn machine(&self) -> Result<Machine, Fault>;
+
+    fn presence(&self, cgroup: &CgroupPath) -> Presence;
+
+    fn children(&self, cgroup: &CgroupPath) -> Result<Vec<String>, Fault>;
+
+    fn read(&self, cgroup: &CgroupPath, knob: Knob) -> Result<Option<Value>, Fault>;
+
+    /// The controllers that it enables for its children, on v2.
+    fn hands_down(&self, cgroup: &CgroupPath) -> Result<Controllers, Fault>;
+
+    /// Whether it, or a cgroup below it, holds a process.
+    fn is_populated(&self, cgroup: &CgroupPath) -> Result<bool, Fault>;
+
+    /// See [`cpuherd_engine::cgroup::Observed::strays`].
+    fn strays(&self, cgroup: &CgroupPath) -> Result<Vec<Pid>, Fault>;
+
+    /// The memory that the kernel could not take back without killing something.
+    fn memory_in_use(&self, cgroup: &CgroupPath) -> Result<Bytes, Fault>;
+
+    fn apply(&mut self, step: &Step) -> Result<(), Fault>;
+
+    /// The file behind a knob, or the cgroup's folder, for messages.
+    fn locate(&self, cgroup: &CgroupPath, knob: Option<Knob>) -> String;
+
+    /// Where a controller that the platform lacks stops, and the change that would bring it.
+    fn explain_missing(&self, controller: Controller) -> Fault;
+
+    fn read_state(&self, file: &str) -> Result<Option<Vec<u8>>, Fault>;
+
+    /// Replaces the file in one atomic step.
+    fn write_state(&mut self, file: &str, content: &[u8]) -> Result<(), Fault>;
+
+    /// Renames the file, and returns where it now is.
+    fn set_state_aside(&mut self, file: &str) -> Result<String, Fault>;
+
+    fn remove_state(&mut self, file: &str) -> Result<(), Fault>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Presence {
+    Absent,
+    /// In some v1 hierarchies and not in others.
+    Partial,
+    Whole,
+}
+
+/// Where a ledger applies. It is chosen once, recorded, and reused.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Site {
+    pub boot_id: String,
+    pub driver: Driver,
+    /// The cgroup root in each hierarchy, which is named by its first controller or `unified`.
+    pub roots: BTreeMap<String, String>,
+    /// The folders that had to be made for the root to exist in every v1 hierarchy.
+    #[serde(default)]
+    pub made: Vec<PathBuf>,
+}
+
+/// Something that went wrong at the edge, and what the operator can do about it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fault {
+    pub cause: String,
+    pub remedy: Option<String>,
+}
+
+impl Fault {
+    pub fn new(cause: impl fmt::Display) -> Self {
+        Self { cause: cause.to_string(), remedy: None }
+    }
+
+    pub fn with_remedy(self, remedy: impl fmt::Display) -> Self {
+        Self { remedy: Some(remedy.to_string()), ..self }
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.cause)?;
+        self.remedy.iter().try_for_each(|remedy| write!(f, "\n{remedy}"))
+    }
+}
+
+impl std::error::Error for Fault {}

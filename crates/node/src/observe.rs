@@ -1,0 +1,172 @@
+//! Reads the cgroups that concern a ledger into a snapshot. It writes nothing.
+
+use cpuherd_engine::Ledger;
+use cpuherd_engine::cgroup::{
+    CgroupPath, Controllers, Knob, Layout, Observed, Snapshot, Values, Version, outside_cgroups,
+};
+use cpuherd_model::Machine;
+
+use crate::{Fault, Host, Presence};
+
+pub(crate) fn observe(
+    host: &impl Host,
+    ledger: &Ledger,
+    machine: &Machine,
+) -> Result<Snapshot, Fault> {
+    let platform = host.platform();
+    let sizes = machine.hugepages().into_iter().filter(|(_, total)| total.0 > 0);
+    let knobs = Knob::FIXED.into_iter().chain(sizes.map(|(size, _)| Knob::HugePages(size)));
+    let mut reader = Reader {
+        host,
+        version: platform.version,
+        knobs: knobs.filter(|&knob| platform.supports(knob)).collect(),
+        snapshot: Snapshot::default(),
+    };
+    let is_in_use = reader.level(&platform.layout.top())?;
+    for cgroup in outside_cgroups(ledger, &platform.layout) {
+        reader.foreign(&cgroup)?;
+    }
+    if platform.version == Version::V2 {
+        reader.root(is_in_use, !ledger.handed_down.is_empty())?;
+    }
+    Ok(reader.snapshot)
+}
+
+struct Reader<'a, H> {
+    host: &'a H,
+    version: Version,
+    knobs: Vec<Knob>,
+    snapshot: Snapshot,
+}
+
+impl<H: Host> Reader<'_, H> {
+    fn values(&self, cgroup: &CgroupPath, knobs: &[Knob]) -> Result<Values, Fault> {
+        let mut values = Values::new();
+        for &knob in knobs.iter().filter(|&&knob| self.host.platform().supports(knob)) {
+            values.extend(self.host.read(cgroup, knob)?.map(|value| (knob, value)));
+        }
+        Ok(values)
+    }
+
+    fn hands_down(&self, cgroup: &CgroupPath) -> Result<Controllers, Fault> {
+        if self.version == Version::V2 {
+            self.host.hands_down(cgroup)
+        } else {
+            Ok(Controllers::new())
+        }
+    }
+
+    fn start(&self, cgroup: &CgroupPath, knobs: &[Knob]) -> Result<Option<Observed>, Fault> {
+        let is_partial = match self.host.presence(cgroup) {
+            Presence::Absent => return Ok(None),
+            presence => presence == Presence::Partial,
+        };
+        Ok(Some(Observed {
+            is_partial,
+            values: self.values(cgroup, knobs)?,
+            ..Observed::default()
+        }))
+    }
+
+    fn keep(&mut self, cgroup: &CgroupPath, observed: Observed) {
+        self.snapshot.0.insert(cgroup.clone(), observed);
+    }
+
+    /// The top or a QoS level. Returns whether it exists.
+    fn level(&mut self, cgroup: &CgroupPath) -> Result<bool, Fault> {
+        let Some(mut observed) = self.start(cgroup, &self.knobs)? else { return Ok(false) };
+        observed.hands_down = self.hands_down(cgroup)?;
+        let layout = &self.host.platform().layout;
+        for name in self.host.children(cgroup)? {
+            let child = cgroup.join(&name);
+            if layout.workload_in(&name).is_some() {
+                self.pod(&child)?;
+            } else {
+                self.level(&child)?;
+            }
+            observed.is_populated |= self.snapshot.is_populated(&child);
+        }
+        observed.is_populated = observed.is_populated || self.host.is_populated(cgroup)?;
+        self.keep(cgroup, observed);
+        Ok(true)
+    }
+
+    fn pod(&mut self, cgroup: &CgroupPath) -> Result<(), Fault> {
+        let Some(mut observed) = self.start(cgroup, &self.knobs)? else { return Ok(()) };
+        observed.hands_down = self.hands_down(cgroup)?;
+        // The pause process outlives the start of each container, so it has to be looked for first.
+        let mut names = self.host.children(cgroup)?;
+        names.sort_by_key(|name| name != Layout::PAUSE);
+        for name in names {
+            let child = cgroup.join(&name);
+            self.leaf(&child)?;
+            observed.is_populated |= self.snapshot.is_populated(&child);
+        }
+        observed.is_populated = observed.is_populated || self.host.is_populated(cgroup)?;
+        if self.version == Version::V2 {
+            observed.strays = self.host.strays(cgroup)?;
+        }
+        self.keep(cgroup, observed);
+        Ok(())
+    }
+
+    fn leaf(&mut self, cgroup: &CgroupPath) -> Result<(), Fault> {
+        let knobs = if cgroup.name() == Layout::PAUSE {
+            &[Knob::Cpus, Knob::Mems]
+        } else {
+            &self.knobs[..]
+        };
+        let Some(mut observed) = self.start(cgroup, knobs)? else { return Ok(()) };
+        observed.is_populated = self.host.is_populated(cgroup)?;
+        if self.version == Version::V1 {
+            observed.strays = self.host.strays(cgroup)?;
+            self.nested(cgroup)?;
+        }
+        self.keep(cgroup, observed);
+        Ok(())
+    }
+
+    /// A container's own cpusets. It chooses how deep they go, so this does not recurse.
+    fn nested(&mut self, leaf: &CgroupPath) -> Result<(), Fault> {
+        let mut parents = vec![leaf.clone()];
+        while let Some(parent) = parents.pop() {
+            for name in self.host.children(&parent)? {
+                let child = parent.join(&name);
+                let values = self.values(&child, &[Knob::Cpus, Knob::Mems])?;
+                if !values.is_empty() {
+                    self.keep(&child, Observed { values, ..Observed::default() });
+                    parents.push(child);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn foreign(&mut self, cgroup: &CgroupPath) -> Result<(), Fault> {
+        if let Some(mut observed) = self.start(cgroup, &self.knobs)? {
+            observed.hands_down = self.hands_down(cgroup)?;
+            self.keep(cgroup, observed);
+        }
+        Ok(())
+    }
+
+    fn root(&mut self, is_in_use: bool, has_borrowed_controllers: bool) -> Result<(), Fault> {
+        let root = CgroupPath::ROOT;
+        let mut observed = Observed { hands_down: self.hands_down(&root)?, ..Observed::default() };
+        if !is_in_use && has_borrowed_controllers {
+            for name in self.host.children(&root)? {
+                self.foreign(&root.join(&name))?;
+            }
+        }
+        if !self.host.platform().root_is_real {
+            observed.strays = self.host.strays(&root)?;
+            let residents = root.join(Layout::RESIDENTS);
+            if !is_in_use && self.host.presence(&residents) != Presence::Absent {
+                let strays = self.host.strays(&residents)?;
+                self.snapshot.0.entry(residents).or_default().strays = strays;
+            }
+        }
+        self.keep(&root, observed);
+        Ok(())
+    }
+}

@@ -1,0 +1,106 @@
+//! What can be asked of a node, and its answers. These also cross the daemon's socket.
+
+use std::path::PathBuf;
+
+use cpuherd_engine::{Move, Origin, Refusal, Size, Ticket, Workload};
+use cpuherd_model::{CpuSet, Pid, Pod, Settings};
+use serde::{Deserialize, Serialize};
+
+use crate::{Event, Fault};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Request {
+    /// Reclaims what has ended, follows the hardware and repairs drift. Every request does this too.
+    Reconcile,
+    Admit(Box<Admit>),
+    /// An init container has run to its end.
+    Finish {
+        workload: String,
+        container: String,
+    },
+    Resize(Resize),
+    /// Puts new settings in force.
+    Configure(Box<Configuration>),
+    /// Unpins everything and undoes every change outside cpuherd's own cgroups.
+    Reset,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Admit {
+    pub pod: Pod,
+    pub origin: Origin,
+    /// The name was made up for the user, so it may take a number if it is in use.
+    pub name_is_a_hint: bool,
+    pub grace_seconds: u64,
+    /// A sleeping process. The workload lasts while that, or any other of its processes, does.
+    pub pause: Pid,
+    pub ticket: Ticket,
+    pub offer: Option<Offer>,
+}
+
+/// Settings that come along with a workload. They are taken only if no running workload would
+/// move, and never by a daemon, which has its own.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Offer {
+    pub configuration: Configuration,
+    /// The user named the file. Otherwise it does not displace one that was named.
+    pub is_explicit: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Resize {
+    pub workload: String,
+    pub container: Option<String>,
+    pub size: Size,
+}
+
+/// Settings that have been checked, and where they came from.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Configuration {
+    pub settings: Settings,
+    pub file: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Reply {
+    pub result: Result<Outcome, Failure>,
+    /// What else happened on the way.
+    pub events: Vec<Event>,
+}
+
+/// What a request did, or in a dry run would do.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Outcome {
+    /// The workload that was admitted or resized.
+    pub workload: Option<Workload>,
+    /// The running containers that the request moved.
+    pub moves: Vec<Move>,
+    /// Each change to a cgroup, in words.
+    pub changes: Vec<String>,
+    pub warnings: Vec<String>,
+    pub shared_cpus: CpuSet,
+    pub settings: Settings,
+    /// Whether the kernel, read back, has all that the ledger calls for.
+    pub is_settled: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+pub enum Failure {
+    /// There is no room.
+    #[error("{0}")]
+    Refused(Box<Refusal>),
+    /// The request makes no sense, such as a name that is taken.
+    #[error("{0}")]
+    Invalid(Fault),
+    /// The node lacks a controller that the request needs.
+    #[error("{0}")]
+    Unfit(Fault),
+    #[error("{0}")]
+    Fault(#[from] Fault),
+}
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(Box::new(refusal))
+    }
+}

@@ -1,0 +1,244 @@
+//! What each request does to the ledger. The cycle then makes the kernel follow.
+
+use cpuherd_engine::cgroup::{Action, Controller, Knob, Step, outside_cgroups, reserved_cgroups};
+use cpuherd_engine::{Grant, Ledger, Move, Workload};
+use cpuherd_model::{Container, Resource, Settings};
+
+use crate::cycle::{Cycle, Look};
+use crate::observe::observe;
+use crate::{
+    Admit, Configuration, Event, Failure, Fault, Host, Offer, Outcome, Presence, Request, Resize,
+    Stay,
+};
+
+impl<H: Host> Cycle<'_, H> {
+    /// Changes the ledger as asked. On failure the caller discards the changes.
+    pub fn serve(&mut self, request: Request, look: &mut Look) -> Result<Outcome, Failure> {
+        let mut outcome = Outcome::default();
+        match request {
+            Request::Reconcile => return Ok(outcome),
+            Request::Admit(admit) => self.admit(*admit, look, &mut outcome)?,
+            Request::Finish { workload, container } => {
+                self.workload(&workload)?.grants.remove(&container);
+            }
+            Request::Resize(resize) => self.resize(&resize, look, &mut outcome)?,
+            Request::Configure(configuration) => {
+                outcome.moves = self.configure(*configuration, look)?;
+            }
+            Request::Reset => {
+                self.ledger.settings = Settings::default();
+                self.ledger.settings_file = None;
+                self.ledger.workloads.iter_mut().for_each(|workload| workload.let_go = true);
+            }
+        }
+        let (placement, moves) = self.ledger.settle(&look.machine);
+        look.placement = placement;
+        outcome.moves.extend(moves);
+        Ok(outcome)
+    }
+
+    fn workload(&mut self, name: &str) -> Result<&mut Workload, Failure> {
+        self.ledger.workload_mut(name).ok_or_else(|| {
+            let fault = Fault::new(format_args!("no workload is named {name:?}"));
+            Failure::Invalid(fault.with_remedy("`cpuherd status` lists those that run."))
+        })
+    }
+
+    fn admit(
+        &mut self,
+        admit: Admit,
+        look: &mut Look,
+        outcome: &mut Outcome,
+    ) -> Result<(), Failure> {
+        let Admit { mut pod, origin, name_is_a_hint, grace_seconds, pause, ticket, offer } = admit;
+        if let Some(admitted) = self.ledger.workloads.iter().find(|one| one.ticket == Some(ticket))
+        {
+            self.newcomer = Some((admitted.name().to_owned(), pause));
+            outcome.workload = Some(admitted.clone());
+            return Ok(());
+        }
+        if let Some(offer) = offer {
+            self.consider(offer, look)?;
+        }
+        if name_is_a_hint {
+            pod.name = self.ledger.free_name(&pod.name);
+        } else if self.ledger.workload(&pod.name).is_some() {
+            let fault =
+                Fault::new(format_args!("a workload named {} is already running", pod.name));
+            let remedy =
+                format!("Choose another with --name, or end it with `cpuherd stop {}`.", pod.name);
+            return Err(Failure::Invalid(fault.with_remedy(remedy)));
+        }
+        let admission = look.placement.plan(&pod)?;
+        let workload = Workload::new(pod, origin, admission.grants, &self.ledger.settings);
+        let workload = Workload { grace_seconds, ticket: Some(ticket), ..workload };
+        workload.check_names().map_err(|error| Failure::Invalid(Fault::new(error)))?;
+        outcome.warnings = admission.warnings;
+        outcome.warnings.extend(self.check_controllers(&workload)?);
+        self.newcomer = Some((workload.name().to_owned(), pause));
+        outcome.workload = Some(workload.clone());
+        self.ledger.workloads.push(workload);
+        Ok(())
+    }
+
+    fn resize(
+        &mut self,
+        resize: &Resize,
+        look: &Look,
+        outcome: &mut Outcome,
+    ) -> Result<(), Failure> {
+        let old = self.workload(&resize.workload)?.clone();
+        let invalid = |cause: String| {
+            Failure::Invalid(Fault::new(format_args!("cannot resize {}: {cause}", old.name())))
+        };
+        if old.let_go {
+            return Err(invalid("`reset` has let go of it; start it again".to_owned()));
+        }
+        let pod = resize
+            .size
+            .resize(&old, resize.container.as_deref())
+            .map_err(|error| invalid(error.to_string()))?;
+        let admission = look.placement.resize((&old.pod, &old.grants), &pod)?;
+        let mut new = Workload { pod, rebuilt: false, ..old.clone() };
+        outcome.moves = new.regrant(admission.grants);
+        outcome.warnings = admission.warnings;
+        outcome.warnings.extend(self.check_controllers(&new)?);
+        for (container, _) in new
+            .containers()
+            .filter(|&(container, _)| Some(container) != old.pod.container(&container.name))
+        {
+            let in_use =
+                self.host.memory_in_use(&self.host.platform().layout.container(&new, container))?;
+            if let Some(limit) = resize.size.memory.filter(|&limit| limit < in_use) {
+                return Err(invalid(format!(
+                    "it is using {in_use} of memory, so a limit of {limit} would kill it"
+                )));
+            }
+        }
+        *self.workload(&resize.workload)? = new.clone();
+        outcome.workload = Some(new);
+        Ok(())
+    }
+
+    fn consider(&mut self, offer: Offer, look: &mut Look) -> Result<(), Failure> {
+        let Offer { configuration, is_explicit } = offer;
+        let is_from_elsewhere =
+            self.ledger.settings_file.is_some() && self.ledger.settings_file != configuration.file;
+        if !is_explicit && (is_from_elsewhere || self.stay == Stay::Resident) {
+            return Ok(());
+        }
+        if configuration.settings == self.ledger.settings {
+            return self.check_reserved_cgroups(&configuration.source());
+        }
+        let mut trial = Ledger { settings: configuration.settings.clone(), ..self.ledger.clone() };
+        let (_, would_move) = trial.settle(&look.machine);
+        if would_move.is_empty() && self.stay == Stay::Visit {
+            self.configure(configuration, look)?;
+        } else {
+            self.events
+                .push(Event::SettingsWithheld { source: configuration.source(), would_move });
+        }
+        Ok(())
+    }
+
+    fn check_reserved_cgroups(&self, source: &str) -> Result<(), Failure> {
+        let reserved = reserved_cgroups(&self.ledger.settings, &self.host.platform().layout);
+        let absent = reserved.filter(|cgroup| self.host.presence(cgroup) == Presence::Absent);
+        let absent: Vec<_> = absent.map(|cgroup| cgroup.to_string()).collect();
+        if absent.is_empty() {
+            return Ok(());
+        }
+        let cause =
+            format!("{source} reserves for a cgroup that does not exist: {}", absent.join(", "));
+        let remedy = "Create it, name the right one, or take it out of enforceNodeAllocatable.";
+        Err(Failure::Invalid(Fault::new(cause).with_remedy(remedy)))
+    }
+
+    fn configure(
+        &mut self,
+        configuration: Configuration,
+        look: &mut Look,
+    ) -> Result<Vec<Move>, Failure> {
+        let source = configuration.source();
+        let is_news = configuration.settings != self.ledger.settings;
+        let platform = self.host.platform();
+        let observed = outside_cgroups(&self.ledger, &platform.layout);
+        self.ledger.settings = configuration.settings;
+        self.ledger.settings_file = configuration.file;
+
+        self.check_reserved_cgroups(&source)?;
+        if outside_cgroups(&self.ledger, &platform.layout) != observed {
+            look.snapshot = observe(self.host, &self.ledger, &look.machine)?;
+        }
+        let (placement, moves) = self.ledger.settle(&look.machine);
+        if !moves.is_empty() && !platform.controllers.contains(&Controller::Cpuset) {
+            return Err(Failure::Unfit(self.host.explain_missing(Controller::Cpuset)));
+        }
+        look.placement = placement;
+        self.events.extend(is_news.then_some(Event::Configured { source }));
+        Ok(moves)
+    }
+
+    /// Refuses a workload that asks for what no controller can enforce, and warns of the rest.
+    fn check_controllers(&self, workload: &Workload) -> Result<Vec<String>, Failure> {
+        let settings = &self.ledger.settings;
+        let any = |holds: &dyn Fn(&Container, &Grant) -> bool| {
+            workload.containers().any(|(one, grant)| holds(one, grant))
+        };
+        let is_limited = |container: &Container, resource| {
+            container.resources.limit(resource).or(workload.pod.resources.limit(resource)).is_some()
+        };
+        let has_huge_pages = workload
+            .pod
+            .requests()
+            .iter()
+            .any(|(resource, _)| matches!(resource, Resource::HugePages(_)));
+        let mut warnings = Vec::new();
+        for controller in Controller::ALL
+            .into_iter()
+            .filter(|one| !self.host.platform().controllers.contains(one))
+        {
+            let (is_needed, goes_without) = match controller {
+                Controller::Cpuset => (any(&|_, grant| *grant != Grant::default()), None),
+                Controller::Cpu => (
+                    any(&|one, grant| {
+                        settings.cpu_quota
+                            && !grant.is_exclusive()
+                            && is_limited(one, &Resource::Cpu)
+                    }),
+                    Some("CPU weights"),
+                ),
+                Controller::Memory => {
+                    (any(&|one, _| is_limited(one, &Resource::Memory)), Some("memory reservations"))
+                }
+                Controller::Pids => (false, settings.pod_pids_limit.map(|_| "process limits")),
+                Controller::Hugetlb => (false, has_huge_pages.then_some("huge page limits")),
+            };
+            if is_needed {
+                return Err(Failure::Unfit(self.host.explain_missing(controller)));
+            }
+            let cause = || self.host.explain_missing(controller).cause;
+            warnings
+                .extend(goes_without.map(|what| format!("{what} are not enforced: {}", cause())));
+        }
+        Ok(warnings)
+    }
+
+    /// Whether `workload` must not run, or count as resized, while `step` has not been taken.
+    pub fn stands_in_the_way(&self, step: &Step, workload: &Workload) -> bool {
+        let pod = self.host.platform().layout.pod(workload);
+        let shapes_it = !matches!(step.action, Action::Set { knob, .. } if knob != Knob::Cpus);
+        step.cgroup.is_within(&pod)
+            || (pod.is_within(&step.cgroup) && shapes_it)
+            || !step.vacates().is_disjoint(&workload.exclusive_cpus())
+    }
+}
+
+impl Configuration {
+    /// Where the settings came from, for a message.
+    pub fn source(&self) -> String {
+        self.file
+            .as_ref()
+            .map_or("cpuherd's defaults".to_owned(), |file| file.display().to_string())
+    }
+}

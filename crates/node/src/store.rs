@@ -1,0 +1,128 @@
+//! The state file: a ledger, where it applies, and a format number.
+//!
+//! No content of it stops cpuherd. One that cannot be used is set aside, and one from a newer
+//! release is left as it is while this release keeps a file of its own beside it.
+
+use cpuherd_engine::Ledger;
+use serde::{Deserialize, Serialize};
+
+use crate::{Event, Fault, Host, Site};
+
+const FORMAT: u64 = 1;
+const FILE: &str = "state.json";
+const FILE_BESIDE_NEWER: &str = "state.format-1.json";
+
+#[derive(Serialize, Deserialize)]
+struct Stored<S, L> {
+    format: u64,
+    site: S,
+    ledger: L,
+}
+
+/// The part of a state file that every format shares.
+#[derive(Deserialize)]
+struct Header {
+    format: u64,
+}
+
+/// Remembers what the file held last, so that it is parsed and written only when that changes.
+#[derive(Debug, Default)]
+pub(crate) struct Store {
+    is_beside_newer: bool,
+    content: Option<Vec<u8>>,
+}
+
+fn newer_format(content: Option<&[u8]>) -> Option<u64> {
+    let header: Header = serde_json::from_slice(content?).ok()?;
+    Some(header.format).filter(|&format| format > FORMAT)
+}
+
+/// The site in the state file, if it can be read. `read` gives the content of a file by name.
+pub fn recorded_site(read: impl Fn(&str) -> Option<Vec<u8>>) -> Option<Site> {
+    let site = |file| {
+        let stored: Stored<Site, serde::de::IgnoredAny> =
+            serde_json::from_slice(&read(file)?).ok()?;
+        (stored.format <= FORMAT).then_some(stored.site)
+    };
+    site(FILE).or_else(|| site(FILE_BESIDE_NEWER))
+}
+
+fn decode(content: &[u8], site: &Site) -> Result<Ledger, String> {
+    let stored: Stored<Site, Ledger> =
+        serde_json::from_slice(content).map_err(|error| format!("is damaged ({error})"))?;
+    let Stored { ledger, site: recorded, .. } = stored;
+    if recorded.boot_id != site.boot_id {
+        return Err("is from another boot".to_owned());
+    }
+    if (&recorded.roots, recorded.driver) != (&site.roots, site.driver) {
+        return Err("is for cgroups that are gone".to_owned());
+    }
+    for (index, workload) in ledger.workloads.iter().enumerate() {
+        workload.check_names().map_err(|error| format!("is damaged ({error})"))?;
+        if ledger.workloads[..index].iter().any(|earlier| earlier.name() == workload.name()) {
+            return Err(format!("is damaged (it has {} twice)", workload.name()));
+        }
+    }
+    Ok(ledger)
+}
+
+impl Store {
+    fn file(&self) -> &'static str {
+        if self.is_beside_newer { FILE_BESIDE_NEWER } else { FILE }
+    }
+
+    /// The ledger in the file, unless it is unusable or is the one last loaded or saved.
+    pub fn load(
+        &mut self,
+        host: &mut impl Host,
+        may_write: bool,
+        events: &mut Vec<Event>,
+    ) -> Result<Option<Ledger>, Fault> {
+        let mut content = host.read_state(FILE)?;
+        if content == self.content && !self.is_beside_newer {
+            return Ok(None);
+        }
+        let newer = newer_format(content.as_deref());
+        self.is_beside_newer = newer.is_some();
+        if let Some(format) = newer {
+            content = host.read_state(FILE_BESIDE_NEWER)?;
+            if content.is_none() && may_write {
+                events.push(Event::StateIsNewer { format, beside: FILE_BESIDE_NEWER.to_owned() });
+            }
+        }
+        let is_news = content != self.content;
+        let decoded =
+            content.as_deref().filter(|_| is_news).map(|content| decode(content, host.site()));
+        match decoded.transpose() {
+            Ok(ledger) => {
+                self.content = content;
+                Ok(ledger)
+            }
+            Err(why) => {
+                self.content = None;
+                if may_write {
+                    events.push(match host.set_state_aside(self.file()) {
+                        Ok(moved_to) => Event::StateSetAside { why, moved_to },
+                        Err(fault) => Event::Failed(fault),
+                    });
+                }
+                Ok(None)
+            }
+        }
+    }
+
+    /// Writes `ledger` if the file does not have it yet. `None` removes the file.
+    pub fn save(&mut self, host: &mut impl Host, ledger: Option<&Ledger>) -> Result<(), Fault> {
+        let encode =
+            |ledger| serde_json::to_vec(&Stored { format: FORMAT, site: host.site(), ledger });
+        let content = ledger.map(encode).transpose().map_err(Fault::new)?;
+        if content != self.content {
+            match &content {
+                Some(content) => host.write_state(self.file(), content)?,
+                None => host.remove_state(self.file())?,
+            }
+            self.content = content;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,203 @@
+//! Keeps a node quiet: a failure or a fight is reported once, retried less and less often, and
+//! reported again only when it is over.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use cpuherd_engine::cgroup::{Action, CgroupPath, Knob, Step, Tree, Value};
+
+use crate::{Event, Fault, Host};
+
+const FIRST_DELAY: Duration = Duration::from_secs(1);
+const LONGEST_DELAY: Duration = Duration::from_mins(5);
+/// This many repairs of one value, none further apart than `TRUCE`, are a fight.
+const REPAIRS_IN_A_FIGHT: u32 = 5;
+/// Longer than the period of any reconciler that is known to fight: the kubelet's is a minute.
+const TRUCE: Duration = Duration::from_secs(90);
+
+/// A file, or with no knob a cgroup itself.
+pub(crate) type Subject = (CgroupPath, Option<Knob>);
+
+pub(crate) fn subject(step: &Step) -> Subject {
+    let knob = if let Action::Set { knob, .. } = step.action { Some(knob) } else { None };
+    (step.cgroup.clone(), knob)
+}
+
+#[derive(Clone, Debug, Default)]
+struct Backoff {
+    delay: Duration,
+    until: Duration,
+    /// What was wanted then. Another value is tried at once.
+    wanted: Option<Value>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Drift {
+    repairs: u32,
+    last_repair: Duration,
+    backoff: Backoff,
+    /// The wrong value is standing, for as long as the backoff lasts.
+    is_yielding: bool,
+}
+
+/// Times count from any fixed moment.
+#[derive(Debug, Default)]
+pub(crate) struct Troubles {
+    failing: BTreeMap<Subject, Backoff>,
+    drifting: BTreeMap<Subject, Drift>,
+    /// What the last cycle wanted. A value that leaves it was changed by someone else.
+    last_tree: Tree,
+    /// Trouble with the node as a whole, such as a full disk, by what it concerns.
+    general: BTreeMap<&'static str, Backoff>,
+}
+
+fn wanted(tree: &Tree, (cgroup, knob): &Subject) -> Option<Value> {
+    tree.value(cgroup, (*knob)?).cloned()
+}
+
+impl Backoff {
+    fn extend(&mut self, now: Duration, wanted: Option<Value>) {
+        self.delay = (self.delay * 2).clamp(FIRST_DELAY, LONGEST_DELAY);
+        self.until = now + self.delay;
+        self.wanted = wanted;
+    }
+}
+
+impl Troubles {
+    pub fn last_tree(&self) -> &Tree {
+        &self.last_tree
+    }
+
+    pub fn is_due(&self, step: &Step, tree: &Tree, now: Duration) -> bool {
+        let subject = subject(step);
+        let backoffs =
+            [self.failing.get(&subject), self.drifting.get(&subject).map(|drift| &drift.backoff)];
+        backoffs
+            .into_iter()
+            .flatten()
+            .all(|backoff| now >= backoff.until || backoff.wanted != wanted(tree, &subject))
+    }
+
+    /// When there is something to try again or to declare over.
+    pub fn next_moment(&self) -> Option<Duration> {
+        let retries =
+            self.failing.values().chain(self.general.values()).map(|backoff| backoff.until);
+        let fights = self.drifting.values().filter(|drift| drift.repairs >= REPAIRS_IN_A_FIGHT);
+        let moment = |drift: &Drift| {
+            if drift.is_yielding { drift.backoff.until } else { drift.last_repair + TRUCE }
+        };
+        retries.chain(fights.map(moment)).min()
+    }
+
+    /// Notes the result of something that is not a step.
+    pub fn note(
+        &mut self,
+        about: &'static str,
+        fault: Option<&Fault>,
+        now: Duration,
+    ) -> Option<Event> {
+        let Some(fault) = fault else {
+            return self
+                .general
+                .remove(about)
+                .map(|_| Event::Recovered { subject: about.to_owned() });
+        };
+        let is_news = !self.general.contains_key(about);
+        let backoff = self.general.entry(about).or_default();
+        if now >= backoff.until {
+            backoff.extend(now, None);
+        }
+        is_news.then(|| Event::Failed(fault.clone()))
+    }
+
+    /// Notes how a cycle ended: the steps that were `taken`, and those `left`, each with its fault
+    /// if it was tried.
+    pub fn review(
+        &mut self,
+        host: &impl Host,
+        tree: Tree,
+        taken: &[Step],
+        left: &[(Step, Option<Fault>)],
+        now: Duration,
+    ) -> Vec<Event> {
+        let left: BTreeMap<_, _> =
+            left.iter().rev().map(|(step, fault)| (subject(step), fault)).collect();
+        let locate = |(cgroup, knob): &Subject| host.locate(cgroup, *knob);
+        let mut events = Vec::new();
+        // The first step on a file has the value that was found there.
+        let first_steps: BTreeMap<_, _> =
+            taken.iter().rev().map(|step| (subject(step), step)).collect();
+        for (subject, step) in &first_steps {
+            events.extend(self.note_repair(subject, step, &tree, now, || locate(subject)));
+        }
+        for (subject, fault) in &left {
+            let is_a_fight =
+                first_steps.contains_key(subject) && self.drifting.contains_key(subject);
+            if let Some(fault) = fault.as_ref().filter(|_| !is_a_fight) {
+                events.extend(
+                    (!self.failing.contains_key(subject)).then(|| Event::Failed(fault.clone())),
+                );
+                self.failing
+                    .entry(subject.clone())
+                    .or_default()
+                    .extend(now, wanted(&tree, subject));
+            }
+        }
+        let mut recovered = Vec::new();
+        self.failing.retain(|subject, _| {
+            recovered.extend((!left.contains_key(subject)).then(|| locate(subject)));
+            left.contains_key(subject)
+        });
+        self.drifting.retain(|subject, drift| {
+            drift.is_yielding = left.contains_key(subject);
+            let is_wanted = wanted(&tree, subject).is_some();
+            let is_over = !drift.is_yielding && now >= drift.last_repair + TRUCE;
+            recovered
+                .extend((is_over && drift.repairs >= REPAIRS_IN_A_FIGHT).then(|| locate(subject)));
+            is_wanted && !is_over
+        });
+        // A step that waits for another has no moment of its own, and must not look overdue.
+        let backoffs = self.failing.values_mut().chain(
+            self.drifting
+                .values_mut()
+                .filter(|drift| drift.is_yielding)
+                .map(|drift| &mut drift.backoff),
+        );
+        backoffs
+            .filter(|backoff| backoff.until <= now)
+            .for_each(|backoff| backoff.until = now + backoff.delay);
+        events.extend(recovered.into_iter().map(|subject| Event::Recovered { subject }));
+        self.last_tree = tree;
+        events
+    }
+
+    fn note_repair(
+        &mut self,
+        subject: &Subject,
+        step: &Step,
+        tree: &Tree,
+        now: Duration,
+        file: impl FnOnce() -> String,
+    ) -> Option<Event> {
+        let Action::Set { from, .. } = &step.action else { return None };
+        let value = wanted(tree, subject)
+            .filter(|value| Some(value) == wanted(&self.last_tree, subject).as_ref())?;
+        if self.failing.contains_key(subject) {
+            return None;
+        }
+        let drift = self.drifting.entry(subject.clone()).or_default();
+        drift.repairs += 1;
+        drift.last_repair = now;
+        if drift.repairs >= REPAIRS_IN_A_FIGHT {
+            drift.backoff.extend(now, Some(value.clone()));
+        }
+        let (file, found) = (file(), from.to_string());
+        match drift.repairs {
+            ..REPAIRS_IN_A_FIGHT => {
+                Some(Event::Repaired { file, found, restored: value.to_string() })
+            }
+            REPAIRS_IN_A_FIGHT => Some(Event::Contested { file, found, wanted: value.to_string() }),
+            _ => None,
+        }
+    }
+}
