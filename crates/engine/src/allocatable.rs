@@ -56,7 +56,25 @@ impl Budget {
 
     /// Refuses a pod that does not fit, naming the resource that the kubelet would name.
     pub fn check(&self, requests: &ResourceList) -> Result<(), Refusal> {
-        for (resource, wanted) in counted(requests) {
+        self.check_each(counted(requests))
+    }
+
+    /// The same for a running pod that is not in the total: only what grows is judged.
+    pub(crate) fn check_resize(
+        &self,
+        old: &ResourceList,
+        new: &ResourceList,
+    ) -> Result<(), Refusal> {
+        self.check_each(
+            counted(new).filter(|&(resource, _)| new.amount(resource) > old.amount(resource)),
+        )
+    }
+
+    fn check_each<'a>(
+        &self,
+        amounts: impl Iterator<Item = (&'a Resource, Quantity)>,
+    ) -> Result<(), Refusal> {
+        for (resource, wanted) in amounts {
             let (used, total) = (self.used.amount(resource), self.total(resource));
             if used + wanted > total {
                 let free = total.saturating_sub(used);

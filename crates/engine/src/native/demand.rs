@@ -57,7 +57,7 @@ impl<'a> Demand<'a> {
     }
 
     pub fn needs_a_place(&self) -> bool {
-        self.cpus > 0 || self.pins_memory
+        self.cpus > 0 || self.pins_memory || !self.kept_zones.is_empty()
     }
 
     /// The CPUs that are still to be found.

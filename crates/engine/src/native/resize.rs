@@ -1,6 +1,6 @@
 //! Grows or shrinks a running pod around the CPUs and nodes that it has.
 
-use cpuherd_model::{Container, CpuSet, Pod, Quantity, Resource, ResourceList};
+use cpuherd_model::{CpuSet, Pod};
 
 use super::demand::Demand;
 use super::layout::in_order;
@@ -21,40 +21,37 @@ impl Native {
             // On an overbooked node, the pod is still owed what it has.
             load.memory.make_room(&self.layout, &self.memory, &holding.memory);
         }
-        // The pod has its slot, even if `maxPods` has been lowered since.
-        let mut budget = load.budget.clone();
-        self.pods.values().flatten().for_each(|_| budget.remove(&ResourceList::default()));
-        let verdict = budget.check(&grown(&old_pod.requests(), &new.requests()));
+        let verdict = load.budget.check_resize(&old_pod.requests(), &new.requests());
 
-        let mut demands = Vec::new();
+        let (mut demands, mut untouched) = (Vec::new(), Grants::new());
         for container in &new.containers {
             let mut demand = Demand::new(new, container, &self.settings);
-            match (old_pod.container(&container.name), old_grants.get(&container.name)) {
-                (Some(_), None) => continue,
-                (Some(before), Some(grant)) => self.anchor(&mut demand, old_pod, before, grant)?,
-                (None, _) => {}
+            if let Some(before) = old_pod.container(&container.name) {
+                let Some(grant) = old_grants.get(&container.name) else { continue };
+                let before = Demand::new(old_pod, before, &self.settings);
+                self.anchor(&mut demand, &before, grant)?;
+                load.held |= &demand.kept;
+                if demand.cpus == grant.cpus.len()
+                    && demand.pinned_memory() == before.pinned_memory()
+                {
+                    // It takes part only so that pod scope knows where it is.
+                    demand.pins_memory = false;
+                    load.memory.add(&self.layout, &grant.booked);
+                    untouched.insert(container.name.clone(), grant.clone());
+                }
             }
-            load.held |= &demand.kept;
             demands.push(demand);
         }
-        self.decide(&load, new, &demands, verdict)
+        let mut admission = self.decide(&load, new, &demands, verdict)?;
+        admission.grants.extend(untouched);
+        Ok(admission)
     }
 
     /// Ties `demand` to what the container keeps of `grant`.
-    fn anchor(
-        &self,
-        demand: &mut Demand,
-        old_pod: &Pod,
-        before: &Container,
-        grant: &Grant,
-    ) -> Result<(), Refusal> {
-        let before = Demand::new(old_pod, before, &self.settings);
+    fn anchor(&self, demand: &mut Demand, before: &Demand, grant: &Grant) -> Result<(), Refusal> {
         if demand.cpus == before.cpus {
             // What is not resized is not judged again, even if it is degraded.
             demand.cpus = grant.cpus.len();
-        }
-        if before.pins_memory && demand.memory == before.memory && grant.mems.is_empty() {
-            demand.pins_memory = false;
         }
         demand.kept = if demand.cpus < grant.cpus.len() {
             self.shrunk(&grant.cpus, demand)?
@@ -91,10 +88,4 @@ impl Native {
         );
         if found { Ok(kept) } else { Err(Refusal::new(Reason::SmtAlignment, message)) }
     }
-}
-
-/// The requests that are larger than they were.
-fn grown(old: &ResourceList, new: &ResourceList) -> ResourceList {
-    let larger = |&(resource, amount): &(&Resource, Quantity)| amount > old.amount(resource);
-    new.iter().filter(larger).map(|(resource, amount)| (resource.clone(), amount)).collect()
 }
