@@ -62,7 +62,7 @@ impl CpuPool {
             let threads = self.layout.average(Tier::Core);
             limit.min(self.free_of_reserved_cores()) / threads * threads
         } else {
-            limit.min(self.free().len())
+            limit.min(self.shared.len() - self.shared.common(&self.reserved))
         }
     }
 

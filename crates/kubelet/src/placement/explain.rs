@@ -4,13 +4,13 @@ use std::cmp::Reverse;
 
 use cpuherd_engine::{Explanation, NodeRoom, Reason, Refusal, Request, Rule};
 use cpuherd_model::{
-    CpuPolicy, CpuSet, NodeSet, Pod, Quantity, Resource, ResourceList, TopologyPolicy,
+    Bytes, CpuPolicy, CpuSet, NodeSet, Pod, Quantity, Resource, ResourceList, TopologyPolicy,
 };
 
 use super::admit::{Attempt, Need};
 use super::hints::Hint;
 use super::layout::Tier;
-use super::memory::{Demand, MemoryPool};
+use super::memory::{MemoryPool, demand};
 use super::{Holding, Kubelet};
 
 impl Kubelet {
@@ -35,7 +35,12 @@ impl Kubelet {
         }
         let memory = self.memory.iter().flat_map(MemoryPool::free);
         let nodes = NodeRoom::survey(&self.machine, &self.cpus.free(), memory);
-        refusal.explained(Explanation { largest: self.largest(&nodes), asked, rule, nodes })
+        refusal.explained(Explanation {
+            largest: self.largest(&asked.memory, &nodes),
+            asked,
+            rule,
+            nodes,
+        })
     }
 
     /// Why no set of nodes is preferred by both lists of hints.
@@ -64,7 +69,7 @@ impl Kubelet {
             (Some(None), _) => format!("{rule} has {} free CPUs", need.cpus),
             (Some(Some(cpus)), Some(Some(memory))) => format!(
                 "the kubelet wants one narrowest set of NUMA nodes for both CPUs and memory, but \
-                 the CPUs fit on {} and the memory on {}",
+                 the CPUs fit on node {} and the memory on node {}",
                 self.nodes.ids(cpus),
                 self.nodes.ids(memory)
             ),
@@ -72,39 +77,47 @@ impl Kubelet {
         }
     }
 
-    /// The most CPUs, and then the most memory, that a pod of one container would be given.
-    fn largest(&self, rooms: &[NodeRoom]) -> Option<Request> {
-        let left = |resource| self.budget.left(&resource);
-        if self.settings.cpu_policy == CpuPolicy::None || left(Resource::Pods).is_zero() {
+    /// The container with the most CPUs that would be admitted: with the memory that was `asked`
+    /// for if there is one, and otherwise with as much as there is beside its CPUs.
+    fn largest(&self, asked: &ResourceList, rooms: &[NodeRoom]) -> Option<Request> {
+        if self.settings.cpu_policy == CpuPolicy::None {
             return None;
         }
-        let most_cpus = usize::try_from(left(Resource::Cpu).to_millis().0 / 1000).ok()?;
-        let most_memory = left(Resource::Memory).to_count();
+        let sizes = self.sizes(rooms);
+        let as_asked = sizes.iter().map(|&(cpus, _)| (cpus, asked.clone()));
+        let as_free = sizes.iter().filter(|&&(_, bytes)| bytes > 0).map(|&(cpus, bytes)| {
+            (cpus, [(Resource::Memory, Quantity::whole(bytes))].into_iter().collect())
+        });
+        let guaranteed = asked.get(&Resource::Memory).is_some();
+        let mut all = as_asked.filter(|_| guaranteed).chain(as_free);
+        let (exclusive_cpus, memory) = all.find(|(cpus, memory)| self.takes(*cpus, memory))?;
+        Some(Request { exclusive_cpus, memory })
+    }
+
+    /// The CPUs and bytes that would fill each roomy set of nodes, largest first.
+    fn sizes(&self, rooms: &[NodeRoom]) -> Vec<(usize, u64)> {
+        let most_cpus = self.budget.left(&Resource::Cpu).to_millis().0 / 1000;
+        let most_cpus = self.cpus.most(usize::try_from(most_cpus).unwrap_or(usize::MAX));
+        let most_bytes = self.budget.left(&Resource::Memory).to_count();
+        let binds = matches!(
+            self.settings.topology_policy,
+            TopologyPolicy::Restricted | TopologyPolicy::SingleNumaNode
+        );
         let fill = |nodes: NodeSet| {
             let within =
                 || rooms.iter().filter(|room| room.node.is_none_or(|id| nodes.contains(id)));
             let cpus: usize = within().map(|room| room.free_cpus.len()).sum();
-            let free =
-                within().map(|room| room.free_memory.memory().0).fold(0, u64::saturating_add);
-            let memory = if self.memory.is_some() { free.min(most_memory) } else { most_memory };
-            (self.cpus.most(cpus.min(most_cpus)), memory)
+            let bytes = within().map(|room| room.free_memory.memory()).sum::<Bytes>().0;
+            (
+                if binds { self.cpus.most(cpus.min(most_cpus)) } else { most_cpus },
+                if self.memory.is_some() { bytes.min(most_bytes) } else { most_bytes },
+            )
         };
         let mut sizes: Vec<_> = self.roomy_sets(rooms).into_iter().map(fill).collect();
-        if matches!(
-            self.settings.topology_policy,
-            TopologyPolicy::None | TopologyPolicy::BestEffort
-        ) {
-            // CPUs need not be where the memory is.
-            sizes.extend(
-                sizes.clone().iter().map(|&(_, memory)| (self.cpus.most(most_cpus), memory)),
-            );
-        }
-        sizes.retain(|&(cpus, memory)| cpus > 0 && memory > 0);
+        sizes.retain(|&(cpus, _)| cpus > 0);
         sizes.sort_unstable_by_key(|&size| Reverse(size));
         sizes.dedup();
-        let (cpus, memory) = sizes.into_iter().find(|&(cpus, memory)| self.takes(cpus, memory))?;
-        let memory = [(Resource::Memory, Quantity::whole(memory))].into_iter().collect();
-        Some(Request { exclusive_cpus: cpus, memory })
+        sizes
     }
 
     /// The sets of nodes worth trying: each node, each memory group, and for each width the nodes
@@ -130,15 +143,15 @@ impl Kubelet {
         sets
     }
 
-    /// Whether the topology and memory managers would let such a container in.
-    fn takes(&self, cpus: usize, memory: u64) -> bool {
-        let demand = Demand::from([(Resource::Memory, memory)]);
-        let need = Need { cpus, memory: self.memory.as_ref().map(|_| demand.clone()) };
-        let mut attempt = Attempt::default();
+    /// Whether a container would get in, given that the pool has its CPUs.
+    fn takes(&self, cpus: usize, memory: &ResourceList) -> bool {
+        let demand = self.memory.as_ref().map(|_| demand(memory)).transpose();
+        let (Ok(()), Ok(memory)) = (self.budget.check(memory), demand) else { return false };
+        let (need, mut attempt) = (Need { cpus, memory }, Attempt::default());
         let Ok(hint) = self.align(&need, &mut attempt) else { return false };
         let Attempt { holding, mut effort, .. } = attempt;
-        self.memory.as_ref().is_none_or(|pool| {
-            pool.choose(&self.nodes, hint, &demand, &holding.memory, &mut effort).is_ok()
+        self.memory.iter().zip(&need.memory).all(|(pool, demand)| {
+            pool.choose(&self.nodes, hint, demand, &holding.memory, &mut effort).is_ok()
         })
     }
 }

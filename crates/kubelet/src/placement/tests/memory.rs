@@ -43,7 +43,7 @@ fn a_set_of_nodes_is_a_group_until_its_last_container_ends() {
 #[test]
 fn restricted_wants_cpus_and_memory_on_the_very_same_nodes() {
     let steps = [
-        ("cpu=6", "TopologyAffinityError*the CPUs fit on 0-1 and the memory on 0"),
+        ("cpu=6", "TopologyAffinityError*the CPUs fit on node 0-1 and the memory on node 0"),
         ("cpu=6,memory=9Gi", "2-7@0-1"),
     ];
     replay(&machine(2, 2, 2, 2), &static_memory(TopologyPolicy::Restricted), &steps);
