@@ -7,7 +7,7 @@ use std::str::FromStr;
 
 use crate::Problem;
 use crate::spelling::{advice, closest};
-use crate::syntax::{Node, Value};
+use crate::syntax::{Node, RENDER_FIRST, Value};
 
 /// Past this many, more problems help nobody.
 const MOST_PROBLEMS: usize = 100;
@@ -142,7 +142,11 @@ impl<'a> Field<'a> {
     }
 
     pub fn text(self) -> Option<&'a str> {
-        self.node.text().or_else(|| self.mismatch("a single value", ""))
+        self.node.text().or_else(|| {
+// To YAML, `{{ .Values.cpu }}` is a mapping whose key is a mapping.
+let is_template = matches!(self.value(), Value::Map(entries) if entries.iter().any(|(key, _)| key.is_empty()));
+self.mismatch("a single value", if is_template { RENDER_FIRST } else { "check its indentation" })
+})
     }
 
     /// For types whose errors say what to write.

@@ -7,6 +7,7 @@ use cpuherd_model::{Enforcement, NodeId, Quantity, Resource, ResourceList, Setti
 use super::{Owner, set};
 use crate::field::Field;
 use crate::spelling::advice;
+use crate::syntax::Value;
 
 const RESERVABLE: [&str; 4] = ["cpu", "memory", "ephemeral-storage", "pid"];
 const MEMORY_SIGNAL: &str = "memory.available";
@@ -32,7 +33,13 @@ pub const ENFORCEMENTS: &[(&str, Option<Enforcement>)] = &[
 
 pub fn read(top: Field, owner: Owner, settings: &mut Settings) {
     let by_default = settings.system_reserved.get(&Resource::Cpu);
-    set(&mut settings.reserved_cpus, top, "reservedSystemCPUs", Field::parse);
+    set(&mut settings.reserved_cpus, top, "reservedSystemCPUs", |field| {
+        if let Value::List(_) = field.value() {
+            field.reject("this is text, not a YAML list", r#"write it as in "0-3,8""#);
+            return None;
+        }
+        field.parse()
+    });
     settings.kube_reserved = reservation(top, "kubeReserved");
     settings.system_reserved = reservation(top, "systemReserved");
     let names_cpu = |amounts: &ResourceList| amounts.get(&Resource::Cpu).is_some();

@@ -27,6 +27,8 @@ fn problem(error: &serde_json::Error) -> Problem {
     let (cause, _place) = message.rsplit_once(" at line ").unwrap_or((&message, ""));
     let problem = if error.is_eof() {
         Problem::of_file("the JSON ends in the middle of a value", "was the file cut short?")
+    } else if cause.starts_with("recursion limit") {
+        Problem::of_file("it nests deeper than the limit of 127 levels", "")
     } else {
         Problem::of_file(format!("not valid JSON at column {}: {cause}", error.column()), "")
     };

@@ -7,6 +7,8 @@ use std::borrow::Cow;
 
 use crate::Problem;
 
+pub const RENDER_FIRST: &str = "render a chart with `helm template` first";
+
 /// A value. One that has a key is on that key's line.
 #[derive(Debug)]
 pub struct Node<'a> {

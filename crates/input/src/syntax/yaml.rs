@@ -7,7 +7,7 @@ use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_saphyr::budget::BudgetBreach;
 use serde_saphyr::{DuplicateKeyPolicy, Error, Location, NonFiniteFloatPolicy, Options, Spanned};
 
-use super::{Node, Value};
+use super::{Node, RENDER_FIRST, Value};
 use crate::Problem;
 
 const LARGEST: usize = 64 << 20;
@@ -62,7 +62,7 @@ fn problem(error: &Error, text: &str) -> Problem {
             let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
             let (cause, _place) = message.rsplit_once(" at line ").unwrap_or((&message, ""));
             let remedy = match () {
-                () if source.contains("{{") => "render a chart with `helm template` first",
+                () if source.contains("{{") => RENDER_FIRST,
                 () if indent.chars().any(|c| c != ' ') => "indent with plain spaces only",
                 () => "",
             };
