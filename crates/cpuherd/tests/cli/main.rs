@@ -2,8 +2,10 @@
 
 #![allow(clippy::unwrap_used, clippy::panic, reason = "helpers of tests fail as tests do")]
 
+mod config;
 mod parity;
 mod plan;
+mod topology;
 
 use std::io::Write;
 use std::process::{Command, Stdio};

@@ -40,6 +40,7 @@ pub fn configuration(mut reader: Reader, launch: Launch) -> Configuration {
         merger.default_evictions();
     }
     if let Some((folder, origin)) = path("config-dir") {
+        merger.forget_empty_enforcement();
         for file in drop_ins(&mut merger.reader, folder, origin, &launch.copies) {
             merger.file(&file, origin);
         }
@@ -112,6 +113,16 @@ impl Merger<'_> {
             ];
             let missing = defaults.into_iter().filter(|(signal, _)| given[signal].is_null());
             self.set(EVICTION, missing.collect(), &Origin::by_default());
+        }
+    }
+
+    /// The kubelet turns its settings back into JSON to patch them, which loses an empty list.
+    fn forget_empty_enforcement(&mut self) {
+        const KEY: &str = "enforceNodeAllocatable";
+        if let Some(origin) = self.origins.get(KEY).filter(|_| self.effective[KEY] == json!([])) {
+            let note = format!("{origin}: with --config-dir an empty {KEY} is lost; write [none]");
+            self.reader.notes.push(note);
+            self.set(KEY, Value::Null, &Origin::by_default());
         }
     }
 
