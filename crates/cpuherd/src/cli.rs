@@ -18,6 +18,13 @@ pub struct Cli {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
+    Run(commands::run::Arguments),
+    Status(commands::status::Arguments),
+    Resize(commands::resize::Arguments),
+    Stop(commands::stop::Arguments),
+    Reload(commands::reload::Arguments),
+    Reset(commands::reset::Arguments),
+    Daemon(commands::daemon::Arguments),
     Plan(commands::plan::Arguments),
     Topology(commands::topology::Arguments),
     Config(commands::config::Arguments),
@@ -26,6 +33,13 @@ pub enum Command {
 impl Command {
     pub fn execute(self, common: &Common) -> anyhow::Result<Status> {
         match self {
+            Self::Run(arguments) => commands::run::execute(&arguments, common),
+            Self::Status(arguments) => commands::status::execute(&arguments, common),
+            Self::Resize(arguments) => commands::resize::execute(&arguments, common),
+            Self::Stop(arguments) => commands::stop::execute(&arguments, common),
+            Self::Reload(arguments) => commands::reload::execute(&arguments, common),
+            Self::Reset(arguments) => commands::reset::execute(&arguments, common),
+            Self::Daemon(arguments) => commands::daemon::execute(&arguments, common),
             Self::Plan(arguments) => commands::plan::execute(&arguments, common),
             Self::Config(arguments) => commands::config::execute(&arguments, common),
             Self::Topology(arguments) => commands::topology::execute(&arguments, common),
@@ -34,7 +48,7 @@ impl Command {
 
     /// The status to exit with when cpuherd itself fails.
     pub fn failure_status(&self) -> Status {
-        Status::BAD_INPUT
+        if matches!(self, Self::Run(_)) { commands::run::FAILED } else { Status::BAD_INPUT }
     }
 }
 
@@ -52,6 +66,10 @@ pub struct Common {
     /// Where the ledger is kept [default: /run/cpuherd]
     #[arg(long, global = true, value_name = "DIR")]
     pub state_dir: Option<PathBuf>,
+
+    /// The cgroup below which cpuherd makes its own [default: detected]
+    #[arg(long, global = true, value_name = "PATH")]
+    pub cgroup_root: Option<String>,
 
     /// Use DIR in place of /
     #[arg(long, global = true, value_name = "DIR")]

@@ -2,10 +2,14 @@
 
 mod cli;
 mod commands;
-#[allow(dead_code, reason = "not every command has landed")]
+mod live;
 mod load;
 mod map;
 mod output;
+mod report;
+mod signals;
+mod size;
+mod terminate;
 
 use std::process::ExitCode;
 

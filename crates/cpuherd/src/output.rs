@@ -35,7 +35,7 @@ pub fn notice(message: impl Display) {
 }
 
 /// Escapes everything but the newline that could move the cursor or reorder a line.
-fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     let reorders = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {

@@ -94,6 +94,10 @@ impl Linux {
             && self.wished.as_ref().is_some_and(|wished| wished.roots != self.site.roots)
     }
 
+    pub fn is_same_site(&self, other: &Self) -> bool {
+        (self.site.driver, &self.site.roots) == (other.site.driver, &other.site.roots)
+    }
+
     pub fn state_dir(&self) -> &StateDir {
         &self.state
     }
@@ -138,7 +142,8 @@ impl Linux {
     pub fn cgroup_name(&self, cgroup: &CgroupPath) -> String {
         let hierarchy = self.cgroups.of(Controller::Cpuset).or(self.cgroups.tracking());
         let root = hierarchy.map_or("/", |hierarchy| &hierarchy.root_name);
-        format!("{}/{}", root.trim_end_matches('/'), cgroup.as_str())
+        let name: PathBuf = std::path::Path::new(root).join(cgroup.as_str()).components().collect();
+        name.display().to_string()
     }
 
     /// A cgroup's folder in each hierarchy that has a controller.

@@ -102,6 +102,12 @@ impl<H: Host> Node<H> {
         Reply { result, events }
     }
 
+    /// The reply when not even the lock could be had. Like any fault, it is an event only once.
+    pub fn cannot_start(&mut self, fault: Fault, now: Duration) -> Reply {
+        let events = self.troubles.note("the node", Some(&fault), now).into_iter().collect();
+        Reply { result: Err(fault.into()), events }
+    }
+
     /// Answers a request as [`Node::handle`] would, and writes nothing.
     pub fn rehearse(&mut self, request: Request) -> Reply {
         let rehearsal = |mut cycle: Cycle<'_, H>| {

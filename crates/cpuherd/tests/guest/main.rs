@@ -3,10 +3,33 @@
 //! They rewrite cgroups and take CPUs offline, so anywhere else they are listed as ignored.
 #![expect(clippy::unwrap_used, clippy::panic, reason = "a test fails by panicking")]
 
+mod allocatable;
+mod change;
+mod daemon;
+mod faults;
+mod first_run;
 mod harness;
+mod hazards;
+mod lab;
+mod like_env;
+mod nested;
+mod observed;
+mod run;
+
 mod shell;
 
 fn main() -> std::process::ExitCode {
-    let families: Vec<Vec<harness::Test>> = vec![];
+    let families: Vec<Vec<harness::Test>> = vec![
+        observed::tests(),
+        run::tests(),
+        like_env::tests(),
+        first_run::tests(),
+        allocatable::tests(),
+        hazards::tests(),
+        daemon::tests(),
+        change::tests(),
+        faults::tests(),
+        nested::tests(),
+    ];
     harness::run(families.into_iter().flatten())
 }

@@ -1,0 +1,205 @@
+//! What wakes the daemon. No event is trusted for its content: each only calls for a cycle.
+//!
+//! A write to a managed cgroup raises an inotify event whoever makes it, so this also covers
+//! whatever systemd rewrites on a reload.
+
+use std::collections::BTreeSet;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Context;
+use cpuherd_engine::cgroup::{CgroupPath, Layout};
+use cpuherd_host::Linux;
+use cpuherd_node::{Host, Node};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
+use rustix::io::Errno;
+use rustix::net::netlink::{KOBJECT_UEVENT, SocketAddrNetlink};
+use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+
+/// The multicast group on which the kernel itself announces devices.
+const KERNEL_UEVENTS: u32 = 1;
+
+#[derive(Clone, Copy, Debug, Default)]
+#[expect(clippy::struct_excessive_bools, reason = "any of them can come together")]
+pub struct News {
+    pub exit: bool,
+    pub hotplug: bool,
+    pub cgroups: bool,
+    pub settings: bool,
+}
+
+#[derive(Debug)]
+pub struct Watch {
+    cgroups: Folders,
+    settings: Folders,
+    /// Not every container may have one. The sweep then finds hotplug.
+    uevents: Option<OwnedFd>,
+    /// One process of each workload. When it ends, so may the workload have.
+    processes: Vec<OwnedFd>,
+}
+
+#[derive(Debug)]
+struct Folders {
+    inotify: OwnedFd,
+    watched: BTreeSet<i32>,
+}
+
+impl Folders {
+    fn new() -> anyhow::Result<Self> {
+        let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK);
+        let inotify = inotify
+            .context("cannot watch files; raise the sysctl fs.inotify.max_user_instances")?;
+        Ok(Self { inotify, watched: BTreeSet::new() })
+    }
+
+    /// Watches just these, and says whether any is new. One that cannot be is left to the sweep.
+    fn replace<P: AsRef<Path>>(&mut self, folders: impl Iterator<Item = (P, WatchFlags)>) -> bool {
+        let add = |(folder, flags): (P, _)| {
+            inotify::add_watch(&self.inotify, folder.as_ref(), flags).ok()
+        };
+        let watched: BTreeSet<_> = folders.filter_map(add).collect();
+        // A removed cgroup does not end its watch, which would keep it in the kernel's memory.
+        for &stale in self.watched.difference(&watched) {
+            let _ = inotify::remove_watch(&self.inotify, stale);
+        }
+        let has_new = !watched.is_subset(&self.watched);
+        self.watched = watched;
+        has_new
+    }
+
+    /// Drains the events, and says whether any was about a name that `matters`.
+    fn has_news(&self, matters: impl Fn(&str) -> bool) -> bool {
+        let mut buffer = [MaybeUninit::uninit(); 4096];
+        let mut events = inotify::Reader::new(&self.inotify, &mut buffer);
+        let mut has_news = false;
+        while let Ok(event) = events.next() {
+            let name = event.file_name().and_then(|name| name.to_str().ok());
+            has_news |= !event.events().contains(ReadFlags::IGNORED) && name.is_none_or(&matters);
+        }
+        has_news
+    }
+}
+
+fn listen_for_uevents() -> rustix::io::Result<OwnedFd> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = rustix::net::socket_with(
+        AddressFamily::NETLINK,
+        SocketType::DGRAM,
+        flags,
+        Some(KOBJECT_UEVENT),
+    )?;
+    rustix::net::bind(&socket, &SocketAddrNetlink::new(0, KERNEL_UEVENTS))?;
+    Ok(socket)
+}
+
+/// Drains the socket, and says whether a CPU, a NUMA node or memory has come or gone.
+fn has_hotplug(uevents: &OwnedFd) -> bool {
+    let (mut header, mut has_hotplug) = ([0; 64], false);
+    loop {
+        match rustix::net::recv(uevents, &mut header[..], RecvFlags::empty()) {
+            Ok((length, _)) => {
+                has_hotplug |=
+                    String::from_utf8_lossy(&header[..length]).contains("@/devices/system/");
+            }
+            // Some were lost, and any of them could have been one.
+            Err(Errno::NOBUFS) => has_hotplug = true,
+            Err(_) => return has_hotplug,
+        }
+    }
+}
+
+impl Watch {
+    pub fn new() -> anyhow::Result<Self> {
+        // Each workload takes a descriptor, and the usual soft limit is 1,024.
+        let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+        let raised = rustix::process::Rlimit { current: limit.maximum, ..limit };
+        let _ = rustix::process::setrlimit(rustix::process::Resource::Nofile, raised);
+        Ok(Self {
+            cgroups: Folders::new()?,
+            settings: Folders::new()?,
+            uevents: listen_for_uevents().ok(),
+            processes: Vec::new(),
+        })
+    }
+
+    /// Watches the file's folder, since editors and Kubernetes replace a file and do not write it.
+    pub fn settings(&mut self, file: &Path) {
+        let flags = WatchFlags::CLOSE_WRITE | WatchFlags::MOVED_TO | WatchFlags::CREATE;
+        let places = [Some(file.to_owned()), file.canonicalize().ok()];
+        let folders = places
+            .iter()
+            .flatten()
+            .filter_map(|place| place.ancestors().skip(1).find(|folder| folder.is_dir()));
+        self.settings.replace(folders.map(|folder| (folder, flags)));
+    }
+
+    /// Watches what the node now manages. Says whether it could have missed something meanwhile.
+    pub fn follow(&mut self, node: &Node<Linux>) -> bool {
+        let (linux, any_change) =
+            (node.host(), WatchFlags::MODIFY | WatchFlags::CREATE | WatchFlags::DELETE);
+        let flags =
+            |cgroup: &CgroupPath| if cgroup.is_outside() { WatchFlags::MODIFY } else { any_change };
+        let managed = node
+            .managed()
+            .flat_map(|cgroup| linux.folders(cgroup).map(|folder| (folder, flags(cgroup))));
+        let root = CgroupPath::ROOT;
+        let root = linux.folders(&root).map(|folder| (folder, WatchFlags::MODIFY));
+        let state = (
+            linux.state_dir().path().to_owned(),
+            WatchFlags::CLOSE_WRITE | WatchFlags::MOVED_TO | WatchFlags::DELETE,
+        );
+        let mut has_blind_spot = self.cgroups.replace(managed.chain(root).chain([state]));
+
+        self.processes.clear();
+        for pod in
+            node.ledger().workloads.iter().map(|workload| linux.platform().layout.pod(workload))
+        {
+            let first = [pod.join(Layout::PAUSE), pod]
+                .iter()
+                .find_map(|cgroup| linux.processes(cgroup).ok()?.pop_first());
+            let pid = first.and_then(|pid| Pid::from_raw(pid.0.cast_signed()));
+            match pid.map(|pid| pidfd_open(pid, PidfdFlags::empty())) {
+                Some(Ok(process)) => self.processes.push(process),
+                None | Some(Err(Errno::SRCH)) => has_blind_spot = true,
+                // Linux before 5.3 has no pidfd. A `run` reports its own end, and the sweep the rest.
+                Some(Err(_)) => {}
+            }
+        }
+        has_blind_spot
+    }
+
+    /// Waits for news, a client or a signal.
+    pub fn wait(
+        &self,
+        listener: &impl AsFd,
+        signals: &impl AsFd,
+        patience: Duration,
+    ) -> anyhow::Result<News> {
+        let others = [
+            listener.as_fd(),
+            signals.as_fd(),
+            self.cgroups.inotify.as_fd(),
+            self.settings.inotify.as_fd(),
+        ];
+        let sources = self.processes.iter().chain(&self.uevents).map(AsFd::as_fd).chain(others);
+        let mut sources: Vec<_> =
+            sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN)).collect();
+        match poll(&mut sources, Some(&Timespec::try_from(patience)?)) {
+            Ok(0) | Err(Errno::INTR) => return Ok(News::default()),
+            ready => ready?,
+        };
+        Ok(News {
+            exit: sources[..self.processes.len()]
+                .iter()
+                .any(|process| !process.revents().is_empty()),
+            hotplug: self.uevents.as_ref().is_some_and(has_hotplug),
+            // The kernel's own counters change all the time.
+            cgroups: self.cgroups.has_news(|name| !name.contains(".events")),
+            settings: self.settings.has_news(|_| true),
+        })
+    }
+}

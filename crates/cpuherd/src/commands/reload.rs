@@ -1,0 +1,60 @@
+//! `cpuherd reload`: puts changed settings in force, with or without a daemon.
+
+use clap::Args;
+use cpuherd_node::Request;
+
+use crate::cli::{Common, Status};
+use crate::live::{Checked, Live, checked_settings, require_this_host};
+use crate::load::DEFAULT_SETTINGS;
+use crate::{output, report};
+
+/// Put changed settings in force, keeping every pin that is still legal
+#[derive(Debug, Args)]
+#[command(after_help = "Without --config, the file that is in force is read again.
+
+Examples:
+  cpuherd reload --config new.yaml --dry-run    # who would move?
+  cpuherd reload")]
+pub struct Arguments {
+    /// Show who would move, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status> {
+    require_this_host(common)?;
+    let config = match &common.config {
+        Some(named) => Some(named.clone()),
+        // With the default file deleted, the defaults hold again.
+        None => Live::as_it_stands(common)?
+            .view()?
+            .1
+            .ledger
+            .settings_file
+            .filter(|file| file != DEFAULT_SETTINGS),
+    };
+    let Checked { configuration, notices } =
+        checked_settings(&Common { config, ..common.clone() })?;
+    notices.iter().for_each(output::notice);
+    let mut live = Live::new(common, configuration.clone())?;
+    let linux = live.open()?;
+    if live.is_overruled(&linux) {
+        output::notice(
+            "a new cgroupDriver or cgroupRoot takes effect once no workload and no daemon is running",
+        );
+    }
+    let source = configuration.source();
+    let request = Request::Configure(Box::new(configuration));
+    if arguments.dry_run {
+        return report::change(common, live.rehearse(request), false, "Nothing was changed.");
+    }
+    live.require_write_access(common)?;
+    let closing = if linux.is_in_use() {
+        format!("The settings of {source} are in force.")
+    } else {
+        format!(
+            "The settings of {source} are sound. No workload is running, so they are read again by the next."
+        )
+    };
+    report::change(common, live.ask(&request), true, &closing)
+}

@@ -1,0 +1,61 @@
+//! `cpuherd reset`: unpins everything and undoes what cpuherd changed. It ends no workload.
+
+use anyhow::{Context, bail};
+use clap::Args;
+use cpuherd_node::{Outcome, Request};
+
+use crate::cli::{Common, Status};
+use crate::live::{Access, Live, require_this_host};
+use crate::report;
+
+/// Unpin every workload and undo cpuherd's changes to the host; no workload is ended
+#[derive(Debug, Args)]
+#[command(after_help = "Examples:
+  cpuherd reset          # show what it would do
+  cpuherd reset --yes")]
+pub struct Arguments {
+    /// Apply the changes, in place of showing them
+    #[arg(long)]
+    yes: bool,
+}
+
+pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status> {
+    require_this_host(common)?;
+    let mut live = Live::as_it_stands(common)?;
+    if arguments.yes {
+        live.require_write_access(common)?;
+        if let Access::Daemon(_) = live.access()? {
+            bail!(
+                "the daemon is running, and would make its changes again\nStop it first: systemctl stop cpuherd"
+            );
+        }
+    }
+    let result =
+        if arguments.yes { live.ask(&Request::Reset) } else { live.rehearse(Request::Reset) };
+
+    let (node, view) = live.view()?;
+    let state = node.host().state_dir();
+    let running: Vec<_> =
+        view.ledger.workloads.iter().map(|workload| state.log(workload.name())).collect();
+    let old_logs: Vec<_> = state.logs().into_iter().filter(|log| !running.contains(log)).collect();
+    if arguments.yes {
+        for log in &old_logs {
+            std::fs::remove_file(log)
+                .with_context(|| format!("cannot remove {}", log.display()))?;
+        }
+        state.tidy();
+    }
+    let result = result.map(|mut outcome: Outcome| {
+        outcome.changes.extend(old_logs.iter().map(|log| format!("remove {}", log.display())));
+        outcome
+    });
+    let closing = match (&result, arguments.yes, running.len()) {
+        (Ok(outcome), false, _) if outcome.changes.is_empty() => "There is nothing to undo.",
+        (_, false, _) => "Nothing was changed. Add --yes to apply this.",
+        (_, true, 0) => "cpuherd's changes are undone.",
+        (_, true, _) => {
+            "Workloads run on, unpinned, within their limits. Their cgroups go when they end."
+        }
+    };
+    report::change(common, result, arguments.yes, closing)
+}

@@ -1,0 +1,42 @@
+//! `cpuherd resize`: grows or shrinks a running workload around the CPUs that it has.
+
+use clap::Args;
+use cpuherd_node::{Request, Resize};
+
+use crate::cli::{Common, Status};
+use crate::live::{Live, require_this_host};
+use crate::report;
+use crate::size::SizeFlags;
+
+/// Grow or shrink a running workload, around the CPUs that it has
+#[derive(Debug, Args)]
+#[command(mut_group("size", |group| group.required(true)), after_help = "Examples:
+  cpuherd resize db --cpus 4 --memory 8Gi
+  cpuherd resize web --container cache --memory 1Gi --dry-run")]
+pub struct Arguments {
+    /// The workload, as `cpuherd status` names it
+    name: String,
+
+    /// The container, if the workload has several
+    #[arg(short, long, value_name = "NAME")]
+    container: Option<String>,
+
+    #[command(flatten)]
+    size: SizeFlags,
+
+    /// Show what would change, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status> {
+    require_this_host(common)?;
+    let mut live = Live::as_it_stands(common)?;
+    let (workload, container) = (arguments.name.clone(), arguments.container.clone());
+    let request = Request::Resize(Resize { workload, container, size: arguments.size.into() });
+    if arguments.dry_run {
+        return report::change(common, live.rehearse(request), false, "Nothing was changed.");
+    }
+    live.require_write_access(common)?;
+    report::change(common, live.ask(&request), true, &format!("{} is resized.", arguments.name))
+}

@@ -1,0 +1,57 @@
+//! The one line in which `run` says what it granted, and who can still run there.
+
+use cpuherd_engine::Grant;
+use cpuherd_model::{Container, CpuSet, Resource};
+
+use super::home::Home;
+use crate::report::cpus_in_words;
+
+pub fn in_one_line(home: &Home) -> String {
+    let describe = |(container, grant)| {
+        format!("{} gets {}", home.title(container), share(home, container, grant))
+    };
+    let staying = home.workload.containers().filter(|(container, _)| container.role.stays());
+    format!("{}; {}", staying.map(describe).collect::<Vec<_>>().join("; "), company(home))
+}
+
+fn share(home: &Home, container: &Container, grant: &Grant) -> String {
+    let limit = |resource| {
+        container.resources.limit(resource).or(home.workload.pod.resources.limit(resource))
+    };
+    let is_enforced = home.cgroups.is_some();
+    let cpus = match limit(&Resource::Cpu) {
+        _ if grant.is_exclusive() => cpus_in_words(&grant.cpus),
+        Some(limit) if is_enforced && home.settings.cpu_quota => {
+            format!("up to {limit} of shared {}", cpus_in_words(&home.shared_cpus))
+        }
+        _ => format!("shared {}", cpus_in_words(&home.shared_cpus)),
+    };
+    let nodes = match grant.mems.len() {
+        0 => String::new(),
+        1 => format!(" on node {}", grant.mems),
+        _ => format!(" on nodes {}", grant.mems),
+    };
+    match limit(&Resource::Memory).filter(|_| is_enforced) {
+        Some(limit) => format!("{cpus} and {}{nodes}", limit.to_bytes()),
+        None if nodes.is_empty() => cpus,
+        None => format!("{cpus} and memory{nodes}"),
+    }
+}
+
+fn company(home: &Home) -> String {
+    let own = home.workload.exclusive_cpus();
+    if home.cgroups.is_none() {
+        return "anything else can run there too".to_owned();
+    }
+    if own.is_empty() {
+        return "other workloads and the host run there too".to_owned();
+    }
+    let cores = home.machine.cores();
+    let siblings = &cores.iter().filter(|core| !core.is_disjoint(&own)).collect::<CpuSet>() - &own;
+    let also = if siblings.is_empty() {
+        String::new()
+    } else {
+        format!(", and others can use sibling {}", cpus_in_words(&siblings))
+    };
+    format!("no other workload runs there, but host processes and interrupts can{also}")
+}

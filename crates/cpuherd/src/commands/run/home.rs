@@ -1,0 +1,176 @@
+//! Where a job's containers run: in the cgroups that it was granted, or on affinity alone.
+
+use std::cell::RefCell;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Context;
+use cpuherd_engine::cgroup::{CgroupPath, Knob, Value};
+use cpuherd_engine::{ContainerLimits, Origin, Workload};
+use cpuherd_host::Linux;
+use cpuherd_model::{Bytes, Container, CpuSet, Machine, QosClass, Settings};
+use cpuherd_node::{Host, Outcome, Request};
+
+use super::pause::Pause;
+use super::spawn::Confinement;
+use crate::live::Live;
+use crate::output;
+use crate::report::{Setting, WorkloadReport};
+use crate::terminate::{terminate, wait_until_empty};
+
+/// Time for processes that are already on their way out, such as the rest of a pipeline.
+const PARTING: Duration = Duration::from_millis(200);
+/// Between SIGTERM and SIGKILL, for what a command leaves behind.
+const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
+
+pub struct Home {
+    pub workload: Workload,
+    pub settings: Settings,
+    pub shared_cpus: CpuSet,
+    pub machine: Machine,
+    /// `None` under `--best-effort`.
+    pub cgroups: Option<Cgroups>,
+}
+
+pub struct Cgroups {
+    live: RefCell<Live>,
+    linux: Linux,
+    pause: Pause,
+}
+
+impl Home {
+    pub fn admitted(mut live: Live, outcome: Outcome, pause: Pause) -> anyhow::Result<Self> {
+        let found = live
+            .open()
+            .and_then(|linux| Ok((linux.machine()?, linux)))
+            .map_err(anyhow::Error::from);
+        match found.and_then(|found| {
+            Ok((found, outcome.workload.context("the workload ended as it was admitted")?))
+        }) {
+            Ok(((machine, linux), workload)) => {
+                let cgroups = Some(Cgroups { live: live.into(), linux, pause });
+                Ok(Self {
+                    workload,
+                    settings: outcome.settings,
+                    shared_cpus: outcome.shared_cpus,
+                    machine,
+                    cgroups,
+                })
+            }
+            Err(error) => {
+                drop(pause);
+                live.reclaim_quietly();
+                Err(error)
+            }
+        }
+    }
+
+    fn cgroup(&self, container: &Container) -> Option<(&Linux, CgroupPath)> {
+        let linux = &self.cgroups.as_ref()?.linux;
+        Some((linux, linux.platform().layout.container(&self.workload, container)))
+    }
+
+    pub fn report(&self) -> WorkloadReport {
+        let linux = self.cgroups.as_ref().map(|cgroups| &cgroups.linux);
+        let setting = Setting {
+            settings: &self.settings,
+            shared_cpus: &self.shared_cpus,
+            linux,
+            is_live: true,
+        };
+        WorkloadReport::new(&self.workload, setting)
+    }
+
+    pub fn log(&self) -> Option<PathBuf> {
+        Some(self.cgroups.as_ref()?.linux.state_dir().log(self.workload.name()))
+    }
+
+    /// What messages call a container.
+    pub fn title(&self, container: &Container) -> String {
+        match self.workload.pod.containers.len() {
+            1 => self.workload.name().to_owned(),
+            _ => format!("{}/{}", self.workload.name(), container.name),
+        }
+    }
+
+    pub fn was_told_to_stop(&self) -> bool {
+        self.cgroups.as_ref().is_some_and(|cgroups| !cgroups.pause.is_alive())
+    }
+
+    pub fn confinement(&self, container: &Container) -> anyhow::Result<Confinement> {
+        let grant = self.workload.grants.get(&container.name).filter(|grant| grant.is_exclusive());
+        let Some((linux, cgroup)) = self.cgroup(container) else {
+            let affinity = grant.map(|grant| grant.cpus.clone());
+            return Ok(Confinement { entrances: Vec::new(), affinity, oom_score_adj: None });
+        };
+        let pod = &self.workload.pod;
+        let limits = ContainerLimits::new(
+            pod,
+            container,
+            grant.is_some(),
+            &self.settings,
+            self.machine.memory(),
+        );
+        // By Kubernetes' rule, a pinned command with no memory limit would be the first to be killed.
+        let keeps_score = self.workload.origin == Origin::Command
+            && pod.wishes.exclusive
+            && pod.qos_class() != QosClass::Guaranteed;
+        Ok(Confinement {
+            entrances: linux.entrances(&cgroup)?,
+            // Since Linux 6.2 an inherited affinity outlasts the move, and narrows the cpuset.
+            affinity: Some(self.machine.cpus_where(|_| true)),
+            oom_score_adj: (!keeps_score).then_some(limits.oom_score_adj),
+        })
+    }
+
+    /// Names an OOM kill, and ends what the container's first process left behind.
+    pub fn container_ended(&self, container: &Container, was_killed: bool) {
+        let Some((linux, cgroup)) = self.cgroup(container) else { return };
+        let title = self.title(container);
+        if linux.oom_kills(&cgroup) > 0 {
+            let what = if was_killed { "was killed" } else { "lost a process" };
+            let limit =
+                linux.read(&cgroup, Knob::Memory).ok().flatten().as_ref().and_then(Value::number);
+            output::notice(match limit.map(Bytes) {
+                Some(limit) => {
+                    format!("{title} {what}: out of memory (OOM), with a limit of {limit}")
+                }
+                None => format!("{title} {what}: the node ran out of memory (OOM)"),
+            });
+        }
+        let cgroup = [cgroup];
+        if wait_until_empty(linux, &cgroup, PARTING) == Ok(false) {
+            output::notice(format_args!(
+                "ending the processes that {title} left behind\n\
+                 A workload lasts as long as its command: run a service in the foreground, with --detach."
+            ));
+            terminate(linux, &cgroup, LEFTOVER_GRACE).unwrap_or_else(output::notice);
+        }
+    }
+
+    /// Gives back what only an init container needed.
+    pub fn init_finished(&self, container: &Container) {
+        let Some(cgroups) = &self.cgroups else { return };
+        let (workload, container) = (self.workload.name().to_owned(), container.name.clone());
+        if let Err(failure) =
+            cgroups.live.borrow_mut().ask(&Request::Finish { workload, container })
+        {
+            output::notice(failure);
+        }
+    }
+
+    /// Gives everything back.
+    pub fn leave(self) {
+        let Some(Cgroups { live, linux, pause }) = self.cgroups else { return };
+        drop(pause);
+        // The kernel may count a process a moment longer than its parent does.
+        let _ = wait_until_empty(&linux, &[linux.platform().layout.pod(&self.workload)], PARTING);
+        if let Err(failure) = live.into_inner().ask(&Request::Reconcile) {
+            output::notice(format_args!(
+                "{failure}\nThe next command gives back what {} held.",
+                self.workload.name()
+            ));
+        }
+        linux.state_dir().tidy();
+    }
+}

@@ -1,0 +1,153 @@
+//! From `run`'s arguments to a pod and the processes of its containers.
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use anyhow::{Context, bail, ensure};
+use cpuherd_engine::{Origin, Size, Ticket, check_name};
+use cpuherd_input::Runnable;
+use cpuherd_model::{Launch, MilliCpu, Pid, Pod, Process, Quantity, Resource};
+use cpuherd_node::{Admit, Offer, Request};
+
+use super::Arguments;
+use crate::cli::Common;
+use crate::{load, output};
+
+/// Long enough to tell commands apart, and short enough for a table.
+const LONGEST_MADE_UP_NAME: usize = 40;
+
+#[derive(Debug)]
+pub struct Job {
+    pub pod: Pod,
+    pub launch: Launch,
+    pub origin: Origin,
+    name_is_a_hint: bool,
+}
+
+pub fn huge_pages(text: &str) -> anyhow::Result<(Resource, Quantity)> {
+    let (size, amount) =
+        text.split_once('=').context("write the page size and the amount, as in 2Mi=1Gi")?;
+    let (size, amount) = (size.parse::<Quantity>()?.to_bytes(), amount.parse::<Quantity>()?);
+    ensure!(
+        size.0 > 0 && amount.to_count().is_multiple_of(size.0),
+        "{amount} is not a whole number of pages of {size}"
+    );
+    Ok((Resource::HugePages(size), amount))
+}
+
+/// The program's file name, as far as it can be a workload's.
+fn name_for(command: &[OsString]) -> String {
+    let program =
+        command.first().and_then(|program| Path::new(program).file_name()).unwrap_or_default();
+    let program = program.to_string_lossy();
+    let words = program.split(|c: char| !c.is_ascii_alphanumeric() && !"_.".contains(c));
+    let name = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("-");
+    let name: String =
+        name.trim_start_matches(['-', '_', '.']).chars().take(LONGEST_MADE_UP_NAME).collect();
+    if name.is_empty() { "command".to_owned() } else { name }
+}
+
+impl Job {
+    pub fn new(arguments: &Arguments, common: &Common) -> anyhow::Result<Self> {
+        let mut job = match &arguments.file {
+            Some(file) => Self::of_manifest(file, arguments)?,
+            None => Self::of_command(arguments)?,
+        };
+        if let Some(name) = &arguments.name {
+            job.pod.name.clone_from(name);
+        }
+        check_name(&job.pod.name)?;
+        job.pod.wishes.cpus = arguments.cpuset.clone().unwrap_or_default();
+        job.pod.wishes.core_type = arguments.core_type;
+        for device in &arguments.near {
+            let nodes = cpuherd_host::device_nodes(&load::root(common)?, device)?;
+            if nodes.is_empty() {
+                output::notice(format_args!(
+                    "the kernel ties {device} to no NUMA node, so every CPU is as near"
+                ));
+            }
+            job.pod.wishes.near |= &nodes;
+        }
+        Ok(job)
+    }
+
+    fn of_command(arguments: &Arguments) -> anyhow::Result<Self> {
+        let mut size = Size::from(arguments.size);
+        if let Some(cpuset) = &arguments.cpuset {
+            ensure!(!cpuset.is_empty(), "--cpuset names no CPU; write a list such as 2-3,8");
+            let cpus = *size.cpus.get_or_insert(MilliCpu(cpuset.len() as u64 * 1000));
+            ensure!(
+                cpus.whole().is_some_and(|count| count <= cpuset.len()),
+                "--cpus {cpus} cannot be taken from --cpuset {cpuset}; give a whole number up to {}",
+                cpuset.len()
+            );
+        }
+        let mut pod = size.command(&name_for(&arguments.command));
+        for container in &mut pod.containers {
+            for (resource, amount) in &arguments.hugepages {
+                container.resources.requests.set(resource.clone(), *amount);
+                container.resources.limits.set(resource.clone(), *amount);
+            }
+        }
+        let process = Process { command: arguments.command.clone(), ..Process::default() };
+        let launch = Launch {
+            processes: [(Size::CONTAINER.to_owned(), process)].into(),
+            grace: Launch::DEFAULT_GRACE,
+        };
+        Ok(Self { pod, launch, origin: Origin::Command, name_is_a_hint: arguments.name.is_none() })
+    }
+
+    fn of_manifest(file: &Path, arguments: &Arguments) -> anyhow::Result<Self> {
+        let Runnable { pod, mut launch, notices } = load::runnable(file)?;
+        notices.iter().for_each(output::notice);
+        for (name, process) in
+            launch.processes.iter_mut().filter(|(_, process)| process.command.is_empty())
+        {
+            if arguments.command.is_empty() && !arguments.dry_run {
+                bail!(
+                    "{}: container {name} has no command, and its image is not run\n\
+                     Give it a `command`, or put one after `--` to stand in.",
+                    load::name(file)
+                );
+            }
+            process.command.clone_from(&arguments.command);
+        }
+        Ok(Self { pod, launch, origin: Origin::Manifest, name_is_a_hint: false })
+    }
+
+    pub fn admission(&self, pause: Pid, offer: Option<Offer>) -> Request {
+        // A pid alone could come round again while an older workload still runs.
+        let micros =
+            SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().subsec_micros();
+        Request::Admit(Box::new(Admit {
+            pod: self.pod.clone(),
+            origin: self.origin,
+            name_is_a_hint: self.name_is_a_hint,
+            grace_seconds: self.launch.grace.as_secs(),
+            pause,
+            ticket: Ticket(u64::from(pause.0) << 20 | u64::from(micros)),
+            offer,
+        }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_program_gives_a_name_that_passes() {
+        let cases = [
+            ("./server", "server"),
+            ("/opt/my app (1).sh", "my-app-1-.sh"),
+            (".hidden", "hidden"),
+            ("[", "command"),
+            ("..", "command"),
+        ];
+        for (program, expected) in cases {
+            assert_eq!(name_for(&[program.into()]), expected);
+            assert_eq!(check_name(expected), Ok(()));
+        }
+    }
+}

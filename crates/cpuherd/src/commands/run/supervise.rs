@@ -1,0 +1,232 @@
+//! Runs a job's containers in Kubernetes' order, and stands in for them towards the caller.
+//!
+//! Signals sent to `run` reach the containers, a container that is suspended suspends `run`, and
+//! `run` ends as the job did. Nothing is restarted.
+
+use std::time::{Duration, Instant};
+
+use cpuherd_engine::Origin;
+use cpuherd_model::{Container, Pid, Role};
+use nix::libc::{
+    SIGCHLD, SIGHUP, SIGINT, SIGKILL, SIGPIPE, SIGQUIT, SIGTERM, SIGTSTP, SIGTTIN, SIGTTOU,
+};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{DumpableBehavior, WaitOptions, WaitStatus, waitpid};
+
+use super::FAILED;
+use super::home::Home;
+use super::job::Job;
+use super::spawn::Spawner;
+use crate::cli::Status;
+use crate::output;
+use crate::signals::{self, Arrival, Signals};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    Exited(Status),
+    Signalled(i32),
+}
+
+const SUCCESS: Ending = Ending::Exited(Status::YES);
+
+impl Ending {
+    /// Dies of the signal that the command died of, so that a shell sees what it would have seen.
+    /// SIGKILL becomes 137, as a `run` that was itself killed means a workload that lives on.
+    pub fn conclude(self) -> Status {
+        match self {
+            Self::Exited(status) => status,
+            Self::Signalled(number) => {
+                if number != SIGKILL {
+                    let _ = rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable);
+                    signals::suffer(number);
+                }
+                u8::try_from(128 + number).map_or(FAILED, Status)
+            }
+        }
+    }
+}
+
+/// `started` is called once every container has been started, unless one could not be.
+pub fn supervise(
+    job: &Job,
+    home: &Home,
+    spawner: &Spawner,
+    started: impl FnOnce() -> anyhow::Result<()>,
+) -> anyhow::Result<Ending> {
+    let mut supervisor = Supervisor {
+        job,
+        home,
+        signals: Signals::open()?,
+        running: Vec::new(),
+        failure: None,
+        stopped_by: None,
+        kill_at: None,
+    };
+    if supervisor.start_all(spawner) {
+        started().unwrap_or_else(|error| output::notice(format_args!("{error:#}")));
+    } else {
+        supervisor.end(|container| container.role != Role::Sidecar);
+    }
+    supervisor.wait_for(|container| container.role != Role::Sidecar);
+    let ending = supervisor.failure.unwrap_or(SUCCESS);
+    for sidecar in
+        job.pod.containers.iter().rev().filter(|container| container.role == Role::Sidecar)
+    {
+        supervisor.end(|container| container == sidecar);
+        supervisor.wait_for(|container| container == sidecar);
+    }
+    Ok(ending)
+}
+
+struct Supervisor<'a> {
+    job: &'a Job,
+    home: &'a Home,
+    signals: Signals,
+    running: Vec<(&'a Container, Pid)>,
+    /// How the first container that failed ended. Sidecars do not count.
+    failure: Option<Ending>,
+    /// The signal that asked the job to end.
+    stopped_by: Option<i32>,
+    /// The end of the grace period, which all containers share.
+    kill_at: Option<Instant>,
+}
+
+impl Supervisor<'_> {
+    /// Says whether every container was started.
+    fn start_all(&mut self, spawner: &Spawner) -> bool {
+        for container in &self.job.pod.containers {
+            self.take_signals();
+            let told_to_stop = self.stopped_by.or(self.home.was_told_to_stop().then_some(SIGTERM));
+            let attempt = match told_to_stop {
+                Some(number) => Err(Ending::Signalled(number)),
+                None => self.start(container, spawner).map_err(Ending::Exited),
+            };
+            match attempt {
+                Ok(pid) => self.running.push((container, pid)),
+                Err(ending) => {
+                    self.failure.get_or_insert(ending);
+                    return false;
+                }
+            }
+            if container.role == Role::Init {
+                self.wait_for(|running| running == container);
+                if self.failure.is_some() {
+                    output::notice(format_args!(
+                        "{} failed, so the pod goes no further",
+                        self.home.title(container)
+                    ));
+                    return false;
+                }
+                self.home.init_finished(container);
+            }
+        }
+        true
+    }
+
+    fn start(&self, container: &Container, spawner: &Spawner) -> Result<Pid, Status> {
+        let confinement = self.home.confinement(container).map_err(|error| {
+            output::notice(format_args!("{error:#}"));
+            FAILED
+        })?;
+        let process = self.job.launch.processes.get(&container.name).ok_or(FAILED)?;
+        spawner.spawn(&self.home.title(container), process, confinement)
+    }
+
+    fn send(&self, number: i32, to: impl Fn(&Container) -> bool) {
+        self.running
+            .iter()
+            .filter(|(container, _)| to(container))
+            .for_each(|&(_, pid)| signals::send(pid, number));
+    }
+
+    fn start_grace_period(&mut self) {
+        self.kill_at = self.kill_at.or(Instant::now().checked_add(self.job.launch.grace));
+    }
+
+    fn end(&mut self, chosen: impl Fn(&Container) -> bool) {
+        self.send(SIGTERM, chosen);
+        self.start_grace_period();
+    }
+
+    fn wait_for(&mut self, awaited: impl Fn(&Container) -> bool) {
+        loop {
+            self.take_signals();
+            if !self.running.iter().any(|(container, _)| awaited(container)) {
+                return;
+            }
+            let mut left =
+                self.kill_at.map(|moment| moment.saturating_duration_since(Instant::now()));
+            if left.take_if(|left| *left == Duration::ZERO).is_some() {
+                self.send(SIGKILL, &awaited);
+            }
+            let timeout = left.and_then(|left| Timespec::try_from(left).ok());
+            // An interruption only means looking again.
+            let _ = poll(&mut [PollFd::new(&self.signals, PollFlags::IN)], timeout.as_ref());
+        }
+    }
+
+    fn take_signals(&mut self) {
+        while let Some(arrival) = self.signals.next() {
+            match arrival.number {
+                SIGCHLD => self.reap(),
+                // That is about a write of this process's own.
+                SIGPIPE => {}
+                _ => self.pass_on(arrival),
+            }
+        }
+    }
+
+    fn pass_on(&mut self, Arrival { number, is_from_kernel }: Arrival) {
+        let asks_to_end = matches!(number, SIGTERM | SIGINT | SIGQUIT | SIGHUP);
+        if asks_to_end && !signals::is_ignored(number) {
+            self.stopped_by.get_or_insert(number);
+        }
+        // A command decides for itself what SIGTERM means. A pod has its grace period.
+        if number == SIGTERM && self.job.origin == Origin::Manifest {
+            self.start_grace_period();
+        }
+        // The terminal signals the whole job itself, except that only a session's leader hears it hang up.
+        let leads_session = || rustix::process::getsid(None) == Ok(rustix::process::getpid());
+        if !is_from_kernel || (number == SIGHUP && leads_session()) {
+            self.send(number, |container| !(asks_to_end && container.role == Role::Sidecar));
+        }
+    }
+
+    fn reap(&mut self) {
+        let mut suspended_by = None;
+        for (container, pid) in std::mem::take(&mut self.running) {
+            let raw = rustix::process::Pid::from_raw(pid.0.cast_signed());
+            let status = waitpid(raw, WaitOptions::NOHANG | WaitOptions::UNTRACED)
+                .ok()
+                .flatten()
+                .map(|(_, status)| status);
+            suspended_by = suspended_by.or(status.and_then(WaitStatus::stopping_signal));
+            let exited = status
+                .and_then(WaitStatus::exit_status)
+                .map(|code| Ending::Exited(code.try_into().map_or(FAILED, Status)));
+            let Some(ending) =
+                exited.or(status.and_then(WaitStatus::terminating_signal).map(Ending::Signalled))
+            else {
+                self.running.push((container, pid));
+                continue;
+            };
+            self.home.container_ended(container, ending == Ending::Signalled(SIGKILL));
+            match container.role {
+                Role::Sidecar if self.kill_at.is_none() && self.stopped_by.is_none() => {
+                    output::notice(format_args!(
+                        "the sidecar {} has ended, and is not restarted",
+                        self.home.title(container)
+                    ));
+                }
+                Role::Init | Role::App if ending != SUCCESS => {
+                    self.failure = self.failure.or(Some(ending));
+                }
+                _ => {}
+            }
+        }
+        // A shell takes the terminal back only when its own child, which is this process, stops.
+        if let Some(number @ (SIGTSTP | SIGTTIN | SIGTTOU)) = suspended_by {
+            signals::suffer(number);
+        }
+    }
+}

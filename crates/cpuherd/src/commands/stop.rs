@@ -1,0 +1,105 @@
+//! `cpuherd stop`: ends workloads and takes back what they held.
+
+use std::time::{Duration, Instant};
+
+use anyhow::bail;
+use clap::Args;
+use cpuherd_engine::Workload;
+use cpuherd_engine::cgroup::Layout;
+use cpuherd_host::Linux;
+use cpuherd_model::Role;
+use cpuherd_node::{Fault, Host, Request};
+use serde_json::json;
+
+use crate::cli::{Common, Format, Status};
+use crate::live::Live;
+use crate::output;
+use crate::terminate::{terminate, wait_until_empty};
+
+/// Time for a workload's `run` to read how it ended, before its cgroups go.
+const FAREWELL: Duration = Duration::from_secs(2);
+
+/// End workloads and take back their CPUs and memory
+#[derive(Debug, Args)]
+#[command(after_help = "Examples:
+  cpuherd stop db
+  cpuherd stop --all --grace 5")]
+pub struct Arguments {
+    /// The workloads, as `cpuherd status` names them
+    #[arg(value_name = "NAME", required_unless_present = "all", conflicts_with = "all")]
+    names: Vec<String>,
+
+    /// End every workload
+    #[arg(long)]
+    all: bool,
+
+    /// Seconds between SIGTERM and SIGKILL [default: the pod's own, or 30]
+    #[arg(long, value_name = "SECONDS")]
+    grace: Option<u32>,
+}
+
+pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status> {
+    let mut live = Live::as_it_stands(common)?;
+    live.require_write_access(common)?;
+    // This finds the ledger in force, whichever state folder was named.
+    drop(live.access()?);
+    let (node, view) = live.view()?;
+    let is_chosen = |workload: &&Workload| {
+        arguments.all || arguments.names.iter().any(|name| name == workload.name())
+    };
+    let chosen: Vec<_> = view.ledger.workloads.iter().filter(is_chosen).collect();
+    if let Some(name) = arguments.names.iter().find(|name| view.ledger.workload(name).is_none()) {
+        live.ask(&Request::Reconcile)?;
+        bail!(
+            "no workload is named {name:?}, so nothing was stopped\n`cpuherd status` lists those that run."
+        );
+    }
+    let linux = node.host();
+    let stopped = std::thread::scope(|scope| {
+        let grace = |workload: &Workload| arguments.grace.map_or(workload.grace_seconds, u64::from);
+        let spawn = |&workload| {
+            scope.spawn(move || stop(linux, workload, Duration::from_secs(grace(workload))))
+        };
+        let threads: Vec<_> = chosen.iter().map(spawn).collect();
+        threads.into_iter().filter_map(|thread| thread.join().ok()).collect::<Result<(), Fault>>()
+    });
+    live.ask(&Request::Reconcile)?;
+    stopped?;
+    if common.output == Format::Json {
+        let names: Vec<_> = chosen.iter().map(|workload| workload.name()).collect();
+        output::answer(common.output, &json!({ "stopped": names }), String::new)?;
+    }
+    Ok(Status::YES)
+}
+
+/// Sidecars are ended last, and in the reverse of their starting order, as in Kubernetes.
+fn stop(linux: &Linux, workload: &Workload, grace: Duration) -> Result<(), Fault> {
+    let (layout, start) = (&linux.platform().layout, Instant::now());
+    let (sidecars, others): (Vec<_>, Vec<_>) = workload
+        .containers()
+        .map(|(container, _)| container)
+        .partition(|container| container.role == Role::Sidecar);
+    let pod = [layout.pod(workload)];
+    let pause = [pod[0].join(Layout::PAUSE)];
+    // Without its pause process, a `run` that is still starting containers starts no more.
+    if others.iter().any(|container| container.role == Role::Init) {
+        terminate(linux, &pause, Duration::ZERO)?;
+    }
+    let others: Vec<_> =
+        others.iter().map(|container| layout.container(workload, container)).collect();
+    terminate(linux, &others, grace)?;
+    // A `run` that is still there ends its sidecars itself.
+    let patience = if linux.is_populated(&pause[0])? {
+        grace.saturating_sub(start.elapsed())
+    } else {
+        Duration::ZERO
+    };
+    let sidecars: Vec<_> =
+        sidecars.iter().rev().map(|sidecar| layout.container(workload, sidecar)).collect();
+    wait_until_empty(linux, &sidecars, patience)?;
+    for sidecar in sidecars {
+        terminate(linux, &[sidecar], grace.saturating_sub(start.elapsed()))?;
+    }
+    wait_until_empty(linux, &pod, FAREWELL)?;
+    terminate(linux, &pod, Duration::ZERO)
+}

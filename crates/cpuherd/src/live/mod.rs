@@ -1,0 +1,197 @@
+//! The way from a command to the live node: through its daemon, or else under its lock.
+
+mod barrier;
+mod settings;
+pub mod socket;
+
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use anyhow::bail;
+use cpuherd_host::{Linux, Lock, Root, SiteWishes, StateDir};
+use cpuherd_node::{
+    Configuration, Event, Failure, Fault, Node, Outcome, Reply, Request, Severity, Stay, View,
+};
+
+pub use self::barrier::explain as explain_barrier;
+pub use self::settings::{Checked, checked_settings};
+use crate::cli::Common;
+use crate::{load, output, signals};
+
+/// A daemon that is killed again and again must not keep a command waiting for ever.
+const MOST_ATTEMPTS: usize = 20;
+
+#[derive(Clone, Debug)]
+pub struct Live {
+    root: Root,
+    state: StateDir,
+    wishes: SiteWishes,
+    /// In force where no ledger says otherwise.
+    fallback: Configuration,
+}
+
+/// The right to change the node.
+pub enum Access {
+    Daemon(UnixStream),
+    Locked(Box<Linux>, Lock),
+}
+
+impl Live {
+    pub fn new(common: &Common, fallback: Configuration) -> anyhow::Result<Self> {
+        let root = load::root(common)?;
+        let state = match &common.state_dir {
+            Some(folder) => std::path::absolute(folder)?,
+            None => root.resolve(StateDir::DEFAULT)?,
+        };
+        // Many kubelet files spell out `cgroupRoot: /`, and mean by it the top of the node.
+        let from_settings =
+            fallback.settings.cgroup_root.clone().filter(|root| !root.trim_matches('/').is_empty());
+        let wishes = SiteWishes {
+            root: common.cgroup_root.clone().or(from_settings),
+            driver: fallback.settings.cgroup_driver,
+        };
+        Ok(Self { root, state: StateDir::new(state), wishes, fallback })
+    }
+
+    /// For commands that must work whatever has become of the settings file.
+    pub fn as_it_stands(common: &Common) -> anyhow::Result<Self> {
+        let configuration = match load::settings(common) {
+            Ok(file) => settings::configuration(file)?,
+            Err(error) if common.config.is_some() => return Err(error),
+            Err(_) => Configuration::default(),
+        };
+        Self::new(common, configuration)
+    }
+
+    pub fn open(&self) -> Result<Linux, Fault> {
+        Linux::open(&self.root, &self.state, &self.wishes)
+    }
+
+    pub fn node(&self, linux: Linux, stay: Stay) -> Node<Linux> {
+        Node::new(linux, self.fallback.clone(), stay)
+    }
+
+    pub fn view(&self) -> Result<(Node<Linux>, View), Fault> {
+        let mut node = self.node(self.open()?, Stay::Visit);
+        let view = node.view()?;
+        Ok((node, view))
+    }
+
+    pub fn has_daemon(&self) -> bool {
+        UnixStream::connect(self.state.socket()).is_ok()
+    }
+
+    /// Fails, with the line that would work, unless this process may change the node.
+    pub fn require_write_access(&self, common: &Common) -> anyhow::Result<()> {
+        require_this_host(common)?;
+        match self.open()?.barrier() {
+            Some(barrier) => bail!(explain_barrier(&barrier)),
+            None => Ok(()),
+        }
+    }
+
+    /// Whether the node in force is not where, or not driven how, the caller's settings say.
+    pub fn is_overruled(&self, linux: &Linux) -> bool {
+        linux.overrules(&self.wishes)
+    }
+
+    pub fn is_root_overruled(&self, linux: &Linux) -> bool {
+        linux.overrules_root(&self.wishes)
+    }
+
+    /// Reaches the daemon, or waits for the lock.
+    pub fn access(&mut self) -> Result<Access, Fault> {
+        loop {
+            self.state.check_owner()?;
+            let daemon = || UnixStream::connect(self.state.socket()).ok().map(Access::Daemon);
+            if let Some(daemon) = daemon() {
+                return Ok(daemon);
+            }
+            let mut linux = self.open()?;
+            let lock = linux.lock()?;
+            let elsewhere =
+                lock.state_dir().map(StateDir::new).filter(|noted| *noted != self.state);
+            if let Some(in_force) = elsewhere.filter(|noted| noted.recorded_site().is_some()) {
+                let (given, used) = (self.state.path().display(), in_force.path().display());
+                output::notice(format_args!(
+                    "this node's ledger is in {used}, so that is used and not {given}"
+                ));
+                self.state = in_force;
+            } else if let Some(daemon) = daemon() {
+                return Ok(daemon);
+            } else if self.open()?.is_same_site(&linux) {
+                // Otherwise the lock's last holder chose a driver or a root while this waited.
+                lock.note_state_dir(self.state.path());
+                return Ok(Access::Locked(Box::new(linux), lock));
+            }
+        }
+    }
+
+    /// Has a request served. From then on signals are held back, so none cuts it short.
+    pub fn ask(&mut self, request: &Request) -> Result<Outcome, Failure> {
+        tell(self.exchange(request)?)
+    }
+
+    fn exchange(&mut self, request: &Request) -> Result<Reply, Fault> {
+        let mut attempts = 0;
+        loop {
+            let access = self.access()?;
+            signals::hold();
+            attempts += 1;
+            match access {
+                Access::Locked(linux, _lock) => {
+                    return Ok(self
+                        .node(*linux, Stay::Visit)
+                        .handle(request.clone(), Duration::ZERO));
+                }
+                // Every request can be repeated safely, should the daemon die before it answers.
+                Access::Daemon(stream) => match socket::call(&stream, request) {
+                    Ok(reply) => return Ok(reply),
+                    Err(error) if socket::is_hang_up(&error) && attempts < MOST_ATTEMPTS => {}
+                    Err(error) => {
+                        let fault = Fault::new(format_args!("the daemon did not answer: {error}"));
+                        return Err(
+                            fault.with_remedy("Restart it: running workloads stay where they are.")
+                        );
+                    }
+                },
+            }
+        }
+    }
+
+    /// Takes down what a failed admission made. The failure itself has been reported.
+    pub fn reclaim_quietly(&mut self) {
+        let _ = self.exchange(&Request::Reconcile);
+    }
+
+    /// What [`Live::ask`] would answer. It writes nothing, and needs no privileges.
+    pub fn rehearse(&self, request: Request) -> Result<Outcome, Failure> {
+        let stay = if self.has_daemon() { Stay::Resident } else { Stay::Visit };
+        tell(self.node(self.open()?, stay).rehearse(request))
+    }
+}
+
+/// `--root` and `--topology` stand in for this host, and what stands in cannot be changed.
+pub fn require_this_host(common: &Common) -> anyhow::Result<()> {
+    if common.topology.is_some() || !load::root(common)?.is_host() {
+        bail!(
+            "this command changes the host it runs on, so it takes neither --root nor --topology"
+        );
+    }
+    Ok(())
+}
+
+/// Shows what a person should know of a reply's events, and returns its result.
+fn tell(reply: Reply) -> Result<Outcome, Failure> {
+    let is_the_answer = |event: &Event| match (&reply.result, event) {
+        (Err(Failure::Fault(answer)), Event::Failed(fault)) => answer == fault,
+        (Ok(outcome), Event::Moved(moved)) => outcome.moves.contains(moved),
+        _ => false,
+    };
+    let news = reply
+        .events
+        .iter()
+        .filter(|event| event.severity() > Severity::Routine && !is_the_answer(event));
+    news.for_each(output::notice);
+    reply.result.inspect(|outcome| outcome.warnings.iter().for_each(output::notice))
+}

@@ -1,0 +1,76 @@
+//! The daemon's socket: one line of JSON each way, for root only.
+
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use cpuherd_node::{Failure, Fault, Reply, Request};
+use rustix::net::sockopt::socket_peercred;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+/// The daemon serves one request at a time, and systemd may keep it waiting.
+const CLIENT_PATIENCE: Duration = Duration::from_mins(5);
+/// A client that has connected has its request ready, and the node waits while it is read.
+const DAEMON_PATIENCE: Duration = Duration::from_secs(5);
+const LARGEST_MESSAGE: u64 = 64 << 20;
+
+#[derive(Serialize, Deserialize)]
+struct Call<R> {
+    /// As the client sees it. If the daemon sees another, they are in different PID namespaces.
+    pid: u32,
+    request: R,
+}
+
+fn send(mut stream: &UnixStream, message: &impl Serialize) -> io::Result<()> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    stream.write_all(&line)
+}
+
+fn receive<T: DeserializeOwned>(stream: &UnixStream) -> io::Result<T> {
+    let mut line = Vec::new();
+    BufReader::new(stream.take(LARGEST_MESSAGE)).read_until(b'\n', &mut line)?;
+    Ok(serde_json::from_slice(&line)?)
+}
+
+pub fn is_hang_up(error: &io::Error) -> bool {
+    matches!(
+        error.kind(),
+        ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe
+    )
+}
+
+pub fn call(stream: &UnixStream, request: &Request) -> io::Result<Reply> {
+    stream.set_read_timeout(Some(CLIENT_PATIENCE))?;
+    send(stream, &Call { pid: std::process::id(), request })?;
+    receive(stream)
+}
+
+/// Reads one request and sends what `serve` makes of it.
+pub fn answer(stream: &UnixStream, serve: impl FnOnce(Request) -> Reply) -> io::Result<()> {
+    let refusal = |cause: &str, remedy: &str| Reply {
+        result: Err(Failure::Invalid(Fault::new(cause).with_remedy(remedy))),
+        events: Vec::new(),
+    };
+    stream.set_read_timeout(Some(DAEMON_PATIENCE))?;
+    stream.set_write_timeout(Some(DAEMON_PATIENCE))?;
+    let peer = socket_peercred(stream)?;
+    if !peer.uid.is_root() {
+        return send(stream, &refusal("only root may command the daemon", "Run it with sudo."));
+    }
+    let reply = match receive::<Call<Request>>(stream) {
+        Ok(Call { pid, request: Request::Admit(_) })
+            if pid.cast_signed() != peer.pid.as_raw_pid() =>
+        {
+            refusal("the daemon is in another PID namespace", "Start workloads from the daemon's.")
+        }
+        Ok(call) => serve(call.request),
+        Err(error) if error.kind() == ErrorKind::InvalidData => refusal(
+            "the daemon is of another release, and does not understand this request",
+            "Restart it: running workloads stay where they are.",
+        ),
+        Err(error) => return Err(error),
+    };
+    send(stream, &reply)
+}

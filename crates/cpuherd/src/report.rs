@@ -1,0 +1,178 @@
+//! How the live commands show a workload and a change, as JSON and as text.
+
+use std::collections::BTreeMap;
+
+use cpuherd_engine::{Grant, Move, Pinning, Workload};
+use cpuherd_host::Linux;
+use cpuherd_model::{Bytes, Container, CpuSet, NodeSet, QosClass, Quantity, Resource, Settings};
+use cpuherd_node::{Failure, Host, Outcome};
+use serde::Serialize;
+
+use crate::cli::{Common, Status};
+use crate::output;
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct WorkloadReport {
+    pub name: String,
+    pub qos_class: QosClass,
+    pub degraded: bool,
+    pub containers: BTreeMap<String, ContainerReport>,
+}
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ContainerReport {
+    pub exclusive: bool,
+    pub degraded: bool,
+    pub cpus: CpuSet,
+    pub mems: NodeSet,
+    pub cgroup: Option<String>,
+    pub cpu_limit: Option<Quantity>,
+    pub memory_limit: Option<Bytes>,
+    /// A stable word for `why`.
+    pub pinning: &'static str,
+    pub why: String,
+}
+
+/// What a report is made from, beside the workload.
+#[derive(Clone, Copy)]
+pub struct Setting<'a> {
+    pub settings: &'a Settings,
+    pub shared_cpus: &'a CpuSet,
+    /// `None` for a machine that only stands in for this host.
+    pub linux: Option<&'a Linux>,
+    /// Whether the workload's cgroups exist as granted, so that their values can be read back.
+    pub is_live: bool,
+}
+
+impl WorkloadReport {
+    pub fn new(workload: &Workload, setting: Setting<'_>) -> Self {
+        let report = |(container, grant): (&Container, _)| {
+            (container.name.clone(), ContainerReport::new(workload, container, grant, setting))
+        };
+        let containers: BTreeMap<_, _> = workload.containers().map(report).collect();
+        Self {
+            name: workload.name().to_owned(),
+            qos_class: workload.pod.qos_class(),
+            degraded: containers.values().any(|container| container.degraded),
+            containers,
+        }
+    }
+}
+
+impl ContainerReport {
+    fn new(
+        workload: &Workload,
+        container: &Container,
+        grant: &Grant,
+        setting: Setting<'_>,
+    ) -> Self {
+        let limit = |resource| {
+            container.resources.limit(resource).or(workload.pod.resources.limit(resource))
+        };
+        let cgroup = setting
+            .linux
+            .map(|linux| (linux, linux.platform().layout.container(workload, container)));
+        let granted = || {
+            let cpus = if grant.is_exclusive() { &grant.cpus } else { setting.shared_cpus };
+            (cpus.clone(), grant.mems.clone())
+        };
+        let effective = cgroup
+            .as_ref()
+            .filter(|_| setting.is_live)
+            .and_then(|(linux, cgroup)| linux.effective(cgroup));
+        let (cpus, mems) = effective.unwrap_or_else(granted);
+        let (pinning, why) = match Pinning::of(&workload.pod, container, setting.settings, grant) {
+            _ if workload.let_go => {
+                ("let-go", "`cpuherd reset` unpinned it; start it again".to_owned())
+            }
+            // A fraction given to `run` is a limit with no request.
+            Pinning::NoCpuRequest
+                if limit(&Resource::Cpu).is_some_and(|cpus| cpus.to_millis().whole().is_none()) =>
+            {
+                ("fractional-cpu", "it has a fraction of a CPU; ask for a whole number".to_owned())
+            }
+            pinning => (pinning.code(), pinning.to_string()),
+        };
+        Self {
+            exclusive: grant.is_exclusive(),
+            degraded: pinning == Pinning::Degraded(0).code(),
+            cpus,
+            mems,
+            cgroup: cgroup.map(|(linux, cgroup)| linux.cgroup_name(&cgroup)),
+            cpu_limit: limit(&Resource::Cpu),
+            memory_limit: limit(&Resource::Memory).map(Quantity::to_bytes),
+            pinning,
+            why,
+        }
+    }
+}
+
+/// `CPU 3`, or `CPUs 2-3`.
+pub fn cpus_in_words(cpus: &CpuSet) -> String {
+    format!("CPU{} {cpus}", if cpus.len() == 1 { "" } else { "s" })
+}
+
+#[derive(Debug, Serialize)]
+struct ChangeReport<'a> {
+    applied: bool,
+    moves: Vec<MoveReport<'a>>,
+    changes: &'a [String],
+    #[serde(rename = "sharedCPUs")]
+    shared_cpus: &'a CpuSet,
+}
+
+/// An empty list of CPUs stands for the shared pool, and one of nodes for any.
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct MoveReport<'a> {
+    workload: &'a str,
+    container: &'a str,
+    from_cpus: &'a CpuSet,
+    to_cpus: &'a CpuSet,
+    from_mems: &'a NodeSet,
+    to_mems: &'a NodeSet,
+}
+
+/// Prints what a request changed, or in a dry run would. `closing` is the text's last line.
+pub fn change(
+    common: &Common,
+    result: Result<Outcome, Failure>,
+    applied: bool,
+    closing: &str,
+) -> anyhow::Result<Status> {
+    let outcome = match result {
+        Err(Failure::Refused(refusal)) => {
+            output::notice(refusal);
+            return Ok(Status::NO);
+        }
+        result => result?,
+    };
+    let moves = outcome.moves.iter().map(|Move { workload, container, from, to }| MoveReport {
+        workload,
+        container,
+        from_cpus: &from.cpus,
+        to_cpus: &to.cpus,
+        from_mems: &from.mems,
+        to_mems: &to.mems,
+    });
+    let report = ChangeReport {
+        applied,
+        moves: moves.collect(),
+        changes: &outcome.changes,
+        shared_cpus: &outcome.shared_cpus,
+    };
+    output::answer(common.output, &report, || {
+        let mut lines: Vec<_> = outcome.moves.iter().map(ToString::to_string).collect();
+        if lines.is_empty() {
+            lines.push("No running workload moves.".to_owned());
+        }
+        if !applied {
+            lines.extend(outcome.changes.iter().map(|change| format!("  {change}")));
+        }
+        lines.push(closing.to_owned());
+        lines.join("\n")
+    })?;
+    Ok(if applied && !outcome.is_settled { Status::NO } else { Status::YES })
+}
