@@ -304,8 +304,7 @@ impl<'a> Plan<'a> {
         let mut lowered = Vec::new();
         for (path, wanted) in &self.tree.cgroups {
             for (&knob, value) in &wanted.values {
-                if matches!(knob, Knob::Cpus | Knob::Mems) || self.is_left_out_of_kernel(path, knob)
-                {
+                if matches!(knob, Knob::Cpus | Knob::Mems) || self.may_be_missing(knob) {
                     continue;
                 }
                 if value.is_below(&self.current(path, knob)) {
@@ -320,10 +319,10 @@ impl<'a> Plan<'a> {
         }
     }
 
-    /// Swap accounting and group OOM kills are parts of the memory controller that may be missing.
-    fn is_left_out_of_kernel(&self, path: &CgroupPath, knob: Knob) -> bool {
+    /// Swap accounting and group OOM kills are parts of the memory controller that a kernel may
+    /// lack. Until some cgroup shows their files, they wait for the next look.
+    fn may_be_missing(&self, knob: Knob) -> bool {
         matches!(knob, Knob::Swap | Knob::OomGroup)
-            && self.snapshot.value(path, Knob::Memory).is_some()
-            && self.snapshot.value(path, knob).is_none()
+            && !self.snapshot.0.values().any(|observed| observed.values.contains_key(&knob))
     }
 }
