@@ -303,6 +303,7 @@ impl<'a> Plan<'a> {
     fn limits(&mut self) {
         let mut lowered = Vec::new();
         for (path, wanted) in &self.tree.cgroups {
+            self.make_room_for_quotas(path, wanted);
             for (&knob, value) in &wanted.values {
                 if matches!(knob, Knob::Cpus | Knob::Mems) || self.may_be_missing(knob) {
                     continue;
@@ -316,6 +317,22 @@ impl<'a> Plan<'a> {
         }
         for (path, wanted, knob, value) in lowered.into_iter().rev() {
             self.set(path, wanted, knob, value.clone());
+        }
+    }
+
+    /// A rebuilt pod's quota is left as it stands, unless a new period rounds a container's above
+    /// it, which v1 would refuse.
+    fn make_room_for_quotas(&mut self, path: &'a CgroupPath, wanted: &Wanted) {
+        if !matches!(wanted.kind, Kind::Pod(_)) || wanted.values.contains_key(&Knob::Quota) {
+            return;
+        }
+        for (child, _) in self.snapshot.children(path) {
+            let quota = self.tree.value(child, Knob::Quota);
+            if let Some(needed @ &Value::Bandwidth { quota, period }) = quota
+                && self.current(path, Knob::Quota).is_below(needed)
+            {
+                self.set(path, wanted, Knob::Quota, self.platform.pod_quota(quota, period));
+            }
         }
     }
 
