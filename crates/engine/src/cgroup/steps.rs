@@ -66,7 +66,8 @@ impl Step {
 pub fn steps(tree: &Tree, ledger: &Ledger, snapshot: &Snapshot, platform: &Platform) -> Vec<Step> {
     let mut plan = Plan { tree, snapshot, platform, changed: BTreeMap::new(), steps: Vec::new() };
     plan.remove();
-    plan.cpusets(Phase::LetGo);
+    let (everyone, leapers) = (tree.cgroups.iter().collect::<Vec<_>>(), plan.leapers());
+    plan.cpusets(Phase::LetGo, &everyone);
     plan.create();
     if platform.version == Version::V2 {
         // Only a cgroup without processes of its own can hand controllers down.
@@ -74,13 +75,15 @@ pub fn steps(tree: &Tree, ledger: &Ledger, snapshot: &Snapshot, platform: &Platf
         plan.hand_down();
         plan.restore_root(ledger);
     }
-    plan.cpusets(Phase::Grow);
+    plan.cpusets(Phase::Grow, &leapers);
+    plan.cpusets(Phase::Shrink, &leapers);
+    plan.cpusets(Phase::Grow, &everyone);
+    plan.cpusets(Phase::Shrink, &everyone);
     plan.limits();
     if platform.version == Version::V1 {
         // Only a cpuset that has CPUs and memory nodes takes a process.
         plan.attach();
     }
-    plan.cpusets(Phase::Shrink);
     plan.steps
 }
 
@@ -91,6 +94,11 @@ enum Phase {
     Grow,
     Shrink,
 }
+
+/// Some of the wanted cgroups, parents first.
+type Cgroups<'a> = [(&'a CgroupPath, &'a Wanted)];
+
+type Members<T> = fn(&Value) -> Option<&IdSet<T>>;
 
 struct Plan<'a> {
     tree: &'a Tree,
@@ -105,18 +113,19 @@ impl<'a> Plan<'a> {
     /// The value that the knob will have after the steps so far.
     fn current(&self, path: &'a CgroupPath, knob: Knob) -> Value {
         let value = self.changed.get(&(path, knob)).or_else(|| self.snapshot.value(path, knob));
-        match (
-            value.cloned().unwrap_or_else(|| knob.initial(self.platform.version)),
-            self.platform.version,
-        ) {
-            // On v2 an empty set inherits, which is as good as listing everything.
-            (Value::Cpus(cpus), Version::V2) if cpus.is_empty() => {
-                Value::Cpus(self.tree.all_cpus.clone())
-            }
-            (Value::Mems(mems), Version::V2) if mems.is_empty() => {
-                Value::Mems(self.tree.all_mems.clone())
-            }
-            (value, _) => value,
+        let value = value.cloned().unwrap_or_else(|| knob.initial(self.platform.version));
+        // On v2 an empty set inherits, which is as good as listing everything.
+        let inherits = matches!(knob, Knob::Cpus | Knob::Mems)
+            && self.platform.version == Version::V2
+            && value == knob.initial(Version::V2);
+        if inherits { self.everything(knob) } else { value }
+    }
+
+    /// All the CPUs, or all the memory nodes.
+    fn everything(&self, knob: Knob) -> Value {
+        match knob {
+            Knob::Mems => Value::Mems(self.tree.all_mems.clone()),
+            _ => Value::Cpus(self.tree.all_cpus.clone()),
         }
     }
 
@@ -251,19 +260,47 @@ impl<'a> Plan<'a> {
         }
     }
 
-    fn cpusets(&mut self, phase: Phase) {
-        self.sets(phase, Knob::Mems, Value::mems, Value::Mems);
-        self.sets(phase, Knob::Cpus, Value::cpus, Value::Cpus);
+    /// The cgroups that keep none of their CPUs, and their ancestors. They cannot let go without
+    /// taking, so they move before anyone else grows into what they leave.
+    fn leapers(&self) -> Vec<(&'a CgroupPath, &'a Wanted)> {
+        let leaps = |path: &&CgroupPath| {
+            let want = self.tree.value(path, Knob::Cpus).and_then(Value::cpus);
+            let has = self.snapshot.cpus(path).map(|_| self.allowed(path, Knob::Cpus, Value::cpus));
+            has.zip(want).is_some_and(|(has, want)| !has.is_empty() && has.is_disjoint(want))
+        };
+        let leapers: Vec<_> = self.tree.paths().filter(leaps).collect();
+        let cgroups = self.tree.cgroups.iter();
+        cgroups.filter(|(path, _)| leapers.iter().any(|leaper| leaper.is_within(path))).collect()
+    }
+
+    /// What the kernel allowed a cgroup when it was observed. On v2 that is what it lists of its
+    /// parent's, or with nothing in common all of that.
+    fn allowed<T: Id>(&self, path: &CgroupPath, knob: Knob, members: Members<T>) -> IdSet<T> {
+        let listed = self.snapshot.value(path, knob).and_then(members).cloned().unwrap_or_default();
+        if self.platform.version == Version::V1 {
+            return listed;
+        }
+        let room = match path.parent() {
+            Some(parent) => self.allowed(&parent, knob, members),
+            None => members(&self.everything(knob)).cloned().unwrap_or_default(),
+        };
+        if listed.is_disjoint(&room) { room } else { &listed & &room }
+    }
+
+    fn cpusets(&mut self, phase: Phase, cgroups: &Cgroups<'a>) {
+        self.sets(phase, cgroups, Knob::Mems, Value::mems, Value::Mems);
+        self.sets(phase, cgroups, Knob::Cpus, Value::cpus, Value::Cpus);
     }
 
     fn sets<T: Id>(
         &mut self,
         phase: Phase,
+        cgroups: &Cgroups<'a>,
         knob: Knob,
-        members: fn(&Value) -> Option<&IdSet<T>>,
+        members: Members<T>,
         value: fn(IdSet<T>) -> Value,
     ) {
-        let mut order: Vec<_> = self.tree.cgroups.iter().collect();
+        let mut order = cgroups.to_vec();
         if phase != Phase::Grow {
             order.reverse();
         }
@@ -285,7 +322,12 @@ impl<'a> Plan<'a> {
                 }
             }
             let next = match phase {
-                Phase::LetGo if !have.is_disjoint(want) => &(&have & want) | &in_children,
+                Phase::LetGo if !have.is_disjoint(want) => {
+                    // What it lists but was never allowed is not yet its to keep.
+                    let allowed = self.allowed(path, knob, members);
+                    let held = if allowed.is_disjoint(want) { &have } else { &allowed };
+                    &(held & want) | &in_children
+                }
                 Phase::Grow if !want.is_subset(&have) => want | &in_children,
                 Phase::LetGo | Phase::Grow => continue,
                 Phase::Shrink => want.clone(),
