@@ -34,21 +34,34 @@ pub(crate) fn apply(
     obstacles
 }
 
+/// Whether the kernel would refuse `step`, or a promise would break, without `earlier`.
 fn depends_on(step: &Step, earlier: &Step) -> bool {
     let is_below = step.cgroup.is_within(&earlier.cgroup);
     let is_above = earlier.cgroup.is_within(&step.cgroup);
     match (&earlier.action, &step.action) {
         (Action::Create { .. }, _)
-        | (Action::HandDown(_), Action::Set { .. } | Action::HandDown(_)) => is_below,
-        (Action::Remove, Action::Remove) => is_above,
-        (Action::Attach(_), Action::Remove) | (Action::TakeBack(_), Action::Attach(_)) => true,
-        (Action::Set { .. }, Action::Set { to, .. }) => {
-            // Nobody takes a CPU that its holder has not left. A new ancestor's cpuset runs nothing.
-            let stuck = earlier.vacates();
-            let is_new = step.vacates().is_empty() && Some(&step.takes()) == to.cpus();
-            (!is_new && !step.takes().is_disjoint(&stuck))
-                || (is_above && !step.vacates().is_disjoint(&stuck))
+        | (Action::HandDown(_), Action::Set { .. } | Action::HandDown(_))
+        | (Action::Set { knob: Knob::Cpus | Knob::Mems, .. }, Action::Attach(_)) => is_below,
+        (Action::Remove, Action::Remove | Action::Set { knob: Knob::Cpus | Knob::Mems, .. }) => {
+            is_above
         }
+        (Action::Attach(_), Action::HandDown(_)) => {
+            earlier.cgroup.parent().as_ref() == Some(&step.cgroup)
+        }
+        (Action::Attach(_), Action::Remove) | (Action::TakeBack(_), Action::Attach(_)) => true,
+        (Action::Set { knob: first, .. }, Action::Set { knob, to, .. }) => match (first, knob) {
+            (Knob::Cpus, Knob::Cpus) => {
+                // Nobody takes a CPU that its holder has not left. A new cpuset runs nothing.
+                let (stuck, takes) = (earlier.vacates(), step.takes());
+                let is_new = step.vacates().is_empty() && Some(&takes) == to.cpus();
+                (!is_new && !takes.is_disjoint(&stuck))
+                    || (is_above && !step.vacates().is_disjoint(&stuck))
+                    || (is_below && !takes.is_disjoint(&earlier.takes()))
+            }
+            (Knob::Mems, Knob::Mems) | (Knob::Quota, Knob::Quota) => is_above || is_below,
+            (Knob::Memory, Knob::Swap) | (Knob::Swap, Knob::Memory) => is_above && is_below,
+            _ => false,
+        },
         _ => false,
     }
 }
