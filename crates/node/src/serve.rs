@@ -228,9 +228,15 @@ impl<H: Host> Cycle<'_, H> {
     pub fn stands_in_the_way(&self, step: &Step, workload: &Workload) -> bool {
         let pod = self.host.platform().layout.pod(workload);
         let shapes_it = !matches!(step.action, Action::Set { knob, .. } if knob != Knob::Cpus);
+        // Whoever is not where the ledger has it may be anywhere: hotplug throws v1 processes up
+        // to an ancestor, and a v2 cpuset with nothing online gets all that its parent has.
+        let confines_someone = matches!(
+            step.action,
+            Action::Set { knob: Knob::Cpus, .. } | Action::Attach(_) | Action::HandDown(_)
+        );
         step.cgroup.is_within(&pod)
             || (pod.is_within(&step.cgroup) && shapes_it)
-            || !step.vacates().is_disjoint(&workload.exclusive_cpus())
+            || (confines_someone && workload.is_pinned())
     }
 }
 
