@@ -3,6 +3,8 @@
 //! No content of it stops cpuherd. One that cannot be used is set aside, and one from a newer
 //! release is left as it is while this release keeps a file of its own beside it.
 
+use std::hash::{DefaultHasher, Hasher};
+
 use cpuherd_engine::Ledger;
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +19,10 @@ struct Stored<S, L> {
     format: u64,
     site: S,
     ledger: L,
+    /// The digest of the newer file that this one stands beside. Once the newer release has run
+    /// again, this one is out of date.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    beside: Option<u64>,
 }
 
 /// The part of a state file that every format shares.
@@ -28,13 +34,20 @@ struct Header {
 /// Remembers what the file held last, so that it is parsed and written only when that changes.
 #[derive(Debug, Default)]
 pub(crate) struct Store {
-    is_beside_newer: bool,
+    /// See [`Stored::beside`].
+    beside: Option<u64>,
     content: Option<Vec<u8>>,
 }
 
 fn newer_format(content: Option<&[u8]>) -> Option<u64> {
     let header: Header = serde_json::from_slice(content?).ok()?;
     Some(header.format).filter(|&format| format > FORMAT)
+}
+
+fn digest(content: &[u8]) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    hasher.write(content);
+    hasher.finish()
 }
 
 /// The site in the state file, if it can be read. `read` gives the content of a file by name.
@@ -47,9 +60,12 @@ pub fn recorded_site(read: impl Fn(&str) -> Option<Vec<u8>>) -> Option<Site> {
     site(FILE).or_else(|| site(FILE_BESIDE_NEWER))
 }
 
-fn decode(content: &[u8], site: &Site) -> Result<Ledger, String> {
+fn decode(content: &[u8], site: &Site, beside: Option<u64>) -> Result<Ledger, String> {
     let stored: Stored<Site, Ledger> =
         serde_json::from_slice(content).map_err(|error| format!("is damaged ({error})"))?;
+    if stored.beside != beside {
+        return Err("is older than the one that a newer cpuherd wrote".to_owned());
+    }
     let Stored { ledger, site: recorded, .. } = stored;
     if recorded.boot_id != site.boot_id {
         return Err("is from another boot".to_owned());
@@ -68,7 +84,7 @@ fn decode(content: &[u8], site: &Site) -> Result<Ledger, String> {
 
 impl Store {
     fn file(&self) -> &'static str {
-        if self.is_beside_newer { FILE_BESIDE_NEWER } else { FILE }
+        if self.beside.is_some() { FILE_BESIDE_NEWER } else { FILE }
     }
 
     /// The ledger in the file, unless it is unusable or is the one last loaded or saved.
@@ -79,20 +95,25 @@ impl Store {
         events: &mut Vec<Event>,
     ) -> Result<Option<Ledger>, Fault> {
         let mut content = host.read_state(FILE)?;
-        if content == self.content && !self.is_beside_newer {
+        if content.is_some() && content == self.content {
             return Ok(None);
         }
         let newer = newer_format(content.as_deref());
-        self.is_beside_newer = newer.is_some();
+        self.beside = newer.and(content.as_deref()).map(digest);
         if let Some(format) = newer {
             content = host.read_state(FILE_BESIDE_NEWER)?;
             if content.is_none() && may_write {
                 events.push(Event::StateIsNewer { format, beside: FILE_BESIDE_NEWER.to_owned() });
             }
+        } else if may_write && host.read_state(FILE_BESIDE_NEWER)?.is_some() {
+            // Nothing reads it any more, so if it cannot go now, it can go next time.
+            _ = host.remove_state(FILE_BESIDE_NEWER);
         }
         let is_news = content != self.content;
-        let decoded =
-            content.as_deref().filter(|_| is_news).map(|content| decode(content, host.site()));
+        let decoded = content
+            .as_deref()
+            .filter(|_| is_news)
+            .map(|content| decode(content, host.site(), self.beside));
         match decoded.transpose() {
             Ok(ledger) => {
                 self.content = content;
@@ -113,8 +134,14 @@ impl Store {
 
     /// Writes `ledger` if the file does not have it yet. `None` removes the file.
     pub fn save(&mut self, host: &mut impl Host, ledger: Option<&Ledger>) -> Result<(), Fault> {
-        let encode =
-            |ledger| serde_json::to_vec(&Stored { format: FORMAT, site: host.site(), ledger });
+        let encode = |ledger| {
+            serde_json::to_vec(&Stored {
+                format: FORMAT,
+                site: host.site(),
+                ledger,
+                beside: self.beside,
+            })
+        };
         let content = ledger.map(encode).transpose().map_err(Fault::new)?;
         if content != self.content {
             match &content {
