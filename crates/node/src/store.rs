@@ -153,3 +153,39 @@ impl Store {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Every later release has to read it, so it is never edited.
+    const FORMAT_1: &str = include_str!("../tests/data/state-format-1.json");
+
+    fn decoded(text: &str) -> Result<Ledger, String> {
+        decode(text.as_bytes(), &recorded_site(|_| Some(FORMAT_1.into())).unwrap(), None)
+    }
+
+    #[test]
+    fn format_1_keeps_its_pins_and_what_is_to_be_put_back() {
+        let ledger = decoded(FORMAT_1).unwrap();
+        assert_eq!(ledger.workload("db").unwrap().exclusive_cpus().to_string(), "2-3");
+        assert_eq!(ledger.settings.reserved_cpus.to_string(), "0");
+        assert_eq!(ledger.borrowed[0].before.to_string(), "max");
+    }
+
+    #[test]
+    fn a_file_that_cannot_be_used_says_why() {
+        let cases = [
+            ("this-boot", "another", "is from another boot"),
+            ("systemd", "cgroupfs", "is for cgroups that are gone"),
+            ("\"db\"", "\"../db\"", "is damaged"),
+            ("/system.slice", "/../etc", "is damaged"),
+            ("2-3", "two", "is damaged"),
+            ("\"format\": 1", "\"format\": 1, \"beside\": 5", "is older"),
+        ];
+        for (old, new, why) in cases {
+            let got = decoded(&FORMAT_1.replace(old, new)).unwrap_err();
+            assert!(got.starts_with(why), "{new}: {got}");
+        }
+    }
+}

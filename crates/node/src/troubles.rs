@@ -201,3 +201,24 @@ impl Troubles {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lasting_fault_is_said_once_and_retried_ever_less_often() {
+        let (mut troubles, fault) = (Troubles::default(), Fault::new("full"));
+        let (mut now, mut delays, mut events) = (Duration::ZERO, Vec::new(), Vec::new());
+        for _ in 0..11 {
+            events.extend(troubles.note("the disk", Some(&fault), now));
+            let next = troubles.next_moment().unwrap();
+            delays.push(next.saturating_sub(now).as_secs());
+            now = next;
+        }
+        events.extend(troubles.note("the disk", None, now));
+        assert_eq!(delays, [1, 2, 4, 8, 16, 32, 64, 128, 256, 300, 300]);
+        assert_eq!(events, [Event::Failed(fault), Event::Recovered { subject: "the disk".into() }]);
+        assert_eq!(troubles.next_moment(), None);
+    }
+}

@@ -14,6 +14,7 @@ mod lab;
 mod like_env;
 mod nested;
 mod observed;
+mod refusals;
 mod run;
 
 mod shell;
@@ -30,6 +31,7 @@ fn main() -> std::process::ExitCode {
         change::tests(),
         faults::tests(),
         nested::tests(),
+        refusals::tests(),
     ];
     harness::run(families.into_iter().flatten())
 }

@@ -1,0 +1,68 @@
+//! Drives the real engine and cycle against a model of Linux. See `docs/simulation.md`.
+#![allow(clippy::unwrap_used, clippy::panic, reason = "a broken promise is a panic")]
+
+mod checks;
+mod clients;
+mod events;
+mod hierarchy;
+mod host;
+mod kernel;
+mod quarrels;
+mod setup;
+mod systemd;
+mod world;
+
+use std::ops::Range;
+use std::panic::catch_unwind;
+use std::thread;
+use std::time::Instant;
+
+use world::World;
+
+/// `COUNT`, or `COUNT@FIRST`.
+const SEEDS: &str = "CPUHERD_SEEDS";
+const USUAL_SEEDS: Range<u64> = 0..300;
+const EVENTS_IN_A_LIFE: usize = 40;
+const FAILURES_PER_THREAD: usize = 10;
+
+fn seeds() -> Range<u64> {
+    let Ok(text) = std::env::var(SEEDS) else { return USUAL_SEEDS };
+    let (count, first) = text.split_once('@').unwrap_or((&text, "0"));
+    match (count.parse::<u64>(), first.parse::<u64>()) {
+        (Ok(count @ 1..), Ok(first)) => first..first.saturating_add(count),
+        _ => panic!("{SEEDS} is {text:?}; write COUNT or COUNT@FIRST, such as 5000@100"),
+    }
+}
+
+fn survives(seed: u64, tells_history: bool) -> bool {
+    let life = || {
+        let mut world = World::new(seed, tells_history);
+        (0..EVENTS_IN_A_LIFE).for_each(|_| world.something_happens());
+        world.wind_up();
+    };
+    catch_unwind(life).inspect_err(|_| println!("seed {seed} failed")).is_ok()
+}
+
+#[test]
+fn the_promises_hold_and_the_node_converges() {
+    let (seeds, start) = (seeds(), Instant::now());
+    let threads = thread::available_parallelism().map_or(1, usize::from);
+    let share = |index| {
+        let own = seeds.clone().skip(index).step_by(threads);
+        own.filter(|&seed| !survives(seed, false)).take(FAILURES_PER_THREAD).collect::<Vec<_>>()
+    };
+    let mut failed: Vec<_> = thread::scope(|scope| {
+        let workers: Vec<_> = (0..threads).map(|index| scope.spawn(move || share(index))).collect();
+        workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect()
+    });
+    failed.sort_unstable();
+    if let Some(&seed) = failed.first() {
+        println!("\nThe history of seed {seed}:");
+        survives(seed, true);
+        panic!(
+            "seeds {failed:?} failed; replay one with\n  \
+             {SEEDS}=1@{seed} cargo test -p cpuherd-node --test simulation"
+        );
+    }
+    println!("seeds {seeds:?} passed in {:.1?} on {threads} threads", start.elapsed());
+}
