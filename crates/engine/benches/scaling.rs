@@ -1,11 +1,11 @@
 //! How the cost of native placement grows with the machine and with the number of events.
 //!
-//! Both figures are ratios of CPU work from one run, so they say little about the computer that
+//! Both figures are ratios of CPU time from one run, so they say little about the computer that
 //! runs them. The exit status is 1 if one misses its target.
 
 use std::hint::black_box;
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use cpuherd_engine::{Native, Placement};
 use cpuherd_fixtures::{Hardware, Rng, any_of, gib, guaranteed, one_in};
@@ -14,10 +14,12 @@ use cpuherd_model::{
     TopologyScope,
 };
 
+use rustix::time::{ClockId, clock_gettime};
+
 const LARGE_MACHINE_TARGET: f64 = 10.0;
 const MANY_EVENTS_TARGET: f64 = 12.0;
-const PODS: usize = 500;
-const ROUNDS: usize = 7;
+const PODS: usize = 1000;
+const ROUNDS: usize = 3;
 
 /// Nodes of 16 CPUs, four to a socket.
 fn hardware(nodes: u32) -> Hardware {
@@ -46,7 +48,7 @@ fn pods(count: usize) -> Vec<Pod> {
 fn churn(empty: &Native, cpus: usize, pods: &[Pod]) -> Duration {
     let (mut native, rng) = (empty.clone(), &mut Rng::with_seed(2));
     let mut running: Vec<PodKey> = Vec::new();
-    let start = Instant::now();
+    let start = cpu_time();
     for pod in pods {
         if black_box(native.admit(pod)).is_ok() {
             running.push(pod.key());
@@ -55,7 +57,12 @@ fn churn(empty: &Native, cpus: usize, pods: &[Pod]) -> Duration {
             native.release(&running.swap_remove(rng.usize(..running.len())));
         }
     }
-    start.elapsed()
+    cpu_time().saturating_sub(start)
+}
+
+/// Unlike the time of day, it stands still while other programs have the CPU.
+fn cpu_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }
 
 /// The microseconds per pod of each run, at its fastest: a busy computer only ever adds time.

@@ -47,6 +47,8 @@ pub enum Rule {
     Near,
     /// `restricted` or `single-numa-node`.
     Topology,
+    /// There is a limit to the containers of one pod that native placement pins.
+    PodSize,
 }
 
 /// What is free on one NUMA node.

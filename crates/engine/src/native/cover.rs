@@ -41,9 +41,8 @@ impl<'a> Cover<'a> {
         needs.retain(|need| need.amount > 0);
         // The share of the request that a zone could hold, judged first by its scarcest resource.
         let usefulness = |zone: ZoneId| {
-            let share =
-                |need: &Need| (u128::from(need.supply[zone]) << 32) / u128::from(need.amount);
-            (needs.iter().map(share).min(), needs.iter().map(share).sum::<u128>())
+            let share = |need: &Need| need.supply[zone].saturating_mul(1024) / need.amount;
+            (needs.iter().map(share).min(), needs.iter().map(share).fold(0, u64::saturating_add))
         };
         let gives = |&zone: &ZoneId| needs.iter().any(|need| need.supply[zone] > 0);
         let mut optional: Vec<_> =

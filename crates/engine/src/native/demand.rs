@@ -2,7 +2,7 @@
 
 use cpuherd_model::{Container, CpuSet, Pod, ResourceList, Role, Settings};
 
-use super::layout::Zones;
+use super::layout::{Zones, in_order};
 use crate::Request;
 use crate::pinning::{exclusive_cpus, pins_memory};
 
@@ -53,7 +53,7 @@ impl<'a> Demand<'a> {
                 (running.cpus, running.memory) = (cpus, memory);
             }
         }
-        Self { kept_zones: super::layout::in_order(peak.kept_zones), ..peak }
+        Self { kept_zones: in_order(peak.kept_zones), ..peak }
     }
 
     pub fn needs_a_place(&self) -> bool {

@@ -43,6 +43,9 @@ pub struct Layout {
     pub core_types: BTreeMap<Option<CoreType>, CpuSet>,
     /// Groups of zones that are close to each other, such as those of one socket.
     pub neighbourhoods: BTreeSet<Zones>,
+    /// In CPUs, and at least one.
+    pub largest_cache: usize,
+    pub largest_core: usize,
     distances: Vec<Vec<u32>>,
     /// By CPU number.
     threads: Vec<Option<Thread>>,
@@ -55,13 +58,22 @@ impl Layout {
         let distances = distances(machine, &zones);
         let threads = threads(machine, &usable, &zones);
         let mut core_types = BTreeMap::<_, CpuSet>::new();
+        let mut cache_sizes = BTreeMap::<_, usize>::new();
         for thread in threads.iter().flatten() {
+            *cache_sizes.entry(thread.cache).or_default() += 1;
             core_types.entry(thread.core_type).or_default().insert(thread.id);
         }
         Self {
             machine: machine.clone(),
             isolated: &machine.cpus_where(|cpu| cpu.isolated) & &usable,
             neighbourhoods: neighbourhoods(&distances),
+            largest_cache: cache_sizes.into_values().max().unwrap_or(1),
+            largest_core: threads
+                .iter()
+                .flatten()
+                .map(|thread| thread.core_size)
+                .max()
+                .unwrap_or(1),
             usable,
             zones,
             core_types,

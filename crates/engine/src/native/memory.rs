@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use cpuherd_model::{Bytes, CpuSet, NodeId, NodeSet, Quantity, Resource, ResourceList, Settings};
 
 use super::cover::Need;
-use super::layout::{Layout, ZoneId, Zones};
+use super::layout::{Layout, ZoneId, Zones, in_order};
 
 /// Stands for a node's memory where it is not known. Allocatable still bounds the total.
 const UNKNOWN: u64 = 1 << 62;
@@ -128,7 +128,7 @@ pub type Spread = BTreeMap<ZoneId, ResourceList>;
 pub fn spread(layout: &Layout, free: &ZoneMemory, claims: &[Claim]) -> Option<Vec<Spread>> {
     let mut spreads = vec![Spread::new(); claims.len()];
     let kinds = claims.iter().flat_map(|claim| claim.request.iter().map(|(kind, _)| kind));
-    for kind in super::layout::in_order(kinds) {
+    for kind in in_order(kinds) {
         let mut flow = Flow { claims, room: free.of(kind).to_vec(), given: BTreeMap::new() };
         for (at, claim) in claims.iter().enumerate() {
             let mut short = claim.request.amount(kind).to_count();

@@ -23,7 +23,7 @@ mod warnings;
 use std::collections::BTreeMap;
 
 use cpuherd_model::{
-    Bytes, Container, CpuPolicy, CpuSet, Machine, Pod, PodKey, ResourceList, Settings,
+    Bytes, Container, CpuPolicy, CpuSet, Machine, MemoryPolicy, Pod, PodKey, ResourceList, Settings,
 };
 
 use self::demand::Demand;
@@ -141,7 +141,7 @@ impl Native {
     /// What is booked for a container, or else where its memory is likely to be: beside its CPUs.
     fn footprint(&self, container: &Container, grant: &Grant) -> Booked {
         let mut footprint = grant.booked.clone();
-        if self.settings.memory_policy == cpuherd_model::MemoryPolicy::Static {
+        if self.settings.memory_policy == MemoryPolicy::Static {
             return footprint;
         }
         for (kind, amount) in Request::new(0, &container.resources.requests).memory.iter() {

@@ -1,12 +1,12 @@
 //! The places where one container could go, from the best down.
 
-use cpuherd_model::{CpuSet, Resource};
+use cpuherd_model::CpuSet;
 
 use super::cover::{Cover, Need};
 use super::demand::Demand;
 use super::layout::{Layout, ZoneId, Zones};
 use super::pick;
-use super::policy::Width;
+use super::policy::{Width, closeness_comes_first};
 use super::splits::Splits;
 use super::vacancy::Vacancy;
 
@@ -27,6 +27,8 @@ pub struct Options<'a> {
     demand: &'a Demand<'a>,
     width: Width,
     must_be_near: bool,
+    /// Its memory, pinned or not.
+    memory: Vec<Need<'a>>,
     domain: &'a [ZoneId],
     /// Of the pod's other containers: the CPUs that it cannot have, and those that it may borrow.
     taken: CpuSet,
@@ -47,6 +49,7 @@ impl<'a> Options<'a> {
             demand,
             width,
             must_be_near: near && demand.cpus > 0 && demand.kept.is_empty(),
+            memory: vacancy.memory.needs(&demand.memory).collect(),
             domain,
             taken: CpuSet::new(),
             borrowable: CpuSet::new(),
@@ -91,19 +94,24 @@ impl<'a> Options<'a> {
         if self.width.zones >= self.domain.len() {
             // The whole domain is allowed, and leaves the most freedom if the tightest fit fails.
             let Some(tightest) = by_size.find(|sets| !sets.is_empty()) else { return false };
-            let best = self.best_seats(available, &tightest);
-            return best.into_iter().any(&mut *done) || every_split(self.domain, done);
+            let found = match self.best_seat(available, &tightest, &cpus) {
+                Some(seat) => done(seat),
+                // Cores of different sizes may add up in a way that the best fit misses.
+                None => tightest.iter().take(SETS_COMPARED).any(|zones| every_split(zones, done)),
+            };
+            return found || every_split(self.domain, done);
         }
         by_size.any(|sets| {
-            self.best_seats(available, &sets).into_iter().take(1).any(&mut *done)
+            self.best_seat(available, &sets, &cpus).is_some_and(&mut *done)
                 || sets.iter().any(|zones| every_split(zones, done))
         })
     }
 
     fn cover<'b>(&'b self, cpus: &'b [u64]) -> Cover<'b> {
         let mut needs = vec![Need { amount: self.demand.more_cpus() as u64, supply: cpus }];
-        let pinned = self.demand.pinned_memory();
-        needs.extend(pinned.into_iter().flat_map(|asked| self.vacancy.memory.needs(asked)));
+        if self.demand.pins_memory {
+            needs.extend(&self.memory);
+        }
         Cover::new(needs, &self.demand.kept_zones, self.domain)
     }
 
@@ -119,16 +127,18 @@ impl<'a> Options<'a> {
         sets.sort_by_cached_key(|zones| {
             let away_from_pod = zones.iter().filter(|zone| !own.contains(zone)).count();
             // The fullest zones that will do, so that the others stay whole for large requests.
+            // An init container soon gives its CPUs back, and had better borrow them.
             let room: u64 = zones.iter().map(|&zone| cpus[zone]).sum();
-            (self.drawbacks(zones, cpus), away_from_pod, room)
+            let room = self.demand.role.stays().then_some(room);
+            (self.drawbacks(zones, cpus), room, away_from_pod, self.layout.span(zones))
         });
         sets
     }
 
     /// What counts against a set of zones before caches and cores do, the worst first.
     fn drawbacks(&self, zones: &[ZoneId], cpus: &[u64]) -> [u64; 5] {
-        let (layout, memory) = (self.layout, &self.vacancy.memory);
-        let options = self.vacancy.native.settings.cpu_options;
+        let (layout, settings) = (self.layout, &self.vacancy.native.settings);
+        let options = settings.cpu_options;
         let count = |unwanted: &dyn Fn(ZoneId) -> bool| {
             zones.iter().filter(|&&zone| unwanted(zone)).count() as u64
         };
@@ -136,31 +146,31 @@ impl<'a> Options<'a> {
         // A node without CPUs is slow memory, or a device's.
         let lopsided =
             count(&|zone| !layout.zones[zone].has_memory || layout.zones[zone].cpus.is_empty());
-        let some_memory = Need { amount: 1, supply: memory.of(&Resource::Memory) };
-        let crowded = !memory
-            .needs(&self.demand.memory)
-            .chain([some_memory])
-            .all(|need| need.is_met_by(zones));
+        let crowded = !self.memory.iter().all(|need| need.is_met_by(zones));
+        let span = if closeness_comes_first(settings) { layout.span(zones) } else { 0 };
         let even_share = (self.demand.more_cpus() / zones.len().max(1)) as u64;
         let uneven =
             options.distribute_cpus_across_numa && count(&|zone| cpus[zone] < even_share) > 0;
-        [from_devices.sum(), lopsided, crowded.into(), uneven.into(), layout.span(zones)]
+        [from_devices.sum(), lopsided, crowded.into(), uneven.into(), span]
     }
 
-    /// The best seat in each of the first few `sets`, those on the fewest caches and cores first.
-    fn best_seats(&self, available: &CpuSet, sets: &[Zones]) -> Vec<Seat> {
-        let cpus = self.layout.count_by_zone(available);
-        let scored = |zones: &Zones| {
+    /// Of the first few `sets`, the seat on the fewest caches and cores. `cpus` is as for `ranked`.
+    fn best_seat(&self, available: &CpuSet, sets: &[Zones], cpus: &[u64]) -> Option<Seat> {
+        let least = self.drawbacks(sets.first()?, cpus);
+        let rivals = sets.iter().take(SETS_COMPARED);
+        let mut best = None::<(_, Seat)>;
+        for zones in rivals.take_while(|zones| self.drawbacks(zones, cpus) == least) {
             let picked = self.pick(&(available & &self.layout.cpus_in(zones)));
-            let mut spread = pick::spread(self.layout, &(&picked | &self.demand.kept));
-            if self.across_cores() {
-                spread = [spread[0], self.demand.cpus - spread[2], spread[1]];
+            let Some(seat) = self.seat(&picked, zones) else { continue };
+            let excess = pick::excess(self.layout, &seat.cpus, self.across_cores());
+            if excess == [0, 0] {
+                return Some(seat);
             }
-            Some(((self.drawbacks(zones, &cpus), spread), self.seat(&picked, zones)?))
-        };
-        let mut best: Vec<_> = sets.iter().take(SETS_COMPARED).filter_map(scored).collect();
-        best.sort_by_key(|&(score, _)| score);
-        best.into_iter().map(|(_, seat)| seat).collect()
+            if best.as_ref().is_none_or(|&(least, _)| excess < least) {
+                best = Some((excess, seat));
+            }
+        }
+        best.map(|(_, seat)| seat)
     }
 
     fn across_cores(&self) -> bool {

@@ -31,10 +31,18 @@ pub fn packed(layout: &Layout, available: &CpuSet, count: usize) -> CpuSet {
     ids(narrowed(layout.sorted_threads(available), count, &LEVELS).into_iter().take(count))
 }
 
-/// How many zones, caches and cores `cpus` touch.
-pub fn spread(layout: &Layout, cpus: &CpuSet) -> [usize; 3] {
+/// How far `cpus` are from the best that an empty machine could do, the graver measure first:
+/// in caches and cores too many or, `across_cores`, in cores too few and caches too many.
+pub fn excess(layout: &Layout, cpus: &CpuSet, across_cores: bool) -> [usize; 2] {
     let threads = layout.sorted_threads(cpus);
-    LEVELS.map(|level| threads.chunk_by(level).count())
+    let (caches, cores) =
+        (threads.chunk_by(same_cache).count(), threads.chunk_by(same_core).count());
+    let more_caches = caches - threads.len().div_ceil(layout.largest_cache);
+    if across_cores {
+        [threads.len() - cores, more_caches]
+    } else {
+        [more_caches, cores - threads.len().div_ceil(layout.largest_core)]
+    }
 }
 
 /// Keeps, level by level, the fewest groups that hold `count`: the largest, then the best fit.

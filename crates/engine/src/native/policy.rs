@@ -1,6 +1,6 @@
 //! How far the topology policies let a container or a pod spread.
 
-use cpuherd_model::{TopologyPolicy, TopologyScope};
+use cpuherd_model::{Settings, TopologyPolicy, TopologyScope};
 
 use super::Native;
 use super::cover::{Cover, Need};
@@ -64,6 +64,14 @@ impl Width {
     pub fn allows(self, layout: &Layout, zones: &[ZoneId]) -> bool {
         zones.len() <= self.zones || layout.sockets_in(zones) <= self.sockets
     }
+}
+
+/// Whether zones that are close to each other beat zones that fit snugly. Under `restricted`, a
+/// loose fit costs later pods their admission, so there it takes an option.
+pub fn closeness_comes_first(settings: &Settings) -> bool {
+    settings.topology_policy != TopologyPolicy::Restricted
+        || settings.prefer_closest_numa_nodes
+        || settings.cpu_options.align_by_socket
 }
 
 /// The fewest zones that could hold `demand` if nothing else ran.

@@ -50,6 +50,13 @@ fn diagnose(vacancy: &Vacancy, demands: &[Demand], peak: &Demand) -> (Rule, Refu
         kinds.find(|(_, need)| !need.is_met_by(&everywhere))
     });
 
+    if search::is_too_large(demands) {
+        let cause = format!(
+            "the pod has more than {} containers to pin; split it",
+            search::MOST_CONTAINERS
+        );
+        return refuse(Rule::PodSize, Reason::Unexpected, cause);
+    }
     if more > vacancy.free.len() {
         return short(Rule::FreeCpus, format!("and {} free", is_or_are(&vacancy.free)));
     }

@@ -18,13 +18,22 @@ use super::policy::{Alignment, Width};
 use super::vacancy::Vacancy;
 use crate::{Grant, Grants};
 
+/// The most containers of one pod that may need a place. The search recurses once for each.
+pub const MOST_CONTAINERS: usize = 256;
 /// The options that a search may try and give up, when failing means refusing the pod.
 const STEPS: usize = 20_000;
 /// The same, when there is a looser alignment to fall back on.
 const STEPS_FOR_A_PREFERENCE: usize = 64;
 
+pub fn is_too_large(demands: &[Demand]) -> bool {
+    demands.iter().filter(|demand| demand.needs_a_place()).count() > MOST_CONTAINERS
+}
+
 /// A legal placement, as tight as there is room for.
 pub fn place(vacancy: &Vacancy, demands: &[Demand]) -> Option<Grants> {
+    if is_too_large(demands) {
+        return None;
+    }
     let settings = &vacancy.native.settings;
     let (policy, scope) = (settings.topology_policy, settings.topology_scope);
     let wanted = Alignment { policy, scope, near: !vacancy.near.is_empty() };

@@ -71,6 +71,16 @@ fn align_by_socket_lets_a_restricted_container_use_the_whole_socket() {
 }
 
 #[test]
+fn restricted_takes_the_snuggest_nodes_unless_it_is_to_prefer_the_closest() {
+    for (closest, expected) in [(false, "2-7,18-23"), (true, "2-5,8-15")] {
+        let changes = json!({"topologyPolicy": "restricted", "preferClosestNumaNodes": closest});
+        let mut node = Node::new(four_nodes(), settings(changes));
+        node.occupy("1 16-17 24-31");
+        assert_eq!(node.run("cpu=12"), expected);
+    }
+}
+
+#[test]
 fn whole_cores_of_different_sizes_add_up() {
     let mut node =
         Node::new(two_nodes(), settings(json!({"cpuOptions": {"full-pcpus-only": true}})));

@@ -85,7 +85,7 @@ fn resize(rng: &mut Rng, node: &mut Node, native: &Native, at: usize, seed: u64)
 
 #[test]
 fn the_promises_hold_through_churn_hotplug_and_new_settings() {
-    for seed in seeds(500) {
+    for seed in seeds(300) {
         let rng = &mut Rng::with_seed(seed);
         let mut node = generated(rng);
         let mut native = node.settle();

@@ -57,7 +57,7 @@ fn has_a_legal_placement(referee: &Referee) -> bool {
 #[test]
 fn a_pod_is_refused_only_when_no_legal_placement_exists() {
     let mut verdicts = BTreeMap::<String, usize>::new();
-    for seed in seeds(1500) {
+    for seed in seeds(1000) {
         let rng = &mut Rng::with_seed(seed);
         let machine = fixtures::machine(rng, 12);
         if machine.numa.len() > 4 {

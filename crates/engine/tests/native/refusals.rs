@@ -1,10 +1,10 @@
 //! What a refusal says.
 
-use cpuherd_engine::{Refusal, Rule};
-use cpuherd_model::{Machine, Pod, Wishes};
+use cpuherd_engine::{Native, Refusal, Rule};
+use cpuherd_model::{Machine, Pod, Role, Wishes};
 use serde_json::{Value, json};
 
-use crate::{Node, command, cpus, hybrid, settings, two_nodes};
+use crate::{Node, command, cpus, hybrid, pod, settings, two_nodes};
 
 fn refusal(machine: Machine, changes: Value, pod: &Pod) -> Refusal {
     let mut node = Node::new(machine, settings(changes));
@@ -56,6 +56,14 @@ fn a_refusal_names_the_rule_that_failed_and_the_largest_request_that_fits() {
             "{refusal}"
         );
     }
+}
+
+#[test]
+fn a_pod_may_have_256_containers_to_pin() {
+    let of_size = |count| pod(&vec![(Role::App, "cpu=1m,memory=1Mi"); count]);
+    let native = Native::new(&two_nodes(), &settings(json!({"memoryPolicy": "Static"})));
+    assert_eq!(native.plan(&of_size(256)).unwrap().grants.len(), 256);
+    assert_eq!(native.plan(&of_size(257)).unwrap_err().explanation.unwrap().rule, Rule::PodSize);
 }
 
 #[test]
