@@ -1,4 +1,9 @@
 //! What a stock kubelet does: its placement, checkpoints, settings and start-up verdict. No I/O.
 
 pub mod configuration;
+pub mod checkpoint;
 pub mod placement;
+pub mod startup;
+mod version;
+
+pub use version::{Version, VersionError};

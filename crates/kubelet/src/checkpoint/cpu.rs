@@ -1,0 +1,177 @@
+//! `cpu_manager_state`, in its four formats.
+//!
+//! | Format | Written by | Entries |
+//! | --- | --- | --- |
+//! | 1 | up to 1.17 | by container id |
+//! | 2 | from 1.18 | by pod UID and container name |
+//! | 3 | 1.36 with pod-level managers | as 2, and by pod |
+//! | 4 | from 1.37 | as 2, and again in one string |
+
+use std::collections::BTreeMap;
+
+use cpuherd_model::CpuSet;
+use serde::Serialize;
+use serde_json::Value;
+
+use super::go::{self, Decoder};
+use super::{Checkpoint, Damage, Owner, POD_LEVEL_SINCE, WRAPPED_SINCE, by_pod};
+use crate::Version;
+
+const NAMES_SINCE: Version = Version(18);
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct CpuState {
+    pub policy: String,
+    /// `defaultCpuSet`.
+    pub shared: CpuSet,
+    pub pins: BTreeMap<Owner, CpuSet>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Format {
+    ById,
+    ByName,
+    PodLevel,
+}
+
+impl Format {
+    fn checksum(self, policy: &str, shared: &str, entries: &str) -> u32 {
+        let (values, pod_entries) = match self {
+            Self::ById => ("string", ""),
+            Self::ByName => ("map[string]string", ""),
+            Self::PodLevel => ("map[string]string", " PodEntries:(state.PodCPUAssignments)map[]"),
+        };
+        go::checksum(&format!(
+            "(*state.CPUManagerCheckpoint){{PolicyName:(string){policy} \
+             DefaultCPUSet:(string){shared} Entries:(map[string]{values}){entries}{pod_entries} \
+             Checksum:(checksum.Checksum)0}}"
+        ))
+    }
+
+    fn refusal(self, reader: Version) -> Option<Damage> {
+        let (readable, written_by) = match self {
+            Self::ById => (reader < WRAPPED_SINCE, "up to 1.17"),
+            Self::ByName => (reader >= NAMES_SINCE, "from 1.18"),
+            Self::PodLevel => (reader >= POD_LEVEL_SINCE, "from 1.36"),
+        };
+        (!readable).then_some(Damage::Format { written_by, reader })
+    }
+}
+
+impl CpuState {
+    pub fn read(bytes: &[u8], reader: Version) -> Checkpoint<Self> {
+        let mut go = Decoder::default();
+        let document = go.open(bytes, reader);
+        let body = &document.body;
+        let (policy, shared) = (go.text(body, "policyName"), go.text(body, "defaultCpuSet"));
+        let has_pod_entries = !go.entries(go::field(body, "podEntries"), "podEntries").is_empty();
+        let (lists, printout) = read_entries(&mut go, go::field(body, "entries"));
+
+        let by_id = lists.iter().filter(|(owner, _)| owner.pod_uid().is_none()).count();
+        let formats: &[Format] = match (by_id, lists.len() - by_id) {
+            _ if has_pod_entries => &[Format::PodLevel],
+            (0, 0) => &[Format::ByName, Format::ById, Format::PodLevel],
+            (0, _) => &[Format::ByName, Format::PodLevel],
+            (_, 0) => &[Format::ById],
+            _ => {
+                go.malformed("its entries mix two formats");
+                &[Format::ByName]
+            }
+        };
+        if let Some(stored) = document.checksum {
+            let sum = |format: Format| format.checksum(&policy, &shared, &printout);
+            // Zero stands for no checksum. How Go prints a pod's entry is not known here.
+            let unchecked = stored == 0 || has_pod_entries;
+            let fitting = formats.iter().filter(|&&f| unchecked || u64::from(sum(f)) == stored);
+            let verdict = fitting.map(|format| format.refusal(reader)).min_by_key(Option::is_some);
+            let wrong = Damage::Checksum { stored, computed: sum(formats[0]) };
+            verdict.unwrap_or(Some(wrong)).into_iter().for_each(|damage| go.refuse(damage));
+        }
+
+        let shared = parse_list(&mut go, &shared).unwrap_or_default();
+        let pins = lists.into_iter();
+        let pins =
+            pins.filter_map(|(owner, list)| Some((owner, parse_list(&mut go, list)?))).collect();
+        Checkpoint { state: Self { policy, shared, pins }, damage: go.damage, has_pod_entries }
+    }
+
+    /// Whether `reader` keys its entries by container id. It keeps no entry of the other kind.
+    pub fn is_keyed_by_id(reader: Version) -> bool {
+        reader < NAMES_SINCE
+    }
+
+    /// The file that `reader` would write.
+    pub fn write(&self, reader: Version) -> String {
+        let lists = self.pins.iter().map(|(owner, cpus)| (owner, cpus.to_string()));
+        if Self::is_keyed_by_id(reader) {
+            let by_id = lists.filter_map(|(owner, list)| match owner {
+                Owner::Id(id) => Some((id.clone(), list)),
+                Owner::Named { .. } => None,
+            });
+            let entries: BTreeMap<_, _> = by_id.collect();
+            self.file(Format::ById, &go::map(&entries), entries, reader)
+        } else {
+            let entries = by_pod(lists);
+            let printout = go::map(entries.iter().map(|(pod, lists)| (pod, go::map(lists))));
+            self.file(Format::ByName, &printout, entries, reader)
+        }
+    }
+
+    fn file<Entry: Serialize>(
+        &self,
+        format: Format,
+        printout: &str,
+        entries: BTreeMap<String, Entry>,
+        reader: Version,
+    ) -> String {
+        #[derive(Serialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Body<'a, Entry> {
+            policy_name: &'a str,
+            default_cpu_set: &'a CpuSet,
+            #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+            entries: BTreeMap<String, Entry>,
+        }
+        let checksum = format.checksum(&self.policy, &self.shared.to_string(), printout);
+        let body = Body { policy_name: &self.policy, default_cpu_set: &self.shared, entries };
+        go::file(&body, checksum, reader)
+    }
+
+    pub fn pinned(&self) -> CpuSet {
+        self.pins.values().collect()
+    }
+}
+
+/// Each owner's CPU list as it is spelt, and Go's printout of them all.
+fn read_entries<'a>(
+    go: &mut Decoder,
+    entries: Option<&'a Value>,
+) -> (Vec<(Owner, &'a str)>, String) {
+    if entries.is_some_and(Value::is_null) {
+        return (Vec::new(), "<nil>".to_owned());
+    }
+    let (mut lists, mut printed) = (Vec::new(), Vec::new());
+    for (key, value) in go.entries(entries, "entries") {
+        if let Some(list) = value.as_str() {
+            lists.push((Owner::Id(key.to_owned()), list));
+            printed.push((key, list.to_owned()));
+            continue;
+        }
+        let containers = go.entries(Some(value), "entries").into_iter();
+        let containers: Vec<_> = containers
+            .map(|(name, list)| (name, go.expect(Some(list), "entries", Value::as_str)))
+            .collect();
+        lists.extend(containers.iter().map(|&(name, list)| (Owner::named(key, name), list)));
+        printed.push((key, go::map(containers)));
+    }
+    (lists, go::map(printed))
+}
+
+fn parse_list(go: &mut Decoder, list: &str) -> Option<CpuSet> {
+    let cpus = list.parse().ok();
+    // The kubelet allows no spaces.
+    if cpus.is_none() || list.contains(char::is_whitespace) {
+        go.malformed(format_args!("{list:?} is not a list of CPUs"));
+    }
+    cpus
+}

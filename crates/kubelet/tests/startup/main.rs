@@ -1,0 +1,117 @@
+//! Checkpoints that real kubelets wrote, and the rules by which each release reads them.
+#![expect(clippy::unwrap_used, reason = "a test fails by panicking")]
+
+use std::path::PathBuf;
+
+use cpuherd_kubelet::Version;
+use cpuherd_kubelet::checkpoint::{CPU_FILE, CpuState, Damage, MemoryState, Owner};
+use serde_json::Value;
+
+/// Written by kubelet 1.34.3 in the lab.
+const CPUS: &str = r#"{"policyName":"static","defaultCpuSet":"0-1,4-7","entries":{"77f0a56c54256b124b5fe7f5820cbf7d":{"main":"2-3"}},"checksum":3160134171}"#;
+const NO_MEMORY: &str = r#"{"policyName":"None","machineState":{},"checksum":4236770233}"#;
+
+fn lines(path: impl Into<PathBuf>) -> Vec<Value> {
+    let shared = PathBuf::from(std::env::var_os("CPUHERD_SHARED").unwrap());
+    let text = std::fs::read_to_string(shared.join(path.into())).unwrap();
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+fn damage(text: &str, minor: u16) -> Option<Damage> {
+    CpuState::read(text.as_bytes(), Version(minor)).damage
+}
+
+#[test]
+fn a_file_is_written_back_byte_for_byte() {
+    let version = Version::REFERENCE;
+    assert_eq!(CpuState::read(CPUS.as_bytes(), version).state.write(version), CPUS);
+    assert_eq!(MemoryState::read(NO_MEMORY.as_bytes(), version).state.write(version), NO_MEMORY);
+}
+
+#[test]
+fn each_release_reads_its_own_formats() {
+    let mut state = CpuState::read(CPUS.as_bytes(), Version::REFERENCE).state;
+    state.pins.insert(Owner::Id("ab99".into()), "2-3".parse().unwrap());
+    let cases = [
+        (17, 17, true),
+        (17, 36, true),
+        (17, 37, false),
+        (34, 17, false),
+        (34, 37, true),
+        (37, 34, true),
+        (37, 37, true),
+    ];
+    for (writer, reader, is_read) in cases {
+        let damage = damage(&state.write(Version(writer)), reader);
+        assert_eq!(damage.is_none(), is_read, "1.{writer} to 1.{reader}: {damage:?}");
+        assert!(matches!(damage, None | Some(Damage::Format { .. })));
+    }
+}
+
+#[test]
+fn from_1_37_only_the_wrapped_state_counts() {
+    let file = CpuState::read(CPUS.as_bytes(), Version(37)).state.write(Version(37));
+    let (outer, inner) = (file.replacen("\"2-3\"", "\"2\"", 1), file.replace("\\\"2-3", "\\\"2"));
+    assert_eq!([damage(&outer, 37).is_some(), damage(&outer, 34).is_some()], [false, true]);
+    assert_eq!([damage(&inner, 37).is_some(), damage(&inner, 34).is_some()], [true, false]);
+}
+
+#[test]
+fn a_damaged_file_still_gives_its_pins() {
+    for text in [
+        CPUS.replace("3160134171", "\"7\""),
+        CPUS.replace("171}", "172}"),
+        format!("{CPUS}}}"),
+        format!("\u{feff}{CPUS}"),
+    ] {
+        let file = CpuState::read(text.as_bytes(), Version::REFERENCE);
+        assert!(!file.is_intact(), "{text}");
+        assert_eq!(file.state.pinned().to_string(), "2-3", "{text}");
+    }
+}
+
+#[test]
+fn no_part_of_a_file_passes_for_the_whole() {
+    for length in 0..CPUS.len() {
+        assert!(damage(&CPUS[..length], 34).is_some(), "{length}");
+    }
+}
+
+#[test]
+#[ignore = "needs ../shared"]
+fn every_sample_from_the_field_gets_its_checksum_verdict() {
+    let samples = lines("field/checkpoints.jsonl");
+    assert!(samples.len() > 30);
+    for sample in samples {
+        let text = sample["content"].as_str().unwrap();
+        for version in [17, 34, 37].map(Version) {
+            let is_intact = if sample["file"] == CPU_FILE {
+                CpuState::read(text.as_bytes(), version).is_intact()
+            } else {
+                MemoryState::read(text.as_bytes(), version).is_intact()
+            };
+            assert_eq!(is_intact, sample["checksum_valid"], "{version}: {text}");
+        }
+        if sample["format"] == "v4" {
+            assert_eq!(CpuState::read(text.as_bytes(), Version(37)).state.write(Version(37)), text);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs ../shared"]
+fn every_recorded_checkpoint_is_written_back_byte_for_byte() {
+    let folder =
+        PathBuf::from(std::env::var_os("CPUHERD_SHARED").unwrap()).join("kubelet-oracle/scenarios");
+    let (version, mut with_memory) = (Version::REFERENCE, 0);
+    for step in folder.read_dir().unwrap().flat_map(|file| lines(file.unwrap().path())) {
+        if let Some(text) = step["cpuState"].as_str() {
+            assert_eq!(CpuState::read(text.as_bytes(), version).state.write(version), text);
+        }
+        if let Some(text) = step["memoryState"].as_str() {
+            assert_eq!(MemoryState::read(text.as_bytes(), version).state.write(version), text);
+            with_memory += 1;
+        }
+    }
+    assert!(with_memory > 100);
+}
