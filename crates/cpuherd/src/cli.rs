@@ -28,6 +28,9 @@ pub enum Command {
     Plan(commands::plan::Arguments),
     Topology(commands::topology::Arguments),
     Config(commands::config::Arguments),
+    Doctor(commands::doctor::Arguments),
+    Repair(commands::repair::Arguments),
+    Snapshot(commands::snapshot::Arguments),
 }
 
 impl Command {
@@ -42,6 +45,9 @@ impl Command {
             Self::Daemon(arguments) => commands::daemon::execute(&arguments, common),
             Self::Plan(arguments) => commands::plan::execute(&arguments, common),
             Self::Config(arguments) => commands::config::execute(&arguments, common),
+            Self::Doctor(arguments) => commands::doctor::execute(&arguments, common),
+            Self::Repair(arguments) => commands::repair::execute(&arguments, common),
+            Self::Snapshot(arguments) => commands::snapshot::execute(&arguments, common),
             Self::Topology(arguments) => commands::topology::execute(&arguments, common),
         }
     }
@@ -71,7 +77,7 @@ pub struct Common {
     #[arg(long, global = true, value_name = "PATH")]
     pub cgroup_root: Option<String>,
 
-    /// Use DIR in place of /
+    /// Use DIR, or an archive from `cpuherd snapshot`, in place of /
     #[arg(long, global = true, value_name = "DIR")]
     pub root: Option<PathBuf>,
 

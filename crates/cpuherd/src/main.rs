@@ -22,5 +22,6 @@ fn main() -> ExitCode {
         output::notice(format_args!("{error:#}"));
         on_failure
     });
+    load::clean_up();
     ExitCode::from(status.0)
 }

@@ -1,1 +1,52 @@
-//! From a snapshot of a node to findings and repairs. No I/O.
+//! From the evidence of a node to findings and repairs. No I/O.
+//!
+//! [`Node`] is what was seen. [`diagnose`] says what is wrong with it, [`propose`] what other
+//! settings would do to it, and [`repair`] what would make its kubelet start.
+
+mod case;
+mod causes;
+mod containers;
+mod finding;
+mod log;
+pub mod node;
+mod proposal;
+mod repair;
+pub mod secrets;
+
+use serde::Serialize;
+
+use case::Case;
+pub use containers::container_id;
+pub use finding::{Code, Finding, Severity};
+pub use log::Log;
+pub use node::Node;
+pub use proposal::{Effect, SettingChange, propose};
+pub use repair::{Change, Cpusets, Move, Repair, repair};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Report {
+    /// True if no check that could run fails. `None` if the settings were not found.
+    pub kubelet_starts: Option<bool>,
+    /// The root cause comes first.
+    pub findings: Vec<Finding>,
+}
+
+pub fn diagnose(node: &Node) -> Report {
+    let case = Case::new(node);
+    Report::new(&case, causes::all(&case))
+}
+
+impl Report {
+    fn new(case: &Case, mut findings: Vec<Finding>) -> Self {
+        let starts = !findings.iter().any(|finding| finding.fatal);
+        findings.extend(causes::not_running(case).filter(|_| starts));
+        findings.extend(causes::skipped(case));
+        findings.sort_by_key(|finding| (finding.severity, !finding.fatal, finding.code));
+        Self { kubelet_starts: case.configuration.map(|_| starts), findings }
+    }
+
+    pub fn has_errors(&self) -> bool {
+        self.findings.iter().any(|finding| finding.severity == Severity::Error)
+    }
+}

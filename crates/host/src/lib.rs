@@ -2,15 +2,22 @@
 
 mod cgroup;
 mod devices;
+mod evidence;
 mod linux;
+mod repairs;
 mod root;
+mod snapshot;
 mod state_dir;
 mod systemd;
 mod topology;
 
 pub use cgroup::{CgroupMount, CgroupMounts, Lock, Membership, SiteWishes, memberships};
 pub use devices::{DeviceError, device_nodes};
+pub use evidence::{FACTS, Given, gather, kubelet_folder};
 pub use linux::{Barrier, Linux};
+pub use repairs::{Repairs, Undo};
 pub use root::{FileError, Root};
+pub use snapshot::Snapshot;
 pub use state_dir::StateDir;
+pub use systemd::{Service, ServiceState};
 pub use topology::read_machine;

@@ -3,6 +3,7 @@
 //! It uses systemd's private socket, as `systemctl` does for root, so it works before the system
 //! bus has started and while that restarts.
 
+mod service;
 mod units;
 
 use std::future::poll_fn;
@@ -16,6 +17,7 @@ use serde::Serialize;
 use zbus::message::Type;
 use zbus::{Connection, DynamicType, MatchRule, Message, MessageStream, OwnedObjectPath};
 
+pub use self::service::{Service, ServiceState};
 use crate::Root;
 
 const SOCKET: &str = "/run/systemd/private";

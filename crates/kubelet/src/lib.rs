@@ -1,7 +1,7 @@
 //! What a stock kubelet does: its placement, checkpoints, settings and start-up verdict. No I/O.
 
-pub mod configuration;
 pub mod checkpoint;
+pub mod configuration;
 pub mod placement;
 pub mod startup;
 mod version;

@@ -2,11 +2,14 @@
 
 pub mod config;
 pub mod daemon;
+pub mod doctor;
 pub mod plan;
 pub mod reload;
+pub mod repair;
 pub mod reset;
 pub mod resize;
 pub mod run;
+pub mod snapshot;
 pub mod status;
 pub mod stop;
 pub mod topology;

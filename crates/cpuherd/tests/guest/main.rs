@@ -15,6 +15,7 @@ mod like_env;
 mod nested;
 mod observed;
 mod refusals;
+mod repair;
 mod run;
 
 mod shell;
@@ -32,6 +33,7 @@ fn main() -> std::process::ExitCode {
         faults::tests(),
         nested::tests(),
         refusals::tests(),
+        repair::tests(),
     ];
     harness::run(families.into_iter().flatten())
 }

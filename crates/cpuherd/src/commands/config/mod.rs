@@ -69,7 +69,7 @@ impl Arguments {
 }
 
 fn of_path(common: &Common, path: &Path) -> anyhow::Result<(Configuration, Option<Root>)> {
-    if !path.is_dir() {
+    if !path.is_dir() && !load::is_snapshot(path) {
         return Ok((of_file(path)?, None));
     }
     let root = load::root(&Common { root: Some(path.to_owned()), ..common.clone() })?;

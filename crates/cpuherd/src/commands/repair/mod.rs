@@ -1,0 +1,227 @@
+//! `cpuherd repair`: make the kubelet's checkpoints acceptable, without a drain.
+
+mod kubelet;
+mod text;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use clap::Args;
+use cpuherd_doctor::{Change, Cpusets, Finding, Move, Node, Repair};
+use cpuherd_host::{Given, Repairs, Root, Undo};
+use cpuherd_kubelet::Version;
+use serde::Serialize;
+
+use self::kubelet::Kubelet;
+use super::doctor::evidence;
+use crate::cli::{Common, Status};
+use crate::{load, output};
+
+/// Well within the 90 s after which systemd would fail the kubelet's start.
+const BEFORE_START_LIMIT: Duration = Duration::from_secs(45);
+
+/// Rewrite the kubelet's checkpoints so that it starts and containers keep their CPUs
+///
+/// Without --yes it only shows the changes. It never changes settings. It exits 1 if it refuses,
+/// or if the kubelet will still not start.
+#[derive(Debug, Args)]
+#[command(after_help = "Examples:
+  sudo cpuherd repair                     # show what would change
+  sudo cpuherd repair --undo --yes --restart
+  sudo cpuherd repair --yes --restart")]
+#[expect(clippy::struct_excessive_bools, reason = "each is a flag")]
+pub struct Arguments {
+    /// Make the changes
+    #[arg(long)]
+    yes: bool,
+
+    /// Also when that takes CPUs or memory from a running container
+    #[arg(long)]
+    allow_moves: bool,
+
+    /// Stop the kubelet's unit first, then start it and wait until it is healthy
+    #[arg(long)]
+    restart: bool,
+
+    /// Put back what the last repair changed
+    #[arg(long)]
+    undo: bool,
+
+    /// At a switch to the policy none, leave containers their cpusets for cpuherd to take over
+    #[arg(long, conflicts_with = "undo")]
+    keep_cpusets: bool,
+
+    /// For `ExecStartPre=` in the kubelet's own unit: quiet if there is nothing to do, and never slow
+    #[arg(long, conflicts_with_all = ["restart", "undo"])]
+    before_start: bool,
+
+    /// Write for this kubelet, such as 1.35 [default: the one installed]
+    #[arg(long, value_name = "V")]
+    kubelet_version: Option<Version>,
+}
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Outcome {
+    applied: bool,
+    changes: Vec<Change>,
+    moves: Vec<Move>,
+    notes: Vec<String>,
+    /// What will still keep the kubelet from starting.
+    remaining: Vec<Finding>,
+    backups: Vec<PathBuf>,
+    /// Why nothing was changed in spite of `--yes`.
+    refusal: Option<String>,
+    /// After `--restart`.
+    kubelet_healthy: Option<bool>,
+}
+
+/// A node as it was just read, and what to do to it.
+struct Plan {
+    node: Node,
+    folder: PathBuf,
+    repair: Repair,
+    undo: Option<Undo>,
+}
+
+pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status> {
+    if arguments.before_start {
+        give_up_after(BEFORE_START_LIMIT);
+    }
+    let root = evidence::root(common)?
+        .context("--topology stands in for this host, so name the node's files with --root")?;
+    if arguments.yes && common.root.as_deref().is_some_and(load::is_snapshot) {
+        bail!(
+            "a snapshot cannot be changed; run this on the node, or leave out --yes to see what it would do"
+        );
+    }
+    let plan = Plan::new(arguments, common, &root)?;
+    let outcome = if arguments.yes {
+        carry_out(plan, arguments, common, &root)?
+    } else {
+        plan.into_outcome()
+    };
+    if !(arguments.before_start && outcome.changes.is_empty() && outcome.remaining.is_empty()) {
+        output::answer(common.output, &outcome, || text::outcome(&outcome, arguments))?;
+    }
+    let has_failed = outcome.refusal.is_some() || outcome.kubelet_healthy == Some(false);
+    Ok(if has_failed || !outcome.remaining.is_empty() { Status::NO } else { Status::YES })
+}
+
+/// Every write is atomic and follows its backup, so it is safe to stop anywhere.
+fn give_up_after(limit: Duration) {
+    std::thread::spawn(move || {
+        std::thread::sleep(limit);
+        output::notice(format_args!(
+            "gave up after {} s, so that the kubelet can start",
+            limit.as_secs()
+        ));
+        std::process::exit(Status::NO.0.into());
+    });
+}
+
+fn carry_out(
+    plan: Plan,
+    arguments: &Arguments,
+    common: &Common,
+    root: &Root,
+) -> anyhow::Result<Outcome> {
+    if plan.repair.changes.is_empty() && !arguments.restart {
+        return Ok(plan.into_outcome());
+    }
+    let kubelet = Kubelet::new(root, &plan.node, arguments.before_start)?;
+    if !arguments.restart {
+        return match kubelet.why_not_now()? {
+            Some(reason) => Ok(plan.refuse(reason)),
+            None => plan.apply(arguments, root),
+        };
+    }
+    kubelet.check_restartable()?;
+    if let Some(reason) = plan.lacks_consent(arguments) {
+        return Ok(plan.refuse(reason));
+    }
+    if !plan.repair.remaining.is_empty() {
+        return Ok(plan.refuse("The kubelet would not start again, so it was not stopped."));
+    }
+    if plan.repair.changes.is_empty() && kubelet.is_up()? {
+        return Ok(plan.into_outcome());
+    }
+    // It may have written its files since they were read. Whatever happens now, it is started again.
+    let repaired =
+        kubelet.stop().and_then(|()| Plan::new(arguments, common, root)).and_then(|plan| {
+            match Kubelet::new(root, &plan.node, false)?.why_not_now()? {
+                Some(reason) => Ok(plan.refuse(reason)),
+                None => plan.apply(arguments, root),
+            }
+        });
+    let trouble = kubelet.start();
+    let mut outcome = repaired?;
+    let trouble = trouble.unwrap_or_else(|error| Some(error.to_string()));
+    outcome.kubelet_healthy = Some(trouble.is_none());
+    outcome.notes.extend(trouble);
+    Ok(outcome)
+}
+
+impl Plan {
+    fn new(arguments: &Arguments, common: &Common, root: &Root) -> anyhow::Result<Self> {
+        let configuration = evidence::configuration(common, Some(root))?;
+        let given = Given {
+            configuration,
+            version: arguments.kubelet_version,
+            skip_log: arguments.before_start,
+            ..Given::default()
+        };
+        let node = evidence::node(common, Some(root), given)?;
+        let folder = cpuherd_host::kubelet_folder(node.configuration.as_ref());
+        if let Some(unread) = node.unread.first() {
+            bail!("{unread}; run this as root");
+        }
+        if arguments.undo {
+            let undo = Repairs::new(root, &folder).last()?;
+            let undo = undo.with_context(|| {
+                format!("{} holds no repair to undo", root.shown(&folder).display())
+            })?;
+            let repair = Repair { changes: undo.changes.clone(), ..Repair::default() };
+            return Ok(Self { node, folder, repair, undo: Some(undo) });
+        }
+        if node.configuration.is_none() {
+            bail!(
+                "found no settings of a kubelet to repair for; name its file with --config, or the node's root with --root"
+            );
+        }
+        let cpusets = match (arguments.keep_cpusets, arguments.before_start) {
+            (true, _) => Cpusets::Keep,
+            (false, true) => Cpusets::ClearAtSwitch,
+            (false, false) => Cpusets::Clear,
+        };
+        Ok(Self { repair: cpuherd_doctor::repair(&node, cpusets), node, folder, undo: None })
+    }
+
+    fn lacks_consent(&self, arguments: &Arguments) -> Option<&'static str> {
+        (!self.repair.moves.is_empty() && !arguments.allow_moves)
+            .then_some("Add --allow-moves to accept the moves above.")
+    }
+
+    fn apply(self, arguments: &Arguments, root: &Root) -> anyhow::Result<Outcome> {
+        if let Some(reason) = self.lacks_consent(arguments) {
+            return Ok(self.refuse(reason));
+        }
+        let repairs = Repairs::new(root, &self.folder);
+        let backups = match &self.undo {
+            Some(undo) => repairs.undo(undo)?,
+            None if self.repair.changes.is_empty() => return Ok(self.into_outcome()),
+            None => repairs.apply(&self.repair.changes)?,
+        };
+        Ok(Outcome { applied: true, backups, ..self.into_outcome() })
+    }
+
+    fn refuse(self, reason: impl Into<String>) -> Outcome {
+        Outcome { refusal: Some(reason.into()), ..self.into_outcome() }
+    }
+
+    fn into_outcome(self) -> Outcome {
+        let Repair { changes, moves, notes, remaining } = self.repair;
+        Outcome { changes, moves, notes, remaining, ..Outcome::default() }
+    }
+}

@@ -1,0 +1,294 @@
+//! The kubelet refuses its own checkpoint: the settings changed, the machine did, or the file.
+
+use cpuherd_kubelet::checkpoint::{CPU_FILE, Checkpoint, CpuState, Damage, MEMORY_FILE, Owner};
+use cpuherd_kubelet::startup::{CpuMisfit, MemoryMisfit, cpu_misfit, memory_misfit};
+use cpuherd_model::{Bytes, CpuPolicy, CpuSet, MemoryPolicy};
+
+use crate::case::Case;
+use crate::{Code, Finding, repair};
+
+pub(super) fn findings(case: &Case) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for (finding, file) in [(cpu(case), CPU_FILE), (memory(case), MEMORY_FILE)] {
+        findings.extend(finding.map(|finding| with_remedy(case, finding, file)));
+    }
+    findings.extend(other_files(case));
+    findings
+}
+
+fn with_remedy(case: &Case, finding: Finding, file: &str) -> Finding {
+    let finding = finding.seen(format_args!("the file is {}", case.state_path(file).display()));
+    if finding.code == Code::CheckpointForeign {
+        return finding;
+    }
+    let Some(rewrite) = repair::rewrite(case, file) else {
+        return finding.remedy(
+            "`cpuherd repair` mends it without a drain, once it can read the node's CPUs and valid settings.",
+        );
+    };
+    let moves = rewrite.moves.iter().map(|moved| format!("repair moves {moved}"));
+    let remedy = if rewrite.moves.is_empty() {
+        "Run `cpuherd repair --yes --restart`. It needs no drain, and takes nothing from a running container."
+    } else {
+        "Run `cpuherd repair --yes --restart --allow-moves`. It needs no drain, and only the containers named are moved."
+    };
+    finding.seen_in(moves).remedy(remedy)
+}
+
+/// What is wrong with the CPU checkpoint, without the remedy.
+pub(crate) fn cpu(case: &Case) -> Option<Finding> {
+    let Some(file) = &case.cpu_file else { return missing(case) };
+    let codes =
+        [Code::CpuCheckpointUnreadable, Code::CpuCheckpointChecksum, Code::CpuCheckpointFormat];
+    let policy = &file.state.policy;
+    if let Some(finding) = unloadable(case, "CPU", file, policy, "cpuManagerPolicy", codes) {
+        return Some(finding);
+    }
+    let wanted = case.cpu_policy_name()?;
+    if policy != wanted {
+        let summary =
+            format!("the CPU policy is {wanted}, but its checkpoint was written under {policy:?}");
+        return Some(
+            Finding::fatal(Code::CpuPolicyChanged, summary)
+                .seen_in(case.setting("cpuManagerPolicy")),
+        );
+    }
+    if let Some(finding) = unmigratable(case, &file.state) {
+        return Some(finding);
+    }
+    let machine = case.machine_for_cpus().filter(|_| case.is_static() && !file.has_pod_entries)?;
+    match cpu_misfit(&file.state, machine, &case.settings) {
+        Some(misfit) => Some(explain_cpu(case, &file.state, misfit)),
+        None => missing(case),
+    }
+}
+
+/// Whether a policy's name is that of a vendor's kubelet, whose files mean something else.
+pub(crate) fn is_foreign(policy: &str) -> bool {
+    !["", "none", "static"].iter().any(|stock| policy.eq_ignore_ascii_case(stock))
+}
+
+/// `codes` are for a file that cannot be read, a wrong checksum and another version's format.
+fn unloadable<State>(
+    case: &Case,
+    manager: &str,
+    file: &Checkpoint<State>,
+    policy: &str,
+    key: &str,
+    [unreadable, checksum, format]: [Code; 3],
+) -> Option<Finding> {
+    if is_foreign(policy) {
+        let summary = format!(
+            "the {manager} checkpoint has the policy {policy:?}, which no stock kubelet knows"
+        );
+        return Some(if case.configuration.is_none() || case.value(key) == policy {
+            Finding::info(Code::CheckpointForeign, summary)
+                .remedy("None: cpuherd neither judges nor rewrites it.")
+        } else {
+            Finding::fatal(Code::CheckpointForeign, summary).seen_in(case.setting(key)).remedy(format_args!(
+                "cpuherd leaves it alone. Set {key} back to {policy}, or drain the node and remove the file."
+            ))
+        });
+    }
+    let (code, why) = match &file.damage {
+        Some(damage @ (Damage::Empty | Damage::Malformed(_))) => (unreadable, damage.to_string()),
+        Some(damage @ Damage::Checksum { .. }) => (checksum, damage.to_string()),
+        Some(damage @ Damage::Format { .. }) => (format, damage.to_string()),
+        None if policy.is_empty() => (unreadable, "it names no policy".to_owned()),
+        None => return None,
+    };
+    Some(Finding::fatal(
+        code,
+        format_args!("the kubelet cannot load its {manager} checkpoint: {why}"),
+    ))
+}
+
+/// A kubelet converts entries by id only for containers that the runtime still has.
+fn unmigratable(case: &Case, state: &CpuState) -> Option<Finding> {
+    let is_lost = |owner: &&Owner| match owner {
+        Owner::Id(id) => {
+            !CpuState::is_keyed_by_id(case.version) && !case.node.names.contains_key(id)
+        }
+        Owner::Named { .. } => false,
+    };
+    let summary = "the CPU checkpoint is in the format of 1.17 and before, and cannot be converted";
+    let lost = state.pins.keys().filter(is_lost);
+    Finding::fatal(Code::CpuCheckpointFormat, summary)
+        .if_seen(lost.map(|owner| format!("it names {owner}, which was not found on this node")))
+}
+
+/// With no entry for them, the kubelet starts well and then gives pinned containers other CPUs.
+fn missing(case: &Case) -> Option<Finding> {
+    let is_blank = case.cpu_file.as_ref().is_none_or(|file| file.state.pins.is_empty());
+    if !is_blank || !case.is_static() || case.node.state.is_none() {
+        return None;
+    }
+    let summary = "containers are pinned, but no checkpoint says so: the next start will move them";
+    let pins = case
+        .containers()
+        .filter_map(|one| Some(format!("{one} runs on CPUs {}", one.pin.as_ref()?)));
+    Finding::warning(Code::CheckpointMissing, summary).if_seen(pins)
+}
+
+fn explain_cpu(case: &Case, state: &CpuState, misfit: CpuMisfit) -> Finding {
+    let holders = |cpus: &CpuSet| -> Vec<String> {
+        let holding = state.pins.iter().filter(|(_, held)| !held.is_disjoint(cpus));
+        holding.map(|(owner, held)| format!("{} holds CPUs {held}", case.name_of(owner))).collect()
+    };
+    let reservation = ["reservedSystemCPUs", "kubeReserved.cpu", "systemReserved.cpu"];
+    let reservation = reservation.into_iter().filter_map(|key| case.setting(key));
+    let strictness = case.setting("cpuManagerPolicyOptions.strict-cpu-reservation");
+    let finding = match misfit {
+        CpuMisfit::EmptyPool => {
+            Finding::fatal(Code::CpuCheckpointInconsistent, "the CPU checkpoint has entries but no shared pool")
+        }
+        CpuMisfit::PinnedInPool(owner, cpus) => Finding::fatal(
+            Code::CpuCheckpointInconsistent,
+            format_args!("the CPU checkpoint gives CPUs {cpus} both to {} and to the shared pool", case.name_of(&owner)),
+        ),
+        CpuMisfit::ReservedInPool(cpus) => Finding::fatal(
+            Code::CpuStrictReservationChanged,
+            format_args!("CPUs {cpus} are now strictly reserved, but the checkpoint has them in the shared pool"),
+        )
+        .seen_in(strictness.into_iter().chain(reservation)),
+        CpuMisfit::ReservedOutsidePool(cpus) if cpus.is_disjoint(&state.pinned()) => Finding::fatal(
+            Code::CpuStrictReservationChanged,
+            format_args!(
+                "the checkpoint keeps the reserved CPUs {cpus} out of the shared pool, as only strict-cpu-reservation does"
+            ),
+        )
+        .seen_in(strictness.into_iter().chain(reservation)),
+        CpuMisfit::ReservedOutsidePool(cpus) => Finding::fatal(
+            Code::CpuReservationChanged,
+            format_args!("CPUs {} are now reserved, but the checkpoint gives them to a container", &cpus & &state.pinned()),
+        )
+        .seen_in(reservation)
+        .seen_in(holders(&cpus)),
+        CpuMisfit::OtherCpus { known, expected } => {
+            other_cpus(case, &(&known - &expected), &(&expected - &known))
+                .seen(format_args!("the checkpoint knows CPUs {known}, and the kubelet expects {expected}"))
+                .seen_in(holders(&(&known - &expected)))
+        }
+    };
+    finding.seen(format_args!("its shared pool is [{}]", state.shared))
+}
+
+fn other_cpus(case: &Case, extra: &CpuSet, lacking: &CpuSet) -> Finding {
+    let held: CpuSet = case.containers().filter_map(|one| one.pin.as_ref()).collect();
+    let (code, summary) = if !extra.is_disjoint(&case.reserved) {
+        let cpus = extra & &case.reserved;
+        (
+            Code::CpuReservationChanged,
+            format!("CPUs {cpus} are now reserved, but the checkpoint gives them to a container"),
+        )
+    } else if !extra.is_empty() {
+        (
+            Code::CpusChanged,
+            format!("CPUs {extra} are in the checkpoint, but are now offline or gone"),
+        )
+    } else if lacking.is_subset(&held) {
+        (
+            Code::CpuCheckpointInconsistent,
+            format!("the checkpoint has lost the entry for CPUs {lacking}, which are in use"),
+        )
+    } else if case.settings.cpu_options.strict_cpu_reservation {
+        (
+            Code::CpusChanged,
+            format!(
+                "CPUs {lacking} are not in the checkpoint: they are new, or are no longer reserved"
+            ),
+        )
+    } else {
+        (
+            Code::CpusChanged,
+            format!(
+                "CPUs {lacking} are not in the checkpoint: they are new, or it was saved halfway"
+            ),
+        )
+    };
+    Finding::fatal(code, summary)
+}
+
+/// What is wrong with the memory checkpoint, without the remedy.
+pub(crate) fn memory(case: &Case) -> Option<Finding> {
+    let file = case.memory_file.as_ref()?;
+    let codes = [
+        Code::MemoryCheckpointUnreadable,
+        Code::MemoryCheckpointChecksum,
+        Code::MemoryCheckpointFormat,
+    ];
+    let policy = &file.state.policy;
+    if let Some(finding) = unloadable(case, "memory", file, policy, "memoryManagerPolicy", codes) {
+        return Some(finding);
+    }
+    let wanted = case.memory_policy_name()?;
+    if policy != wanted {
+        let summary = format!(
+            "the memory policy is {wanted}, but its checkpoint was written under {policy:?}"
+        );
+        return Some(
+            Finding::fatal(Code::MemoryPolicyChanged, summary)
+                .seen_in(case.setting("memoryManagerPolicy")),
+        );
+    }
+    let is_judged = case.settings.memory_policy == MemoryPolicy::Static && !file.has_pod_entries;
+    let machine = case.machine_for_memory().filter(|_| is_judged)?;
+    let bytes = |amount: Option<Bytes>| {
+        amount.map_or("none".to_owned(), |amount| format!("{} bytes", amount.0))
+    };
+    Some(match memory_misfit(&file.state, machine, &case.settings)? {
+        MemoryMisfit::Total { node, resource, was, is } => Finding::fatal(
+            Code::MemoryTotalsChanged,
+            format_args!("the {resource} of NUMA node {node} has changed since the memory checkpoint was written"),
+        )
+        .seen(format_args!("it had {}, and now has {}", bytes(was), bytes(is))),
+        MemoryMisfit::Reservation { node, resource, was, is } => Finding::fatal(
+            Code::MemoryReservationChanged,
+            format_args!("{is} of {resource} is now reserved on NUMA node {node}, but the checkpoint has {was}"),
+        )
+        .seen_in(case.setting("reservedMemory")),
+        MemoryMisfit::Accounts(node) => Finding::fatal(
+            Code::MemoryCheckpointInconsistent,
+            format_args!("the memory checkpoint's entries do not add up to its table for NUMA node {node}"),
+        ),
+        MemoryMisfit::Stray(owner) => Finding::fatal(
+            Code::MemoryCheckpointInconsistent,
+            format_args!("the memory checkpoint gives {} memory that it has no table for", case.name_of(&owner)),
+        ),
+    })
+}
+
+/// The kubelet's other files fail in the same words, and hold no pins.
+fn other_files(case: &Case) -> impl Iterator<Item = Finding> {
+    let files = case.node.state.iter().flat_map(|state| &state.files);
+    let others = files.filter(|(name, _)| ![CPU_FILE, MEMORY_FILE].contains(name));
+    others.filter_map(|(name, bytes)| {
+        let error = serde_json::from_slice::<serde_json::Value>(bytes).err()?;
+        let path = case.state_path(name);
+        let finding = Finding::fatal(
+            Code::StateFileDamaged,
+            format_args!("the kubelet cannot load its {name}"),
+        );
+        Some(finding.seen(format_args!("{}: {error}", path.display())).remedy(format_args!(
+            "Stop the kubelet, move {} aside and start it. Keep the CPU and memory checkpoints.",
+            path.display()
+        )))
+    })
+}
+
+impl Case<'_> {
+    /// The name that the CPU checkpoint must have, if the settings say.
+    pub fn cpu_policy_name(&self) -> Option<&'static str> {
+        self.trusts("cpuManagerPolicy").then_some(match self.settings.cpu_policy {
+            CpuPolicy::None => "none",
+            CpuPolicy::Static => "static",
+        })
+    }
+
+    pub fn memory_policy_name(&self) -> Option<&'static str> {
+        self.trusts("memoryManagerPolicy").then_some(match self.settings.memory_policy {
+            MemoryPolicy::None => "None",
+            MemoryPolicy::Static => "Static",
+        })
+    }
+}

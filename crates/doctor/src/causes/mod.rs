@@ -1,0 +1,85 @@
+//! One file for each family of causes. Each turns a [`Case`] into findings.
+
+mod admission;
+mod cgroup_names;
+pub(crate) mod checkpoints;
+mod controllers;
+mod drivers;
+mod logged;
+mod nested;
+mod pinning;
+mod platform;
+pub(crate) mod restart;
+mod settings;
+pub(crate) mod writers;
+
+use crate::case::Case;
+use crate::node::ProcessRole;
+use crate::{Code, Finding};
+
+/// What bears on the kubelet's next start.
+pub(crate) fn at_next_start(case: &Case) -> Vec<Finding> {
+    let families = [
+        settings::findings,
+        platform::findings,
+        nested::findings,
+        controllers::findings,
+        cgroup_names::findings,
+        checkpoints::findings,
+        drivers::findings,
+        restart::findings,
+    ];
+    families.into_iter().flat_map(|family| family(case)).collect()
+}
+
+/// That, and what is wrong with the node as it runs.
+pub(crate) fn all(case: &Case) -> Vec<Finding> {
+    let mut findings = at_next_start(case);
+    for family in
+        [settings::not_in_effect, writers::findings, pinning::findings, admission::findings]
+    {
+        findings.extend(family(case));
+    }
+    logged::add(case, &mut findings);
+    findings
+}
+
+/// Says which evidence was missing, so that silence is not taken for health.
+pub(crate) fn skipped(case: &Case) -> Option<Finding> {
+    let node = case.node;
+    let assumed = format!("the kubelet's version is not known, so {} is assumed", case.version);
+    let gaps = [
+        (
+            node.machine.is_none(),
+            "no sysfs: CPUs and memory were not compared with settings or checkpoints",
+        ),
+        (
+            node.state.is_none(),
+            "no access to the kubelet's folder: its checkpoints were not checked",
+        ),
+        (
+            node.cgroups.is_none(),
+            "no cgroups: controllers, drivers and running containers were not checked",
+        ),
+        (node.processes.is_none(), "no /proc: running programs were not checked"),
+        (node.log.is_none(), "no log of the kubelet: causes that show only there were not checked"),
+        (node.version.is_none(), assumed.as_str()),
+    ];
+    let gaps = gaps.into_iter().filter(|&(missing, _)| missing).map(|(_, gap)| gap);
+    Finding::info(Code::ChecksSkipped, "some checks lacked evidence")
+        .remedy("Run as root on the node or on a `cpuherd snapshot`, or add --log, --topology or --kubelet-version.")
+        .if_seen(gaps.chain(node.unread.iter().map(String::as_str)))
+}
+
+pub(crate) fn not_running(case: &Case) -> Option<Finding> {
+    let is_down = case.node.processes.is_some() && !case.node.runs(ProcessRole::Kubelet);
+    let unit = case.configuration.filter(|_| is_down)?.unit.as_deref().unwrap_or("kubelet");
+    Some(
+        Finding::info(
+            Code::KubeletNotRunning,
+            "the kubelet is not running, and nothing found here says why",
+        )
+        .seen("/proc shows no kubelet")
+        .remedy(format_args!("Run `systemctl start {unit}`, and then `cpuherd doctor` again.")),
+    )
+}

@@ -1,0 +1,217 @@
+//! Settings that are invalid, or silently not what was written.
+
+use cpuherd_input::Problem;
+use cpuherd_kubelet::configuration::{
+    Configuration, Distribution, Fault, FaultKind, is_about_resources,
+};
+use cpuherd_kubelet::startup::{Objection, Topic, flag_removed_in};
+use cpuherd_model::{Enforcement, Resource};
+
+use crate::case::Case;
+use crate::node::Weight;
+use crate::proposal::differences;
+use crate::{Code, Finding, Severity};
+
+pub(super) fn findings(case: &Case) -> Vec<Finding> {
+    let Some(configuration) = case.configuration else { return vec![not_found(case)] };
+    let mut findings: Vec<_> = configuration.faults.iter().map(fault).collect();
+    findings.extend(removed_flags(case, configuration));
+    // Where a file is missing, its defaults would only raise objections of their own.
+    if configuration.faults.is_empty() {
+        let objections =
+            case.objections.iter().filter(|objection| !is_vendors_policy(case, objection));
+        findings.extend(objections.map(|objection| invalid(case, objection)));
+        findings.extend(case.ignored.iter().map(|problem| ignored(case, problem)));
+        findings.extend(
+            [overridden(configuration), dropped_evictions(case, configuration), unprotected(case)]
+                .into_iter()
+                .flatten(),
+        );
+    }
+    findings
+}
+
+fn not_found(case: &Case) -> Finding {
+    let faults = case.node.configuration.iter().flat_map(|found| &found.faults);
+    let finding = Finding::info(Code::SettingsNotFound, "the kubelet's settings were not found, so whether it starts is not known")
+        .remedy("Run as root on the node, give its files with --root, or name the kubelet's file with --config.");
+    finding
+        .clone()
+        .if_seen(faults)
+        .unwrap_or(finding.seen("no unit, process or usual file shows a kubelet"))
+}
+
+fn fault(fault: &Fault) -> Finding {
+    let code =
+        if fault.kind == FaultKind::Flag { Code::SettingInvalid } else { Code::SettingsUnreadable };
+    Finding::fatal(code, format_args!("the kubelet cannot read its settings: {}", fault.cause))
+        .seen(&fault.origin)
+        .remedy(sentence(&fault.remedy))
+}
+
+fn removed_flags(case: &Case, configuration: &Configuration) -> Vec<Finding> {
+    let removed = configuration.flags.iter().filter_map(|flag| {
+        let release = flag_removed_in(&flag.name).filter(|&release| case.version >= release)?;
+        let summary = format!("kubelets from {release} on refuse the flag --{}", flag.name);
+        // An old flag on a node of unknown version more likely means an old kubelet.
+        let finding = match case.node.version {
+            Some(_) => Finding::fatal(Code::FlagRemoved, summary),
+            None => Finding::info(Code::FlagRemoved, summary),
+        };
+        Some(finding.seen(&flag.origin).remedy(format_args!("Remove it at {}.", flag.origin)))
+    });
+    removed.collect()
+}
+
+/// A checkpoint under that very name shows that this kubelet does know the policy.
+fn is_vendors_policy(case: &Case, objection: &Objection) -> bool {
+    let written = case.cpu_file.as_ref().map(|file| file.state.policy.as_str());
+    objection.topic == Topic::CpuPolicy
+        && written.is_some_and(|name| {
+            super::checkpoints::is_foreign(name) && case.value("cpuManagerPolicy") == name
+        })
+}
+
+fn invalid(case: &Case, Objection { topic, problem }: &Objection) -> Finding {
+    let code = match topic {
+        Topic::CpuPolicy => Code::CpuPolicyInvalid,
+        Topic::CpuOption => Code::CpuOptionInvalid,
+        Topic::NoCpuReserved => Code::CpuReservationMissing,
+        Topic::ReservedCpus => Code::ReservedCpusInvalid,
+        Topic::ReservedCpusWithCgroup => Code::ReservedCpusWithCgroup,
+        Topic::Reservation => Code::ReservationInvalid,
+        Topic::Eviction => Code::EvictionInvalid,
+        Topic::Enforcement => Code::EnforcementInvalid,
+        Topic::RootCgroup => Code::RootCgroupLimit,
+        Topic::TopologyPolicy => Code::TopologyPolicyInvalid,
+        Topic::NumaNodes => Code::TooManyNumaNodes,
+        Topic::MemoryPolicy => Code::MemoryPolicyInvalid,
+        Topic::ReservedMemory => Code::ReservedMemoryMismatch,
+        Topic::FeatureGate => Code::FeatureGateRemoved,
+        Topic::Other => Code::SettingInvalid,
+    };
+    let (key, summary) = (&problem.key, format!("{}: {}", problem.key, problem.cause));
+    let finding = match topic {
+        Topic::FeatureGate if case.node.version.is_none() => Finding::info(code, summary),
+        _ => Finding::fatal(code, summary),
+    };
+    let place = if *topic == Topic::NoCpuReserved { "reservedSystemCPUs" } else { key };
+    finding
+        .seen(case.setting(key).unwrap_or_else(|| format!("{key} is not set")))
+        .remedy(case.advise(place, sentence(&problem.remedy)))
+}
+
+/// A key that is near no known one may be a vendor's, or a later release's.
+fn ignored(case: &Case, problem: &Problem) -> Finding {
+    let is_misspelt = problem.remedy.starts_with("did you mean");
+    let severity = if is_misspelt { Severity::Warning } else { Severity::Info };
+    let origin = case.configuration.and_then(|found| found.origin(&problem.key));
+    Finding::new(Code::SettingIgnored, severity, &problem.cause)
+        .seen_in(origin.map(|origin| format!("{} is set at {origin}", problem.key)))
+        .remedy(sentence(&problem.remedy))
+}
+
+fn overridden(configuration: &Configuration) -> Option<Finding> {
+    let lost = configuration.overridden.iter().filter(|lost| is_about_resources(&lost.key));
+    let lost = lost.map(|lost| {
+        format!("{}: {} at {} loses to {}", lost.key, lost.value, lost.origin, lost.by)
+    });
+    Finding::info(Code::SettingIgnored, "some of what is written down does not count")
+        .remedy("None, if that is meant. `cpuherd config` shows what does count.")
+        .if_seen(lost.chain(configuration.notes.iter().cloned()))
+}
+
+fn dropped_evictions(case: &Case, configuration: &Configuration) -> Option<Finding> {
+    const KEY: &str = "evictionHard";
+    let given = case.value(KEY).as_object().filter(|given| !given.is_empty())?;
+    let is_by_design = matches!(
+        configuration.distribution,
+        Distribution::K3s | Distribution::Rke2 | Distribution::MicroK8s
+    );
+    let defaults =
+        ["memory.available", "nodefs.available", "nodefs.inodesFree", "imagefs.available"];
+    let dropped: Vec<_> =
+        defaults.into_iter().filter(|signal| !given.contains_key(*signal)).collect();
+    let severity = if dropped.first()? == &defaults[0] && !is_by_design {
+        Severity::Warning
+    } else {
+        Severity::Info
+    };
+    let summary =
+        format!("{KEY} replaces the defaults, so there is no threshold for {}", dropped.join(", "));
+    Some(
+        Finding::new(Code::EvictionDefaultsDropped, severity, summary)
+            .seen_in(case.setting(KEY))
+            .remedy(case.advise(KEY, "List those too, or set mergeDefaultEvictionSettings: true.")),
+    )
+}
+
+fn unprotected(case: &Case) -> Option<Finding> {
+    const SUMMARY: &str =
+        "allocatable is not enforced, so pods can take the memory that is reserved for the node";
+    let (key, severity) = match &case.settings {
+        settings if !settings.cgroups_per_qos => ("cgroupsPerQOS", Severity::Warning),
+        settings if !settings.enforce.contains(&Enforcement::Pods) => {
+            ("enforceNodeAllocatable", Severity::Info)
+        }
+        _ => return None,
+    };
+    let advice = "Use cgroupsPerQOS: true and enforceNodeAllocatable: [pods], and mend the cgroup fault that this may have hidden.";
+    Some(
+        Finding::new(Code::NodeUnprotected, severity, SUMMARY)
+            .seen_in(case.setting(key))
+            .remedy(case.advise(key, advice)),
+    )
+}
+
+pub(super) fn not_in_effect(case: &Case) -> Vec<Finding> {
+    let both = case.node.running.as_ref().zip(case.configuration);
+    // With no unit, the settings were taken from that process, or from one file on request.
+    let both = both.filter(|(running, disk)| {
+        running.unit.is_some() && running.unit == disk.unit && disk.program.is_some()
+    });
+    let changed = both
+        .into_iter()
+        .flat_map(|(running, disk)| differences(&running.effective, &disk.effective));
+    let changed = changed.filter(|(key, ..)| is_about_resources(key));
+    let finding = Finding::warning(
+        Code::SettingsNotInEffect,
+        "the running kubelet has other settings than its next start will",
+    )
+    .remedy("If the change is meant, run `systemctl daemon-reload` and restart the kubelet.")
+    .if_seen(changed.map(|(key, now, next)| format!("{key} is {now}, and will be {next}")));
+    finding.into_iter().chain(without_weight(case)).collect()
+}
+
+/// Reserving CPU lowers what the scheduler hands out. Under load, only weights decide.
+fn without_weight(case: &Case) -> Option<Finding> {
+    let (groups, cpus) =
+        (&case.node.cgroups.as_ref()?.groups, case.node.machine.as_ref()?.usable_cpus().len());
+    let weight = |path: &str| match groups.get(path)?.weight? {
+        Weight::V1(shares) => Some(shares.0),
+        Weight::V2(weight) => Some(weight),
+    };
+    let (system, pods) = (weight("/system.slice")?, weight(&case.pods_cgroup())?);
+    let reserved = case.settings.kube_reserved.amount(&Resource::Cpu)
+        + case.settings.system_reserved.amount(&Resource::Cpu);
+    let reserved = reserved.to_millis().0.max(case.settings.reserved_cpus.len() as u64 * 1000);
+    let share =
+        system.saturating_mul(cpus as u64 * 1000).checked_div(system.saturating_add(pods))?;
+    (share.saturating_mul(10) < reserved.saturating_mul(9)).then(|| {
+        Finding::info(
+            Code::ReservationWithoutWeight,
+            format_args!(
+                "{reserved}m of CPU is reserved, but under load system.slice is sure of {share}m"
+            ),
+        )
+        .seen(format_args!("its weight is {system}, against {pods} for the pods"))
+        .remedy("Raise CPUWeight on system.slice, or enforce system-reserved-compressible there.")
+    })
+}
+
+fn sentence(clause: &str) -> String {
+    let mut letters = clause.chars();
+    let Some(first) = letters.next() else { return "Correct it, or remove it.".to_owned() };
+    let stop = if clause.ends_with('?') { "" } else { "." };
+    format!("{}{}{stop}", first.to_uppercase(), letters.as_str())
+}

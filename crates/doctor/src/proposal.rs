@@ -1,0 +1,249 @@
+//! The gate before a rollout or an upgrade: what would each changed setting do to this node?
+
+use std::collections::BTreeSet;
+
+use cpuherd_kubelet::Version;
+use cpuherd_kubelet::checkpoint::{CPU_FILE, MEMORY_FILE};
+use cpuherd_kubelet::configuration::{comparable, leaves};
+use cpuherd_model::QosClass;
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::case::Case;
+use crate::causes::{self, checkpoints, restart};
+use crate::repair::{Move, rewrite};
+use crate::{Code, Finding, Node, Report};
+
+/// The key under which a change of release is listed.
+const VERSION: &str = "kubeletVersion";
+/// From this release on, an OOM on cgroup v2 kills every process of the container.
+const GROUP_KILL_SINCE: Version = Version(28);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct SettingChange {
+    pub key: String,
+    pub from: Value,
+    pub to: Value,
+    pub effect: Effect,
+    pub moves: Vec<Move>,
+}
+
+/// The worst comes last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Effect {
+    Safe,
+    /// The kubelet starts only after `cpuherd repair`, which takes nothing from any container.
+    Repair,
+    /// Running containers lose CPUs, memory or their place on the node.
+    Moves,
+    /// The kubelet does not start with it, repaired or not.
+    Refused,
+}
+
+/// `next` is `node` with other settings, another version, or both.
+pub fn propose(node: &Node, next: &Node) -> (Report, Vec<SettingChange>) {
+    let (old, new) = (Case::new(node), Case::new(next));
+    let mut findings = causes::at_next_start(&new);
+    findings.extend(newly_overridden(&old, &new));
+    findings.extend(group_kill(&old, &new));
+
+    let [from, to] =
+        [&old, &new].map(|case| case.configuration.map_or(&Value::Null, |found| &found.effective));
+    let mut different = differences(from, to);
+    if node.version != next.version {
+        let [from, to] =
+            [node, next].map(|node| node.version.map(|version| version.to_string()).into());
+        different.push((VERSION.to_owned(), from, to));
+    }
+    let safe =
+        |(key, from, to)| SettingChange { key, from, to, effect: Effect::Safe, moves: Vec::new() };
+    let mut changes: Vec<_> = different.into_iter().map(safe).collect();
+    for consequence in consequences(&old, &new, &findings) {
+        consequence.blame(&mut changes);
+    }
+    (Report::new(&new, findings), changes)
+}
+
+/// Each setting that means something else in `new`, with both values.
+pub(crate) fn differences(old: &Value, new: &Value) -> Vec<(String, Value, Value)> {
+    let (old, new) = (leaves(old), leaves(new));
+    let keys: BTreeSet<_> = old.keys().chain(new.keys()).collect();
+    let differs = |key: &String| {
+        let [from, to] = [&old, &new].map(|side| side.get(key).copied().unwrap_or(&Value::Null));
+        (comparable(key, from) != comparable(key, to))
+            .then(|| (key.clone(), from.clone(), to.clone()))
+    };
+    keys.into_iter().filter_map(differs).collect()
+}
+
+struct Consequence {
+    /// The settings that could bring it about, the likeliest group first.
+    suspects: Vec<Vec<String>>,
+    effect: Effect,
+    moves: Vec<Move>,
+}
+
+impl Consequence {
+    fn new(suspects: &[&[&str]], effect: Effect, moves: Vec<Move>) -> Self {
+        let suspects =
+            suspects.iter().map(|keys| keys.iter().map(|&key| key.to_owned()).collect()).collect();
+        Self {
+            suspects,
+            effect: if moves.is_empty() { effect } else { effect.max(Effect::Moves) },
+            moves,
+        }
+    }
+
+    /// Lays it at the first group of suspects of which any has changed.
+    fn blame(self, changes: &mut [SettingChange]) {
+        let is_among = |change: &SettingChange, keys: &[String]| {
+            keys.iter().any(|key| is_within(&change.key, key))
+        };
+        let Some(keys) =
+            self.suspects.iter().find(|keys| changes.iter().any(|change| is_among(change, keys)))
+        else {
+            return;
+        };
+        for change in changes.iter_mut().filter(|change| is_among(change, keys)) {
+            change.effect = change.effect.max(self.effect);
+            change.moves.extend(self.moves.iter().cloned());
+        }
+    }
+}
+
+/// Whether `key` is `outer` or a value inside it.
+fn is_within(key: &str, outer: &str) -> bool {
+    key.strip_prefix(outer).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+}
+
+const CPU_RESERVATION: &[&str] = &["reservedSystemCPUs", "kubeReserved.cpu", "systemReserved.cpu"];
+const MEMORY_RESERVATION: &[&str] =
+    &["reservedMemory", "kubeReserved.memory", "systemReserved.memory", "evictionHard.memory"];
+const STRICT: &[&str] = &["cpuManagerPolicyOptions.strict-cpu-reservation"];
+const PODS_CGROUP: &[&str] = &["cgroupDriver", "cgroupRoot", "cgroupsPerQOS"];
+
+fn consequences(old: &Case, new: &Case, findings: &[Finding]) -> Vec<Consequence> {
+    let mut found = Vec::new();
+    for (file, fault) in
+        [(CPU_FILE, checkpoints::cpu(new)), (MEMORY_FILE, checkpoints::memory(new))]
+    {
+        let Some(fault) = fault.filter(|fault| fault.fatal) else { continue };
+        found.push(match rewrite(new, file).filter(|_| fault.code != Code::CheckpointForeign) {
+            Some(rewrite) => Consequence::new(suspects(fault.code), Effect::Repair, rewrite.moves),
+            None => Consequence::new(suspects(fault.code), Effect::Refused, Vec::new()),
+        });
+    }
+    let is_repairable =
+        |code| (Code::CpuCheckpointUnreadable..=Code::CheckpointForeign).contains(&code);
+    for finding in findings.iter().filter(|finding| finding.fatal && !is_repairable(finding.code)) {
+        found.push(Consequence::new(suspects(finding.code), Effect::Refused, Vec::new()));
+    }
+    for objection in new.objections.iter().filter(|objection| !old.objections.contains(objection)) {
+        let key = objection.problem.key.split('[').next().unwrap_or_default();
+        found.push(Consequence::new(&[&[key]], Effect::Refused, Vec::new()));
+    }
+    for rejection in restart::rejections(new) {
+        let moved =
+            Move::new(rejection.who, format_args!("it will be rejected: {}", rejection.why));
+        found.push(Consequence::new(&[rejection.keys], Effect::Moves, vec![moved]));
+    }
+    if new.is_static() && !old.is_static() {
+        let due = new.containers().filter(|one| {
+            one.qos == QosClass::Guaranteed && one.name.is_some() && one.pin.is_none()
+        });
+        let due = due.filter_map(|one| {
+            Some(Move::new(one, format_args!("it will be pinned to {} CPUs", one.whole_cpus()?)))
+        });
+        found.push(Consequence::new(&[&["cpuManagerPolicy"]], Effect::Safe, due.collect()));
+    }
+    let place = |case: &Case| (case.pods_cgroup(), case.settings.cgroups_per_qos);
+    if place(old) != place(new) {
+        let pods: BTreeSet<_> = old.containers().map(|one| old.pod_name(&one.pod_uid)).collect();
+        let moves = pods
+            .iter()
+            .map(|pod| Move::new(pod, "it must be recreated in another cgroup"))
+            .collect();
+        let unseen = if old.containers.is_none() { Effect::Moves } else { Effect::Safe };
+        found.push(Consequence::new(&[PODS_CGROUP], unseen, moves));
+    }
+    found
+}
+
+fn suspects(code: Code) -> &'static [&'static [&'static str]] {
+    const ENFORCEMENT: &[&str] =
+        &["enforceNodeAllocatable", "cgroupsPerQOS", "systemReservedCgroup", "kubeReservedCgroup"];
+    match code {
+        Code::CpuPolicyChanged | Code::CheckpointForeign => &[&["cpuManagerPolicy"]],
+        Code::CpuStrictReservationChanged => &[STRICT, CPU_RESERVATION],
+        Code::CpuReservationChanged | Code::CpusChanged | Code::ReservedCpusInvalid => {
+            &[CPU_RESERVATION]
+        }
+        Code::CpuReservationMissing => &[&["cpuManagerPolicy"], CPU_RESERVATION],
+        Code::CpuOptionInvalid => &[
+            &["cpuManagerPolicyOptions"],
+            &["cpuManagerPolicy", "featureGates", "topologyManagerPolicy"],
+            &[VERSION],
+        ],
+        Code::MemoryPolicyChanged => &[&["memoryManagerPolicy"]],
+        Code::MemoryReservationChanged => &[&["reservedMemory"]],
+        Code::ReservedMemoryMismatch => &[MEMORY_RESERVATION, &["memoryManagerPolicy"]],
+        Code::ReservedCpusWithCgroup => {
+            &[&["reservedSystemCPUs", "systemReservedCgroup", "kubeReservedCgroup"]]
+        }
+        Code::EnforcementInvalid | Code::ReservedCgroupMissing | Code::RootCgroupLimit => {
+            &[ENFORCEMENT, PODS_CGROUP]
+        }
+        Code::CgroupRootInvalid => &[PODS_CGROUP],
+        Code::ControllerMissing | Code::ControllerUnavailable | Code::ControllerNotDelegated => {
+            &[&["cpuManagerPolicy"], PODS_CGROUP]
+        }
+        Code::EvictionInvalid => &[&["evictionSoftGracePeriod"]],
+        Code::SwapOn => &[&["failSwapOn"]],
+        Code::CgroupV1Refused => &[&["failCgroupV1"], &[VERSION]],
+        Code::TopologyPolicyInvalid | Code::TooManyNumaNodes => &[
+            &["topologyManagerPolicy", "topologyManagerPolicyOptions"],
+            &["featureGates"],
+            &[VERSION],
+        ],
+        Code::FeatureGateRemoved
+        | Code::FlagRemoved
+        | Code::CpuCheckpointFormat
+        | Code::MemoryCheckpointFormat => &[&[VERSION]],
+        _ => &[],
+    }
+}
+
+fn newly_overridden(old: &Case, new: &Case) -> Option<Finding> {
+    let before = old.configuration.map(|found| found.overridden.as_slice()).unwrap_or_default();
+    let was_lost = |key: &str, value: &Value| {
+        before.iter().any(|lost| lost.key == key && lost.value == *value)
+    };
+    let lost = new.configuration?.overridden.iter();
+    let lost = lost
+        .filter(|lost| !was_lost(&lost.key, &lost.value) && *old.value(&lost.key) != lost.value);
+    Finding::warning(Code::SettingIgnored, "some of the proposed values would have no effect")
+        .remedy("Change or remove what overrides them too.")
+        .if_seen(lost.map(|lost| format!("{}: {} loses to {}", lost.key, lost.value, lost.by)))
+}
+
+fn group_kill(old: &Case, new: &Case) -> Option<Finding> {
+    new.node
+        .cgroups
+        .as_ref()
+        .filter(|cgroups| cgroups.unified && !new.settings.single_process_oom_kill)?;
+    (old.version < GROUP_KILL_SINCE && new.version >= GROUP_KILL_SINCE).then(|| {
+        Finding::warning(
+            Code::OomKillsContainer,
+            "after this upgrade an OOM kills every process of a container, and not just one",
+        )
+        .seen(format_args!(
+            "the node is on cgroup v2, and goes from {} to {}",
+            old.version, new.version
+        ))
+        .remedy(new.advise(
+            "singleProcessOOMKill",
+            "From 1.32 on, singleProcessOOMKill: true keeps the old way.",
+        ))
+    })
+}

@@ -1,0 +1,72 @@
+//! Finds the recent part of the kubelet's log.
+
+use std::io::{Read, Seek, SeekFrom};
+use std::process::Command;
+
+use cpuherd_doctor::secrets::clean_text;
+use cpuherd_kubelet::configuration::{Configuration, Distribution};
+
+use super::output_of;
+use crate::Root;
+
+/// Where a snapshot keeps it.
+pub(crate) const KEPT_LOG: &str = "/var/log/kubelet.log";
+const RKE2_LOG: &str = "/var/lib/rancher/rke2/agent/logs/kubelet.log";
+const FILES: [&str; 4] =
+    [KEPT_LOG, "/var/log/kubernetes/kubelet.log", RKE2_LOG, "/var/log/k3s.log"];
+/// These hold other programs' lines too.
+const SYSTEM_LOGS: [&str; 2] = ["/var/log/syslog", "/var/log/messages"];
+const TAGS: [&str; 5] = ["kubelet[", "kubelet:", "kubenswrapper[", "k3s[", "kubelite["];
+
+const RECENT_BYTES: u64 = 4 << 20;
+const RECENT_LINES: &str = "--lines=5000";
+
+/// Without its secrets, since findings quote it and get pasted into tickets.
+pub fn recent(root: &Root, configuration: Option<&Configuration>) -> Option<String> {
+    // RKE2's journal has only its supervisor's lines.
+    let in_journal = configuration.filter(|found| found.distribution != Distribution::Rke2);
+    let unit = in_journal.map(|found| found.unit.as_deref().unwrap_or("kubelet.service"));
+    let text =
+        unit.and_then(|unit| journal(root, unit)).or_else(|| newest(root, &FILES)).or_else(|| {
+            let all = newest(root, &SYSTEM_LOGS)?;
+            let own: String = all
+                .split_inclusive('\n')
+                .filter(|line| TAGS.iter().any(|tag| line.contains(tag)))
+                .collect();
+            Some(own).filter(|own| !own.is_empty())
+        });
+    text.map(|text| clean_text(&text))
+}
+
+fn journal(root: &Root, unit: &str) -> Option<String> {
+    ["/run/log/journal", "/var/log/journal"].iter().find(|folder| root.exists(folder))?;
+    let mut command = Command::new("journalctl");
+    command
+        .args(["--quiet", "--no-pager", "--all", "--reverse", RECENT_LINES])
+        .arg(format!("--unit={unit}"));
+    if !root.is_host() {
+        command.arg("--root").arg(root.shown("/"));
+    }
+    // Newest first, so that it is the oldest lines that do not fit.
+    let newest_first = output_of(&mut command, RECENT_BYTES)?;
+    let newest_first = String::from_utf8_lossy(&newest_first);
+    // A unit that logs to a file has only systemd's own lines here.
+    let has_its_own =
+        newest_first.lines().any(|line| !line.contains(" systemd[") && !line.starts_with("-- "));
+    has_its_own.then(|| newest_first.lines().rev().flat_map(|line| [line, "\n"]).collect())
+}
+
+fn newest(root: &Root, paths: &[&str]) -> Option<String> {
+    let files = paths.iter().filter_map(|path| root.open(path).ok());
+    let mut file =
+        files.max_by_key(|file| file.metadata().and_then(|about| about.modified()).ok())?;
+    // A snapshot's log has been cut already, and may since have grown a little by redaction.
+    let size = file.metadata().ok()?.len();
+    let skipped = if size > 2 * RECENT_BYTES { size - RECENT_BYTES } else { 0 };
+    let mut bytes = Vec::new();
+    file.seek(SeekFrom::Start(skipped))
+        .and_then(|_| file.take(size - skipped).read_to_end(&mut bytes))
+        .ok()?;
+    let text = String::from_utf8_lossy(&bytes);
+    Some(if skipped > 0 { text.split_once('\n')?.1 } else { &text }.to_owned())
+}

@@ -1,0 +1,128 @@
+//! Gathers what `doctor` judges. Whatever is missing is left out, and nothing is written.
+//!
+//! A snapshot holds exactly what was read here, so it gives the same findings as its node.
+
+mod cgroups;
+mod facts;
+mod log;
+mod source;
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use cpuherd_doctor::node::StateFiles;
+use cpuherd_doctor::{Log, Node};
+use cpuherd_kubelet::Version;
+use cpuherd_kubelet::configuration::{self, Configuration};
+use cpuherd_model::Machine;
+
+pub use facts::FACTS;
+pub(crate) use facts::Facts;
+pub(crate) use log::KEPT_LOG;
+pub(crate) use source::{Entry, Source};
+
+use crate::Root;
+
+const DEFAULT_FOLDER: &str = "/var/lib/kubelet";
+
+/// What the caller already knows, and so is not looked for.
+#[derive(Default)]
+pub struct Given<'a> {
+    pub machine: Option<Machine>,
+    pub configuration: Option<Configuration>,
+    /// Further settings, whose cgroups are to be looked at too.
+    pub proposed: Option<&'a Configuration>,
+    pub version: Option<Version>,
+    pub log: Option<Log>,
+    /// Do not look for the kubelet's log.
+    pub skip_log: bool,
+}
+
+pub fn gather(root: &Root, given: Given) -> Node {
+    gather_from(&Source::new(root), given).0
+}
+
+/// Also gives what a snapshot keeps in place of programs' answers and of files with secrets.
+pub(crate) fn gather_from(source: &Source, given: Given) -> (Node, Facts, Option<String>) {
+    let Given { machine, configuration, proposed, version, log, skip_log } = given;
+    let state = state_files(source, configuration.as_ref());
+    let settings: Vec<_> = configuration.iter().chain(proposed).collect();
+    let cgroups = cgroups::read(source, &settings);
+    let running = configuration::running(source.root);
+
+    let text = (log.is_none() && !skip_log)
+        .then(|| log::recent(source.root, configuration.as_ref()))
+        .flatten();
+    let log = log.or_else(|| {
+        let mut log = Log::default();
+        log.read(text.as_ref()?.as_bytes()).ok().map(|()| log)
+    });
+    let facts = Facts::saved(source.root).unwrap_or_else(|| {
+        let mut facts =
+            Facts::observe(source.root, configuration.as_ref(), running.as_ref(), cgroups.as_ref());
+        if version.is_none() {
+            facts.version = facts::installed_version(source.root, configuration.as_ref())
+                .map(|version| version.0);
+        }
+        facts
+    });
+    let node = Node {
+        version: version.or(facts.version.map(Version)).or(log.as_ref().and_then(Log::version)),
+        state: state
+            .map(|state| StateFiles { just_changed: facts.checkpoint_just_changed, ..state }),
+        running: running.map(|running| running.configuration),
+        names: facts.names.clone(),
+        processes: facts.processes.clone(),
+        runtime: facts.runtime.clone(),
+        gpu_links_missing: facts.gpu_links_missing,
+        swap: swap(source),
+        unread: source.failures(),
+        machine,
+        configuration,
+        cgroups,
+        log,
+    };
+    (node, facts, text)
+}
+
+/// The kubelet's `--root-dir`.
+pub fn kubelet_folder(configuration: Option<&Configuration>) -> PathBuf {
+    configuration.map_or(Path::new(DEFAULT_FOLDER), |found| &found.root_dir).to_owned()
+}
+
+/// `None` if any is there and cannot be read.
+fn state_files(source: &Source, configuration: Option<&Configuration>) -> Option<StateFiles> {
+    let mut state = StateFiles { folder: kubelet_folder(configuration), ..StateFiles::default() };
+    for name in StateFiles::NAMES {
+        let bytes = source.bytes(state.folder.join(name)).ok()?;
+        state.files.extend(bytes.map(|bytes| (name, bytes)));
+    }
+    Some(state)
+}
+
+fn swap(source: &Source) -> Vec<String> {
+    let table = source.text("/proc/swaps").unwrap_or_default();
+    table
+        .lines()
+        .skip(1)
+        .filter_map(|line| line.split_whitespace().next())
+        .map(str::to_owned)
+        .collect()
+}
+
+/// The output of a program that ends in good time, up to `largest` bytes of it.
+fn output_of(command: &mut std::process::Command, largest: u64) -> Option<Vec<u8>> {
+    use std::process::Stdio;
+    const PATIENCE: std::time::Duration = std::time::Duration::from_secs(15);
+    let mut child =
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().ok()?;
+    let (stdout, (sender, receiver)) = (child.stdout.take()?, std::sync::mpsc::channel());
+    std::thread::spawn(move || {
+        let mut bytes = Vec::new();
+        sender.send(stdout.take(largest).read_to_end(&mut bytes).map(|_| bytes))
+    });
+    let output = receiver.recv_timeout(PATIENCE);
+    // It has exited already, unless it hangs or has more to say than is wanted.
+    let _ = child.kill().and_then(|()| child.wait());
+    output.ok()?.ok()
+}
