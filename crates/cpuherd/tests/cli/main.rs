@@ -3,8 +3,13 @@
 #![allow(clippy::unwrap_used, clippy::panic, reason = "helpers of tests fail as tests do")]
 
 mod config;
+mod doctor;
+mod doctor_logs;
+mod node;
 mod parity;
 mod plan;
+mod repair;
+mod snapshot;
 mod topology;
 
 use std::io::Write;

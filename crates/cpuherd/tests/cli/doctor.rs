@@ -1,0 +1,190 @@
+//! `cpuherd doctor`, on a node's state.
+
+use serde_json::{Value, json};
+
+use crate::node::{CHECKPOINT, CPU_FILE, Node, PINNED, SHARED, STATIC, settings, troubles};
+use crate::{cpuherd, data};
+
+const ROOT: &str = "sys/fs/cgroup";
+
+type Damage = fn(&Node) -> &Node;
+
+fn also<'a>(node: &'a Node, lines: &str) -> &'a Node {
+    node.settings(&format!("{STATIC}{lines}"))
+}
+
+fn in_machine(node: &Node) -> &Node {
+    node.cgroup("sys/fs/cgroup/machine.slice/m.scope/init.scope")
+        .put("proc/1/cgroup", "0::/machine.slice/m.scope/init.scope")
+}
+
+#[test]
+fn a_healthy_node_gets_no_error_and_no_warning() {
+    let outcome = Node::healthy().run("doctor -o json", "");
+    assert_eq!((outcome.status, &outcome.json()["kubeletStarts"]), (0, &json!(true)));
+    assert_eq!(troubles(&outcome.json()), [""; 0]);
+}
+
+#[test]
+fn each_cause_is_named_alone_with_what_shows_it() {
+    #[rustfmt::skip]
+    let cases: &[(&str, &str, Damage)] = &[
+        ("error cpu-policy-changed", "shop/db/main", |node| node.settings("")),
+        ("error cpu-reservation-changed", "shop/db/main holds CPUs 2-3", |node| node.settings("cpuManagerPolicy: static\nreservedSystemCPUs: '0,2'")),
+        ("error cpu-strict-reservation-changed", "config.yaml:6", |node| also(node, "cpuManagerPolicyOptions: {strict-cpu-reservation: 'true'}")),
+        ("error cpus-changed", "CPUs 7 are in the checkpoint", |node| node.put("sys/devices/system/cpu/online", "0-6")),
+        ("error cpu-checkpoint-unreadable", "cut short", |node| node.put(CPU_FILE, &CHECKPOINT[..50])),
+        ("error cpu-checkpoint-checksum", "sums to 3160134171", |node| node.put(CPU_FILE, &CHECKPOINT.replace("171}", "172}"))),
+        ("error checkpoint-foreign", "enhanced-static", |node| node.put(CPU_FILE, &CHECKPOINT.replace("static", "enhanced-static"))),
+        ("error state-file-damaged", "allocated_pods_state", |node| node.put("var/lib/kubelet/allocated_pods_state", "")),
+        ("warning checkpoint-missing", "runs on CPUs 2-3", |node| { std::fs::remove_file(node.path(CPU_FILE)).unwrap(); node }),
+        ("error controller-missing", "cpuset stops at /", |node| node.put("sys/fs/cgroup/kubepods.slice/cgroup.controllers", "cpu memory hugetlb pids")),
+        ("error controller-unavailable", "memory", |node| node.put("sys/fs/cgroup/cgroup.controllers", "cpuset cpu pids")),
+        ("error realtime-blocks-cpu", "multipathd (PID 9)", |node| {
+            node.put("sys/fs/cgroup/cgroup.subtree_control", "cpuset memory pids").process(9, "multipathd").put("proc/9/cgroup", "0::/system.slice/m.service");
+            node.put("proc/9/task/9/stat", &format!("9 (a) b) S{} 2 0", " 0".repeat(37)))
+        }),
+        ("error cgroup-root-invalid", "Set cgroupRoot: /machine,", |node| also(node, "cgroupRoot: /machine.slice").cgroup("sys/fs/cgroup/machine.slice")),
+        ("error cgroup-root-invalid", "Set cgroupRoot: /,", |node| also(node, "cgroupRoot: /missing")),
+        ("error reserved-cgroup-missing", "/daemons.slice does not exist", |node| {
+            node.settings("cpuManagerPolicy: static\nkubeReserved: {cpu: '1'}\nenforceNodeAllocatable: [pods, kube-reserved]\nkubeReservedCgroup: /daemons")
+        }),
+        ("error root-cgroup-limit", "root cgroup", |node| {
+            node.settings("cpuManagerPolicy: static\nkubeReserved: {cpu: '1'}\nenforceNodeAllocatable: [kube-reserved]\nkubeReservedCgroup: /")
+        }),
+        ("error nested-root-busy", "cgroupRoot: / works", |node| node.put("sys/fs/cgroup/cgroup.type", "domain").put("sys/fs/cgroup/cgroup.procs", "1\n")),
+        ("error controller-not-delegated", "outer host", |node| node.put("sys/fs/cgroup/cgroup.type", "domain").put("sys/fs/cgroup/cgroup.controllers", "cpu memory pids")),
+        ("error cgroup-read-only", "outer host", |node| node.put("proc/1/mountinfo", "32 25 0:26 / /sys/fs/cgroup ro - cgroup2 cgroup2 rw")),
+        ("warning nested-node", "cgroupRoot: /machine.slice/m.scope does", in_machine),
+        ("warning nested-node", "No cgroupRoot works for /machine.slice/m.scope, which lacks hugetlb", |node| {
+            in_machine(node).put("sys/fs/cgroup/machine.slice/m.scope/cgroup.controllers", "cpuset cpu memory pids")
+        }),
+        ("error swap-on", "/swap.img", |node| node.put("proc/swaps", "Filename Type\n/swap.img file 1 0 -2")),
+        ("error reserved-memory-mismatch", "kubelet-config ConfigMap", |node| also(node, "memoryManagerPolicy: Static")),
+        ("error flag-removed", "kubeadm-flags.env:1", |node| {
+            node.put("var/lib/dpkg/status", "Package: kubelet\nStatus: install ok installed\nVersion: 1.27.1-1.1\n");
+            node.put("var/lib/kubelet/kubeadm-flags.env", "KUBELET_KUBEADM_ARGS=--container-runtime=remote")
+        }),
+        ("warning setting-ignored", "kubeReserved?", |node| also(node, "kubeReseved: {cpu: '1'}")),
+        ("warning eviction-defaults-dropped", "memory.available", |node| also(node, "evictionHard: {nodefs.available: 5%}")),
+        ("warning node-unprotected", "cgroupsPerQOS", |node| also(node, "cgroupsPerQOS: false\nenforceNodeAllocatable: []")),
+        ("warning settings-not-in-effect", "maxPods is 7", |node| {
+            node.process(7, "/usr/bin/kubelet --config=/var/lib/kubelet/config.yaml --max-pods=7").put("proc/7/cgroup", "0::/system.slice/kubelet.service")
+        }),
+        ("warning restart-rejects-pods", "2 of pods, and 1 is allocatable", |node| also(node, "maxPods: 1")),
+        ("warning second-cpu-manager", "koordlet", |node| node.process(8, "/koordlet")),
+        ("warning cpuset-drift", "exclusive CPUs 2-3", |node| node.put(&format!("{SHARED}/cpuset.cpus"), "0-7")),
+        ("warning cpuset-parent-narrow", "allows 0-2", |node| node.put(&format!("{PINNED}/../cpuset.cpus.effective"), "0-2")),
+        ("warning stale-cpusets", "shop/web/main has CPUs 0-1,4-7", |node| node.settings("").put(CPU_FILE, r#"{"policyName":"none"}"#)),
+        ("warning pinned-throttled", "its own quota", |node| node.put(&format!("{PINNED}/cpu.max"), "200000 100000").put(&format!("{PINNED}/cpu.stat"), "nr_throttled 34")),
+        ("error driver-mismatch", "outside their pods", |node| node.cgroup("sys/fs/cgroup/system.slice/kubepods-besteffort-pod1.slice:cri-containerd:cccccccccccc")),
+        ("warning driver-mismatch", "config.toml", |node| {
+            node.put("etc/containerd/config.toml", "[plugins.\"io.containerd.grpc.v1.cri\".containerd.runtimes.runc.options]\nSystemdCgroup = false")
+        }),
+    ];
+    for (expected, clue, damage) in cases {
+        let node = Node::healthy();
+        let outcome = damage(&node).run("doctor -o json", "");
+        let report = outcome.json();
+        assert_eq!(troubles(&report), [*expected], "{report:#}");
+        assert!(report["findings"][0].to_string().contains(clue), "{clue}: {report:#}");
+        assert_eq!(outcome.status, i32::from(expected.starts_with("error")), "{expected}");
+    }
+}
+
+#[test]
+fn cgroup_v1_is_refused_from_1_35_unless_allowed() {
+    let node = Node::empty();
+    for hierarchy in ["cpu", "cpuacct", "cpuset", "memory", "pids"] {
+        node.put(&format!("{ROOT}/{hierarchy}/tasks"), "");
+    }
+    let verdict = |lines, version| {
+        troubles(&node.settings(lines).json(&format!("doctor --kubelet-version {version}")))
+    };
+    assert_eq!(verdict("", "1.34"), [""; 0]);
+    assert_eq!(verdict("", "1.35"), ["error cgroup-v1-refused"]);
+    assert_eq!(verdict("failCgroupV1: false", "1.35"), [""; 0]);
+}
+
+#[test]
+fn without_settings_it_cannot_tell() {
+    let outcome = Node::empty().run("doctor -o json", "");
+    assert_eq!((outcome.status, &outcome.json()["kubeletStarts"]), (3, &Value::Null));
+}
+
+#[test]
+fn of_the_twelve_layouts_only_the_invalid_one_is_refused() {
+    let layouts: Vec<_> = std::fs::read_dir(data("configs"))
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .filter(|path| path.is_dir())
+        .collect();
+    assert_eq!(layouts.len(), 12);
+    for layout in layouts {
+        let report =
+            cpuherd(&["doctor", "-o", "json", "--root", layout.to_str().unwrap()], "").json();
+        let expected: &[_] =
+            if layout.ends_with("rke2") { &["error reserved-memory-mismatch"] } else { &[] };
+        assert_eq!(troubles(&report), expected, "{}: {report:#}", layout.display());
+    }
+}
+
+#[test]
+fn a_proposal_gets_an_effect_for_each_changed_setting() {
+    let node = Node::healthy();
+    let cases = [
+        (format!("{STATIC}maxPods: 50"), 0, "maxPods safe"),
+        (STATIC.replace("'0'", "'0-1'"), 0, "reservedSystemCPUs safe"),
+        (STATIC.replace("'0'", "'0,2'"), 1, "reservedSystemCPUs moves shop/db/main"),
+        (STATIC.replace("'0'", "'9'"), 1, "reservedSystemCPUs refused"),
+        (STATIC.replace("static", "none"), 1, "cpuManagerPolicy moves shop/db/main"),
+        (
+            format!("{STATIC}cpuManagerPolicyOptions: {{strict-cpu-reservation: 'true'}}"),
+            1,
+            "cpuManagerPolicyOptions.strict-cpu-reservation repair",
+        ),
+        (format!("{STATIC}cgroupRoot: /"), 0, ""),
+    ];
+    for (lines, status, expected) in cases {
+        let outcome = node.run("doctor --proposed - -o json", &settings(&lines));
+        let answer = outcome.json();
+        let words = answer["changes"].as_array().unwrap().iter().flat_map(|change| {
+            let moved = change["moves"].as_array().unwrap().iter().map(|moved| &moved["container"]);
+            [&change["key"], &change["effect"]]
+                .into_iter()
+                .chain(moved)
+                .map(|word| word.as_str().unwrap())
+        });
+        assert_eq!(
+            (outcome.status, words.collect::<Vec<_>>().join(" ").as_str()),
+            (status, expected),
+            "{answer:#}"
+        );
+    }
+}
+
+#[test]
+fn a_proposal_is_judged_with_the_nodes_flags_and_for_the_version_named() {
+    let node = Node::healthy();
+    node.put(
+        "var/lib/kubelet/kubeadm-flags.env",
+        "KUBELET_KUBEADM_ARGS=--reserved-cpus=0 --pod-infra-container-image=x",
+    );
+    let propose = |version| {
+        let command = format!("doctor --proposed - --kubelet-version {version} -o json");
+        troubles(&node.run(&command, &settings(&STATIC.replace("'0'", "'2'"))).json())
+    };
+    assert_eq!(propose("1.34"), ["warning setting-ignored"]);
+    assert_eq!(propose("1.35"), ["error flag-removed", "warning setting-ignored"]);
+}
+
+#[test]
+fn every_code_has_an_entry_in_the_docs_and_every_entry_a_code() {
+    let page = include_str!("../../../../docs/findings.md");
+    let mut entries: Vec<_> =
+        page.lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next()).collect();
+    let mut codes: Vec<_> = cpuherd_doctor::Code::ALL.iter().map(|code| code.name()).collect();
+    entries.sort_unstable();
+    codes.sort_unstable();
+    assert_eq!(entries, codes);
+}

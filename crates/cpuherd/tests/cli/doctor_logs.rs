@@ -1,0 +1,179 @@
+//! `cpuherd doctor --log`: every known cause, in every form that a log takes.
+
+use serde_json::{Value, json};
+
+use crate::node::{Node, troubles};
+
+const STARTED: &str =
+    "I1225 11:20:00.000000 9 plugin_manager.go:118] \"Starting Kubelet Plugin Manager\"\n";
+const NOISE: &str = "E1225 11:15:29.000000 9 kubelet.go:1615] \"Image garbage collection failed once\" err=\"invalid capacity 0 on image filesystem\"\n";
+const POLICY: &str = r#"start cpu manager error: could not restore state from checkpoint: configured policy "none" differs from state checkpoint policy "static""#;
+
+#[rustfmt::skip]
+const EXITS: &[(&str, &str)] = &[
+    ("cpu-policy-changed", POLICY),
+    ("memory-policy-changed", r#"[memorymanager] configured policy "Static" differs from state checkpoint policy "None""#),
+    ("cpu-reservation-changed", r#"not all reserved cpus: "0,2" are present in defaultCpuSet: "0-1""#),
+    ("cpu-strict-reservation-changed", r#"some of strictly reserved cpus: "0" are present in defaultCpuSet: "0-7""#),
+    ("cpu-checkpoint-checksum", r#"checkpoint is corrupted, please drain this node and delete the CPU manager checkpoint file "/var/lib/kubelet/cpu_manager_state""#),
+    ("memory-checkpoint-checksum", r#"checkpoint is corrupted, please drain this node and delete the memory manager checkpoint file "/x/memory_manager_state""#),
+    ("state-file-damaged", r#"could not restore state from checkpoint: checkpoint is corrupted, please drain this node and delete pod allocation checkpoint file "/x/pod_status_manager_state""#),
+    ("cpu-checkpoint-unreadable", r#"could not restore state from checkpoint: unexpected end of JSON input, please drain this node and delete "/x/cpu_manager_state""#),
+    ("cpu-checkpoint-inconsistent", r#"pod: a, container: b cpuset: "1" overlaps with default cpuset "0-7""#),
+    ("cpu-checkpoint-inconsistent", "default cpuset cannot be empty"),
+    ("cpus-changed", r#"current set of available CPUs "0-3" doesn't match with CPUs in state "0""#),
+    ("memory-totals-changed", "[memorymanager] the expected machine state is different from the real one"),
+    ("controller-missing", "failed to initialize top level QOS containers: root container [kubepods] doesn't exist"),
+    ("controller-missing", r#"cgroup ["kubepods"] has some missing controllers: cpuset"#),
+    ("controller-missing", "open /sys/fs/cgroup/kubepods/cpu.weight: no such file or directory"),
+    ("controller-unavailable", "failed to find subsystem mount for required subsystem: pids"),
+    ("slice-left-over", "failed to initialize top level QOS containers: Unit kubepods-burstable.slice already exists."),
+    ("reserved-cgroup-missing", r#"Failed to enforce Kube Reserved Cgroup Limits on "/k": cgroup ["k"] has some missing paths: /x"#),
+    ("root-cgroup-limit", r#"Failed to enforce System Reserved Cgroup Limits on "/": failed to write "0-7": write /sys/fs/cgroup/cpuset/cpuset.cpus: permission denied"#),
+    ("cpu-reservation-missing", "[cpumanager] unable to determine reserved CPU resources for static policy"),
+    ("reserved-cpus-with-cgroup", "invalid configuration: can't use reservedSystemCPUs (--reserved-cpus) with systemReservedCgroup"),
+    ("reserved-memory-mismatch", r#"the total amount "0" of type "memory" is not equal to the value "1Gi" determined by Node Allocatable feature"#),
+    ("cgroup-v1-refused", "kubelet is configured to not run on a host using cgroup v1"),
+    ("nested-root-busy", r#"cannot enter cgroupv2 "/sys/fs/cgroup/kubepods" with domain controllers -- it is in an invalid state"#),
+    ("controller-not-delegated", "failed to find cpuset cgroup (v2)"),
+    ("cgroup-root-invalid", r#"invalid configuration: cgroup-root "/x" doesn't exist"#),
+    ("cgroup-root-invalid", r#"invalid configuration: cgroup ["x"] has some missing controllers: hugetlb"#),
+    ("cgroup-root-invalid", r#"invalid configuration: could not read controllers for cgroup ["x"]: open /x: no such file or directory"#),
+    ("too-many-numa-nodes", "unsupported on machines with more than 8 NUMA Nodes"),
+    ("driver-mismatch", r#"kubelet cgroup driver: "cgroupfs" is different from docker cgroup driver: "systemd""#),
+    ("flag-removed", "failed to parse kubelet flag: unknown flag: --container-runtime"),
+    ("swap-on", "running with swap on is not supported"),
+    ("unknown-fatal", "the moon is in the wrong phase"),
+];
+
+#[rustfmt::skip]
+const OTHERS: &[(&str, &str)] = &[
+    ("warning topology-affinity-rejected", "Resources cannot be allocated with Topology locality"),
+    ("warning topology-affinity-rejected", "Reason: Topology Affinity Error"),
+    ("warning admission-rejected", "not enough cpus available to satisfy request"),
+    ("warning smt-alignment-rejected", "SMT Alignment Error: requested 3 cpus not multiple cpus per core = 2"),
+    ("warning root-cgroup-limit", "  Warning  FailedNodeAllocatableEnforcement  1m (x99 over 2h)  kubelet  write /sys/fs/cgroup/memory/memory.limit_in_bytes: invalid argument"),
+    ("warning cpuset-parent-narrow", "write /sys/fs/cgroup/cpuset/kubepods/x/cpuset.cpus: permission denied"),
+    ("warning cpuset-reset-by-systemd", "Failed to set 'cpuset.cpus' attribute on '/x' to '': No space left on device"),
+    ("warning gpu-access-lost", "Failed to initialize NVML: Unknown Error"),
+    ("warning devices-rewrite-refused", "failed to write a *:* rwm to devices.allow"),
+    ("warning nri-plugin-dropped", "closing plugin 10-x, failed to handle CreateContainer request"),
+    ("warning nri-plugin-dropped", r#"required plugin "x" not present"#),
+    ("warning resize-infeasible", r#"Resize is infeasible for Guaranteed Pods alongside CPU Manager policy "static""#),
+    ("warning node-not-reporting", "  Ready  Unknown  NodeStatusUnknown  Kubelet stopped posting node status."),
+    ("error driver-mismatch", r#"expected cgroupsPath to be of format "slice:prefix:name" for systemd cgroups"#),
+    ("error driver-mismatch", "cgroup-parent for systemd cgroup should be a valid slice"),
+];
+
+fn klog(error: &str) -> String {
+    format!(
+        "E1225 11:15:29.524381 643 kubelet.go:1704] \"Failed to start ContainerManager\" err={error:?}\n"
+    )
+}
+
+fn diagnose(node: &Node, log: &str) -> Value {
+    node.run("doctor --log - -o json", log).json()
+}
+
+#[test]
+fn each_exit_is_named_in_every_form() {
+    let node = Node::empty();
+    for (code, error) in EXITS {
+        let forms = [
+            format!("F0612 01:02:03.000004 1 kubelet.go:1359] Failed to start ContainerManager {error}\r\n"),
+            format!("Dec 25 11:15:29 n kubelet[643]: {}", klog(error)),
+            json!({"caller": "kubelet.go:1", "msg": "Failed to start ContainerManager", "err": error}).to_string(),
+            format!("time=\"x\" level=info msg={:?} component=kubelet\n", klog(error)),
+        ];
+        for form in forms {
+            let report = diagnose(&node, &format!("{NOISE}{form}\n{NOISE}").repeat(2));
+            assert_eq!(troubles(&report), [format!("error {code}")], "{form}");
+        }
+    }
+}
+
+#[test]
+fn what_leaves_the_kubelet_running_is_named_too() {
+    for (expected, line) in OTHERS {
+        assert_eq!(troubles(&diagnose(&Node::empty(), line)), [*expected], "{line}");
+    }
+}
+
+#[test]
+fn a_line_that_the_pager_cut_off_still_counts() {
+    let cut = |length| format!("{}>\n", &klog(POLICY)[..length]);
+    assert_eq!(troubles(&diagnose(&Node::empty(), &cut(115))), ["error checkpoint-refused"]);
+    assert_eq!(troubles(&diagnose(&Node::empty(), &cut(195))), ["error cpu-policy-changed"]);
+}
+
+#[test]
+fn noise_is_left_out() {
+    let harmless = "E1225 x] \"V2 checkpoint for memory manager is corrupt, falling back to V1\" err=\"checkpoint is corrupted\"\n";
+    let report = diagnose(&Node::empty(), &format!("{NOISE}{harmless}"));
+    assert_eq!(troubles(&report), [""; 0]);
+    assert!(!report.to_string().contains("corrupt"));
+}
+
+#[test]
+fn only_the_last_exit_counts_and_none_after_a_start() {
+    let log = klog(POLICY) + &klog("default cpuset cannot be empty");
+    assert_eq!(troubles(&diagnose(&Node::empty(), &log)), ["error cpu-checkpoint-inconsistent"]);
+    assert_eq!(troubles(&diagnose(&Node::healthy(), &format!("{log}{STARTED}"))), [""; 0]);
+}
+
+#[test]
+fn the_nodes_state_outranks_its_log() {
+    let report = diagnose(&Node::healthy(), &klog(POLICY));
+    assert_eq!(
+        (&report["kubeletStarts"], troubles(&report)),
+        (&json!(true), vec!["warning cpu-policy-changed".into()])
+    );
+}
+
+#[test]
+fn an_unknown_exit_is_quoted_and_never_called_healthy() {
+    for line in [
+        "F1225 11:15:29.000000 1 x.go:1] the moon is wrong",
+        "panic: the moon is wrong\ngoroutine 1 [running]:",
+    ] {
+        let report = diagnose(&Node::healthy(), &format!("{STARTED}{line}\n{NOISE}"));
+        assert_eq!(
+            (&report["kubeletStarts"], &report["findings"][0]["code"]),
+            (&json!(false), &json!("unknown-fatal"))
+        );
+        assert!(
+            report["findings"][0]["evidence"][0].as_str().unwrap().ends_with("the moon is wrong")
+        );
+    }
+}
+
+#[test]
+fn a_rejection_is_explained_by_what_is_free() {
+    let report = diagnose(&Node::healthy(), "TopologyAffinityError");
+    assert!(report["findings"][0].to_string().contains("5 CPUs on one node"), "{report:#}");
+}
+
+#[test]
+fn logs_and_names_cannot_steer_the_terminal() {
+    let node = Node::healthy();
+    std::fs::remove_dir_all(node.path("var/log")).unwrap();
+    node.put("var/log/containers/\x1b[2J\nerror forged_ns_main-aaaaaaaaaaaa.log", "").settings("");
+    for command in ["doctor --log -", "doctor --log - -o json", "repair"] {
+        let text = node.run(command, "run Kubelet: \x1b]0;x\x07\u{9b}\r.").stdout;
+        assert!(text.contains("forged") && !text.contains("\nerror forged"), "{text}");
+        assert!(!text.contains(|c: char| c.is_control() && c != '\n'), "{text:?}");
+    }
+}
+
+#[test]
+fn a_log_in_utf_16_is_read_and_a_compressed_one_is_refused() {
+    let node = Node::empty();
+    let utf_16: Vec<u8> =
+        format!("\u{feff}{}", klog(POLICY)).encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let run = |bytes: &[u8]| {
+        std::fs::write(node.path("log"), bytes).unwrap();
+        node.run(&format!("doctor -o json --log {}", node.path("log").display()), "")
+    };
+    assert_eq!(troubles(&run(&utf_16).json()), ["error cpu-policy-changed"]);
+    assert!(run(&[0x1f, 0x8b, 8]).stderr.contains("zcat"));
+}
