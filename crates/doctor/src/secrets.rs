@@ -43,17 +43,19 @@ pub fn clean_settings(files: BTreeMap<PathBuf, Vec<u8>>) -> BTreeMap<PathBuf, Ve
         let document =
             cpuherd_input::document("", &bytes).map(|document| document.value).unwrap_or_default();
         let cleaned = match document["kind"].as_str() {
-            Some("Config") => return None,
-            _ if ["clusters", "users"]
-                .iter()
-                .any(|key| text.contains(&format!("{key}:")) || !document[key].is_null()) =>
+            // Other documents in the file, such as kubeadm's, can hold tokens.
+            Some("KubeletConfiguration")
+                if text.contains(HEADERS)
+                    || text.matches("kind:").count() > 1
+                    || bytes.contains(&0) =>
             {
-                return None;
-            }
-            Some("KubeletConfiguration") if text.contains(HEADERS) || bytes.contains(&0) => {
                 without_headers(document)
             }
             Some("KubeletConfiguration") => without_logins(&keep_entries(text, |_| true)),
+            Some("Config") => return None,
+            _ if ["clusters:", "users:", "\"users\""].iter().any(|key| text.contains(key)) => {
+                return None;
+            }
             _ if is_rancher_file(&path) => clean_text(&kubelet_options(text)),
             _ if is_unit(&path) => {
                 clean_text(&keep_entries(text, |entry| is_needed_by_unit(entry, is_needed)))

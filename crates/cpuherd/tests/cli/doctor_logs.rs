@@ -148,6 +148,19 @@ fn an_unknown_exit_is_quoted_and_never_called_healthy() {
 }
 
 #[test]
+fn the_last_words_of_a_probe_are_not_the_kubelets() {
+    let node = Node::healthy();
+    let lines = [
+        "I1225 11:15:29.000000 7 prober.go:1] \"Probe failed\" output=\"level=fatal msg=x\"",
+        "Dec 25 11:15:29 n kubelet[6]: \tF1225 11:15:29.000000 1 main.go:1] no database",
+        "Dec 25 11:15:29 n kubelet[7]: level=fatal msg=x",
+    ];
+    for line in lines {
+        assert_eq!(troubles(&diagnose(node.process(7, "kubelet"), line)), [""; 0], "{line}");
+    }
+}
+
+#[test]
 fn a_rejection_is_explained_by_what_is_free() {
     let report = diagnose(&Node::healthy(), "TopologyAffinityError");
     assert!(report["findings"][0].to_string().contains("5 CPUs on one node"), "{report:#}");

@@ -8,8 +8,7 @@ use crate::{Code, Finding, Severity};
 
 pub(super) fn add(case: &Case, findings: &mut Vec<Finding>) {
     let Some(log) = &case.node.log else { return };
-    let mut causes: Vec<_> =
-        log.causes().filter(|(signature, ..)| signature.code != Code::ChecksSkipped).collect();
+    let mut causes: Vec<_> = log.causes().collect();
     causes.sort_by_key(|&(_, _, is_current)| !is_current);
     let mut quoted = Vec::new();
     let mut exit_is_explained = false;
@@ -58,7 +57,9 @@ pub(super) fn add(case: &Case, findings: &mut Vec<Finding>) {
             }
         }
     }
-    if let Some(exit) = log.last_exit().filter(|_| !exit_is_explained) {
+    if let Some(exit) =
+        log.last_exit().filter(|exit| !exit_is_explained && !was_survived(case, exit))
+    {
         match findings.iter_mut().filter(|finding| finding.fatal).min_by_key(|finding| finding.code)
         {
             Some(first) => {
@@ -68,6 +69,14 @@ pub(super) fn add(case: &Case, findings: &mut Vec<Finding>) {
             None => findings.push(unknown(exit)),
         }
     }
+}
+
+/// A line from the kubelet that is running now was not its last, whatever it sounds like.
+fn was_survived(case: &Case, exit: &Sighting) -> bool {
+    let line = exit.quote();
+    case.node
+        .processes_in(ProcessRole::Kubelet)
+        .any(|kubelet| line.contains(&format!("[{}]: ", kubelet.pid)))
 }
 
 fn quote(seen: &Sighting) -> String {

@@ -13,8 +13,8 @@ use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
 use cpuherd_kubelet::Version;
 use memchr::{memchr, memrchr};
 
+use signatures::{HARMLESS, LAST_WORDS, SIGNATURES};
 pub(crate) use signatures::{Impact, Signature};
-use signatures::{LAST_WORDS, SIGNATURES};
 
 /// Small enough to stay in the cache. A longer line is read as several.
 const BUFFER: usize = 256 << 10;
@@ -101,9 +101,10 @@ impl Log {
     fn note(&mut self, bytes: &[u8]) {
         let cues: Vec<&[u8]> = SEARCH.find_iter(bytes).map(|found| &bytes[found.range()]).collect();
         let has = |cue: &str| cues.contains(&cue.as_bytes());
+        let holds = |word: &str| memchr::memmem::find(bytes, word.as_bytes()).is_some();
         if has(STARTED) {
             // The same words announce a shutdown.
-            if memchr::memmem::find(bytes, b"Starting").is_some() {
+            if holds("Starting") {
                 self.period += 1;
                 (self.running_since, self.last_exit) = (self.period, None);
             }
@@ -114,11 +115,10 @@ impl Log {
         }
         self.driver_from_runtime |= has(DRIVER_FROM_RUNTIME);
         let matches = |signature: &Signature| {
-            let holds = |word: &&str| memchr::memmem::find(bytes, word.as_bytes()).is_some();
             signature.cues.iter().copied().any(has)
-                && (signature.with.is_empty() || signature.with.iter().any(holds))
+                && (signature.with.is_empty() || signature.with.iter().copied().any(holds))
         };
-        if let Some(position) = SIGNATURES.iter().position(matches) {
+        if let Some(position) = SIGNATURES.iter().position(matches).filter(|_| !holds(HARMLESS)) {
             self.sightings.entry(position).or_default().record(bytes, self.period);
         }
         if LAST_WORDS.into_iter().any(has) {
@@ -204,10 +204,10 @@ fn version_in(line: &str) -> Option<Version> {
 
 fn is_fatal(line: &str) -> bool {
     let marks = ["level=fatal", "\"level\":\"fatal\"", "fatal error: "];
-    has_level(line, b'F')
-        || marks.iter().any(|mark| line.contains(mark))
-        || line.starts_with("panic: ")
-        || line.contains("]: panic: ")
+    // The kubelet quotes the output of probes and runtimes, inside its lines or indented below them.
+    let is_quoted = line.contains('\t') || b"IWE".iter().any(|&level| has_level(line, level));
+    let is_marked = has_level(line, b'F') || marks.iter().any(|mark| line.contains(mark));
+    !is_quoted && (is_marked || line.starts_with("panic: ") || line.contains("]: panic: "))
 }
 
 /// Whether the line has a klog header, such as `E1225 11:15:29`, of this level.

@@ -27,6 +27,9 @@ pub(crate) enum Impact {
 pub(super) const LAST_WORDS: [&str; 4] =
     ["to start ContainerManager", "run Kubelet", "\"command failed", "kubelet exited"];
 
+/// From 1.36 on, the kubelet complains of each newer format that a sound checkpoint is not in.
+pub(super) const HARMLESS: &str = "falling back to";
+
 const fn exits(code: Code, cues: &'static [&'static str]) -> Signature {
     Signature { code, cues, with: &[], impact: Impact::Exits }
 }
@@ -55,9 +58,6 @@ const RESERVED_LIMITS: &[&str] = &["Reserved Cgroup Limits"];
 /// A line counts for the first that it matches, so the particular comes before the general.
 #[rustfmt::skip]
 pub(super) const SIGNATURES: &[Signature] = &[
-    // An upgrade to 1.37 logs a harmless complaint about the memory checkpoint.
-    harms(Code::ChecksSkipped, CORRUPT).with(&["falling back"]),
-
     exits(Code::MemoryPolicyChanged, POLICY_CHANGED).with(MEMORY),
     exits(Code::MemoryPolicyChanged, POLICY_CHANGED).with(&["\"None", "\"Static"]),
     exits(Code::CpuPolicyChanged, POLICY_CHANGED),

@@ -47,8 +47,8 @@ fn held(case: &Case, rewrite: &mut Rewrite) -> Pins {
     let mut pins = file.map(|file| file.state.pins.clone()).unwrap_or_default();
     for one in case.containers() {
         let entry = pins.extract_if(.., |owner, _| one.is(owner)).last().map(|(_, cpus)| cpus);
-        let Some(cpus) = one.pin.clone().or(entry.filter(|_| is_intact || one.cpus().is_none()))
-        else {
+        let entry = entry.filter(|cpus| is_intact || one.cpus().is_none_or(|live| live == cpus));
+        let Some(cpus) = one.pin.clone().or(entry) else {
             continue;
         };
         match if by_id { Some(Owner::Id(one.id.to_owned())) } else { one.owner() } {
