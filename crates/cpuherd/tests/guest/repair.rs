@@ -44,10 +44,10 @@ fn eleven_breaks_are_named_and_mended(setup: Setup) {
     node.breaks("cpu-checkpoint-unreadable", &[], || write(CPU_FILE, ""));
     node.breaks("cpu-checkpoint-unreadable", &[], || write(CPU_FILE, &read(CPU_FILE)[..70]));
     node.breaks("cpu-checkpoint-checksum", &[], || {
-        write(CPU_FILE, &read(CPU_FILE).replace("\"checksum\":", "\"checksum\":1"))
+        write(CPU_FILE, &read(CPU_FILE).replace("\"checksum\":", "\"checksum\":1"));
     });
     node.breaks("cpu-strict-reservation-changed", &[], || {
-        write(SETTINGS, &format!("{STATIC}{STRICT}"))
+        write(SETTINGS, &format!("{STATIC}{STRICT}"));
     });
     node.breaks("cpus-changed", &[], || write(SPARE_CPU, "0"));
     node.breaks("memory-totals-changed", &[], || write(HUGE_PAGES, "8"));
@@ -56,7 +56,7 @@ fn eleven_breaks_are_named_and_mended(setup: Setup) {
 
     let taken = node.cpus("one");
     node.breaks("cpu-reservation-changed", &["one"], || {
-        edit("CPUs: '0'", &format!("CPUs: '0,{taken}'"))
+        edit("CPUs: '0'", &format!("CPUs: '0,{taken}'"));
     });
     wait_until("the container has left the reserved CPU", || node.cpus("one") != taken);
 
@@ -83,7 +83,7 @@ fn a_lost_file_and_a_policy_change_on_v1(setup: Setup) {
         write(MEMORY_FILE, "");
     });
     node.breaks("cpu-policy-changed", &["one", "two"], || {
-        write(SETTINGS, &STATIC.replace("Policy: static", "Policy: none"))
+        write(SETTINGS, &STATIC.replace("Policy: static", "Policy: none"));
     });
     assert_eq!(Node::PODS.map(|pod| node.cpus(pod)), ["0-7"; 3], "the stale cpusets are cleared");
 }
