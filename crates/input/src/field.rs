@@ -1,5 +1,6 @@
 //! Walks a parsed document. Whatever has the wrong form is noted, and reads as absent.
 
+use std::borrow::Cow;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -125,6 +126,12 @@ impl<'a> Field<'a> {
         entries.into_iter().filter(|(_, field)| !matches!(field.value(), Value::Null))
     }
 
+    /// The entries that are null.
+    pub fn blanks(self) -> impl Iterator<Item = (&'a str, Self)> {
+        let blanks = self.pairs().iter().filter(|(_, node)| matches!(node.value, Value::Null));
+        blanks.map(move |(key, node)| (key.as_ref(), Self { node, ..self }))
+    }
+
     /// The entries whose keys are not `known`, each with the key that was probably meant.
     pub fn strangers(
         self,
@@ -184,7 +191,7 @@ self.mismatch("a single value", if is_template { RENDER_FIRST } else { "check it
         choice.map(|&(_, value)| value)
     }
 
-    fn pairs(self) -> &'a [(std::borrow::Cow<'a, str>, Node<'a>)] {
+    fn pairs(self) -> &'a [(Cow<'a, str>, Node<'a>)] {
         match self.value() {
             Value::Map(entries) => entries,
             Value::Null => &[],

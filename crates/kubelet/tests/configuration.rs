@@ -27,8 +27,9 @@ fn started_with(flags: &str, files: &[(&str, &str)]) -> Configuration {
 #[test]
 fn a_flag_replaces_a_files_whole_value_and_adds_to_an_earlier_flag() {
     let file = "@kubeReserved: {cpu: '1', pid: '9'}\nfeatureGates: {A: true}\n\
-        enforceNodeAllocatable: [pods]";
+        enforceNodeAllocatable: [pods]\ncpuCFSQuota: no";
     let cases = [
+        ("", "cpuCFSQuota", json!(false)),
         ("--kube-reserved cpu=2", "kubeReserved", json!({"cpu": "2"})),
         (
             "--kube-reserved=cpu=2 --kube_reserved=memory=1Gi",
@@ -231,5 +232,6 @@ fn the_hash_moves_only_when_a_restart_is_not_enough() {
         changed[key] = value;
         assert_eq!(restart_hash(&changed) != restart_hash(&base), moves, "{changed}");
     }
-    assert_eq!(restart_hash(&base), "bb5102d049db72de", "tools have stored this value");
+    assert_ne!(restart_hash(&json!({"cpuManagerPolicy": "vendors"})), restart_hash(&json!({})));
+    assert_eq!(restart_hash(&base), "da52d7daf226c5f8", "tools have stored this value");
 }

@@ -120,6 +120,14 @@ fn the_node_with_an_old_flag_is_the_odd_one_out() {
 }
 
 #[test]
+fn a_misspelt_key_is_named_with_its_line() {
+    let file = "apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\nmaxPod: 1";
+    let outcome = cpuherd(&["config", "--config", "-"], file);
+    assert!(outcome.stderr.contains("standard input:3: maxPod"), "{}", outcome.stderr);
+    assert!(outcome.stderr.contains("did you mean maxPods?"), "{}", outcome.stderr);
+}
+
+#[test]
 fn there_is_no_hash_of_settings_that_could_not_be_read() {
     let (broken, empty) =
         (kubeadm_with(&[("var/lib/kubelet/config.yaml", "a: [")]), tempfile::tempdir().unwrap());

@@ -5,6 +5,7 @@
 
 mod allocatable;
 mod change;
+mod config;
 mod daemon;
 mod faults;
 mod first_run;
@@ -22,6 +23,7 @@ mod shell;
 
 fn main() -> std::process::ExitCode {
     let families: Vec<Vec<harness::Test>> = vec![
+        config::tests(),
         observed::tests(),
         run::tests(),
         like_env::tests(),

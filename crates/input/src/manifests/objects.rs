@@ -127,17 +127,20 @@ impl<T: Clone> Collector<T> {
             Some(kind) if KINDS.contains(&kind) && (is_built_in || in_spec("template")) => {
                 self.controller(object, kind);
             }
-            Some(kind) => {
-                match (closest(kind, KINDS).filter(|_| is_built_in), object.get("kind")) {
-                    (Some(meant), Some(field)) => {
-                        field.reject(
-                            format!("{kind} is not a kind"),
-                            format!("did you mean {meant}?"),
-                        );
-                    }
-                    _ => drop(self.skipped_kinds.insert(kind.to_owned())),
+            Some(kind) => match (meant_kind(kind).filter(|_| is_built_in), object.get("kind")) {
+                (Some(meant), Some(field)) => {
+                    field.reject(
+                        format!("{kind:?} is not a kind"),
+                        format!("did you mean {meant}?"),
+                    );
                 }
-            }
+                (None, Some(field))
+                    if !kind.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') =>
+                {
+                    field.reject(format!("{kind:?} is not a kind"), "write it in ASCII letters");
+                }
+                _ => drop(self.skipped_kinds.insert(kind.to_owned())),
+            },
         }
     }
 
@@ -225,6 +228,10 @@ impl<T: Clone> Collector<T> {
 enum Name<'a> {
     Given(&'a str),
     Prefix(&'a str),
+}
+
+fn meant_kind(kind: &str) -> Option<&'static str> {
+    closest(kind, KINDS.into_iter().chain(["List"]))
 }
 
 fn has_items(object: Field) -> bool {

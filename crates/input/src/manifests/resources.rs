@@ -1,6 +1,6 @@
 //! Requests and limits, defaulted and validated as the API server would.
 
-use cpuherd_model::{Bytes, Pod, Quantity, Requirements, Resource, ResourceList};
+use cpuherd_model::{Bytes, Pod, Quantity, Requirements, Resource, ResourceList, Role};
 
 use crate::field::Field;
 use crate::spelling::advice;
@@ -48,7 +48,7 @@ pub fn of_pod(field: Field, pod: &Pod) -> Requirements {
             place(field, "requests", resource).reject(cause, format!("request at least {needed}"));
         }
     }
-    for container in pod.containers.iter().filter(|c| c.role == cpuherd_model::Role::App) {
+    for container in pod.containers.iter().filter(|c| c.role == Role::App) {
         for (resource, limit) in container.resources.limits.iter() {
             if asked.limits.get(resource).is_some_and(|of_pod| limit > of_pod) {
                 let cause = format!("container {} has a higher limit, {limit}", container.name);
@@ -78,6 +78,9 @@ pub fn amounts(list: Field) -> ResourceList {
         // Thousandths of the very largest amounts do not fit, and are left as they are.
         Some((resource?, amount.max(amount.to_millis().into())))
     };
+    for (name, blank) in list.blanks() {
+        blank.warn(format!("{name} has no value, and is left out"), "is a chart's value missing?");
+    }
     list.entries().filter_map(amount).collect()
 }
 

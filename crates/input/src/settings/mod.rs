@@ -87,6 +87,9 @@ fn load(name: &str, bytes: &[u8], machine: Option<&Machine>) -> Result<LoadedSet
         return Err(InputError::new(name, problems));
     }
     let mut notices: Vec<_> = report.warnings.iter().map(|warning| warning.in_file(name)).collect();
+    if bytes.trim_ascii().is_empty() {
+        notices.push(format!("{name}: it is empty, so cpuherd's own defaults hold"));
+    }
     if !report.unenforced.is_empty() {
         notices
             .push(format!("{name}: accepted but not enforced: {}", report.unenforced.join(", ")));

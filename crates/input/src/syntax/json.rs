@@ -13,16 +13,24 @@ pub fn parse<'a>(
     text: &'a str,
     unread: Unread,
     mut add: impl FnMut(Node<'a>),
-) -> Result<(), Problem> {
-    let builder = Builder { text, unread, counted: Cell::new(0), line: Cell::new(1) };
+) -> serde_json::Result<()> {
+    let (counted, line, is_inside) = (Cell::new(0), Cell::new(1), Cell::new(false));
+    let builder = Builder { text, unread, counted, line, is_inside };
     let mut parser = serde_json::Deserializer::from_str(text);
-    while parser.end().is_err() {
-        add(builder.deserialize(&mut parser).map_err(|error| problem(&error))?);
+    // `parser.end()` would tell if more follows, but by an error that counts lines from the start.
+    loop {
+        builder.is_inside.set(false);
+        match builder.deserialize(&mut parser) {
+            Ok(document) => add(document),
+            Err(error) => {
+                let is_between = !builder.is_inside.get() && text.trim_end().ends_with(['}', ']']);
+                return if error.is_eof() && is_between { Ok(()) } else { Err(error) };
+            }
+        }
     }
-    Ok(())
 }
 
-fn problem(error: &serde_json::Error) -> Problem {
+pub fn problem(error: &serde_json::Error) -> Problem {
     let message = error.to_string();
     let (cause, _place) = message.rsplit_once(" at line ").unwrap_or((&message, ""));
     let problem = if error.is_eof() {
@@ -41,6 +49,8 @@ struct Builder<'a> {
     /// How far into `text` lines have been counted.
     counted: Cell<usize>,
     line: Cell<u32>,
+    /// Whether a document has been opened.
+    is_inside: Cell<bool>,
 }
 
 impl<'a> Builder<'a> {
@@ -78,7 +88,7 @@ impl<'a> Visitor<'a> for &Builder<'a> {
     }
 
     fn visit_bool<E>(self, flag: bool) -> Result<Node<'a>, E> {
-        Ok(self.node(Value::Bool(flag)))
+        Ok(self.node(flag.into()))
     }
 
     fn visit_i64<E>(self, number: i64) -> Result<Node<'a>, E> {
@@ -103,6 +113,7 @@ impl<'a> Visitor<'a> for &Builder<'a> {
     }
 
     fn visit_seq<A: SeqAccess<'a>>(self, mut list: A) -> Result<Node<'a>, A::Error> {
+        self.is_inside.set(true);
         let (line, mut items) = (self.line.get(), Vec::new());
         while let Some(item) = list.next_element_seed(self)? {
             items.push(item);
@@ -111,6 +122,7 @@ impl<'a> Visitor<'a> for &Builder<'a> {
     }
 
     fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<Node<'a>, A::Error> {
+        self.is_inside.set(true);
         let mut entries = Vec::new();
         while let Some(Node { line, value: Value::Text(key) }) = map.next_key_seed(self)? {
             if (self.unread)(&key) {

@@ -19,7 +19,8 @@ pub struct Node<'a> {
 #[derive(Debug)]
 pub enum Value<'a> {
     Null,
-    Bool(bool),
+    /// With its spelling: YAML 1.1 has `no`, which may also be a container's name.
+    Bool(bool, Cow<'a, str>),
     /// As it was written, so that no digit is lost.
     Number(Cow<'a, str>),
     Text(Cow<'a, str>),
@@ -56,8 +57,9 @@ pub fn fold<'a, T>(
         let mut result = start();
         match json::parse(text, unread, |document| add(&mut result, document)) {
             Ok(()) => return Ok(result),
+            Err(error) if error.is_eof() => return Err(json::problem(&error)),
             // YAML's flow style begins in the same way.
-            Err(problem) => json_problem = Some(problem),
+            Err(error) => json_problem = Some(json::problem(&error)),
         }
     }
     let mut result = start();
@@ -71,6 +73,12 @@ pub fn documents(text: &str) -> Result<Vec<Node<'_>>, Problem> {
     fold(text, |_| false, Vec::new, Vec::push)
 }
 
+impl From<bool> for Value<'_> {
+    fn from(flag: bool) -> Self {
+        Self::Bool(flag, if flag { "true" } else { "false" }.into())
+    }
+}
+
 impl<'a> Node<'a> {
     /// The value of `key`, unless it is null. Of a repeated key the last counts, as in Kubernetes.
     pub fn get(&self, key: &str) -> Option<&Self> {
@@ -82,8 +90,7 @@ impl<'a> Node<'a> {
     /// Any scalar but null, as text.
     pub fn text(&self) -> Option<&str> {
         match &self.value {
-            Value::Text(text) | Value::Number(text) => Some(text),
-            Value::Bool(flag) => Some(if *flag { "true" } else { "false" }),
+            Value::Text(text) | Value::Number(text) | Value::Bool(_, text) => Some(text),
             Value::Null | Value::List(_) | Value::Map(_) => None,
         }
     }
@@ -93,7 +100,7 @@ impl<'a> Node<'a> {
         let entry = |(key, value): (&'a String, _)| (Cow::from(key), Self::from_json(value));
         let value = match json {
             Json::Null => Value::Null,
-            Json::Bool(flag) => Value::Bool(*flag),
+            Json::Bool(flag) => Value::from(*flag),
             Json::Number(number) => Value::Number(number.to_string().into()),
             Json::String(text) => Value::Text(text.into()),
             Json::Array(items) => Value::List(items.iter().map(Self::from_json).collect()),
@@ -105,7 +112,7 @@ impl<'a> Node<'a> {
     pub fn to_json(&self) -> serde_json::Value {
         match &self.value {
             Value::Null => serde_json::Value::Null,
-            Value::Bool(flag) => (*flag).into(),
+            Value::Bool(flag, _) => (*flag).into(),
             Value::Number(text) => text.parse().unwrap_or_else(|_| text.as_ref().into()),
             Value::Text(text) => text.as_ref().into(),
             Value::List(items) => items.iter().map(Self::to_json).collect(),

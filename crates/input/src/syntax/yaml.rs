@@ -29,8 +29,6 @@ fn options() -> Options {
     let mut options = serde_saphyr::options! {
         // Charts often repeat a label. Readers speak up where a repeated key matters to them.
         duplicate_keys: DuplicateKeyPolicy::PassThrough,
-        // A container may be called `no`. Readers take it for false where a switch is due.
-        strict_booleans: true,
         non_finite_float_policy: NonFiniteFloatPolicy::AsString,
         with_snippet: false,
         // The size of the file already bounds whatever is written out in it.
@@ -49,8 +47,6 @@ fn options() -> Options {
 
 fn problem(error: &Error, text: &str) -> Problem {
     let line = error.location().map_or(0, line_of);
-    let source = text.lines().nth(line.saturating_sub(1) as usize).unwrap_or_default();
-    let indent = &source[..source.len() - source.trim_start().len()];
     let problem = match (error.original_error(), error.budget_breach()) {
         (_, Some(BudgetBreach::Depth { .. })) => {
             Problem::of_file(format!("it nests deeper than the limit of {DEEPEST} levels"), "")
@@ -61,15 +57,27 @@ fn problem(error: &Error, text: &str) -> Problem {
         (error, None) => {
             let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
             let (cause, _place) = message.rsplit_once(" at line ").unwrap_or((&message, ""));
-            let remedy = match () {
-                () if source.contains("{{") => RENDER_FIRST,
-                () if indent.chars().any(|c| c != ' ') => "indent with plain spaces only",
-                () => "",
-            };
-            Problem::of_file(format!("not valid YAML: {cause}"), remedy)
+            Problem::of_file(format!("not valid YAML: {cause}"), likely_remedy(text, line))
         }
     };
     problem.at(line)
+}
+
+/// The parser may notice only on the next line, so the one before is searched too.
+fn likely_remedy(text: &str, line: u32) -> &'static str {
+    let habits = [
+        ("```", "remove the Markdown fence"),
+        ("{{", RENDER_FIRST),
+        ("\u{a0}", "replace the non-breaking spaces, as web pages have them, with plain ones"),
+        ("\t", "indent with plain spaces only"),
+    ];
+    let near: Vec<_> =
+        text.lines().take(line as usize).skip(line.saturating_sub(2) as usize).collect();
+    if text.trim_start().starts_with("//") {
+        return "comments start with #";
+    }
+    let habit = habits.iter().find(|(mark, _)| near.iter().any(|line| line.contains(mark)));
+    habit.map_or("", |&(_, remedy)| remedy)
 }
 
 fn line_of(location: Location) -> u32 {
@@ -91,9 +99,16 @@ fn node(parsed: Spanned<Parsed>, text: &str) -> Node<'_> {
         (Cow::Owned(name), Node { line: key.line, ..node(value, text) })
     };
     let value = match parsed.value {
+        Parsed::Scalar(Value::Bool(flag, read)) => {
+            let word = as_written(parsed.defined, text)
+                .filter(|word| word.chars().all(char::is_alphabetic));
+            Value::Bool(flag, word.map_or(read, Cow::Borrowed))
+        }
         Parsed::Scalar(value) => value,
         Parsed::Number(read) => {
-            Value::Number(as_written(parsed.defined, text).map_or(read.into(), Cow::Borrowed))
+            let digits =
+                as_written(parsed.defined, text).filter(|digits| digits.parse::<f64>().is_ok());
+            Value::Number(digits.map_or(read.into(), Cow::Borrowed))
         }
         Parsed::List(items) => {
             Value::List(items.into_iter().map(|item| node(item, text)).collect())
@@ -103,11 +118,11 @@ fn node(parsed: Spanned<Parsed>, text: &str) -> Node<'_> {
     Node { line: line_of(parsed.referenced), value }
 }
 
-/// A decimal number's own digits: as an argument, `1.10` is not `1.1`.
+/// A scalar's own spelling: as an argument, `1.10` is not `1.1`.
 fn as_written(location: Location, text: &str) -> Option<&str> {
     let start = usize::try_from(location.span().byte_offset()?).ok()?;
     let length = usize::try_from(location.span().byte_len()?).ok()?;
-    text.get(start..start + length).filter(|digits| digits.parse::<f64>().is_ok())
+    text.get(start..start + length)
 }
 
 impl<'de> Deserialize<'de> for Parsed {
@@ -130,7 +145,7 @@ impl<'de> Visitor<'de> for AnyValue {
     }
 
     fn visit_bool<E>(self, flag: bool) -> Result<Parsed, E> {
-        Ok(Parsed::Scalar(Value::Bool(flag)))
+        Ok(Parsed::Scalar(flag.into()))
     }
 
     fn visit_i64<E>(self, number: i64) -> Result<Parsed, E> {

@@ -79,6 +79,12 @@ fn errors_give_the_line_in_either_syntax() {
         (format!("{JSON}\n{}", &JSON[..40]), "f:11: the JSON ends in the middle".into()),
         (YAML.replace("  name: p", "\tname: p"), "indent with plain spaces".into()),
         (YAML.replace("cpu: 2", "cpu: {{ .Values.cpu }}"), "helm template".into()),
+        (format!("```yaml\n{YAML}```"), "remove the Markdown fence".into()),
+        (YAML.replacen(": ", ":\u{a0}", 1), "non-breaking spaces".into()),
+        (format!("// note\n{JSON}"), "comments start with #".into()),
+        ("kind: LIST\nitems: []".into(), "did you mean List?".into()),
+        ("kind: Ｐｏｄ".into(), "ASCII letters".into()),
+        (JSON[..JSON.find("}}").unwrap() + 2].into(), "the JSON ends in the middle".into()),
         ("NAME READY\nweb 1/1\n".into(), "f:1: this is not a Kubernetes object".into()),
         ("k\0i\0n\0d\0".into(), "save it as UTF-8".into()),
     ];

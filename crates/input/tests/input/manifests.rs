@@ -179,6 +179,7 @@ fn doubtful_but_legal_input_gets_a_notice() {
     let cases = [
         ("resources: {limits: {memory: 512m}}", "did you mean Mi?"),
         ("resources: {limits: {cpu: 1, cpu: 2}}", "cpu is given twice"),
+        ("resources: {limits: {cpu: }}", "cpu has no value"),
         ("fromTheFuture: true", "fromTheFuture is unknown here"),
     ];
     for (rest, expected) in cases {

@@ -107,7 +107,17 @@ pub fn restart_hash(effective: &Value) -> String {
         (settings.memory_policy == MemoryPolicy::Static).then_some(&settings.reserved_memory);
     let root = comparable("cgroupRoot", &effective["cgroupRoot"]);
     let driver = effective["cgroupDriver"].as_str().filter(|driver| !driver.is_empty());
-    let facts = json!([cpus, memory, settings.cgroups_per_qos, root, driver.unwrap_or("cgroupfs")]);
+    // By name, since a vendor's policy reads as none.
+    let policies = [("cpuManagerPolicy", "none"), ("memoryManagerPolicy", "None")]
+        .map(|(key, default)| effective[key].as_str().unwrap_or(default));
+    let facts = json!([
+        policies,
+        cpus,
+        memory,
+        settings.cgroups_per_qos,
+        root,
+        driver.unwrap_or("cgroupfs")
+    ]);
     // FNV-1a: it tells changes apart, and is not meant to withstand forgery.
     let step = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3);
     format!("{:016x}", facts.to_string().bytes().fold(0xcbf2_9ce4_8422_2325, step))

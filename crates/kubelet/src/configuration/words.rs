@@ -71,8 +71,7 @@ pub fn is_name(name: &str) -> bool {
 
 /// The assignments of an environment file, in order. Their names are not checked.
 pub fn assignments(path: &Path, text: &str) -> Vec<(String, Word)> {
-    let text = text.replace("\r\n", "\n");
-    let (mut rest, mut line, mut found) = (text.as_str(), 1, Vec::new());
+    let (mut rest, mut line, mut found) = (text, 1, Vec::new());
     while !rest.is_empty() {
         let (first, mut after) = rest.split_once('\n').unwrap_or((rest, ""));
         if let Some((name, _)) = first.split_once('=')
@@ -98,12 +97,13 @@ fn value(text: &str) -> (String, &str) {
     let mut characters = text.chars();
     while let Some(c) = characters.next() {
         match (quote, c) {
-            (None, '\n') => break,
+            (None, '\n' | '\r') => break,
             (None, ' ' | '\t') if !is_bare => {}
             (None, '"' | '\'') if !is_bare => quote = Some(c),
             (Some(open), _) if open == c => quote = None,
             (None | Some('"'), '\\') => match characters.next() {
                 None | Some('\n') => {}
+                Some('\r') if quote.is_none() => {}
                 Some(next) if quote.is_none() || "\"\\`$".contains(next) => value.push(next),
                 Some(next) => value.extend(['\\', next]),
             },
@@ -129,8 +129,9 @@ mod tests {
             ("spaces need no quotes", "A= x<1% y ", "x<1% y"),
             ("quotes inside a bare value stay", "A=x='a b'", "x='a b'"),
             ("one kind of quote holds the other", "A=\"x='a b'\"", "x='a b'"),
-            ("a backslash joins lines", "A=x \\\r\n y\r\nB=z", "x  y"),
-            ("so do quotes", "A='x\nB=y'", "x\nB=y"),
+            ("a backslash joins lines", "A=x \\\n y\r\nB=z", "x  y"),
+            ("but not before CRLF", "A=x \\\r\n y", "x"),
+            ("quotes hold lines together", "A='x\nB=y'", "x\nB=y"),
             ("a comment starts only a line", "#A=w\nA=x # y", "x # y"),
             ("nothing is run or expanded", "A=$(reboot) `id` $B", "$(reboot) `id` $B"),
         ];

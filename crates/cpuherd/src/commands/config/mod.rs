@@ -54,6 +54,7 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
             return fleet::show(&nodes, arguments, common);
         }
     };
+    remark_on(&configuration);
     if !arguments.hash {
         return node::show(&configuration, root.as_ref(), arguments, common);
     }
@@ -94,6 +95,16 @@ fn of_file(path: &Path) -> anyhow::Result<Configuration> {
     }
     serde_json::from_value(document.value)
         .with_context(|| format!("{name} is not as `cpuherd config -o json` prints it"))
+}
+
+/// Names what is ignored or invalid, so that no such value passes for one that counts.
+fn remark_on(configuration: &Configuration) {
+    configuration.notes.iter().for_each(output::notice);
+    let report = cpuherd_input::merged_settings(&configuration.effective);
+    for problem in report.invalid.iter().chain(&report.warnings) {
+        let origin = configuration.origin(&problem.key).map(|origin| format!("{origin}: "));
+        output::notice(format_args!("{}{problem}", origin.unwrap_or_default()));
+    }
 }
 
 /// A hash or a comparison of half the settings would mislead whoever acts on it.

@@ -31,7 +31,6 @@ pub fn show(
     let hash = is_complete.then(|| restart_hash(&configuration.effective));
     let answer = Answer { configuration, hash, running };
     output::answer(common.output, &answer, || text(&answer, arguments))?;
-    configuration.notes.iter().for_each(output::notice);
     configuration.faults.iter().for_each(output::notice);
     Ok(match answer.running {
         _ if !is_complete => Status::BAD_INPUT,
