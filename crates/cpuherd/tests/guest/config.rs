@@ -8,7 +8,7 @@ const UNIT: &str = "/etc/systemd/system/kubelet.service";
 
 pub fn tests() -> Vec<Test> {
     let test = guest_test!(the_merge_is_the_real_kubelets);
-    vec![test.on(&[Hierarchy::V2]).with(&[Driver::Systemd])]
+    vec![test.on(&[Hierarchy::V2]).with(&[Driver::Systemd]).long()]
 }
 
 /// Leaves no kubelet behind for other tests, however this one ends.
