@@ -3,20 +3,19 @@
 //! It uses systemd's private socket, as `systemctl` does for root, so it works before the system
 //! bus has started and while that restarts.
 
+mod connection;
 mod service;
 mod units;
 
-use std::future::poll_fn;
-use std::os::unix::net::UnixStream;
-use std::pin::Pin;
-use std::time::Duration;
+use std::io;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use cpuherd_node::Fault;
-use futures_core::Stream;
 use serde::Serialize;
-use zbus::message::Type;
-use zbus::{Connection, DynamicType, MatchRule, Message, MessageStream, OwnedObjectPath};
+use zbus::{DynamicType, OwnedObjectPath};
 
+use self::connection::{Connection, Message};
 pub use self::service::{Service, ServiceState};
 use crate::Root;
 
@@ -25,11 +24,9 @@ const PATH: &str = "/org/freedesktop/systemd1";
 const MANAGER: &str = "org.freedesktop.systemd1.Manager";
 /// systemd answers nothing while it reloads, which on a crowded node takes many seconds.
 const PATIENCE: Duration = Duration::from_secs(25);
-/// Every job of the machine is announced, and waits in this queue until a call has returned.
-const QUEUED_SIGNALS: usize = 16_384;
 
 #[derive(Debug)]
-pub(crate) struct Systemd(Connection);
+pub(crate) struct Systemd(Mutex<Connection>);
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum SystemdError {
@@ -38,7 +35,7 @@ pub(crate) enum SystemdError {
     #[error("its job ended as {0:?}")]
     Job(String),
     #[error("no answer on {SOCKET}: {0}")]
-    Connection(String),
+    Connection(#[from] io::Error),
 }
 
 impl SystemdError {
@@ -55,81 +52,57 @@ impl SystemdError {
     }
 }
 
-impl From<zbus::Error> for SystemdError {
-    fn from(error: zbus::Error) -> Self {
-        match error {
-            zbus::Error::MethodError(name, message, _) => Self::Refused {
-                name: name.to_string(),
-                message: message.unwrap_or_else(|| name.to_string()),
-            },
-            zbus::Error::FDO(error) => {
-                Self::Refused { name: String::new(), message: error.to_string() }
-            }
-            error => Self::Connection(error.to_string()),
-        }
-    }
-}
-
 impl Systemd {
     pub fn connect(root: &Root) -> Result<Self, SystemdError> {
-        let stream = UnixStream::connect(root.shown(SOCKET))
-            .map_err(|error| SystemdError::Connection(error.to_string()))?;
-        within_time(async {
-            Ok(Self(zbus::connection::Builder::unix_stream(stream).p2p().build().await?))
-        })
+        Ok(Self(Connection::open(&root.shown(SOCKET), Instant::now() + PATIENCE)?.into()))
     }
 
     /// Calls a method of the manager.
     pub fn call(
         &self,
         method: &str,
-        body: &(impl Serialize + DynamicType),
+        arguments: &(impl Serialize + DynamicType),
     ) -> Result<Message, SystemdError> {
-        within_time(async { Ok(self.send(method, body).await?) })
+        let serial = self.connection().send(PATH, MANAGER, method, arguments)?;
+        let reply =
+            self.wait_for(|message| Ok((message.answers == Some(serial)).then_some(message)))?;
+        match &reply.error_name {
+            Some(name) => Err(SystemdError::Refused {
+                name: name.clone(),
+                message: reply.body().unwrap_or_else(|_| name.clone()),
+            }),
+            None => Ok(reply),
+        }
     }
 
-    /// Calls a method of the manager that queues a job, and waits until the job is done.
+    /// Calls a method of the manager that queues a job, and waits until the job is done. On this
+    /// socket systemd announces every job unasked, and never before it has answered the call.
     pub fn run_job(
         &self,
         method: &str,
-        body: &(impl Serialize + DynamicType),
+        arguments: &(impl Serialize + DynamicType),
     ) -> Result<(), SystemdError> {
-        within_time(async {
-            let rule = MatchRule::builder()
-                .msg_type(Type::Signal)
-                .interface(MANAGER)
-                .member("JobRemoved")
-                .build()?;
-            let mut signals =
-                MessageStream::for_match_rule(rule, &self.0, QUEUED_SIGNALS.try_into().ok())
-                    .await?;
-            let job: OwnedObjectPath = self.send(method, body).await?.body().deserialize()?;
-            while let Some(signal) =
-                poll_fn(|context| Pin::new(&mut signals).poll_next(context)).await
-            {
-                let (_, removed, _, result): (u32, OwnedObjectPath, String, String) =
-                    signal?.body().deserialize()?;
-                if removed == job {
-                    return if result == "done" { Ok(()) } else { Err(SystemdError::Job(result)) };
-                }
+        let job: OwnedObjectPath = self.call(method, arguments)?.body()?;
+        let result = self.wait_for(|message| {
+            if message.member.as_deref() != Some("JobRemoved") {
+                return Ok(None);
             }
-            Err(SystemdError::Connection("it hung up".to_owned()))
-        })
+            let (_, removed, _, result): (u32, OwnedObjectPath, String, String) = message.body()?;
+            Ok((removed == job).then_some(result))
+        })?;
+        if result == "done" { Ok(()) } else { Err(SystemdError::Job(result)) }
     }
 
-    async fn send(
-        &self,
-        method: &str,
-        body: &(impl Serialize + DynamicType),
-    ) -> zbus::Result<Message> {
-        self.0.call_method(None::<&str>, PATH, Some(MANAGER), method, body).await
+    fn connection(&self) -> MutexGuard<'_, Connection> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
-}
 
-fn within_time<T>(work: impl Future<Output = Result<T, SystemdError>>) -> Result<T, SystemdError> {
-    let silent = |cause: &dyn std::fmt::Display| SystemdError::Connection(cause.to_string());
-    zbus::block_on(async {
-        let runtime = zruntime::SharedRuntime::current().map_err(|error| silent(&error))?;
-        runtime.timeout(PATIENCE, work).await.map_err(|error| silent(&error))?
-    })
+    fn wait_for<T>(&self, pick: impl Fn(Message) -> io::Result<Option<T>>) -> io::Result<T> {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            if let Some(picked) = pick(self.connection().receive(deadline)?)? {
+                return Ok(picked);
+            }
+        }
+    }
 }

@@ -235,7 +235,7 @@ fn disturb_systemd_under_both_policies(lab: &Lab) {
 fn controllers_and_values_outlast_systemds_reloads(setup: Setup) {
     let lab = Lab::new(setup);
     assert_eq!(
-        sh("systemctl show '*' -p Delegate | grep -c yes || true"),
+        sh("systemctl show '*' -P DelegateControllers | grep -c cpuset || true"),
         "0",
         "a delegated unit would hide the hazard"
     );

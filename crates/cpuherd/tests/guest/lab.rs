@@ -206,7 +206,11 @@ impl Drop for Lab {
     fn drop(&mut self) {
         let has_failed = std::thread::panicking();
         if has_failed {
-            eprintln!("{}\ndaemon:\n{}", try_sh("cpuherd status 2>&1").stdout, self.daemon_log());
+            eprintln!(
+                "{}\ndaemon:\n{}",
+                try_sh("cpuherd status 2>&1 | sed -n '/shared pool:/,$p'").stdout,
+                self.daemon_log()
+            );
         }
         for cpu in 1..8 {
             set_online(cpu, true);

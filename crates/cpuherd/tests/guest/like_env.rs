@@ -34,7 +34,7 @@ fn streams_and_exit_statuses_pass_through(setup: Setup) {
         &["sh gets CPU ", " and 64Mi; no other workload runs there, but host processes"],
     );
     assert_eq!(lab.cpuherd("run -- /no/such/program").status, Some(127));
-    assert_eq!(lab.cpuherd("run -- /etc/hostname").status, Some(126));
+    assert_eq!(lab.cpuherd("run -- /etc/passwd").status, Some(126));
     assert_eq!(lab.cpuherd("run --detach -- /no/such/program").status, Some(127));
     let masks = "grep -E '^(Sig(Blk|Ign)|Umask)' /proc/self/status; ls /proc/self/fd";
     assert_eq!(

@@ -48,7 +48,7 @@ impl Service {
 
     pub fn state(&self) -> Result<ServiceState, Fault> {
         let ask = || -> Result<Vec<Listed>, SystemdError> {
-            Ok(self.systemd.call("ListUnits", &())?.body().deserialize()?)
+            Ok(self.systemd.call("ListUnits", &())?.body()?)
         };
         let units = ask().map_err(|error| error.to_fault("tell the state of", &self.unit))?;
         let Some((_, _, _, active, sub, _, _, job, ..)) =
