@@ -207,3 +207,29 @@ fn bad_settings_and_bad_pods_are_status_2_with_no_answer() {
         assert!(outcome.stderr.contains(expected), "{}", outcome.stderr);
     }
 }
+
+#[test]
+fn settings_that_only_the_kubelet_refuses_are_a_no_with_a_plan() {
+    let alpha = format!("{STATIC}cpuManagerPolicyOptions: {{align-by-socket: \"true\"}}\n");
+    let gated = format!("{alpha}featureGates: {{CPUManagerPolicyAlphaOptions: true}}");
+    let refused = plan(&alpha, &KUBELET_JSON, &[pod("db", "2")]);
+    let answer = refused.json();
+    let note = answer["notes"][0].as_str().unwrap();
+    assert!(note.starts_with("kubelet 1.34 would not start: "), "{note}");
+    assert!(note.contains("CPUManagerPolicyAlphaOptions"), "{note}");
+    assert_eq!((refused.status, &answer["kubeletStarts"]), (1, &json!(false)));
+    assert_eq!(column(&refused, "admitted"), json!([true]));
+    assert_eq!(plan(&gated, &KUBELET_JSON, &[pod("db", "2")]).status, 0);
+    assert_eq!(plan(&alpha, &["--placement", "native"], &[pod("db", "2")]).status, 0);
+}
+
+#[test]
+fn another_version_of_the_kubelet_gets_a_note() {
+    let notes = |version| {
+        let flags = [&KUBELET_JSON[..], &["--kubelet-version", version]].concat();
+        plan(STATIC, &flags, &[pod("db", "2")]).json()["notes"].clone()
+    };
+    assert_eq!(notes("v1.34.3"), json!([]));
+    let expected = "these are the answers of kubelet 1.34, and may be inexact for 1.31";
+    assert_eq!(notes("v1.31.2-eks-1552ad0"), json!([expected]));
+}

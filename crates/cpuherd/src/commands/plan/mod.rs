@@ -10,6 +10,7 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 use cpuherd_engine::{Allocatable, Native};
+use cpuherd_kubelet::Version;
 use cpuherd_kubelet::placement::Kubelet;
 use serde::Serialize;
 
@@ -40,6 +41,10 @@ pub struct Arguments {
     /// From a cluster's pods, take only those on this node
     #[arg(long, value_name = "NAME")]
     node: Option<String>,
+
+    /// The kubelet's version: it decides which settings are valid
+    #[arg(long, value_name = "VERSION", default_value_t = Version::REFERENCE)]
+    kubelet_version: Version,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
@@ -60,7 +65,8 @@ struct Comparison<'a> {
 pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status> {
     let machine = load::machine(common)?;
     let for_kubelet = arguments.compare || arguments.placement == Kind::Kubelet;
-    let loaded = settings::load(common, &machine, for_kubelet)?;
+    let version = for_kubelet.then_some(arguments.kubelet_version);
+    let loaded = settings::load(common, &machine, version)?;
     let events = pods::load(&arguments.files, arguments.node.as_deref())?;
     let settings = &loaded.settings;
 
@@ -72,7 +78,8 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
         let kubelet = Kubelet::new(&machine, settings);
         let allocatable = kubelet.allocatable().clone();
         let mut plan = Plan::new(Kind::Kubelet, allocatable, kubelet, settings, &events);
-        plan.notes.extend(notes::on_kubelet(&machine, &loaded, &events));
+        plan.notes.extend(notes::on_kubelet(&machine, &loaded, arguments.kubelet_version, &events));
+        plan.kubelet_starts = Some(loaded.objections.is_empty());
         plan
     };
 

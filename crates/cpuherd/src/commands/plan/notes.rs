@@ -2,6 +2,7 @@
 
 use cpuherd_engine::{Reason, Refusal};
 use cpuherd_input::PodEvent;
+use cpuherd_kubelet::Version;
 use cpuherd_model::{Machine, Resource, Settings, TopologyPolicy};
 
 use super::Kind;
@@ -11,8 +12,21 @@ use super::settings::Loaded;
 const NODE_IDS: u32 = 64;
 
 /// About a whole prediction of the kubelet.
-pub fn on_kubelet(machine: &Machine, loaded: &Loaded, events: &[PodEvent]) -> Vec<String> {
-    let mut notes = Vec::new();
+pub fn on_kubelet(
+    machine: &Machine,
+    loaded: &Loaded,
+    version: Version,
+    events: &[PodEvent],
+) -> Vec<String> {
+    let objections = loaded.objections.iter();
+    let mut notes: Vec<_> =
+        objections.map(|cause| format!("kubelet {version} would not start: {cause}")).collect();
+    if version != Version::REFERENCE {
+        notes.push(format!(
+            "these are the answers of kubelet {}, and may be inexact for {version}",
+            Version::REFERENCE
+        ));
+    }
     if loaded.defaulted {
         notes.push(
             "the settings are cpuherd's defaults; give the kubelet's own with --config".to_owned(),
