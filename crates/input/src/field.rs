@@ -137,7 +137,13 @@ impl<'a> Field<'a> {
         self,
         known: &'static [&'static str],
     ) -> impl Iterator<Item = (&'a str, Self, Option<&'static str>)> {
-        let unknown = self.entries().filter(|(key, _)| !known.contains(key));
+        // Nearly every mapping has known keys, each once, and is then not worth sorting.
+        let pairs = self.pairs();
+        let is_sound = pairs.iter().enumerate().all(|(at, (key, _))| {
+            known.contains(&key.as_ref()) && pairs[..at].iter().all(|(earlier, _)| earlier != key)
+        });
+        let entries = (!is_sound).then(|| self.entries()).into_iter().flatten();
+        let unknown = entries.filter(|(key, _)| !known.contains(key));
         unknown.map(|(key, field)| (key, field, closest(key, known.iter().copied())))
     }
 
