@@ -81,8 +81,8 @@ impl Budget {
                 let message = match resource {
                     Resource::Pods => format!("the node already has its limit of {total} pods"),
                     _ => format!(
-                        "the pod requests {wanted} of {resource}, and {free} of the node's \
-                         allocatable {total} is left"
+                        "not enough {resource}: it requests {wanted}, and the node has {free} left \
+                         of {total} allocatable"
                     ),
                 };
                 return Err(Refusal::new(Reason::OutOf(resource.clone()), message));

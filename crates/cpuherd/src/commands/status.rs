@@ -43,7 +43,13 @@ pub fn execute(_: &Arguments, common: &Common) -> anyhow::Result<Status> {
         return show(common, &empty_node(common)?, None);
     }
     let mut live = Live::as_it_stands(common)?;
-    let (mut node, mut view) = live.view()?;
+    let (mut node, mut view) = match live.view() {
+        Err(fault) if common.root.is_some() => {
+            output::notice(format_args!("no workloads can be shown: {}", fault.cause));
+            return show(common, &empty_node(common)?, None);
+        }
+        seen => seen?,
+    };
     if view.has_remains && live.require_write_access(common).is_ok() {
         if let Err(failure) = live.ask(&Request::Reconcile) {
             output::notice(failure);

@@ -43,7 +43,7 @@ fn every_cpu_of_a_large_machine_is_drawn_once_in_80_columns() {
         let cells = drawing.lines().filter(is_cells).flat_map(str::split_whitespace);
         let mut drawn: Vec<u32> = cells.map(|cell| cell.parse().unwrap()).collect();
         drawn.sort_unstable();
-        assert_eq!(drawn, Vec::from_iter(0..384), "{drawing}");
+        assert_eq!(drawn, (0..384).collect::<Vec<_>>(), "{drawing}");
     }
 }
 

@@ -146,7 +146,7 @@ impl Daemon {
 
     fn serve(&mut self, listener: &UnixListener, signals: &Signals) -> anyhow::Result<()> {
         let heartbeat = sd_notify::watchdog_enabled().map(|limit| limit / 3);
-        let mut next_beat = Duration::ZERO;
+        let (mut next_beat, mut second_look) = (Duration::ZERO, None);
         loop {
             let now = self.started.elapsed();
             if let Some(heartbeat) = heartbeat.filter(|_| now >= next_beat) {
@@ -176,11 +176,12 @@ impl Daemon {
             if is_due || news.exit || news.hotplug {
                 self.handle(Request::Reconcile);
             }
-            let again = [(news.cgroups, CALM), (news.hotplug, AFTER_HOTPLUG)];
-            self.due = again
-                .iter()
-                .filter(|(is_needed, _)| *is_needed)
-                .fold(self.due, |due, (_, delay)| due.min(now + *delay));
+            if news.hotplug {
+                second_look = Some(now + AFTER_HOTPLUG);
+            }
+            second_look = second_look.filter(|&moment| moment > now);
+            let calls = [second_look, news.cgroups.then_some(now + CALM)];
+            self.due = calls.into_iter().flatten().fold(self.due, Duration::min);
         }
     }
 
@@ -216,7 +217,7 @@ impl Daemon {
         reply.events.iter().for_each(|event| self.log.event(event));
         let now = self.started.elapsed();
         // Something may have changed between the reading back and the start of a new watch.
-        let has_blind_spot = self.watch.follow(&self.node);
+        let has_blind_spot = self.watch.follow(&self.node) && reply.result.is_ok();
         let next = now + if has_blind_spot { CALM } else { SWEEP };
         self.due = self.node.next_retry().map_or(next, |retry| retry.clamp(now + CALM, next));
         reply

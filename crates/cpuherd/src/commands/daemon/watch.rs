@@ -158,13 +158,15 @@ impl Watch {
         for pod in
             node.ledger().workloads.iter().map(|workload| linux.platform().layout.pod(workload))
         {
-            let first = [pod.join(Layout::PAUSE), pod]
+            let first = [pod.join(Layout::PAUSE), pod.clone()]
                 .iter()
                 .find_map(|cgroup| linux.processes(cgroup).ok()?.pop_first());
             let pid = first.and_then(|pid| Pid::from_raw(pid.0.cast_signed()));
             match pid.map(|pid| pidfd_open(pid, PidfdFlags::empty())) {
                 Some(Ok(process)) => self.processes.push(process),
-                None | Some(Err(Errno::SRCH)) => has_blind_spot = true,
+                Some(Err(Errno::SRCH)) => has_blind_spot = true,
+                // Either it has just ended, or its processes are in another PID namespace.
+                None => has_blind_spot |= linux.is_populated(&pod) == Ok(false),
                 // Linux before 5.3 has no pidfd. A `run` reports its own end, and the sweep the rest.
                 Some(Err(_)) => {}
             }
