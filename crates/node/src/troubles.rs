@@ -182,7 +182,8 @@ impl Troubles {
         let Action::Set { from, .. } = &step.action else { return None };
         let value = wanted(tree, subject)
             .filter(|value| Some(value) == wanted(&self.last_tree, subject).as_ref())?;
-        if self.failing.contains_key(subject) {
+        // A cpuset that was right may still be narrowed for a moment, while its parent changes.
+        if *from == value || self.failing.contains_key(subject) {
             return None;
         }
         let drift = self.drifting.entry(subject.clone()).or_default();

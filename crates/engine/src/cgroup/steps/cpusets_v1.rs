@@ -1,0 +1,93 @@
+//! The order of cpuset writes on v1.
+//!
+//! A write moves only the cgroup's own processes, but a child's set must lie within its parent's at
+//! every moment. So sets grow from the top down and shrink from the bottom up.
+
+use cpuherd_model::{Id, IdSet};
+
+use super::{Action, CPUS, MEMS, Plan, SetKnob};
+use crate::cgroup::tree::Wanted;
+use crate::cgroup::{CgroupPath, Knob, Value};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    /// Existing cgroups drop what they are not to keep, if that leaves them something.
+    LetGo,
+    Grow,
+    Shrink,
+}
+
+/// Some of the wanted cgroups, parents first.
+type Cgroups<'a> = Vec<(&'a CgroupPath, &'a Wanted)>;
+
+impl<'a> Plan<'a> {
+    pub(super) fn let_go_v1(&mut self) {
+        self.cpusets(Phase::LetGo, &self.misplaced());
+    }
+
+    pub(super) fn take_v1(&mut self) {
+        let misplaced = self.misplaced();
+        for cgroups in [self.leapers(&misplaced), misplaced] {
+            self.cpusets(Phase::Grow, &cgroups);
+            self.cpusets(Phase::Shrink, &cgroups);
+        }
+    }
+
+    /// The cgroups that do not have the cpuset that is wanted.
+    fn misplaced(&self) -> Cgroups<'a> {
+        let differs = |(path, wanted): &(&'a CgroupPath, &'a Wanted)| {
+            let mut sets = wanted.values.range(Knob::Cpus..=Knob::Mems);
+            sets.any(|(&knob, want)| *self.current(path, knob) != *want)
+        };
+        self.tree.cgroups.iter().filter(differs).collect()
+    }
+
+    /// Those of `cgroups` that keep none of their CPUs, and their ancestors.
+    fn leapers(&self, cgroups: &Cgroups<'a>) -> Cgroups<'a> {
+        let leaps = |path: &&CgroupPath| {
+            let want = self.tree.value(path, Knob::Cpus).and_then(Value::cpus);
+            let both = self.snapshot.cpus(path).zip(want);
+            both.is_some_and(|(has, want)| !has.is_empty() && has.is_disjoint(want))
+        };
+        let leapers: Vec<_> = cgroups.iter().map(|&(path, _)| path).filter(leaps).collect();
+        let cgroups = cgroups.iter().copied();
+        cgroups.filter(|(path, _)| leapers.iter().any(|leaper| leaper.is_within(path))).collect()
+    }
+
+    fn cpusets(&mut self, phase: Phase, cgroups: &Cgroups<'a>) {
+        self.sets(phase, cgroups, &MEMS);
+        self.sets(phase, cgroups, &CPUS);
+    }
+
+    fn sets<T: Id>(&mut self, phase: Phase, cgroups: &Cgroups<'a>, set: &SetKnob<T>) {
+        let mut order = cgroups.clone();
+        if phase != Phase::Grow {
+            order.reverse();
+        }
+        for (path, wanted) in order {
+            let Some(want) = wanted.values.get(&set.knob).and_then(set.members) else { continue };
+            let have = self.current(path, set.knob);
+            let Some(have) = (set.members)(&have).filter(|&have| have != want) else { continue };
+            let next = match phase {
+                Phase::LetGo if !have.is_disjoint(want) => {
+                    &(have & want) | &self.in_children(path, set)
+                }
+                Phase::Grow if !want.is_subset(have) => want | &self.in_children(path, set),
+                Phase::LetGo | Phase::Grow => continue,
+                Phase::Shrink => want.clone(),
+            };
+            self.set(path, wanted, set.knob, &(set.value)(next));
+        }
+    }
+
+    fn in_children<T: Id>(&self, path: &'a CgroupPath, set: &SetKnob<T>) -> IdSet<T> {
+        let children = self.snapshot.children(path).filter(|(child, _)| !self.is_removed(child));
+        let values: Vec<_> = children.map(|(child, _)| self.current(child, set.knob)).collect();
+        values.iter().filter_map(|value| (set.members)(value)).collect()
+    }
+
+    fn is_removed(&self, path: &CgroupPath) -> bool {
+        let mut removals = self.steps.iter().take_while(|step| step.action == Action::Remove);
+        removals.any(|step| step.cgroup == *path)
+    }
+}

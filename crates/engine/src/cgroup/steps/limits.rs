@@ -1,0 +1,53 @@
+//! The order of limits. v1 wants a child's quota within its parent's at every moment.
+
+use super::Plan;
+use crate::cgroup::tree::{Kind, Wanted};
+use crate::cgroup::{CgroupPath, Knob, Value};
+
+impl<'a> Plan<'a> {
+    /// Every value but the cpusets: raised from the top down, then lowered from the bottom up.
+    pub(super) fn limits(&mut self) {
+        let unseen = self.unseen_files();
+        let mut lowered = Vec::new();
+        for (path, wanted) in &self.tree.cgroups {
+            self.make_room_for_quotas(path, wanted);
+            for (&knob, value) in &wanted.values {
+                if matches!(knob, Knob::Cpus | Knob::Mems) || unseen.contains(&knob) {
+                    continue;
+                }
+                if value.is_below(&self.current(path, knob)) {
+                    lowered.push((path, wanted, knob, value));
+                } else {
+                    self.set(path, wanted, knob, value);
+                }
+            }
+        }
+        for (path, wanted, knob, value) in lowered.into_iter().rev() {
+            self.set(path, wanted, knob, value);
+        }
+    }
+
+    /// A rebuilt pod's quota is left as it stands, unless a new period rounds a container's above
+    /// it, which v1 would refuse.
+    fn make_room_for_quotas(&mut self, path: &'a CgroupPath, wanted: &Wanted) {
+        if !matches!(wanted.kind, Kind::Pod(_)) || wanted.values.contains_key(&Knob::Quota) {
+            return;
+        }
+        for (child, _) in self.snapshot.children(path) {
+            let quota = self.tree.value(child, Knob::Quota);
+            if let Some(needed @ &Value::Bandwidth { quota, period }) = quota
+                && self.current(path, Knob::Quota).is_below(needed)
+            {
+                self.set(path, wanted, Knob::Quota, &self.platform.pod_quota(quota, period));
+            }
+        }
+    }
+
+    /// Swap accounting and group OOM kills are parts of the memory controller that a kernel may
+    /// lack. Until some cgroup shows their files, they wait for the next look.
+    fn unseen_files(&self) -> Vec<Knob> {
+        let is_seen =
+            |knob: &Knob| self.snapshot.0.values().any(|one| one.values.contains_key(knob));
+        [Knob::Swap, Knob::OomGroup].into_iter().filter(|knob| !is_seen(knob)).collect()
+    }
+}

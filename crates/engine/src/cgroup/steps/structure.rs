@@ -1,0 +1,127 @@
+//! The steps that make and remove cgroups, place processes and hand controllers down.
+
+use cpuherd_model::Driver;
+
+use super::{Action, Plan, Step};
+use crate::cgroup::tree::{Kind, Wanted};
+use crate::cgroup::{CgroupPath, Knob, Layout, Observed, Version};
+use crate::{Ledger, Level};
+
+impl Plan<'_> {
+    /// Removes the empty cgroups of cpuherd's that are no longer wanted, children first.
+    pub(super) fn remove(&mut self) {
+        let layout = &self.platform.layout;
+        let levels = Level::ALL.map(|level| layout.level(level));
+        for (path, observed) in self.snapshot.0.iter().rev() {
+            if observed.is_populated || self.tree.cgroups.contains_key(path) {
+                continue;
+            }
+            let parent = path.parent().unwrap_or_default();
+            let is_workload = levels.contains(&parent) && layout.workload_in(path.name()).is_some();
+            let is_unit = levels.contains(path) || is_workload;
+            let in_wanted_pod =
+                matches!(self.tree.cgroups.get(&parent), Some(Wanted { kind: Kind::Pod(_), .. }));
+            if is_unit || in_wanted_pod {
+                let by_systemd = is_unit && layout.driver() == Driver::Systemd;
+                self.steps.push(Step { cgroup: path.clone(), by_systemd, action: Action::Remove });
+            }
+        }
+    }
+
+    pub(super) fn create(&mut self) {
+        for (path, wanted) in &self.tree.cgroups {
+            let observed = self.snapshot.get(path);
+            if wanted.kind == Kind::Foreign || observed.is_some_and(|observed| !observed.is_partial)
+            {
+                continue;
+            }
+            let mut values = Vec::new();
+            if wanted.is_unit && observed.is_none() {
+                // The top always names its CPUs, so that systemd keeps the cpuset controller.
+                let is_top = *path == self.platform.layout.top();
+                for (&knob, value) in &wanted.values {
+                    let matters =
+                        *value != *self.current(path, knob) || (is_top && knob == Knob::Cpus);
+                    if matters && knob.controller().is_known_to_systemd(self.platform.version) {
+                        values.push((knob, value.clone()));
+                        self.changed.insert((path, knob), value.clone());
+                    }
+                }
+            }
+            let first = if let Kind::Pod(pause) = wanted.kind { pause } else { None };
+            let action = Action::Create { values, first };
+            self.steps.push(Step { cgroup: path.clone(), by_systemd: wanted.is_unit, action });
+        }
+    }
+
+    pub(super) fn attach(&mut self) {
+        let version = self.platform.version;
+        for (path, wanted) in &self.tree.cgroups {
+            let mut strays =
+                self.snapshot.get(path).map(|seen| seen.strays.clone()).unwrap_or_default();
+            let home = match (wanted.kind, version) {
+                (Kind::Pod(newcomer), _) => {
+                    let home = path.join(Layout::PAUSE);
+                    let waiting = newcomer.filter(|pause| !strays.contains(pause));
+                    strays.extend(waiting.filter(|_| !self.snapshot.is_populated(&home)));
+                    home
+                }
+                // Hotplug throws processes out of a v1 cpuset that it empties.
+                (Kind::Leaf, Version::V1) => path.clone(),
+                _ => continue,
+            };
+            if !strays.is_empty() {
+                self.steps.push(Step::direct(&home, Action::Attach(strays)));
+            }
+        }
+    }
+
+    pub(super) fn hand_down(&mut self) {
+        if self.tree.cgroups.contains_key(&self.platform.layout.top()) {
+            self.hand_down_in(&CgroupPath::ROOT, self.platform.driver() == Driver::Systemd);
+        }
+        for (path, wanted) in &self.tree.cgroups {
+            match wanted.kind {
+                Kind::Level => self.hand_down_in(path, wanted.is_unit),
+                Kind::Pod(_) => self.hand_down_in(path, false),
+                Kind::Leaf | Kind::Foreign => {}
+            }
+        }
+    }
+
+    /// In a slice, systemd enables the controllers that it knows, for the scopes that ask for them.
+    fn hand_down_in(&mut self, path: &CgroupPath, is_slice: bool) {
+        let nothing = Observed::default();
+        let observed = self.snapshot.get(path).unwrap_or(&nothing);
+        let mut missing = &self.tree.controllers - &observed.hands_down;
+        missing.retain(|controller| !is_slice || !controller.is_known_to_systemd(Version::V2));
+        if missing.is_empty() {
+            return;
+        }
+        if *path == CgroupPath::ROOT && !observed.strays.is_empty() {
+            let residents = path.join(Layout::RESIDENTS);
+            self.steps
+                .push(Step::direct(&residents, Action::Create { values: Vec::new(), first: None }));
+            self.steps.push(Step::direct(&residents, Action::Attach(observed.strays.clone())));
+        }
+        self.steps.push(Step::direct(path, Action::HandDown(missing)));
+    }
+
+    /// Once cpuherd's own cgroups are gone, the root gets its controllers and processes back.
+    pub(super) fn restore_root(&mut self, ledger: &Ledger) {
+        let (root, top) = (CgroupPath::ROOT, self.platform.layout.top());
+        if self.tree.cgroups.contains_key(&top) || self.snapshot.get(&top).is_some() {
+            return;
+        }
+        if !ledger.handed_down.is_empty() {
+            self.steps.push(Step::direct(&root, Action::TakeBack(ledger.handed_down.clone())));
+        }
+        let residents = root.join(Layout::RESIDENTS);
+        let takes_processes =
+            self.snapshot.get(&root).is_some_and(|root| root.hands_down == ledger.handed_down);
+        if let Some(observed) = self.snapshot.get(&residents).filter(|_| takes_processes) {
+            self.steps.push(Step::direct(&root, Action::Attach(observed.strays.clone())));
+            self.steps.push(Step::direct(&residents, Action::Remove));
+        }
+    }
+}
