@@ -9,6 +9,9 @@ use cpuherd_node::{Admit, Offer, Request};
 use crate::setup;
 use crate::world::World;
 
+/// What a container adds to its cgroup's path, to make a cpuset of its own.
+pub const OWN_CPUSET: &str = "/own";
+
 #[derive(Debug)]
 pub struct Client {
     /// As it was admitted.
@@ -174,7 +177,7 @@ impl World {
         if !home.starts_with(&process.leaf) || cpus == Knob::Cpus.initial(kernel.version) {
             return;
         }
-        let child = format!("{home}/own");
+        let child = format!("{home}{OWN_CPUSET}");
         kernel.hierarchies[0].mkdir(&child).unwrap();
         if kernel.version == Version::V2 {
             kernel.attach(0, &child, process.pid).unwrap();

@@ -7,7 +7,7 @@ use cpuherd_fixtures::{any_of, one_in};
 use cpuherd_model::Micros;
 use cpuherd_node::{Request, Resize};
 
-use crate::clients::Process;
+use crate::clients::{OWN_CPUSET, Process};
 use crate::hierarchy::is_within;
 use crate::setup;
 use crate::world::World;
@@ -90,7 +90,8 @@ impl World {
     fn any_file(&mut self) -> Option<(String, Knob)> {
         let (model, top) = (self.host.model.borrow(), self.host.platform.layout.top());
         let cgroups = model.kernel.tracking().cgroups.keys();
-        let ours = cgroups.filter(|path| is_within(path, top.as_str()) && !path.ends_with("own"));
+        let ours =
+            cgroups.filter(|path| is_within(path, top.as_str()) && !path.ends_with(OWN_CPUSET));
         let path = self.rng.choice(ours.collect::<Vec<_>>())?.clone();
         let knobs = [Knob::Cpus, Knob::Cpus, Knob::Mems, Knob::Weight, Knob::Quota, Knob::Memory];
         Some((path, any_of(&mut self.rng, &knobs)))

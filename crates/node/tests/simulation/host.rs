@@ -13,11 +13,12 @@ use cpuherd_model::{Bytes, CpuId, CpuSet, Machine, Pid};
 use cpuherd_node::{Fault, Host, Presence, Site};
 
 use crate::checks;
+use crate::clients::OWN_CPUSET;
 use crate::hierarchy::Errno;
 use crate::kernel::Kernel;
 use crate::systemd::Systemd;
 
-/// Where each process may run.
+/// The CPUs of each process's container.
 pub type Affinities = BTreeMap<Pid, CpuSet>;
 
 #[derive(Debug)]
@@ -86,8 +87,13 @@ impl Model {
     }
 
     pub fn affinities(&self) -> Affinities {
-        let of = |&pid| Some((pid, self.kernel.cpus_of(pid)?));
-        self.kernel.processes.keys().filter_map(of).collect()
+        let of = |(&pid, home): (_, &String)| {
+            // On v2 the kernel alone fits a container's own cpusets, anywhere within the container's.
+            let is_v2 = self.kernel.version == Version::V2;
+            let cgroup = if is_v2 { home.trim_end_matches(OWN_CPUSET) } else { home };
+            (pid, self.kernel.effective_cpus(cgroup))
+        };
+        self.kernel.hierarchies[0].members.iter().map(of).collect()
     }
 
     /// One system call that changes something, unless a fault comes first.
