@@ -3,6 +3,8 @@
 //! Every pin and every container's limits come back. What only a manifest says, such as a
 //! Burstable memory request, does not, so the values that depend on it are left as they stand.
 
+use std::collections::BTreeSet;
+
 use cpuherd_model::{
     Bytes, Container, CpuSet, Machine, MilliCpu, Pod, Quantity, Requirements, Resource, Role,
     Shares, Wishes,
@@ -20,14 +22,17 @@ pub fn unknown_workloads(
     platform: &Platform,
 ) -> Vec<Workload> {
     let layout = &platform.layout;
-    let mut found = Vec::<Workload>::new();
-    for level in Level::ALL {
-        for (path, observed) in snapshot.children(&layout.level(level)) {
+    let mut names: BTreeSet<_> = ledger.workloads.iter().map(Workload::name).collect();
+    let (levels, mut found) = (Level::ALL.map(|level| (level, layout.level(level))), Vec::new());
+    for &(level, ref cgroup) in &levels {
+        for (path, observed) in snapshot.children(cgroup) {
             let Some(name) = layout.workload_in(path.name()) else { continue };
-            let is_known = ledger.workloads.iter().chain(&found).any(|known| known.name() == name);
-            if observed.is_populated && !is_known {
-                let (pod, grants) = rebuild(name, path, level, snapshot, machine, platform);
+            if observed.is_populated && names.insert(name) {
+                let (mut pod, grants) = rebuild(name, path, level, snapshot, machine, platform);
                 let is_command = grants.keys().eq([Size::CONTAINER]);
+                // Of those that are not Guaranteed, only a command with whole CPUs sits at the top.
+                let is_set_apart = level == Level::Top && ledger.settings.cgroups_per_qos;
+                pod.wishes.exclusive |= is_command && is_set_apart && books_whole_cpus(&pod);
                 let origin = if is_command { Origin::Command } else { Origin::Manifest };
                 let workload = Workload::new(pod, origin, grants, &ledger.settings);
                 found.push(Workload { level, rebuilt: true, ..workload });
@@ -35,6 +40,11 @@ pub fn unknown_workloads(
         }
     }
     found
+}
+
+fn books_whole_cpus(pod: &Pod) -> bool {
+    let request = pod.requests().cpu();
+    request.whole().is_some() && pod.limit(&Resource::Cpu) == Some(request.into())
 }
 
 fn rebuild(
@@ -111,4 +121,65 @@ fn resources(
         resources.requests.set(Resource::Memory, request);
     }
     resources
+}
+
+#[cfg(test)]
+mod tests {
+    use cpuherd_fixtures::Hardware;
+    use cpuherd_model::Settings;
+
+    use super::*;
+    use crate::cgroup::{Controller, Inputs, Observed, Tree};
+
+    /// How many CPUs `pod` is given after it has lost its record while in the shared pool.
+    fn pinned_after_rebuild(pod: Pod, settings: Settings, version: Version) -> usize {
+        let machine = Hardware::default().build();
+        let platform = Platform {
+            version,
+            layout: Layout::cgroupfs(),
+            controllers: Controller::ALL.into(),
+            has_systemd: false,
+            root_is_real: true,
+            page_size: Bytes(4096),
+            swap: Bytes(0),
+            pids: 32_768,
+        };
+        let grants = Grants::from([(Size::CONTAINER.to_owned(), Grant::default())]);
+        let workloads = vec![Workload::new(pod, Origin::Command, grants, &settings)];
+        let mut ledger = Ledger { settings, workloads, ..Ledger::default() };
+        let inputs = Inputs {
+            machine: &machine,
+            platform: &platform,
+            shared_cpus: &machine.usable_cpus(),
+            newcomer: None,
+            in_use: true,
+        };
+        let cgroups = Tree::new(&ledger, inputs).cgroups.into_iter().map(|(path, wanted)| {
+            (path, Observed { is_populated: true, values: wanted.values, ..Observed::default() })
+        });
+        ledger.workloads.clear();
+        ledger.workloads =
+            unknown_workloads(&ledger, &Snapshot(cgroups.collect()), &machine, &platform);
+        ledger.settle(&machine);
+        ledger.workloads[0].exclusive_cpus().len()
+    }
+
+    #[test]
+    fn a_degraded_command_is_still_entitled_to_its_cpus() {
+        let command = |millis| Size { cpus: Some(MilliCpu(millis)), memory: None }.command("a");
+        let burstable = Pod { wishes: Wishes::default(), ..command(2000) };
+        let cases = [
+            ("whole CPUs", command(2000), true, 2),
+            ("a fraction", command(1500), true, 0),
+            ("a Burstable pod with the same numbers", burstable.clone(), true, 0),
+            ("the same, where every pod is at the top", burstable, false, 0),
+        ];
+        for (why, pod, cgroups_per_qos, expected) in cases {
+            for version in [Version::V1, Version::V2] {
+                let settings = Settings { cgroups_per_qos, ..Settings::default() };
+                let pinned = pinned_after_rebuild(pod.clone(), settings, version);
+                assert_eq!(pinned, expected, "{why} on {version:?}");
+            }
+        }
+    }
 }
