@@ -111,13 +111,23 @@ impl<H: Host> Cycle<'_, H> {
 
     /// Applies differences until there are none, or trying again changes nothing. With `insist`,
     /// steps that are backing off are tried too.
-    pub fn converge(&mut self, mut look: Look, insist: bool) -> Result<Standing, Fault> {
+    pub fn converge(&mut self, look: Look, insist: bool) -> Result<Standing, Fault> {
+        let decision = self.decide(&look);
+        self.carry_out(look, decision, insist)
+    }
+
+    /// Converges, starting with what was decided for `look`.
+    pub fn carry_out(
+        &mut self,
+        mut look: Look,
+        (mut tree, mut steps): (Tree, Vec<Step>),
+        insist: bool,
+    ) -> Result<Standing, Fault> {
         let mut taken = Vec::new();
         let mut faults = BTreeMap::<Subject, Fault>::new();
         let mut previous = Vec::new();
         let mut passes = 0;
         loop {
-            let (tree, steps) = self.decide(&look);
             let unrecorded = self.record(!steps.is_empty()).err();
             self.events.extend(self.troubles.note("the state file", unrecorded.as_ref(), self.now));
             if steps.is_empty() || steps == previous || passes == MOST_PASSES {
@@ -148,6 +158,7 @@ impl<H: Host> Cycle<'_, H> {
             previous = steps;
             passes += 1;
             look = self.look()?;
+            (tree, steps) = self.decide(&look);
         }
     }
 

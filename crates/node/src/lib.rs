@@ -6,6 +6,7 @@
 mod apply;
 mod cycle;
 mod event;
+mod handle;
 mod host;
 mod node;
 mod observe;

@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use cpuherd_engine::cgroup::{CgroupPath, Step};
-use cpuherd_engine::{Ledger, Placement, Workload};
+use cpuherd_engine::cgroup::CgroupPath;
+use cpuherd_engine::{Ledger, Placement};
 use cpuherd_model::{CpuSet, Machine};
 
 use crate::apply::describe;
-use crate::cycle::{Cycle, Look, Standing};
+use crate::cycle::Cycle;
 use crate::store::Store;
 use crate::troubles::Troubles;
-use crate::{Configuration, Event, Failure, Fault, Host, Outcome, Reply, Request};
+use crate::{Configuration, Event, Failure, Fault, Host, Reply, Request};
 
 #[derive(Debug)]
 pub struct Node<H> {
@@ -157,94 +157,5 @@ impl<H: Host> Node<H> {
         let Self { host, store, troubles, ledger, stay } = self;
         let (ledger, stay) = (ledger.clone(), *stay);
         Ok(Cycle { host, store, troubles, ledger, stay, now, newcomer: None, events: Vec::new() })
-    }
-}
-
-impl<H: Host> Cycle<'_, H> {
-    fn handle(&mut self, request: Request) -> Result<Outcome, Failure> {
-        let mut look = self.look()?;
-        let is_sweep = request == Request::Reconcile;
-        if matches!(request, Request::Admit(_)) && self.has_remains(&look) {
-            // The newcomer may take the name, and so the cgroup, of one that has ended.
-            self.converge(look, true)?;
-            look = self.look()?;
-        }
-        let (before, told) = (self.ledger.clone(), self.events.len());
-        let served = self.serve(request, &mut look).and_then(|outcome| {
-            if !is_sweep {
-                let (_, steps) = self.decide(&look);
-                self.record(!steps.is_empty())?;
-            }
-            Ok(outcome)
-        });
-        let outcome = match served {
-            Ok(outcome) => outcome,
-            Err(failure) => {
-                (self.ledger, self.newcomer) = (before, None);
-                let unsaid = self.events.split_off(told).into_iter();
-                self.events
-                    .extend(unsaid.filter(|event| matches!(event, Event::SettingsWithheld { .. })));
-                let look = self.look()?;
-                self.converge(look, false)?;
-                return Err(failure);
-            }
-        };
-        self.announce(&outcome.moves);
-        let Standing { taken, left, shared_cpus } = self.converge(look, !is_sweep)?;
-        let outcome = self.complete(outcome, &taken, shared_cpus, left.is_empty());
-        if let Some(workload) = &outcome.workload {
-            self.confirm(workload, &left)?;
-        }
-        Ok(outcome)
-    }
-
-    /// Whether any workload's cgroup stands empty.
-    fn has_remains(&self, look: &Look) -> bool {
-        let layout = &self.host.platform().layout;
-        let is_pod = |path: &CgroupPath| layout.workload_in(path.name()).is_some();
-        look.snapshot
-            .below(&layout.top())
-            .any(|(path, observed)| is_pod(path) && !observed.is_populated)
-    }
-
-    fn complete(
-        &self,
-        outcome: Outcome,
-        steps: &[Step],
-        shared_cpus: CpuSet,
-        is_settled: bool,
-    ) -> Outcome {
-        Outcome {
-            // Hardware can change while a request is being served.
-            workload: outcome
-                .workload
-                .and_then(|workload| self.ledger.workload(workload.name()).cloned()),
-            changes: steps.iter().map(|step| describe(self.host, step)).collect(),
-            settings: self.ledger.settings.clone(),
-            shared_cpus,
-            is_settled,
-            ..outcome
-        }
-    }
-
-    /// Fails unless the kernel, read back, gives `workload` all that it was granted.
-    fn confirm(
-        &mut self,
-        workload: &Workload,
-        left: &[(Step, Option<Fault>)],
-    ) -> Result<(), Fault> {
-        let Some((step, _)) = left.iter().find(|(step, _)| self.stands_in_the_way(step, workload))
-        else {
-            if self.newcomer.is_some() {
-                let (workload, cpus) = (workload.name().to_owned(), workload.exclusive_cpus());
-                self.events.push(Event::Admitted { workload, cpus });
-            }
-            return Ok(());
-        };
-        // A step that only waits does so for an earlier one, which has the cause.
-        let in_the_way = left.iter().filter(|(step, _)| self.stands_in_the_way(step, workload));
-        let fault = in_the_way.chain(left).find_map(|(_, fault)| fault.clone());
-        Err(fault
-            .unwrap_or_else(|| Fault::new(format_args!("could not {}", describe(self.host, step)))))
     }
 }

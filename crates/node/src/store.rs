@@ -37,6 +37,8 @@ pub(crate) struct Store {
     /// See [`Stored::beside`].
     beside: Option<u64>,
     content: Option<Vec<u8>>,
+    /// What `content` was encoded from, if it was. Comparing costs far less than encoding.
+    source: Option<(Site, Ledger)>,
 }
 
 fn newer_format(content: Option<&[u8]>) -> Option<u64> {
@@ -98,6 +100,7 @@ impl Store {
         if content.is_some() && content == self.content {
             return Ok(None);
         }
+        self.source = None;
         let newer = newer_format(content.as_deref());
         self.beside = newer.and(content.as_deref()).map(digest);
         if let Some(format) = newer {
@@ -134,6 +137,10 @@ impl Store {
 
     /// Writes `ledger` if the file does not have it yet. `None` removes the file.
     pub fn save(&mut self, host: &mut impl Host, ledger: Option<&Ledger>) -> Result<(), Fault> {
+        let source = ledger.map(|ledger| (host.site(), ledger));
+        if source.is_some() && source == self.source.as_ref().map(|(site, ledger)| (site, ledger)) {
+            return Ok(());
+        }
         let encode = |ledger| {
             serde_json::to_vec(&Stored {
                 format: FORMAT,
@@ -150,6 +157,7 @@ impl Store {
             }
             self.content = content;
         }
+        self.source = ledger.map(|ledger| (host.site().clone(), ledger.clone()));
         Ok(())
     }
 }

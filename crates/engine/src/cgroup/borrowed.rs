@@ -1,6 +1,7 @@
 //! Changes outside cpuherd's own cgroups: each is recorded before it is made, and undone later
 //! unless someone else has set the same value meanwhile.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use cpuherd_model::{Driver, Enforcement, Resource, ResourceList, Settings};
@@ -118,7 +119,7 @@ fn cgroup_of(what: Enforcement, settings: &Settings, layout: &Layout) -> Option<
 /// The limits that `enforceNodeAllocatable` puts on the reserved cgroups.
 fn reservations(ledger: &Ledger, inputs: Inputs<'_>) -> BTreeMap<(CgroupPath, Knob), Value> {
     let platform = inputs.platform;
-    let node = Allocatable::new(inputs.machine, &ledger.settings);
+    let node = LazyCell::new(|| Allocatable::new(inputs.machine, &ledger.settings));
     let mut values = BTreeMap::new();
     for &what in &ledger.settings.enforce {
         let (reserved, compressible_only): (&ResourceList, _) = match what {

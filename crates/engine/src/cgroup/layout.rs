@@ -16,6 +16,7 @@ use cpuherd_model::{Container, Driver, Role};
 use super::CgroupPath;
 use crate::{Level, Workload, check_name};
 
+const LOWER_LEVELS: [&str; 2] = ["burstable", "besteffort"];
 const ROLES: [(Role, &str); 3] =
     [(Role::Init, "init-"), (Role::Sidecar, "sidecar-"), (Role::App, "app-")];
 
@@ -24,6 +25,8 @@ pub struct Layout {
     driver: Driver,
     /// What every unit's name starts with.
     stem: String,
+    /// In the order of [`Level::ALL`].
+    levels: [CgroupPath; 3],
 }
 
 impl Layout {
@@ -33,7 +36,13 @@ impl Layout {
     pub const PAUSE: &str = "pause";
 
     pub fn cgroupfs() -> Self {
-        Self { driver: Driver::Cgroupfs, stem: "cpuherd".to_owned() }
+        let top = CgroupPath::ROOT.join("cpuherd");
+        let [burstable, best_effort] = LOWER_LEVELS.map(|name| top.join(name));
+        Self {
+            driver: Driver::Cgroupfs,
+            stem: "cpuherd".to_owned(),
+            levels: [top, burstable, best_effort],
+        }
     }
 
     /// Below the slice `parent`, or at the top. A slice's name has to spell out its ancestors.
@@ -42,7 +51,10 @@ impl Layout {
             Some(parent) => format!("{parent}-cpuherd"),
             None => "cpuherd".to_owned(),
         };
-        Self { driver: Driver::Systemd, stem }
+        let top = CgroupPath::ROOT.join(&format!("{stem}.slice"));
+        let [burstable, best_effort] =
+            LOWER_LEVELS.map(|name| top.join(&format!("{stem}-{name}.slice")));
+        Self { driver: Driver::Systemd, stem, levels: [top, burstable, best_effort] }
     }
 
     pub fn driver(&self) -> Driver {
@@ -50,36 +62,25 @@ impl Layout {
     }
 
     pub fn top(&self) -> CgroupPath {
-        match self.driver {
-            Driver::Cgroupfs => CgroupPath::ROOT.join(&self.stem),
-            Driver::Systemd => CgroupPath::ROOT.join(&format!("{}.slice", self.stem)),
-        }
+        self.level(Level::Top)
     }
 
     pub fn level(&self, level: Level) -> CgroupPath {
-        let name = match level {
-            Level::Top => return self.top(),
-            Level::Burstable => "burstable",
-            Level::BestEffort => "besteffort",
-        };
-        match self.driver {
-            Driver::Cgroupfs => self.top().join(name),
-            Driver::Systemd => self.top().join(&format!("{}-{name}.slice", self.stem)),
-        }
+        self.levels[level as usize].clone()
     }
 
     pub fn pod(&self, workload: &Workload) -> CgroupPath {
         let name = workload.name();
-        self.level(workload.level).join(&match self.driver {
-            Driver::Cgroupfs => format!("pod-{name}"),
-            Driver::Systemd => format!("{}-{name}.scope", self.stem),
+        self.levels[workload.level as usize].join(&match self.driver {
+            Driver::Cgroupfs => ["pod-", name].concat(),
+            Driver::Systemd => [&self.stem, "-", name, ".scope"].concat(),
         })
     }
 
     pub fn container(&self, workload: &Workload, container: &Container) -> CgroupPath {
         let role = ROLES.iter().find(|(role, _)| *role == container.role);
         let prefix = role.map_or("", |(_, prefix)| prefix);
-        self.pod(workload).join(&format!("{prefix}{}", container.name))
+        self.pod(workload).join(&[prefix, &container.name].concat())
     }
 
     /// The workload that a folder in one of the levels belongs to.

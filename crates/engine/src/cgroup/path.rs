@@ -20,7 +20,7 @@ impl CgroupPath {
 
     /// `name` is a folder entry or a checked name, so it holds no slash.
     pub fn join(&self, name: &str) -> Self {
-        if self.0.is_empty() { Self(name.to_owned()) } else { Self(format!("{}/{name}", self.0)) }
+        if self.0.is_empty() { Self(name.to_owned()) } else { Self([&self.0, "/", name].concat()) }
     }
 
     pub fn parent(&self) -> Option<Self> {

@@ -58,6 +58,8 @@ impl Snapshot {
         &'a self,
         parent: &'a CgroupPath,
     ) -> impl Iterator<Item = (&'a CgroupPath, &'a Observed)> {
-        self.below(parent).filter(|(path, _)| path.parent().as_ref() == Some(parent))
+        let skipped = parent.as_str().len() + 1;
+        self.below(parent)
+            .filter(move |(path, _)| !path.as_str().as_bytes()[skipped..].contains(&b'/'))
     }
 }

@@ -3,15 +3,17 @@
 //! On v2 the shared pool is set at the highest cgroup that holds only shared containers, and
 //! everything below inherits it. v1 has no inheritance, so there it is set on every leaf.
 
-use std::collections::BTreeMap;
+mod limits;
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use cpuherd_model::{
-    Bytes, Container, CpuSet, Driver, Enforcement, Machine, NodeSet, Pid, Pod, QosClass, Quantity,
-    Resource, ResourceList, Settings, Shares, SwapBehavior,
+    Bytes, CpuSet, Driver, Enforcement, Machine, NodeSet, Pid, Resource, ResourceList, Settings,
+    Shares,
 };
 
 use super::{CgroupPath, Controller, Controllers, Knob, Layout, Platform, Value, Values, Version};
-use crate::{Allocatable, ContainerLimits, Grant, Ledger, Level, Quota, Workload};
+use crate::{Allocatable, Ledger, Level, Workload};
 
 /// What, beside the ledger, decides the tree.
 #[derive(Clone, Copy, Debug)]
@@ -98,6 +100,8 @@ struct Builder<'a> {
     platform: &'a Platform,
     node: Allocatable,
     huge_page_sizes: Vec<Bytes>,
+    /// The levels that hold a pinned container.
+    pinned_levels: BTreeSet<Level>,
 }
 
 impl<'a> Builder<'a> {
@@ -112,7 +116,9 @@ impl<'a> Builder<'a> {
         let settings = &ledger.settings;
         let node = Allocatable::new(machine, settings);
         let huge_page_sizes = huge_page_sizes(machine).collect();
-        Self { tree, ledger, settings, inputs, platform, node, huge_page_sizes }
+        let pinned = ledger.workloads.iter().filter(|workload| workload.is_pinned());
+        let pinned_levels = pinned.map(|workload| workload.level).collect();
+        Self { tree, ledger, settings, inputs, platform, node, huge_page_sizes, pinned_levels }
     }
 
     fn add(&mut self, path: CgroupPath, kind: Kind, mut values: Values) {
@@ -141,7 +147,7 @@ impl<'a> Builder<'a> {
     fn level_holds_pool(&self, level: Level) -> bool {
         self.platform.version == Version::V2
             && level != Level::Top
-            && !self.at(level).any(Workload::is_pinned)
+            && !self.pinned_levels.contains(&level)
     }
 
     fn requests_at(&self, level: Level) -> ResourceList {
@@ -225,86 +231,6 @@ impl<'a> Builder<'a> {
             let mems = (Knob::Mems, Value::Mems(nested.mems.clone()));
             self.add(path.clone(), Kind::Foreign, Values::from([cpus, mems]));
         }
-    }
-
-    fn pod_limits(&self, pod: &Pod) -> Values {
-        let requests = pod.requests();
-        let shares = match pod.qos_class() {
-            QosClass::BestEffort => Shares::MIN,
-            _ => requests.cpu().to_shares(),
-        };
-        let period = self.settings.cpu_quota_period;
-        let cpu = pod.limit(&Resource::Cpu).filter(|_| self.settings.cpu_quota);
-        let quota =
-            cpu.map(|cpu| self.platform.pod_quota(cpu.to_millis().to_quota(period), period));
-        let mut values = Values::from([
-            (Knob::Weight, self.platform.weight(shares)),
-            (Knob::Quota, quota.unwrap_or(Value::Max)),
-            (
-                Knob::Memory,
-                self.platform.pages(pod.limit(&Resource::Memory).map(Quantity::to_bytes)),
-            ),
-            (Knob::Pids, self.platform.tasks(self.settings.pod_pids_limit)),
-        ]);
-        values.extend(self.huge_pages(&requests));
-        values
-    }
-
-    fn container_limits(
-        &self,
-        workload: &Workload,
-        container: &Container,
-        grant: &Grant,
-    ) -> Values {
-        let (pod, node_memory) = (&workload.pod, self.node.capacity.memory());
-        let limits =
-            ContainerLimits::new(pod, container, grant.is_exclusive(), self.settings, node_memory);
-        let quota = match limits.quota {
-            Quota::PerPeriod(quota) => {
-                Value::Bandwidth { quota, period: self.settings.cpu_quota_period }
-            }
-            Quota::Unset | Quota::Lifted => Value::Max,
-        };
-        let swap = match self.platform.version {
-            Version::V1 => limits.memory,
-            Version::V2 => Some(self.swap(pod, container)),
-        };
-        let mut values = Values::from([
-            (Knob::Weight, self.platform.weight(limits.shares)),
-            (Knob::Quota, quota),
-            (Knob::Memory, self.platform.pages(limits.memory)),
-            (Knob::OomGroup, Value::Number((!self.settings.single_process_oom_kill).into())),
-        ]);
-        // A rebuilt workload's memory request, on which its share of swap depends, is not known.
-        if !workload.rebuilt || self.platform.version == Version::V1 {
-            values.insert(Knob::Swap, self.platform.pages(swap));
-        }
-        // The pod's limit says all there is to say, unless containers have to share it.
-        let asks = |(resource, _): (&Resource, _)| matches!(resource, Resource::HugePages(_));
-        if pod.containers.len() > 1 && container.resources.limits.iter().any(asks) {
-            values.extend(self.huge_pages(&container.resources.limits));
-        }
-        values
-    }
-
-    /// Under `LimitedSwap`, a container that may outgrow its memory request swaps in proportion.
-    fn swap(&self, pod: &Pod, container: &Container) -> Bytes {
-        let request = container.resources.requests.memory();
-        let may_swap = self.settings.swap == SwapBehavior::LimitedSwap
-            && pod.qos_class() == QosClass::Burstable
-            && !pod.node_critical
-            && request != container.resources.limits.memory();
-        let share = u128::from(request.0) * u128::from(self.platform.swap.0)
-            / u128::from(self.node.capacity.memory().0.max(1));
-        Bytes(if may_swap { share.try_into().unwrap_or(u64::MAX) } else { 0 })
-    }
-
-    fn huge_pages(&self, amounts: &ResourceList) -> Values {
-        let limit = |&size: &Bytes| {
-            let bytes = amounts.amount(&Resource::HugePages(size)).to_count();
-            (Knob::HugePages(size), Value::limit(bytes - bytes % size.0))
-        };
-        self.huge_page_sizes.iter().map(limit).collect()
     }
 
     fn borrowed(&mut self) {
