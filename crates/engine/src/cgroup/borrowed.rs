@@ -84,7 +84,8 @@ fn record_controllers(ledger: &mut Ledger, snapshot: &Snapshot, inputs: Inputs<'
         ledger
             .handed_down
             .extend(by_hand.filter(|controller| !root.hands_down.contains(controller)));
-    } else if snapshot.get(&platform.layout.top()).is_none() {
+    } else if snapshot.get(&platform.layout.top()).is_none() && ledger.borrowed.is_empty() {
+        // Until it is put back, a value of cpuherd's would pass for another user's.
         let is_ours = |controller: &Controller| {
             root.hands_down.contains(controller) && !has_other_users(*controller, snapshot)
         };

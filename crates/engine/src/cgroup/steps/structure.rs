@@ -107,10 +107,12 @@ impl Plan<'_> {
         self.steps.push(Step::direct(path, Action::HandDown(missing)));
     }
 
-    /// Once cpuherd's own cgroups are gone, the root gets its controllers and processes back.
+    /// Once cpuherd's own cgroups and values are gone, the root gets its controllers and processes
+    /// back.
     pub(super) fn restore_root(&mut self, ledger: &Ledger) {
         let (root, top) = (CgroupPath::ROOT, self.platform.layout.top());
-        if self.tree.cgroups.contains_key(&top) || self.snapshot.get(&top).is_some() {
+        let has_top = self.tree.cgroups.contains_key(&top) || self.snapshot.get(&top).is_some();
+        if has_top || !ledger.borrowed.is_empty() {
             return;
         }
         if !ledger.handed_down.is_empty() {
