@@ -8,7 +8,7 @@ use cpuherd_model::{Container, CpuPolicy, CpuSet, Pid, Resource, Settings};
 use cpuherd_node::Configuration;
 use serde_json::Value as Json;
 
-use crate::clients::Process;
+use crate::clients::{Client, Process};
 use crate::host::{Affinities, Model, Trace};
 use crate::kernel::Kernel;
 use crate::world::World;
@@ -81,7 +81,7 @@ impl World {
         let (model, layout) = (self.model(), &self.host.platform.layout);
         let (name, own) = (workload.name(), workload.exclusive_cpus());
         let others = self.clients.iter().filter(|client| client.workload.name() != name);
-        for pid in others.flat_map(|client| client.pids()).chain([pause]) {
+        for pid in others.flat_map(Client::pids).chain([pause]) {
             let cpus = model.kernel.cpus_of(pid).unwrap();
             assert!(
                 cpus.is_disjoint(&own),
@@ -185,7 +185,7 @@ impl World {
             if grant.is_exclusive() {
                 assert_eq!(room, grant.cpus, "{leaf} does not have its grant");
                 assert!(room.is_subset(&free_to_own), "promise 1: {leaf} owns {room}");
-                for other in self.clients.iter().flat_map(|client| client.pids()) {
+                for other in self.clients.iter().flat_map(Client::pids) {
                     let theirs = kernel.cpus_of(other).unwrap();
                     let is_apart = other == *pid || theirs.is_disjoint(&room);
                     assert!(

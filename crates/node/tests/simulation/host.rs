@@ -293,8 +293,10 @@ impl Host for ModelHost {
         model.tell(format_args!("      {what}: {:?}", step.action));
         checks::step_is_allowed(model, step);
         let result = model.apply(step, &what);
-        result.iter().for_each(|()| checks::nothing_is_killed_for_memory(&model.kernel));
-        result.as_ref().err().inspect(|fault| model.tell(format_args!("        {fault}")));
+        match &result {
+            Ok(()) => checks::nothing_is_killed_for_memory(&model.kernel),
+            Err(fault) => model.tell(format_args!("        {fault}")),
+        }
         let affinities = model.affinities();
         model.trace.affinities.push(affinities);
         result

@@ -21,7 +21,7 @@ use world::World;
 
 /// `COUNT`, or `COUNT@FIRST`.
 const SEEDS: &str = "CPUHERD_SEEDS";
-const USUAL_SEEDS: Range<u64> = 0..300;
+const USUAL_SEEDS: Range<u64> = 0..3000;
 const EVENTS_IN_A_LIFE: usize = 40;
 const FAILURES_PER_THREAD: usize = 10;
 

@@ -83,7 +83,9 @@ impl Systemd {
     pub fn stop(&mut self, kernel: &mut Kernel, path: &str) {
         if self.has(path) {
             let doomed: Vec<_> = kernel.tracking().processes_within(path).collect();
-            doomed.into_iter().for_each(|pid| kernel.exit(pid));
+            for pid in doomed {
+                kernel.exit(pid);
+            }
             self.units.retain(|unit, _| !is_within(unit, path));
             let own = kernel.hierarchies.last_mut().unwrap();
             own.cgroups.retain(|cgroup, _| !is_within(cgroup, path));

@@ -19,6 +19,7 @@ use crate::setup;
 /// Far more than it takes for every backoff and truce to run out.
 const MOST_RETRIES: usize = 30;
 
+#[expect(clippy::struct_excessive_bools, reason = "each is a fact of its own")]
 pub struct World {
     pub rng: Rng,
     pub host: ModelHost,

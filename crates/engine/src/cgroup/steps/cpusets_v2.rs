@@ -87,8 +87,8 @@ impl<'a> Plan<'a> {
             }
         }
 
-        let root = Allowed { now: all.clone(), afterwards: all.clone(), at_most: all.clone() };
-        let mut rooms = BTreeMap::from([(CgroupPath::ROOT, root)]);
+        let unbounded = Allowed { now: all.clone(), afterwards: all.clone(), at_most: all.clone() };
+        let mut rooms = BTreeMap::from([(CgroupPath::ROOT, unbounded)]);
         let mut widenings = BTreeMap::new();
         for (path, wanted, listed, want) in existing {
             let Some(room) = path.parent().and_then(|parent| rooms.get(&parent)) else { continue };
