@@ -59,8 +59,8 @@ fn rebuild(
     let pool = snapshot.cpus(&path.join(Layout::PAUSE)).filter(|pool| !pool.is_empty());
     let all_mems = all_mems(machine);
     let mut pod = Pod { name: name.to_owned(), ..Pod::default() };
-    let mut grants = Grants::new();
-    for (leaf, _) in snapshot.children(path) {
+    let (mut grants, mut running) = (Grants::new(), BTreeSet::new());
+    for (leaf, observed) in snapshot.children(path) {
         let Some((role, name)) = Layout::container_in(leaf.name()) else { continue };
         let cpus =
             snapshot.cpus(leaf).filter(|cpus| pool.is_some_and(|pool| cpus.is_disjoint(pool)));
@@ -76,13 +76,32 @@ fn rebuild(
         let resources = resources(leaf, &grant.cpus, level, snapshot, platform);
         pod.containers.push(Container { name: name.to_owned(), role, resources });
         grants.insert(name.to_owned(), grant);
+        running.extend(observed.is_populated.then_some(name));
     }
-    pod.containers.sort_by_key(|container| {
-        [Role::Init, Role::Sidecar, Role::App].map(|role| role != container.role)
-    });
+    sort_by_start(&mut pod.containers, &grants, &running);
     pod.wishes =
         Wishes { exclusive: grants.values().any(Grant::is_exclusive), ..Wishes::default() };
     (pod, grants)
+}
+
+/// The order says who may reuse whose CPUs, and the cgroups do not keep it. So a sidecar is taken
+/// to run beside each init container, unless it has yet to start and has some of that one's CPUs.
+fn sort_by_start(containers: &mut [Container], grants: &Grants, running: &BTreeSet<&str>) {
+    let inherits_from = |heir: &Container, init: &str| {
+        heir.role == Role::Sidecar
+            && !running.contains(heir.name.as_str())
+            && !grants[&heir.name].cpus.is_disjoint(&grants[init].cpus)
+    };
+    let inits = containers.iter().filter(|one| one.role == Role::Init);
+    let mut inits: Vec<_> = inits.map(|init| init.name.clone()).collect();
+    inits.sort_by_key(|init| {
+        let has_heir = containers.iter().any(|one| inherits_from(one, init));
+        (!running.contains(init.as_str()), !has_heir)
+    });
+    containers.sort_by_key(|one| {
+        let turn = inits.iter().rposition(|init| *init == one.name || inherits_from(one, init));
+        (one.role == Role::App, turn, one.role == Role::Sidecar)
+    });
 }
 
 fn resources(
