@@ -2,11 +2,12 @@
 //!
 //! The serde form is the state file, so a field may be added but never renamed or removed.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 
-use cpuherd_model::{Container, CpuSet, Launch, Machine, Pod, QosClass, Settings};
+use cpuherd_model::{Container, Cpu, CpuSet, Launch, Machine, Pod, QosClass, Settings};
 use serde::{Deserialize, Serialize};
 
 use crate::cgroup::{Borrowed, CgroupPath, Controllers, Nested};
@@ -23,6 +24,10 @@ pub struct Ledger {
     pub settings_file: Option<PathBuf>,
     /// Remembered so that a reservation by amount does not wander.
     pub reserved_cpus: CpuSet,
+    /// Where each exclusive CPU is. The kernel stops telling once it is offline, which is just
+    /// when its owner needs the nearest other.
+    #[serde(default)]
+    pub places: Vec<Cpu>,
     /// Oldest first, which is who wins when CPUs become scarce.
     pub workloads: Vec<Workload>,
     /// Values changed outside cpuherd's own cgroups.
@@ -218,6 +223,11 @@ impl Ledger {
 
     /// Fits the workloads to the machine and the settings, moving only those that have to move.
     pub fn settle(&mut self, machine: &Machine) -> (Native, Vec<Move>) {
+        let machine = &*self.with_remembered_places(machine);
+        if self.reserved_cpus.is_empty() && !self.workloads.is_empty() {
+            // A rebuilt ledger: the reservation was most likely made on an empty node.
+            self.reserved_cpus = Native::new(machine, &self.settings).reserved_cpus();
+        }
         let held = self.workloads.iter().filter(|workload| !workload.let_go);
         let running: Vec<_> = held.map(|workload| (&workload.pod, &workload.grants)).collect();
         let (native, grants) =
@@ -228,7 +238,24 @@ impl Ledger {
             let settled = if workload.let_go { None } else { grants.next() };
             workload.regrant(settled.unwrap_or_default())
         });
-        (native, moves.collect())
+        let moves = moves.collect();
+        let pins: Vec<_> = self.workloads.iter().map(Workload::exclusive_cpus).collect();
+        let pinned: CpuSet = pins.iter().collect();
+        self.places = pinned.iter().filter_map(|id| machine.cpu(id).cloned()).collect();
+        (native, moves)
+    }
+
+    fn with_remembered_places<'a>(&self, machine: &'a Machine) -> Cow<'a, Machine> {
+        let mut machine = Cow::Borrowed(machine);
+        for place in &self.places {
+            let offline = Cpu { online: false, ..place.clone() };
+            match machine.cpus.binary_search_by_key(&place.id, |cpu| cpu.id) {
+                Ok(at) if machine.cpus[at].online => {}
+                Ok(at) => machine.to_mut().cpus[at] = offline,
+                Err(at) => machine.to_mut().cpus.insert(at, offline),
+            }
+        }
+        machine
     }
 }
 

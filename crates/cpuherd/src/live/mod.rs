@@ -72,13 +72,17 @@ impl Live {
     }
 
     pub fn view(&self) -> Result<(Node<Linux>, View), Fault> {
-        let mut node = self.node(self.open()?, Stay::Visit);
+        let mut node = self.onlooker()?;
         let view = node.view()?;
         Ok((node, view))
     }
 
-    pub fn has_daemon(&self) -> bool {
-        UnixStream::connect(self.state.socket()).is_ok()
+    /// The node as whoever looks after it now would see it.
+    fn onlooker(&self) -> Result<Node<Linux>, Fault> {
+        // Only root may connect, and for others the socket's refusal is the sign of a daemon.
+        let knock = UnixStream::connect(self.state.socket()).map_err(|error| error.kind());
+        let has_daemon = matches!(knock, Ok(_) | Err(std::io::ErrorKind::PermissionDenied));
+        Ok(self.node(self.open()?, if has_daemon { Stay::Resident } else { Stay::Visit }))
     }
 
     /// Fails, with the line that would work, unless this process may change the node.
@@ -166,8 +170,7 @@ impl Live {
 
     /// What [`Live::ask`] would answer. It writes nothing, and needs no privileges.
     pub fn rehearse(&self, request: Request) -> Result<Outcome, Failure> {
-        let stay = if self.has_daemon() { Stay::Resident } else { Stay::Visit };
-        tell(self.node(self.open()?, stay).rehearse(request))
+        tell(self.onlooker()?.rehearse(request))
     }
 }
 

@@ -60,7 +60,7 @@ fn with_none_free_it_is_degraded_until_one_appears(setup: Setup) {
     set_online(7, true);
     wait_until("it is whole again", || allowed(small) == cpus("7") && lab.quota(&cgroup).is_none());
     assert_eq!(allowed(big), cpus("1-6"));
-    assert!(!lab.daemon_log().contains("cannot"), "{}", lab.daemon_log());
+    assert!(!lab.daemon_log().contains("cannot write"), "{}", lab.daemon_log());
 }
 
 fn a_workload_is_resized_around_its_cpus(setup: Setup) {

@@ -1,5 +1,6 @@
 //! Lost state, a full disk, a restarted bus and `kill -9`: no pin is lost and no workload moves.
 
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
@@ -86,8 +87,12 @@ fn only_root_can_put_state_in_place(setup: Setup) {
     }
     lab.start_daemon();
     // Even if the socket's mode were opened up.
-    let as_nobody = "chmod 666 /run/cpuherd/daemon.sock; setpriv --reuid 65534 curl -s --http0.9 --unix-socket /run/cpuherd/daemon.sock http://localhost/";
-    assert_has(&try_sh(as_nobody).stdout, &["only root may command the daemon"]);
+    sh("chmod 666 /run/cpuherd/daemon.sock");
+    let as_nobody = std::thread::spawn(|| {
+        rustix::thread::set_thread_uid(rustix::process::Uid::from_raw(65534)).unwrap();
+        std::io::read_to_string(UnixStream::connect("/run/cpuherd/daemon.sock").unwrap()).unwrap()
+    });
+    assert_has(&as_nobody.join().unwrap(), &["only root may command the daemon"]);
 }
 
 fn a_full_state_disk_loses_nothing(setup: Setup) {

@@ -31,6 +31,7 @@ pub struct Test {
     hierarchies: &'static [Hierarchy],
     drivers: &'static [Driver],
     long: bool,
+    is_core: bool,
 }
 
 impl Test {
@@ -42,6 +43,7 @@ impl Test {
             hierarchies: &[Hierarchy::V2, Hierarchy::V1, Hierarchy::Hybrid],
             drivers: &[Driver::Systemd, Driver::Cgroupfs],
             long: false,
+            is_core: false,
         }
     }
 
@@ -51,6 +53,12 @@ impl Test {
 
     pub fn with(self, drivers: &'static [Driver]) -> Self {
         Self { drivers, ..self }
+    }
+
+    /// Runs on a hybrid node even without `--long`. Other tests leave that to v1, whose
+    /// controllers are the same.
+    pub fn core(self) -> Self {
+        Self { is_core: true, ..self }
     }
 
     /// Runs only under `lab/test --long`.
@@ -77,10 +85,15 @@ impl Driver {
 
 pub fn run(tests: impl Iterator<Item = Test>) -> ExitCode {
     let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
-    let trials = match booted_hierarchy() {
+    let mut trials: Vec<_> = match booted_hierarchy() {
         Some(hierarchy) => tests.flat_map(|test| trials(&test, hierarchy)).collect(),
         None => tests.map(|test| outside_the_guest(&test)).collect(),
     };
+    // The usual arguments take one filter, and a boot is too slow to spend on each.
+    let filters = std::env::var("FILTERS").unwrap_or_default();
+    trials.retain(|trial| {
+        filters.is_empty() || filters.split(' ').any(|filter| trial.name().contains(filter))
+    });
     libtest_mimic::run(&arguments, trials).exit_code()
 }
 
@@ -99,13 +112,14 @@ fn booted_hierarchy() -> Option<Hierarchy> {
 
 fn trials(test: &Test, hierarchy: Hierarchy) -> Vec<Trial> {
     let drivers = test.drivers.iter().filter(|_| test.hierarchies.contains(&hierarchy));
+    let is_long = test.long || (hierarchy == Hierarchy::Hybrid && !test.is_core);
     let trial = |&driver: &Driver| {
         let body = test.body;
         let run = move || {
             body(Setup { hierarchy, driver });
             Ok(())
         };
-        Trial::test(format!("{} ({})", test.name, driver.name()), run).with_ignored_flag(test.long)
+        Trial::test(format!("{} ({})", test.name, driver.name()), run).with_ignored_flag(is_long)
     };
     drivers.map(trial).collect()
 }

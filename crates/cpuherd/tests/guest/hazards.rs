@@ -13,7 +13,7 @@ const V1: &[Hierarchy] = &[Hierarchy::V1, Hierarchy::Hybrid];
 
 pub fn tests() -> Vec<Test> {
     vec![
-        guest_test!(the_pool_moves_under_child_cgroups_without_touching_devices).on(V1),
+        guest_test!(the_pool_moves_under_child_cgroups_without_touching_devices).core().on(V1),
         guest_test!(the_pool_moves_under_child_cgroups_on_v2).on(&[Hierarchy::V2]),
         guest_test!(a_kubelet_does_not_survive_a_policy_change)
             .with(&[Driver::Systemd])
@@ -21,7 +21,7 @@ pub fn tests() -> Vec<Test> {
             .long(),
         guest_test!(settings_change_both_ways_running_or_stopped),
         guest_test!(controllers_and_values_outlast_systemds_reloads).on(&[Hierarchy::V2]),
-        guest_test!(values_outlast_systemds_reloads_on_v1).on(V1),
+        guest_test!(values_outlast_systemds_reloads_on_v1).core().on(V1),
         guest_test!(the_real_root_is_never_limited),
     ]
 }

@@ -218,7 +218,7 @@ impl Drop for Lab {
         let stopped = try_sh("cpuherd stop --all --grace 0");
         self.stop_daemon();
         for script in self.undo.take().iter().rev() {
-            try_sh(script);
+            try_sh(&format!("set +e; {script}"));
         }
         try_sh(&format!(
             "rm -rf /etc/cpuherd {DAEMON_LOG} /run/cpuherd/*.log /run/cpuherd/state.json.*"

@@ -47,7 +47,7 @@ fn streams_and_exit_statuses_pass_through(setup: Setup) {
 fn signals_reach_the_command(setup: Setup) {
     let lab = Lab::new(setup);
     let script = "trap 'echo got USR1' USR1; echo ready; while :; do read -r _; done";
-    let arguments = ["run", "--cpus", "1", "--", "bash", "-c", script];
+    let arguments = ["run", "--quiet", "--cpus", "1", "--", "bash", "-c", script];
     let mut run = Command::new("cpuherd")
         .args(arguments)
         .stdin(Stdio::piped())
@@ -164,10 +164,9 @@ fn a_pod_starts_and_ends_in_kubernetes_order(setup: Setup) {
     let done = pod(0);
     let lines: Vec<_> = done.stdout.lines().collect();
     assert_eq!((done.status, lines.len()), (Some(5), 4), "{done:?}");
-    assert_eq!(
-        (pool_size(lines[0]), pool_size(lines[1]), &lines[2..]),
-        (4, 7, &["done", "sidecar ends"][..])
-    );
+    // The app's own CPU is held from the start, and need not be one of the init container's.
+    assert!((3..=4).contains(&pool_size(lines[0])), "{}", lines[0]);
+    assert_eq!((pool_size(lines[1]), &lines[2..]), (7, &["done", "sidecar ends"][..]));
     assert_has(&done.stderr, &["image"]);
 
     let failed = pod(9);

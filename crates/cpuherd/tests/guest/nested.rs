@@ -78,7 +78,7 @@ fn v1_cpuset(node: &str, list: &str) -> String {
 fn booted_machines(setup: Setup) {
     let lab = Lab::new(setup);
     lab.afterwards(
-        "machinectl terminate node-a node-b; while pgrep -x systemd-nspawn; do sleep 0.5; done
+        "machinectl terminate node-a node-b; timeout 60 pidwait -x systemd-nspawn
         systemctl stop machine.slice systemd-machined; rmdir /sys/fs/cgroup/cpuset/node-?",
     );
     for (node, list) in NODES {
@@ -95,11 +95,13 @@ fn booted_machines(setup: Setup) {
     let inside = |node: &str, script: &str| {
         write("/usr/local/bin/in-machine", script);
         try_sh(&format!(
-            "systemd-run -M {node} -qP --wait -p KillMode=process sh /usr/local/bin/in-machine"
+            "timeout 100 systemd-run -M {node} -q --wait -p KillMode=process sh -c 'sh /usr/local/bin/in-machine >/run/out 2>/run/err' || status=$?
+            cd /proc/$(machinectl show -P Leader {node})/root/run; cat out; cat err >&2; exit ${{status:-0}}"
         ))
     };
     let scope = |node: &str| format!("/machine.slice/machine-{}.scope", node.replace('-', "\\x2d"));
     for (node, _) in NODES {
+        println!("{}", read(format!("/tmp/{node}.log")));
         wait_until("the machine has booted", || inside(node, "true").status == Some(0));
         // What the kubelet stumbles over: a controller or its folder is missing, and the name is odd.
         let home = Path::new(&scope(node)).to_owned();

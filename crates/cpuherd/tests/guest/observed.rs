@@ -20,7 +20,7 @@ const PODS: [&str; 7] = [
 ];
 
 pub fn tests() -> Vec<Test> {
-    vec![guest_test!(seven_pods_get_the_kubelets_values)]
+    vec![guest_test!(seven_pods_get_the_kubelets_values).core()]
 }
 
 /// Each of cpuherd's cgroups, under the name and depth that the recording has for it.

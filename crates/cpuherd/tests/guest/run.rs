@@ -8,8 +8,8 @@ use crate::shell::{read, sh, try_sh, wait_until, write};
 
 pub fn tests() -> Vec<Test> {
     vec![
-        guest_test!(shared_workloads_have_left_before_the_owners_first_act),
-        guest_test!(a_command_over_its_memory_limit_is_killed),
+        guest_test!(shared_workloads_have_left_before_the_owners_first_act).core(),
+        guest_test!(a_command_over_its_memory_limit_is_killed).core(),
         guest_test!(fifty_at_once_never_share_a_cpu),
         guest_test!(a_refusal_explains_itself_and_makes_nothing),
         guest_test!(a_killed_run_leaves_its_workload_and_the_next_command_reclaims),

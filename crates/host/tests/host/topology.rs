@@ -39,7 +39,7 @@ fn groups<K: Ord>(machine: &Machine, id: impl Fn(&Cpu) -> Option<K>) -> BTreeSet
 
 fn core_types(machine: &Machine) -> Vec<String> {
     let of_rank = |rank| machine.cpus_where(|cpu| cpu.core_type == Some(CoreType(rank)));
-    (0..).map(of_rank).take_while(|cpus| !cpus.is_empty()).map(|cpus| cpus.to_string()).collect()
+    (0..16).map(of_rank).take_while(|cpus| !cpus.is_empty()).map(|cpus| cpus.to_string()).collect()
 }
 
 #[test]
