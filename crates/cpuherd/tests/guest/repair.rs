@@ -178,7 +178,7 @@ impl Node {
         damage();
         sh("systemctl start kubelet");
         wait_until("the kubelet has exited", || {
-            sh("systemctl show -P SubState kubelet") == "auto-restart"
+            sh("sleep 1; systemctl show -P SubState kubelet") == "auto-restart"
         });
 
         let report = same_on_a_snapshot();
@@ -190,7 +190,7 @@ impl Node {
         );
         assert!(first["evidence"].to_string().contains("\"log"), "the journal agrees: {report:#}");
 
-        let (status, raced) = cpuherd("repair --yes --allow-moves");
+        let (status, raced) = cpuherd("repair --yes --allow-moves --kubelet-version 1.34");
         assert_eq!(
             (status, &raced["applied"]),
             (1, &false.into()),
@@ -210,7 +210,8 @@ impl Node {
         );
 
         let consent = if moved.is_empty() { "" } else { "--allow-moves" };
-        let (status, repair) = cpuherd(&format!("repair --yes --restart {consent}"));
+        let (status, repair) =
+            cpuherd(&format!("repair --yes --restart --kubelet-version 1.34 {consent}"));
         assert_eq!(
             (status, &repair["kubeletHealthy"]),
             (0, &true.into()),
@@ -227,8 +228,7 @@ impl Node {
     }
 
     fn assert_pods_run(&self) {
-        let phases =
-            "curl -fsS 127.0.0.1:10255/pods | jq -r '[.items[].status.phase] | join(\" \")'";
+        let phases = "sleep 1; curl -fsS 127.0.0.1:10255/pods | jq -r '[.items[].status.phase] | join(\" \")'";
         wait_until("the kubelet has admitted the pods again", || {
             let phases = try_sh(phases).stdout;
             assert!(!phases.contains("Failed"), "{}", journal());

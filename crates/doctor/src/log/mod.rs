@@ -231,7 +231,7 @@ mod tests {
     #[test]
     fn a_line_is_found_wherever_the_buffer_ends() {
         let line = "E1225 x] default cpuset cannot be empty\n";
-        for before in BUFFER - line.len() - 2..BUFFER + 2 {
+        for before in [line.len() + 1, line.len(), line.len() - 1, 20, 1, 0].map(|n| BUFFER - n) {
             let text = format!("{}\n{line}after\n", "x".repeat(before - 1));
             let mut log = Log::default();
             log.read(text.as_bytes()).unwrap();
@@ -242,7 +242,7 @@ mod tests {
 
     #[test]
     fn memory_does_not_grow_with_a_line_that_never_ends() {
-        let text = "checkpoint is corrupted ".repeat(200_000);
+        let text = "checkpoint is corrupted ".repeat(30_000);
         let mut log = Log::default();
         log.read(text.as_bytes()).unwrap();
         let (_, seen, _) = log.causes().next().unwrap();

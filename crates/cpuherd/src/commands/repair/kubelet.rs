@@ -14,7 +14,7 @@ use cpuherd_model::Pid;
 const PATIENCE: Duration = Duration::from_mins(3);
 /// How long a kubelet must go on running once it looks healthy.
 const STEADY: Duration = Duration::from_secs(5);
-const GLANCE: Duration = Duration::from_millis(200);
+const GLANCE: Duration = Duration::from_secs(1);
 /// The device manager makes it anew, and starts only after both checkpoints have been accepted.
 const LAST_TO_START: &str = "device-plugins/kubelet.sock";
 
