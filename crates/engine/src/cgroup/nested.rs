@@ -53,14 +53,16 @@ pub fn record_nested_cpusets(ledger: &mut Ledger, snapshot: &Snapshot, inputs: I
                 };
                 let asked = match workload.nested.get(path) {
                     Some(known) if known.explains(cpus, &online) => known.asked.clone(),
-                    _ if cpus.is_empty() => continue, // its owner has not set it up
+                    _ if cpus.is_empty() && mems.is_empty() => continue, // not yet set up
+                    // It runs nothing, but its memory nodes still bind its parent.
+                    _ if cpus.is_empty() => Some(CpuSet::new()),
                     _ => (snapshot.cpus(&parent) != Some(cpus)).then(|| cpus.clone()),
                 };
                 let (room, room_mems) = nested
                     .get(&parent)
                     .map_or((leaf_cpus, leaf_mems), |above| (&above.given, &above.mems));
                 let given = within(asked.as_ref().unwrap_or(room), room);
-                let mems = if mems.is_empty() { NodeSet::new() } else { within(mems, room_mems) };
+                let mems = within(mems, room_mems);
                 nested.insert(path.clone(), Nested { asked, before: cpus.clone(), given, mems });
             }
         }
@@ -68,7 +70,8 @@ pub fn record_nested_cpusets(ledger: &mut Ledger, snapshot: &Snapshot, inputs: I
     }
 }
 
-/// As v2 would have it: the part of `asked` that fits, or all the room if none does.
+/// As v2 would have it: the part of `asked` that fits, or all the room if none does. An empty
+/// set stays empty.
 fn within<T: Id>(asked: &IdSet<T>, room: &IdSet<T>) -> IdSet<T> {
-    if asked.is_disjoint(room) { room.clone() } else { asked & room }
+    if !asked.is_empty() && asked.is_disjoint(room) { room.clone() } else { asked & room }
 }
