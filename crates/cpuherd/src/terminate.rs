@@ -13,15 +13,35 @@ use crate::signals;
 /// A process that outlives SIGKILL this long is stuck in the kernel.
 const KILL_PATIENCE: Duration = Duration::from_secs(30);
 
-/// Waits until none of `cgroups` holds a process, and says whether that came about in time.
-pub fn wait_until_empty(
-    linux: &Linux,
-    cgroups: &[CgroupPath],
-    patience: Duration,
-) -> Result<bool, Fault> {
-    let start = Instant::now();
-    for cgroup in cgroups {
-        while linux.is_populated(cgroup)? {
+/// Cgroups whose processes are to end. One that is removed and made again is no longer among them.
+pub struct Doomed<'a> {
+    linux: &'a Linux,
+    members: Vec<(CgroupPath, Option<u64>)>,
+}
+
+impl<'a> Doomed<'a> {
+    pub fn new(linux: &'a Linux, paths: impl IntoIterator<Item = CgroupPath>) -> Self {
+        let with_identity = |path| {
+            let identity = linux.identity(&path);
+            (path, identity)
+        };
+        Self { linux, members: paths.into_iter().map(with_identity).collect() }
+    }
+
+    fn present(&self) -> impl Iterator<Item = &CgroupPath> {
+        let members = self.members.iter();
+        members
+            .filter(|(path, identity)| self.linux.identity(path) == *identity)
+            .map(|(path, _)| path)
+    }
+
+    /// Waits until they hold no process, and says whether that came about in time.
+    pub fn wait_until_empty(&self, patience: Duration) -> Result<bool, Fault> {
+        let start = Instant::now();
+        while self
+            .present()
+            .try_fold(false, |any, path| Ok::<_, Fault>(any || self.linux.is_populated(path)?))?
+        {
             if start.elapsed() >= patience {
                 return Ok(false);
             }
@@ -29,43 +49,40 @@ pub fn wait_until_empty(
                 (start.elapsed() / 8).clamp(Duration::from_micros(200), Duration::from_millis(50)),
             );
         }
+        Ok(true)
     }
-    Ok(true)
-}
 
-/// Signals every process but the caller's, which may itself have been started in the workload.
-fn signal_all(linux: &Linux, cgroups: &[CgroupPath], numbers: &[i32]) -> Result<(), Fault> {
-    for cgroup in cgroups {
-        for pid in
-            linux.processes(cgroup)?.into_iter().filter(|&pid| pid != Pid(std::process::id()))
-        {
-            for &number in numbers {
-                signals::send(pid, number);
+    /// Spares the caller, which may itself have been started in the workload.
+    fn signal(&self, path: &CgroupPath, number: i32) -> Result<(), Fault> {
+        let processes = self.linux.processes(path)?.into_iter();
+        processes
+            .filter(|&pid| pid != Pid(std::process::id()))
+            .for_each(|pid| signals::send(pid, number));
+        Ok(())
+    }
+
+    pub fn terminate(&self, grace: Duration) -> Result<(), Fault> {
+        for path in self.present().filter(|_| !grace.is_zero()) {
+            self.signal(path, SIGTERM)?;
+            // A stopped process has to run to act on that.
+            self.signal(path, SIGCONT)?;
+        }
+        let (start, mut patience) = (Instant::now(), grace);
+        while !self.wait_until_empty(patience)? {
+            if start.elapsed() > grace.saturating_add(KILL_PATIENCE) {
+                let folders: Vec<_> =
+                    self.present().map(|path| self.linux.locate(path, None)).collect();
+                return Err(Fault::new(format_args!(
+                    "a process in {} does not end on SIGKILL",
+                    folders.join(" or ")
+                ))
+                .with_remedy("It is stuck in the kernel, and keeps what it holds until it ends."));
             }
+            for path in self.present().filter(|path| !self.linux.kill_at_once(path)) {
+                self.signal(path, SIGKILL)?;
+            }
+            patience = Duration::from_millis(100);
         }
+        Ok(())
     }
-    Ok(())
-}
-
-pub fn terminate(linux: &Linux, cgroups: &[CgroupPath], grace: Duration) -> Result<(), Fault> {
-    if !grace.is_zero() {
-        // A stopped process has to run to act on SIGTERM.
-        signal_all(linux, cgroups, &[SIGTERM, SIGCONT])?;
-    }
-    let (start, mut patience) = (Instant::now(), grace);
-    while !wait_until_empty(linux, cgroups, patience)? {
-        if start.elapsed() > grace.saturating_add(KILL_PATIENCE) {
-            let folders: Vec<_> = cgroups.iter().map(|cgroup| linux.locate(cgroup, None)).collect();
-            return Err(Fault::new(format_args!(
-                "a process in {} does not end on SIGKILL",
-                folders.join(" or ")
-            ))
-            .with_remedy("It is stuck in the kernel, and keeps what it holds until it ends."));
-        }
-        let one_by_one: Vec<_> =
-            cgroups.iter().filter(|cgroup| !linux.kill_at_once(cgroup)).cloned().collect();
-        signal_all(linux, &one_by_one, &[SIGKILL])?;
-        patience = Duration::from_millis(100);
-    }
-    Ok(())
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use cpuherd_engine::cgroup::{
@@ -63,6 +64,10 @@ impl Linux {
             return Ok(Self { wished: chosen.ok(), ..linux });
         }
         let fresh = at(chosen?)?;
+        let noted = fresh.cgroups.noted_site().and_then(|site| at(site).ok());
+        if let Some(linux) = noted.filter(Self::is_in_use) {
+            return Ok(Self { wished: Some(fresh.site), ..linux });
+        }
         if !fresh.is_in_use() {
             let other = SiteWishes { driver: Some(fresh.site.driver.other()), ..wishes.clone() };
             if let Some(linux) =
@@ -131,6 +136,19 @@ impl Linux {
             self.site.made.extend(hierarchy.make_root()?);
         }
         self.cgroups.lock(&self.platform.layout.top(), &self.site.made)
+    }
+
+    /// Notes on the lock where this node's cgroups and ledger are, for whoever comes next.
+    pub fn sign(&self, lock: &Lock) {
+        lock.note_state_dir(self.state.path());
+        if self.cgroups.noted_site().as_ref() != Some(&self.site) {
+            lock.note_site(&self.site);
+        }
+    }
+
+    /// Tells a cgroup from a later one of the same name.
+    pub fn identity(&self, cgroup: &CgroupPath) -> Option<u64> {
+        Some(self.cgroups.tracking()?.folder(cgroup).metadata().ok()?.ino())
     }
 
     /// Hangs up on systemd, which would otherwise go on sending news of every unit.

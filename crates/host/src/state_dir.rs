@@ -1,4 +1,4 @@
-//! The folder that holds the ledger, the daemon's socket and the output of detached workloads.
+//! The folder that holds the ledger and the daemon's socket.
 
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind, Write};
@@ -42,13 +42,14 @@ impl StateDir {
         self.0.join("daemon.sock")
     }
 
-    /// Where a detached workload's output goes. `workload` is a checked name.
-    pub fn log(&self, workload: &str) -> PathBuf {
-        self.0.join(format!("{workload}.log"))
-    }
-
-    pub fn logs(&self) -> Vec<PathBuf> {
-        self.entries().filter(|path| path.extension().is_some_and(|kind| kind == "log")).collect()
+    /// Where detached workloads' output goes. The default folder is in memory, where each page
+    /// would count against its writer's limit for good, so its logs go to disk.
+    pub fn logs(&self) -> PathBuf {
+        if self.0 == Path::new(Self::DEFAULT) {
+            "/var/log/cpuherd".into()
+        } else {
+            self.0.join("cpuherd-logs")
+        }
     }
 
     pub fn recorded_site(&self) -> Option<Site> {

@@ -5,7 +5,7 @@ use std::fmt;
 use std::ops::{AddAssign, SubAssign};
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::{Bytes, MilliCpu, Quantity, QuantityError, serde_as_text};
 
@@ -64,9 +64,25 @@ impl fmt::Display for Resource {
 serde_as_text!(Resource);
 
 /// An amount for each of some resources. Subtraction stops at zero.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(transparent)]
 pub struct ResourceList(BTreeMap<Resource, Quantity>);
+
+/// What is counted is written without a binary suffix: 4096 pods, and not `4Ki`.
+impl Serialize for ResourceList {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.iter().map(|(resource, amount)| {
+            let is_counted = matches!(resource, Resource::Cpu | Resource::Pods | Resource::Pid);
+            let is_whole = Quantity::whole(amount.to_count()) == amount;
+            let text = if is_counted && is_whole {
+                amount.to_count().to_string()
+            } else {
+                amount.to_string()
+            };
+            (resource, text)
+        }))
+    }
+}
 
 impl ResourceList {
     pub fn is_empty(&self) -> bool {
@@ -165,5 +181,20 @@ impl Requirements {
     /// The limit, unless it is absent or zero, which Kubernetes reads as no limit.
     pub fn limit(&self, resource: &Resource) -> Option<Quantity> {
         self.limits.get(resource).filter(|limit| !limit.is_zero())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_sizes_are_written_with_binary_suffixes() {
+        let list: ResourceList =
+            "cpu=1024,pods=4096,memory=4096,hugepages-2048Ki=1Gi".parse().unwrap();
+        assert_eq!(
+            serde_json::to_string(&list).unwrap(),
+            r#"{"cpu":"1024","memory":"4Ki","hugepages-2Mi":"1Gi","pods":"4096"}"#
+        );
     }
 }

@@ -1,8 +1,8 @@
 //! `cpuherd reset`: unpins everything and undoes what cpuherd changed. It ends no workload.
 
-use anyhow::{Context, bail};
+use anyhow::bail;
 use clap::Args;
-use cpuherd_node::{Outcome, Request};
+use cpuherd_node::Request;
 
 use crate::cli::{Common, Status};
 use crate::live::{Access, Live, require_this_host};
@@ -32,24 +32,7 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
     }
     let result =
         if arguments.yes { live.ask(&Request::Reset) } else { live.rehearse(Request::Reset) };
-
-    let (node, view) = live.view()?;
-    let state = node.host().state_dir();
-    let running: Vec<_> =
-        view.ledger.workloads.iter().map(|workload| state.log(workload.name())).collect();
-    let old_logs: Vec<_> = state.logs().into_iter().filter(|log| !running.contains(log)).collect();
-    if arguments.yes {
-        for log in &old_logs {
-            std::fs::remove_file(log)
-                .with_context(|| format!("cannot remove {}", log.display()))?;
-        }
-        state.tidy();
-    }
-    let result = result.map(|mut outcome: Outcome| {
-        outcome.changes.extend(old_logs.iter().map(|log| format!("remove {}", log.display())));
-        outcome
-    });
-    let closing = match (&result, arguments.yes, running.len()) {
+    let closing = match (&result, arguments.yes, live.view()?.1.ledger.workloads.len()) {
         (Ok(outcome), false, _) if outcome.changes.is_empty() => "There is nothing to undo.",
         (_, false, _) => "Nothing was changed. Add --yes to apply this.",
         (_, true, 0) => "cpuherd's changes are undone.",

@@ -7,14 +7,14 @@ use clap::Args;
 use cpuherd_engine::Workload;
 use cpuherd_engine::cgroup::Layout;
 use cpuherd_host::Linux;
-use cpuherd_model::Role;
+use cpuherd_model::{Container, Role};
 use cpuherd_node::{Fault, Host, Request};
 use serde_json::json;
 
 use crate::cli::{Common, Format, Status};
 use crate::live::Live;
 use crate::output;
-use crate::terminate::{terminate, wait_until_empty};
+use crate::terminate::Doomed;
 
 /// Time for a workload's `run` to read how it ended, before its cgroups go.
 const FAREWELL: Duration = Duration::from_secs(2);
@@ -79,27 +79,25 @@ fn stop(linux: &Linux, workload: &Workload, grace: Duration) -> Result<(), Fault
         .containers()
         .map(|(container, _)| container)
         .partition(|container| container.role == Role::Sidecar);
-    let pod = [layout.pod(workload)];
-    let pause = [pod[0].join(Layout::PAUSE)];
+    let doomed = |containers: &[&Container]| {
+        Doomed::new(linux, containers.iter().map(|one| layout.container(workload, one)))
+    };
+    let pod = Doomed::new(linux, [layout.pod(workload)]);
+    let pause = Doomed::new(linux, [layout.pod(workload).join(Layout::PAUSE)]);
+    let (first, last) = (doomed(&others), sidecars.rchunks(1).map(doomed).collect::<Vec<_>>());
+    let left = || grace.saturating_sub(start.elapsed());
     // Without its pause process, a `run` that is still starting containers starts no more.
     if others.iter().any(|container| container.role == Role::Init) {
-        terminate(linux, &pause, Duration::ZERO)?;
+        pause.terminate(Duration::ZERO)?;
     }
-    let others: Vec<_> =
-        others.iter().map(|container| layout.container(workload, container)).collect();
-    terminate(linux, &others, grace)?;
-    // A `run` that is still there ends its sidecars itself.
-    let patience = if linux.is_populated(&pause[0])? {
-        grace.saturating_sub(start.elapsed())
-    } else {
-        Duration::ZERO
-    };
-    let sidecars: Vec<_> =
-        sidecars.iter().rev().map(|sidecar| layout.container(workload, sidecar)).collect();
-    wait_until_empty(linux, &sidecars, patience)?;
-    for sidecar in sidecars {
-        terminate(linux, &[sidecar], grace.saturating_sub(start.elapsed()))?;
+    first.terminate(grace)?;
+    for sidecar in last {
+        // A `run` that is still there ends its sidecars itself.
+        if !pause.wait_until_empty(Duration::ZERO)? {
+            sidecar.wait_until_empty(left())?;
+        }
+        sidecar.terminate(left())?;
     }
-    wait_until_empty(linux, &pod, FAREWELL)?;
-    terminate(linux, &pod, Duration::ZERO)
+    pod.wait_until_empty(FAREWELL)?;
+    pod.terminate(Duration::ZERO)
 }

@@ -125,7 +125,7 @@ impl Live {
                 return Ok(daemon);
             } else if self.open()?.is_same_site(&linux) {
                 // Otherwise the lock's last holder chose a driver or a root while this waited.
-                lock.note_state_dir(self.state.path());
+                linux.sign(&lock);
                 return Ok(Access::Locked(Box::new(linux), lock));
             }
         }

@@ -5,6 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use cpuherd_node::{Failure, Fault, Reply, Request};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt::socket_peercred;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -41,6 +42,10 @@ pub fn is_hang_up(error: &io::Error) -> bool {
     )
 }
 
+fn has_hung_up(stream: &UnixStream) -> bool {
+    poll(&mut [PollFd::new(stream, PollFlags::RDHUP)], Some(&Timespec::default())) == Ok(1)
+}
+
 pub fn call(stream: &UnixStream, request: &Request) -> io::Result<Reply> {
     stream.set_read_timeout(Some(CLIENT_PATIENCE))?;
     send(stream, &Call { pid: std::process::id(), request })?;
@@ -65,6 +70,8 @@ pub fn answer(stream: &UnixStream, serve: impl FnOnce(Request) -> Reply) -> io::
         {
             refusal("the daemon is in another PID namespace", "Start workloads from the daemon's.")
         }
+        // Its client was killed or gave up, and the processes that it names may be gone.
+        Ok(_) if has_hung_up(stream) => return Ok(()),
         Ok(call) => serve(call.request),
         Err(error) if error.kind() == ErrorKind::InvalidData => refusal(
             "the daemon is of another release, and does not understand this request",

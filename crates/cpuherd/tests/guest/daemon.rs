@@ -123,6 +123,14 @@ fn bad_settings_are_rejected_once_and_the_old_ones_hold(setup: Setup) {
     );
     lab.configure("reservedSystemCPUs: '7'");
     wait_until("the good settings hold", || lab.status()["reservedCPUs"] == "7");
+
+    // Neither a file that only the machine contradicts nor a restart undoes what `reload` named.
+    write("/tmp/named.yaml", "reservedSystemCPUs: '6'");
+    sh("cpuherd reload --config /tmp/named.yaml");
+    write("/tmp/named.yaml", "reservedSystemCPUs: '2,99'");
+    lab.kill_daemon();
+    lab.start_daemon();
+    assert_eq!((lab.status()["reservedCPUs"].as_str(), allowed(pinned)), (Some("6"), cpus("2-3")));
 }
 
 fn a_settled_node_sees_no_write_and_no_fork_in_a_minute(setup: Setup) {

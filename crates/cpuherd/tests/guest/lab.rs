@@ -221,7 +221,7 @@ impl Drop for Lab {
             try_sh(&format!("set +e; {script}"));
         }
         try_sh(&format!(
-            "rm -rf /etc/cpuherd {DAEMON_LOG} /run/cpuherd/*.log /run/cpuherd/state.json.*"
+            "rm -rf /etc/cpuherd {DAEMON_LOG} /var/log/cpuherd /run/cpuherd/state.json.*"
         ));
         // Each workload's `run` gives back what it held in its own time.
         if !has_failed {

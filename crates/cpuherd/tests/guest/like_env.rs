@@ -111,13 +111,17 @@ fn it_runs_as_the_caller_of_sudo_or_as_the_named_user(setup: Setup) {
 }
 
 fn a_detached_command_keeps_its_output(setup: Setup) {
-    let _lab = Lab::new(setup);
+    let lab = Lab::new(setup);
     let answer = sh(
         "cpuherd run -o json --name talker --cpuset 3 --detach -- sh -c 'echo out; echo err >&2; exec sleep 9999'",
     );
     let answer: serde_json::Value = serde_json::from_str(&answer).unwrap();
     assert_eq!(answer["containers"]["main"]["cpus"], "3");
-    wait_until("it has spoken", || read("/run/cpuherd/talker.log") == "out\nerr");
+    wait_until("it has spoken", || read("/var/log/cpuherd/talker.log") == "out\nerr");
+
+    // systemd ends all that is left in a unit, which here is the `run` in the background.
+    sh("systemd-run -q --wait cpuherd run --name orphan --cpuset 4 --detach -- sleep 9999");
+    assert_eq!(lab.container("orphan")["cpus"], "4");
 }
 
 fn what_a_command_leaves_behind_is_ended(setup: Setup) {

@@ -101,7 +101,6 @@ fn booted_machines(setup: Setup) {
     };
     let scope = |node: &str| format!("/machine.slice/machine-{}.scope", node.replace('-', "\\x2d"));
     for (node, _) in NODES {
-        println!("{}", read(format!("/tmp/{node}.log")));
         wait_until("the machine has booted", || inside(node, "true").status == Some(0));
         // What the kubelet stumbles over: a controller or its folder is missing, and the name is odd.
         let home = Path::new(&scope(node)).to_owned();
@@ -156,7 +155,7 @@ fn enter(node: &str, script: &str) -> Done {
             folder=/sys/fs/cgroup/${{names#name=}}$path
             [ ! -d $folder ] || [ $path = / ] || echo $$ >$folder/cgroup.procs
         done </proc/$first/cgroup
-        exec nsenter -Cmp -t $first sh /tmp/enter.sh"
+        exec nsenter -C -m -p -t $first sh /tmp/enter.sh"
     ))
 }
 
@@ -171,12 +170,8 @@ fn cgroup_namespaces_without_systemd(setup: Setup) {
             &confine,
         );
         if lab.is_v2() {
-            let by_hand = enter(node, "echo +memory >/sys/fs/cgroup/cgroup.subtree_control");
-            assert_ne!(
-                by_hand.status,
-                Some(0),
-                "a root with processes no longer refuses controllers"
-            );
+            let by_hand = enter(node, "/bin/echo +memory >/sys/fs/cgroup/cgroup.subtree_control");
+            assert_has(&by_hand.stderr, &["Device or resource busy"]);
         }
         assert_has(&enter(node, "cpuherd run --memory 600Mi -- true").stderr, &["was refused"]);
     }

@@ -11,14 +11,15 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use cpuherd_engine::cgroup::{CgroupPath, Controller};
-use cpuherd_node::Fault;
-use rustix::fs::{XattrFlags, fgetxattr, fsetxattr};
+use cpuherd_node::{Fault, Site};
+use rustix::fs::{XattrFlags, fgetxattr, fsetxattr, getxattr};
 
-use super::Hierarchies;
 use super::folders::make_folder;
+use super::{Hierarchies, Hierarchy};
 
 const NAME: &str = ".cpuherd-lock";
 const STATE_DIR: &str = "trusted.cpuherd.state-dir";
+const SITE: &str = "trusted.cpuherd.site";
 
 #[derive(Debug)]
 pub struct Lock {
@@ -31,10 +32,23 @@ pub struct Lock {
 }
 
 impl Hierarchies {
-    /// Waits for the lock. It is in the cpuset hierarchy, since CPUs are what it guards.
+    /// The lock is in the cpuset hierarchy, since CPUs are what it guards.
+    fn home_of_lock(&self) -> Option<&Hierarchy> {
+        self.of(Controller::Cpuset).or(self.tracking())
+    }
+
+    /// The site of the cgroups beside the lock. On v1 they may be under another root in each
+    /// hierarchy, which a later caller could not work out once the state file is lost.
+    pub fn noted_site(&self) -> Option<Site> {
+        let mut json = vec![0; 1 << 16];
+        let length = getxattr(self.home_of_lock()?.root.join(NAME), SITE, &mut json[..]).ok()?;
+        serde_json::from_slice(&json[..length]).ok()
+    }
+
+    /// Waits for the lock.
     pub fn lock(&self, top: &CgroupPath, made: &[PathBuf]) -> Result<Lock, Fault> {
-        let hierarchy = self.of(Controller::Cpuset).or(self.tracking());
-        let hierarchy = hierarchy.ok_or_else(|| Fault::new("no cgroup filesystem is mounted"))?;
+        let hierarchy =
+            self.home_of_lock().ok_or_else(|| Fault::new("no cgroup filesystem is mounted"))?;
         let folder = hierarchy.root.join(NAME);
         loop {
             // Its holder may remove the folder at any moment before this has locked it.
@@ -69,6 +83,12 @@ impl Hierarchies {
 }
 
 impl Lock {
+    pub(crate) fn note_site(&self, site: &Site) {
+        if let Ok(json) = serde_json::to_vec(site) {
+            let _ = fsetxattr(&self.file, SITE, &json, XattrFlags::empty());
+        }
+    }
+
     /// The state folder that holds this root's ledger, if one has been noted.
     pub fn state_dir(&self) -> Option<PathBuf> {
         let mut path = [0; 4096];
@@ -78,7 +98,7 @@ impl Lock {
 
     /// A user namespace cannot set the attribute. There, a second state folder reads the first
     /// one's workloads back from their cgroups, which also keeps their CPUs from being booked.
-    pub fn note_state_dir(&self, path: &Path) {
+    pub(crate) fn note_state_dir(&self, path: &Path) {
         if self.state_dir().as_deref() != Some(path) {
             let _ =
                 fsetxattr(&self.file, STATE_DIR, path.as_os_str().as_bytes(), XattrFlags::empty());

@@ -41,8 +41,10 @@ impl Surroundings {
             memberships(root, if root.is_host() { "self" } else { "1" }).map_err(unreadable)?;
         // `hidepid` hides PID 1 from users, and then it is at the top. A PID 1 that is outside this
         // cgroup namespace is not this node's.
-        let systemd =
-            root.exists("/run/systemd/system").then(|| memberships(root, "1").unwrap_or_default());
+        // A container may have its host's /run/systemd mounted, and would then command the host's.
+        let is_init = root.read_text("/proc/1/comm").map_or(true, |name| name == "systemd");
+        let systemd = (is_init && root.exists("/run/systemd/system"))
+            .then(|| memberships(root, "1").unwrap_or_default());
         Ok(Self {
             boot_id: root.read_text("/proc/sys/kernel/random/boot_id").unwrap_or_default(),
             mounts: CgroupMounts::read(root).map_err(unreadable)?,

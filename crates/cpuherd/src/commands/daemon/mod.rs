@@ -15,6 +15,7 @@ use cpuherd_engine::cgroup::Controller;
 use cpuherd_host::Linux;
 use cpuherd_node::{Configuration, Failure, Host, Node, Reply, Request, Severity, Stay};
 use nix::libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+use nix::sys::signal::{SigSet, Signal};
 use rustix::fs::Mode;
 use sd_notify::NotifyState;
 
@@ -64,6 +65,8 @@ pub fn execute(_: &Arguments, common: &Common) -> anyhow::Result<Status> {
         );
     }
     let signals = Signals::open()?;
+    // The watchdog's signal has to work on a daemon that no longer reads any.
+    SigSet::from(Signal::SIGABRT).thread_unblock()?;
     let listener = listen(&linux)?;
     drop(lock);
 
@@ -145,7 +148,7 @@ impl Daemon {
     }
 
     fn serve(&mut self, listener: &UnixListener, signals: &Signals) -> anyhow::Result<()> {
-        let heartbeat = sd_notify::watchdog_enabled().map(|limit| limit / 3);
+        let heartbeat = sd_notify::watchdog_enabled().map(|limit| limit / 10);
         let (mut next_beat, mut second_look) = (Duration::ZERO, None);
         loop {
             let now = self.started.elapsed();
@@ -208,7 +211,7 @@ impl Daemon {
     fn handle(&mut self, request: Request) -> Reply {
         let reply = match self.node.host_mut().lock() {
             Ok(lock) => {
-                lock.note_state_dir(self.node.host().state_dir().path());
+                self.node.host().sign(&lock);
                 self.node.handle(request, self.started.elapsed())
             }
             Err(fault) => self.node.cannot_start(fault, self.started.elapsed()),

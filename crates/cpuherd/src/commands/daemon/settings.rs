@@ -25,27 +25,29 @@ pub struct SettingsWatch {
 impl SettingsWatch {
     /// Gives no settings if the file is bad and a ledger has earlier ones to go on with.
     pub fn start(common: &Common, log: &Log) -> anyhow::Result<(Self, Option<Configuration>)> {
-        let config = common.config.as_deref().map(std::path::absolute).transpose()?;
+        let (node, view) = Live::new(common, Configuration::default())?.view()?;
+        let is_in_use = node.host().is_in_use();
+        // A restart goes on with the file that is in force, which `reload` may have named.
+        let in_force = view.ledger.settings_file.filter(|file| file != DEFAULT_SETTINGS);
+        let config = common.config.as_deref().map(std::path::absolute).transpose()?.or(in_force);
         let mut watch = Self { common: Common { config, ..common.clone() }, judged: None };
         watch.judged = watch.content();
         let error = match checked_settings(&watch.common) {
             Ok(checked) => return Ok((watch, Some(announce(checked, log)))),
             Err(error) => error,
         };
+        if is_in_use {
+            watch.rejected(&format_args!("{error:#}"), log);
+            return Ok((watch, None));
+        }
         // Settings that only the machine contradicts may have been right for it yesterday.
-        if let Ok(file) = load::settings(&watch.common) {
-            log.say(
-                Severity::Error,
-                "settings-misfit",
-                format_args!("{error:#}\nGoing on with as much of them as fits."),
-            );
-            return Ok((watch, Some(announce(Checked::new(file)?, log))));
-        }
-        if !Live::new(common, Configuration::default())?.open()?.is_in_use() {
-            return Err(error);
-        }
-        watch.rejected(&format_args!("{error:#}"), log);
-        Ok((watch, None))
+        let Ok(file) = load::settings(&watch.common) else { return Err(error) };
+        log.say(
+            Severity::Error,
+            "settings-misfit",
+            format_args!("{error:#}\nGoing on with as much of them as fits."),
+        );
+        Ok((watch, Some(announce(Checked::new(file)?, log))))
     }
 
     pub fn file(&self) -> &Path {

@@ -1,10 +1,10 @@
 //! `--detach`: the work goes on in a session of its own, and the caller returns once it has begun.
 
-use std::fs::File;
+use std::fs::{DirBuilder, File};
 use std::io::{self, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::PathBuf;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use nix::sys::wait::{WaitStatus, waitpid};
@@ -59,6 +59,23 @@ fn if_redirected(stream: BorrowedFd<'_>) -> Option<File> {
     (kind.is_file() || is_sink).then_some(file)
 }
 
+/// It belongs to the workload's user, who may open it again as `/dev/stdout`.
+fn create_log(path: &Path, spawner: &Spawner) -> io::Result<File> {
+    DirBuilder::new().recursive(true).mode(0o755).create(path.parent().unwrap_or(path))?;
+    // A new file, since an earlier workload's user may still have the old one open.
+    let _ = std::fs::remove_file(path);
+    let log = File::options().create_new(true).append(true).mode(0o600).open(path)?;
+    std::os::unix::fs::fchown(&log, spawner.uid(), None)?;
+    Ok(log)
+}
+
+/// An empty log tells nothing, and would be all that is left behind.
+pub fn remove_if_empty(log: &Path) {
+    if log.metadata().is_ok_and(|log| log.len() == 0) {
+        let _ = std::fs::remove_file(log);
+    }
+}
+
 impl Detached {
     /// Chooses the workload's streams. Returns the log file, if one is needed.
     pub fn redirect(
@@ -72,11 +89,9 @@ impl Detached {
         let path = home.log().filter(|_| kept.iter().any(Option::is_none));
         let log = match &path {
             Some(path) => {
-                // A new file, since an earlier workload's user may still have the old one open.
-                let _ = std::fs::remove_file(path);
-                let opened = File::options().create_new(true).append(true).mode(0o600).open(path);
                 output::notice(format_args!("its output goes to {}", path.display()));
-                opened.with_context(|| format!("cannot create {}", path.display()))?
+                create_log(path, spawner)
+                    .with_context(|| format!("cannot create {}", path.display()))?
             }
             None => File::options().write(true).open("/dev/null")?,
         };

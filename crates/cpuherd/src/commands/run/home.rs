@@ -16,7 +16,7 @@ use super::spawn::Confinement;
 use crate::live::Live;
 use crate::output;
 use crate::report::{Setting, WorkloadReport};
-use crate::terminate::{terminate, wait_until_empty};
+use crate::terminate::Doomed;
 
 /// Time for processes that are already on their way out, such as the rest of a pipeline.
 const PARTING: Duration = Duration::from_millis(200);
@@ -82,7 +82,14 @@ impl Home {
     }
 
     pub fn log(&self) -> Option<PathBuf> {
-        Some(self.cgroups.as_ref()?.linux.state_dir().log(self.workload.name()))
+        Some(
+            self.cgroups
+                .as_ref()?
+                .linux
+                .state_dir()
+                .logs()
+                .join(format!("{}.log", self.workload.name())),
+        )
     }
 
     /// What messages call a container.
@@ -100,7 +107,7 @@ impl Home {
     pub fn confinement(&self, container: &Container) -> anyhow::Result<Confinement> {
         let grant = self.workload.grants.get(&container.name).filter(|grant| grant.is_exclusive());
         let Some((linux, cgroup)) = self.cgroup(container) else {
-            let affinity = grant.map(|grant| grant.cpus.clone());
+            let affinity = Some(grant.map_or(&self.shared_cpus, |grant| &grant.cpus).clone());
             return Ok(Confinement { entrances: Vec::new(), affinity, oom_score_adj: None });
         };
         let pod = &self.workload.pod;
@@ -138,13 +145,13 @@ impl Home {
                 None => format!("{title} {what}: the node ran out of memory (OOM)"),
             });
         }
-        let cgroup = [cgroup];
-        if wait_until_empty(linux, &cgroup, PARTING) == Ok(false) {
+        let leftovers = Doomed::new(linux, [cgroup]);
+        if leftovers.wait_until_empty(PARTING) == Ok(false) {
             output::notice(format_args!(
                 "ending the processes that {title} left behind\n\
                  A workload lasts as long as its command: run a service in the foreground, with --detach."
             ));
-            terminate(linux, &cgroup, LEFTOVER_GRACE).unwrap_or_else(output::notice);
+            leftovers.terminate(LEFTOVER_GRACE).unwrap_or_else(output::notice);
         }
     }
 
@@ -164,7 +171,8 @@ impl Home {
         let Some(Cgroups { live, linux, pause }) = self.cgroups else { return };
         drop(pause);
         // The kernel may count a process a moment longer than its parent does.
-        let _ = wait_until_empty(&linux, &[linux.platform().layout.pod(&self.workload)], PARTING);
+        let _ = Doomed::new(&linux, [linux.platform().layout.pod(&self.workload)])
+            .wait_until_empty(PARTING);
         if let Err(failure) = live.into_inner().ask(&Request::Reconcile) {
             output::notice(format_args!(
                 "{failure}\nThe next command gives back what {} held.",

@@ -213,9 +213,8 @@ fn look_after(
     let ending = supervise(job, home, &spawner, || {
         detached.take().map_or(Ok(()), |detached| detached.let_go(home, common))
     });
-    // An empty log tells nothing, and would be all that is left behind.
-    if let Some(log) = log.filter(|log| log.metadata().is_ok_and(|log| log.len() == 0)) {
-        let _ = std::fs::remove_file(log);
+    if let Some(log) = log {
+        detach::remove_if_empty(&log);
     }
     ending
 }

@@ -43,6 +43,15 @@ impl Spawner {
         Ok(Self { identity, callers_mask: SigSet::thread_get_mask()?, streams: None })
     }
 
+    pub fn uid(&self) -> Option<u32> {
+        self.identity.as_ref().map(|identity| identity.uid.as_raw())
+    }
+
+    /// Whether processes have been cut off from the caller's streams.
+    pub fn is_detached(&self) -> bool {
+        self.streams.is_some()
+    }
+
     /// Gives processes these for output and error, and nothing for input.
     pub fn redirect(&mut self, streams: [File; 2]) {
         self.streams = Some(streams);

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use cpuherd_engine::Origin;
 use cpuherd_model::{Container, Pid, Role};
 use nix::libc::{
-    SIGCHLD, SIGHUP, SIGINT, SIGKILL, SIGPIPE, SIGQUIT, SIGTERM, SIGTSTP, SIGTTIN, SIGTTOU,
+    SIGCHLD, SIGHUP, SIGINT, SIGKILL, SIGPIPE, SIGQUIT, SIGSTOP, SIGTERM, SIGTSTP, SIGTTIN, SIGTTOU,
 };
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{DumpableBehavior, WaitOptions, WaitStatus, waitpid};
@@ -61,9 +61,12 @@ pub fn supervise(
         failure: None,
         stopped_by: None,
         kill_at: None,
+        is_on_its_own: false,
+        is_being_suspended: false,
     };
     if supervisor.start_all(spawner) {
         started().unwrap_or_else(|error| output::notice(format_args!("{error:#}")));
+        supervisor.is_on_its_own = spawner.is_detached();
     } else {
         supervisor.end(|container| container.role != Role::Sidecar);
     }
@@ -89,6 +92,9 @@ struct Supervisor<'a> {
     stopped_by: Option<i32>,
     /// The end of the grace period, which all containers share.
     kill_at: Option<Instant>,
+    /// The job is detached and has started, so this process no longer stands in for it.
+    is_on_its_own: bool,
+    is_being_suspended: bool,
 }
 
 impl Supervisor<'_> {
@@ -179,8 +185,13 @@ impl Supervisor<'_> {
     fn pass_on(&mut self, Arrival { number, is_from_kernel }: Arrival) {
         let asks_to_end = matches!(number, SIGTERM | SIGINT | SIGQUIT | SIGHUP);
         if asks_to_end && !signals::is_ignored(number) {
+            if self.is_on_its_own {
+                // The caller's session or unit is ending. The workload has left it, and stays.
+                signals::suffer(number);
+            }
             self.stopped_by.get_or_insert(number);
         }
+        self.is_being_suspended = number == SIGTSTP;
         // A command decides for itself what SIGTERM means. A pod has its grace period.
         if number == SIGTERM && self.job.origin == Origin::Manifest {
             self.start_grace_period();
@@ -225,8 +236,11 @@ impl Supervisor<'_> {
             }
         }
         // A shell takes the terminal back only when its own child, which is this process, stops.
-        if let Some(number @ (SIGTSTP | SIGTTIN | SIGTTOU)) = suspended_by {
-            signals::suffer(number);
+        match suspended_by {
+            Some(number @ (SIGTSTP | SIGTTIN | SIGTTOU)) => signals::suffer(number),
+            // Full-screen programs catch Ctrl-Z, restore the terminal, and then stop themselves.
+            Some(SIGSTOP) if self.is_being_suspended => signals::suffer(SIGTSTP),
+            _ => {}
         }
     }
 }
