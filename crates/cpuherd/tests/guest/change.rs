@@ -7,7 +7,7 @@ use crate::shell::{read, sh, wait_until};
 pub fn tests() -> Vec<Test> {
     vec![
         guest_test!(an_owner_that_loses_a_cpu_gets_the_nearest_free_one),
-        guest_test!(with_none_free_it_is_degraded_until_one_appears),
+        guest_test!(with_none_free_it_is_degraded_until_one_appears).core(),
         guest_test!(a_workload_is_resized_around_its_cpus),
     ]
 }

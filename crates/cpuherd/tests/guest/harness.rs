@@ -55,8 +55,7 @@ impl Test {
         Self { drivers, ..self }
     }
 
-    /// Runs on a hybrid node even without `--long`. Other tests leave that to v1, whose
-    /// controllers are the same.
+    /// Runs on v1 and hybrid even without `--long`, which others do only on v2.
     pub fn core(self) -> Self {
         Self { is_core: true, ..self }
     }
@@ -112,7 +111,7 @@ fn booted_hierarchy() -> Option<Hierarchy> {
 
 fn trials(test: &Test, hierarchy: Hierarchy) -> Vec<Trial> {
     let drivers = test.drivers.iter().filter(|_| test.hierarchies.contains(&hierarchy));
-    let is_long = test.long || (hierarchy == Hierarchy::Hybrid && !test.is_core);
+    let is_long = test.long || (hierarchy != Hierarchy::V2 && !test.is_core);
     let trial = |&driver: &Driver| {
         let body = test.body;
         let run = move || {

@@ -21,7 +21,7 @@ pub fn tests() -> Vec<Test> {
             .long(),
         guest_test!(settings_change_both_ways_running_or_stopped),
         guest_test!(controllers_and_values_outlast_systemds_reloads).on(&[Hierarchy::V2]),
-        guest_test!(values_outlast_systemds_reloads_on_v1).core().on(V1),
+        guest_test!(values_outlast_systemds_reloads_on_v1).on(V1),
         guest_test!(the_real_root_is_never_limited),
     ]
 }

@@ -34,7 +34,7 @@ fn properties(knob: Knob, value: &Value, version: Version) -> Vec<Property> {
         (Knob::Pids, _) => "TasksMax",
         (Knob::OomGroup | Knob::HugePages(_), _) => return Vec::new(),
     };
-    match *value {
+    let mut properties = match *value {
         Value::Cpus(ref cpus) => vec![(name, mask(cpus))],
         Value::Mems(ref mems) => vec![(name, mask(mems))],
         // Naming the default would keep the controller on for a unit that is being given back.
@@ -47,7 +47,16 @@ fn properties(knob: Knob, value: &Value, version: Version) -> Vec<Property> {
                 ("CPUQuotaPeriodUSec", period.0.into()),
             ]
         }
+    };
+    // On v1 a unit's v2 settings, if it has any, win over the ones that are meant for v1.
+    match (knob, version) {
+        (Knob::Weight, Version::V1) => properties.push(("CPUWeight", UNSET.into())),
+        (Knob::Memory, Version::V1) => {
+            properties.push(("MemoryMax", value.number().unwrap_or(UNSET).into()))
+        }
+        _ => {}
     }
+    properties
 }
 
 impl Systemd {
