@@ -207,7 +207,8 @@ fn disturb_systemd_under_both_policies(lab: &Lab) {
             (
                 cgroups.each_ref().map(|cgroup| values_along(lab, cgroup)),
                 pids.map(allowed),
-                pids.map(|pid| read(format!("/proc/{pid}/cgroup"))),
+                // systemd moves everyone in and out of blkio as it needs that, and cpuherd has no use for it.
+                pids.map(|pid| sh(&format!("grep -v blkio /proc/{pid}/cgroup"))),
             )
         };
         let before = state();

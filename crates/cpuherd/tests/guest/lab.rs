@@ -122,6 +122,7 @@ impl Lab {
 
     pub fn file(&self, cgroup: &Path, controller: &str, name: &str) -> PathBuf {
         let mount = Path::new("/sys/fs/cgroup").join(self.by_version(controller, ""));
+        let mount = mount.canonicalize().unwrap();
         mount.join(cgroup.strip_prefix("/").unwrap()).join(name)
     }
 
