@@ -248,20 +248,61 @@ impl Ledger {
     fn with_remembered_places<'a>(&self, machine: &'a Machine) -> Cow<'a, Machine> {
         let mut machine = Cow::Borrowed(machine);
         for place in &self.places {
-            let offline = Cpu { online: false, ..place.clone() };
+            let placed = |online| Cpu { online, ..place.clone() };
             match machine.cpus.binary_search_by_key(&place.id, |cpu| cpu.id) {
-                Ok(at) if machine.cpus[at].online => {}
-                Ok(at) => machine.to_mut().cpus[at] = offline,
-                Err(at) => machine.to_mut().cpus.insert(at, offline),
+                Ok(at) if tells_as_much(&machine.cpus[at], place) => {}
+                // A CPU on its way down loses its topology while it is still listed as online.
+                Ok(at) => machine.to_mut().cpus[at] = placed(machine.cpus[at].online),
+                Err(at) => machine.to_mut().cpus.insert(at, placed(false)),
             }
         }
         machine
     }
 }
 
+fn tells_as_much(cpu: &Cpu, place: &Cpu) -> bool {
+    let known = |cpu: &Cpu| [cpu.core.is_some(), cpu.l3.is_some(), cpu.numa.is_some()];
+    cpu.online && known(cpu).into_iter().zip(known(place)).all(|(now, before)| now || !before)
+}
+
 #[cfg(test)]
 mod tests {
+    use cpuherd_model::{CoreId, CpuId, MilliCpu, NodeId, SocketId};
+
     use super::*;
+    use crate::Size;
+
+    /// Two nodes of two cores of two threads. CPU 6 tells where it is only if `is_placed`.
+    fn machine(is_online: bool, is_placed: bool) -> Machine {
+        let cpu = |id: u32| {
+            let is_known = id != 6 || is_placed;
+            Cpu {
+                id: CpuId(id),
+                core: is_known.then_some(CoreId(id / 2 % 2)),
+                socket: is_known.then_some(SocketId(id / 4)),
+                numa: is_known.then_some(NodeId(id / 4)),
+                l3: None,
+                online: id != 6 || is_online,
+                core_type: None,
+                isolated: false,
+            }
+        };
+        Machine { cpus: (0..8).map(cpu).collect(), ..Machine::default() }
+    }
+
+    #[test]
+    fn an_owner_gets_the_sibling_of_a_cpu_that_no_longer_tells_where_it_was() {
+        let mut pod = Size { cpus: Some(MilliCpu(1000)), memory: None }.command("a");
+        pod.wishes.cpus = "6".parse().unwrap();
+        let grant = Grant { cpus: pod.wishes.cpus.clone(), ..Grant::default() };
+        let grants = [(Size::CONTAINER.to_owned(), grant)].into();
+        let mut ledger = Ledger::default();
+        ledger.workloads.push(Workload::new(pod, Origin::Command, grants, &ledger.settings));
+        for (is_online, is_placed) in [(true, true), (true, false), (false, false)] {
+            ledger.settle(&machine(is_online, is_placed));
+        }
+        assert_eq!(ledger.workloads[0].exclusive_cpus().to_string(), "7");
+    }
 
     #[test]
     fn a_name_cannot_leave_its_folder_or_be_read_as_anything_else() {

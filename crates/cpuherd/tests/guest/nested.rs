@@ -34,7 +34,7 @@ fn succeeded(done: Done) -> String {
 /// `home` is what the host calls its cgroup.
 fn side_by_side(inside: impl Fn(&str, &str) -> Done, home: impl Fn(&str) -> String, driver: &str) {
     for (node, _) in NODES {
-        succeeded(inside(node, "cpuherd run --name shared --detach -- sleep 8888 >/dev/null 2>&1"));
+        succeeded(inside(node, "cpuherd run --name shared --detach -- sleep 8888 >/dev/null"));
     }
     for (node, list) in NODES {
         let pinned = "cpuherd run -q --cpus 2 --memory 64Mi -- sh -c 'grep -h Cpus_allowed_list /proc/self/status; cpuherd status -o json'";

@@ -165,9 +165,9 @@ impl Hierarchies {
         let (root, unified) =
             (CgroupPath::ROOT, self.tracking().filter(|one| one.version == Version::V2));
         let with = |controller| {
-            let read_only =
-                || self.read_only.iter().find(|one| one.controllers.contains(&controller));
-            self.of(controller).or_else(read_only).or(unified)
+            let left_out =
+                || self.left_out.iter().find(|one| one.controllers.contains(&controller));
+            self.of(controller).or_else(left_out).or(unified)
         };
         let memory = with(Controller::Memory).and_then(|hierarchy| {
             let limit_at = |folder: &Path| match hierarchy.version {

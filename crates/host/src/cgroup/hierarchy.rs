@@ -29,8 +29,8 @@ pub(crate) struct Hierarchy {
 #[derive(Clone, Debug)]
 pub(crate) struct Hierarchies {
     pub all: Vec<Hierarchy>,
-    /// Those left out because they cannot be written.
-    pub read_only: Vec<Hierarchy>,
+    /// Those left out because they cannot be written, or are not this container's to write.
+    pub left_out: Vec<Hierarchy>,
 }
 
 impl Hierarchy {
@@ -103,8 +103,15 @@ impl Hierarchies {
         });
         let any_is_writable =
             all.iter().any(|one| !one.is_read_only && !one.controllers.is_empty());
-        let read_only = all.extract_if(.., |one| one.is_read_only && any_is_writable).collect();
-        Ok(Self { all, read_only })
+        // A host that made its container no cgroup in some v1 hierarchy leaves it in the kernel's
+        // own root there, which every such container shares. Only that root has this file.
+        let is_real_root = |folder: &Path| folder.join("release_agent").exists();
+        let is_nested = all.last().is_some_and(|tracking| !is_real_root(&tracking.mount_point));
+        let is_unusable = |one: &mut Hierarchy| {
+            (one.is_read_only && any_is_writable) || (is_nested && is_real_root(&one.root))
+        };
+        let left_out = all.extract_if(.., is_unusable).collect();
+        Ok(Self { all, left_out })
     }
 
     pub fn of(&self, controller: Controller) -> Option<&Hierarchy> {

@@ -11,10 +11,12 @@ use super::{Hierarchies, Hierarchy};
 impl Hierarchies {
     pub fn explain_missing(&self, controller: Controller) -> Fault {
         if let Some(hierarchy) =
-            self.read_only.iter().find(|one| one.controllers.contains(&controller))
+            self.left_out.iter().find(|one| one.controllers.contains(&controller))
         {
             let point = hierarchy.mount_point.display();
-            return Fault::new(format_args!("the {controller} controller stops at {point}, which is mounted read-only"))
+            let why =
+                if hierarchy.is_read_only { "mounted read-only" } else { "the host's own root" };
+            return Fault::new(format_args!("the {controller} controller stops at {point}, which is {why}"))
                 .with_remedy(format_args!("Outside this container, give it a {controller} cgroup of its own, mounted read-write at {point}."));
         }
         match self.tracking().filter(|hierarchy| hierarchy.version == Version::V2) {
