@@ -135,7 +135,7 @@ fn namespace(lab: &Lab, node: &str, properties: &str, confine: &str) {
     );
     write(format!("/tmp/{node}.sh"), &format!(
         "{confine}
-        exec unshare -Cmpf --mount-proc sh -ec 'c=/sys/fs/cgroup; umount -R $c; {mount}
+        exec unshare -Cm sh -ec 'c=/sys/fs/cgroup; umount -R $c; {mount}
             mount -t tmpfs -o mode=755 none /run; mount -t tmpfs none /etc/cpuherd; exec sh -c \"while :; do sleep 99 & wait; done\" {node}-ready'"
     ));
     sh(&format!(
@@ -155,7 +155,7 @@ fn enter(node: &str, script: &str) -> Done {
             folder=/sys/fs/cgroup/${{names#name=}}$path
             [ ! -d $folder ] || [ $path = / ] || echo $$ >$folder/cgroup.procs
         done </proc/$first/cgroup
-        exec nsenter -C -m -p -t $first sh /tmp/enter.sh"
+        exec nsenter -C -m -t $first sh /tmp/enter.sh"
     ))
 }
 
@@ -178,7 +178,10 @@ fn cgroup_namespaces_without_systemd(setup: Setup) {
     side_by_side(enter, |node| format!("/system.slice/{node}.service"), "cgroupfs");
     if lab.is_v2() {
         assert_eq!(
-            succeeded(enter("node-a", "cat /sys/fs/cgroup/cgroup.subtree_control /proc/1/cgroup")),
+            succeeded(enter(
+                "node-a",
+                "cat /sys/fs/cgroup/cgroup.subtree_control /proc/self/cgroup"
+            )),
             "0::/"
         );
     }

@@ -55,7 +55,8 @@ impl WriteError {
             }
             (Errno::ROFS, _) => "Mount the cgroup filesystem read-write.",
             (Errno::BUSY, "cgroup.subtree_control") => {
-                "Move its processes to a child cgroup, or choose another --cgroup-root."
+                "It has processes of its own. If cgroup.procs lists one as 0, that is in another PID \
+                 namespace, as `unshare --fork` is: move it to a child cgroup from outside."
             }
             (Errno::INVAL, "cgroup.subtree_control" | "cgroup.procs") => {
                 "On a kernel with CONFIG_RT_GROUP_SCHED, real-time threads must stay in the root cgroup; `ps -eLo cls,pid,comm` shows them."

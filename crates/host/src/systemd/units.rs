@@ -52,7 +52,7 @@ fn properties(knob: Knob, value: &Value, version: Version) -> Vec<Property> {
     match (knob, version) {
         (Knob::Weight, Version::V1) => properties.push(("CPUWeight", UNSET.into())),
         (Knob::Memory, Version::V1) => {
-            properties.push(("MemoryMax", value.number().unwrap_or(UNSET).into()))
+            properties.push(("MemoryMax", value.number().unwrap_or(UNSET).into()));
         }
         _ => {}
     }
