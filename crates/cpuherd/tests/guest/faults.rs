@@ -189,6 +189,9 @@ fn two_hundred_kills_during_churn(setup: Setup) {
     wait_until("the daemon has reclaimed the rest", || allowed(residents.0[2]) == cpus("0-1,4-6"));
     assert_eq!(read("/tmp/violations"), "");
     assert!(read("/tmp/ran").lines().count() > 100);
-    wait_until("only the residents are left", || !read(STATE).contains("\"name\":\"sh"));
+    wait_until("only the residents are left", || {
+        let state: serde_json::Value = serde_json::from_str(&read(STATE)).unwrap();
+        state["ledger"]["workloads"].as_array().unwrap().len() == residents.0.len()
+    });
     assert!(!Path::new(&format!("{STATE}.unusable-1")).exists());
 }
