@@ -1,0 +1,127 @@
+//! Between NRI's messages and plain values.
+//!
+//! An odd value in one container reads as unset. To refuse it would leave the whole node unserved.
+
+use cpuherd_model::{Bytes, Micros, Shares};
+
+use super::messages::{self, Kind, Number};
+use super::{Change, Container, Device, Disconnect, Event, Quota, Resources, Sandbox, State};
+
+pub fn event(kind: Kind, request: messages::EventRequest) -> Result<Event, Disconnect> {
+    let pod = request.pod.map(Sandbox::from).unwrap_or_default();
+    let container = (request.container.map(Container::from))
+        .ok_or_else(|| Disconnect::malformed(format_args!("{kind:?} names no container")));
+    Ok(match kind {
+        Kind::RunPodSandbox => Event::RunPod(pod),
+        Kind::StopPodSandbox => Event::StopPod(pod),
+        Kind::RemovePodSandbox => Event::RemovePod(pod),
+        Kind::CreateContainer => Event::Create(pod, container?),
+        Kind::StartContainer => Event::Start(pod, container?),
+        Kind::PostStartContainer => Event::Started(pod, container?),
+        Kind::UpdateContainer => Event::Update(pod, container?, resources(request.linux_resources)),
+        Kind::PostUpdateContainer => Event::Updated(pod, container?),
+        Kind::StopContainer => Event::Stop(pod, container?),
+        Kind::RemoveContainer => Event::Remove(pod, container?),
+    })
+}
+
+impl From<messages::PodSandbox> for Sandbox {
+    fn from(pod: messages::PodSandbox) -> Self {
+        let linux = pod.linux.unwrap_or_default();
+        Self {
+            id: pod.id,
+            uid: pod.uid,
+            name: pod.name,
+            namespace: pod.namespace,
+            annotations: pod.annotations,
+            cgroup_parent: linux.cgroup_parent,
+            resources: resources(linux.pod_resources),
+        }
+    }
+}
+
+impl From<messages::Container> for Container {
+    fn from(container: messages::Container) -> Self {
+        let linux = container.linux.unwrap_or_default();
+        Self {
+            id: container.id,
+            sandbox_id: container.pod_sandbox_id,
+            name: container.name,
+            state: match container.state {
+                1 => State::Created,
+                2 => State::Paused,
+                3 => State::Running,
+                4 => State::Stopped,
+                _ => State::Unknown,
+            },
+            resources: resources(linux.resources),
+            devices: linux.devices.into_iter().filter_map(device).collect(),
+        }
+    }
+}
+
+fn device(device: messages::LinuxDevice) -> Option<Device> {
+    let is_char = match device.kind.as_str() {
+        "c" | "u" => true,
+        "b" => false,
+        _ => return None,
+    };
+    let (major, minor) = (device.major.try_into().ok()?, device.minor.try_into().ok()?);
+    Some(Device { path: device.path, is_char, major, minor })
+}
+
+fn resources(linux: Option<messages::LinuxResources>) -> Resources {
+    let linux = linux.unwrap_or_default();
+    let cpu = linux.cpu.unwrap_or_default();
+    let positive = |number: Option<Number>| u64::try_from(number?.value).ok().filter(|&n| n > 0);
+    Resources {
+        shares: positive(cpu.shares).map(Shares),
+        quota: positive(cpu.quota).map(Micros),
+        period: positive(cpu.period).map(Micros),
+        memory: positive(linux.memory.and_then(|memory| memory.limit)).map(Bytes),
+        huge_pages: (linux.hugepage_limits.iter().filter(|pages| pages.limit > 0))
+            .filter_map(|pages| Some((page_size(&pages.page_size)?, Bytes(pages.limit))))
+            .collect(),
+        cpus: cpu.cpus.parse().unwrap_or_default(),
+        mems: cpu.mems.parse().unwrap_or_default(),
+    }
+}
+
+/// As in the names of the kernel's hugetlb files, where `2MB` is 2 MiB.
+fn page_size(text: &str) -> Option<Bytes> {
+    [("KB", 10), ("MB", 20), ("GB", 30)].into_iter().find_map(|(unit, shift)| {
+        let count: u32 = text.strip_suffix(unit)?.parse().ok()?;
+        Some(Bytes(u64::from(count) << shift))
+    })
+}
+
+pub fn adjustment(change: Change) -> Option<messages::ContainerAdjustment> {
+    let linux = changed(&change)
+        .map(|resources| messages::LinuxContainerAdjustment { resources: Some(resources) });
+    let env: Vec<_> =
+        change.env.into_iter().map(|(key, value)| messages::KeyValue { key, value }).collect();
+    (linux.is_some() || !env.is_empty()).then_some(messages::ContainerAdjustment { env, linux })
+}
+
+/// `None` if nothing changes: even an empty update makes containerd forget a swap limit.
+pub fn update(id: String, change: &Change) -> Option<messages::ContainerUpdate> {
+    let linux = messages::LinuxContainerUpdate { resources: Some(changed(change)?) };
+    Some(messages::ContainerUpdate { container_id: id, linux: Some(linux), ignore_failure: false })
+}
+
+fn changed(change: &Change) -> Option<messages::LinuxResources> {
+    if change.cpus.is_empty() && change.mems.is_empty() && change.quota.is_none() {
+        return None;
+    }
+    let quota = change.quota.map(|quota| match quota {
+        Quota::Lifted => -1,
+        Quota::PerPeriod(time) => time.0.try_into().unwrap_or(i64::MAX),
+    });
+    let cpu = messages::LinuxCpu {
+        quota: quota.map(|value| Number { value }),
+        cpus: change.cpus.to_string(),
+        mems: change.mems.to_string(),
+        ..Default::default()
+    };
+    Some(messages::LinuxResources { cpu: Some(cpu), ..Default::default() })
+}
