@@ -1,7 +1,7 @@
 //! `config` against what the real systemd passes and the real kubelet reports at `/configz`.
 
 use crate::harness::{Driver, Hierarchy, Setup, Test, guest_test};
-use crate::shell::{sh, try_sh, wait_until, write};
+use crate::shell::{Done, sh, try_sh, wait_until, write};
 
 const HEADER: &str = "apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\n";
 const UNIT: &str = "/etc/systemd/system/kubelet.service";
@@ -18,6 +18,7 @@ impl Drop for Cleanup {
     fn drop(&mut self) {
         try_sh(&format!(
             "systemctl stop kubelet lab-kubelet lab-containerd kubepods.slice || true
+             ip link del lab0 || true
              rm -rf {UNIT} {UNIT}.d /etc/merge /var/lib/kubelet/*_state; systemctl daemon-reload"
         ));
     }
@@ -26,7 +27,7 @@ impl Drop for Cleanup {
 fn the_merge_is_the_real_kubelets(_: Setup) {
     let _cleanup = Cleanup;
     sh("node up");
-    assert_agrees("a transient unit");
+    let mut differences = disagreements("a transient unit");
 
     sh(&format!(
         "systemctl stop lab-kubelet; rm /var/lib/kubelet/*_state; mkdir -p {UNIT}.d /etc/merge/d/20
@@ -60,9 +61,10 @@ fn the_merge_is_the_real_kubelets(_: Setup) {
         sh("systemctl daemon-reload; systemctl restart kubelet");
     };
     start("--config /etc/merge/main --config-dir /etc/merge/d");
-    assert_agrees("a file, drop-ins and flags");
+    differences += &disagreements("a file, drop-ins and flags");
     start("--config-dir /etc/merge/d");
-    assert_agrees("drop-ins and flags with no file");
+    differences += &disagreements("drop-ins and flags with no file");
+    assert!(differences.is_empty(), "{differences}");
 
     sh("sed -i s/999/500/ /etc/merge/env; sed -i 's/Core: 8/Core: 6/' /etc/merge/d/20.conf");
     let changed = try_sh("cpuherd config");
@@ -77,17 +79,19 @@ fn the_merge_is_the_real_kubelets(_: Setup) {
     );
 }
 
-#[track_caller]
-fn assert_agrees(case: &str) {
+/// What `config` prints, where it does not find that the kubelet and its files agree.
+fn disagreements(case: &str) -> String {
     wait_until("the kubelet serves", || {
+        let is_up = try_sh("sleep 1; pidof kubelet").status == Some(0);
+        assert!(is_up, "{case}: {}", sh("journalctl -u kubelet -n 5 --no-pager"));
         try_sh("curl -fsk https://127.0.0.1:10250/configz >/tmp/configz.json").status == Some(0)
     });
-    for command in ["cpuherd config / /tmp/configz.json", "cpuherd config --all"] {
-        let done = try_sh(command);
-        assert_eq!(done.status, Some(0), "{case}: {command}\n{}\n{}", done.stdout, done.stderr);
-        assert!(
-            done.stdout.contains("agree") && !done.stdout.contains("written after"),
-            "{done:?}"
-        );
-    }
+    let disagreement = |command| {
+        let Done { status, stdout, stderr } = try_sh(command);
+        let agrees =
+            status == Some(0) && stdout.contains("agree") && !stdout.contains("written after");
+        (!agrees).then(|| format!("{case}: {command}\n{stdout}\n{stderr}\n"))
+    };
+    let commands = ["cpuherd config / /tmp/configz.json", "cpuherd config --all"];
+    commands.into_iter().filter_map(disagreement).collect()
 }

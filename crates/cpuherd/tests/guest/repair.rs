@@ -1,8 +1,15 @@
 //! A real kubelet with pinned pods is broken again and again, diagnosed, and repaired.
+//!
+//! `lab/test --long repair:: break=empty break=policy` runs only those breaks.
 
+use std::panic::catch_unwind;
+use std::time::{Duration, Instant};
+
+use rustix::fs::{XattrFlags, getxattr, setxattr};
 use serde_json::Value;
 
 use crate::harness::{Driver, Hierarchy, Setup, Test, guest_test};
+use crate::lab::{assert_has, cpus};
 use crate::shell::{read, sh, try_sh, wait_until, write};
 
 const SETTINGS: &str = "/etc/kubernetes/conf.d/50.conf";
@@ -11,6 +18,8 @@ const MEMORY_FILE: &str = "/var/lib/kubelet/memory_manager_state";
 const UNIT: &str = "/etc/systemd/system/kubelet.service";
 const SPARE_CPU: &str = "/sys/devices/system/cpu/cpu7/online";
 const HUGE_PAGES: &str = "/sys/devices/system/node/node1/hugepages/hugepages-2048kB/nr_hugepages";
+/// Asking the kubelet takes seconds under emulation, so most commands are told.
+const VERSION: &str = "--kubelet-version 1.34";
 
 const STATIC: &str = "apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
@@ -23,82 +32,157 @@ reservedMemory: [{numaNode: 0, limits: {memory: 256Mi}}]
 ";
 const STRICT: &str = "cpuManagerPolicyOptions: {strict-cpu-reservation: 'true'}\n";
 
+type Break = (&'static str, fn(&Node));
+
+/// Each starts from the same healthy node.
+const BREAKS: [Break; 12] = [
+    ("empty", |node| node.breaks("cpu-checkpoint-unreadable", &[], || write(CPU_FILE, ""))),
+    ("policy", the_policy_changes_both_ways),
+    ("drop-in", the_drop_in_mends_or_stands_aside),
+    ("reservation", a_pin_becomes_reserved),
+    ("offline", |node| node.breaks("cpus-changed", &[], || write(SPARE_CPU, "0"))),
+    ("memory-totals", |node| node.breaks("memory-totals-changed", &[], || write(HUGE_PAGES, "8"))),
+    ("memory-policy", |node| {
+        node.breaks("memory-policy-changed", &[], || edit("Policy: Static", "Policy: None"));
+    }),
+    ("strict", |node| {
+        let damage = || write(SETTINGS, &format!("{STATIC}{STRICT}"));
+        node.breaks("cpu-strict-reservation-changed", &[], damage);
+    }),
+    ("truncated", |node| {
+        node.breaks("cpu-checkpoint-unreadable", &[], || write(CPU_FILE, &read(CPU_FILE)[..70]));
+    }),
+    ("checksum", |node| {
+        let damage = || write(CPU_FILE, &read(CPU_FILE).replace("sum\":", "sum\":1"));
+        node.breaks("cpu-checkpoint-checksum", &[], damage);
+    }),
+    ("memory-empty", |node| {
+        node.breaks("memory-checkpoint-unreadable", &[], || write(MEMORY_FILE, ""));
+    }),
+    ("both-empty", |node| {
+        let damage = || [CPU_FILE, MEMORY_FILE].into_iter().for_each(|file| write(file, ""));
+        node.breaks("cpu-checkpoint-unreadable", &[], damage);
+    }),
+];
+
 pub fn tests() -> Vec<Test> {
     vec![
-        guest_test!(eleven_breaks_are_named_and_mended)
+        guest_test!(each_break_is_named_and_mended)
             .on(&[Hierarchy::V2])
             .with(&[Driver::Systemd])
             .long(),
-        guest_test!(a_lost_file_and_a_policy_change_on_v1)
+        guest_test!(lost_files_and_policy_changes_on_v1)
             .on(&[Hierarchy::V1])
             .with(&[Driver::Cgroupfs])
             .long(),
+        guest_test!(a_file_keeps_its_owner_mode_and_label).with(&[Driver::Systemd]),
     ]
 }
 
-fn eleven_breaks_are_named_and_mended(setup: Setup) {
-    let node = Node::start(setup);
-    let edit =
-        |from: &str, to: &str| write(SETTINGS, &format!("{}\n", read(SETTINGS)).replace(from, to));
+fn each_break_is_named_and_mended(setup: Setup) {
+    try_breaks(setup, &BREAKS.map(|(name, _)| name));
+}
 
-    node.breaks("cpu-checkpoint-unreadable", &[], || write(CPU_FILE, ""));
-    node.breaks("cpu-checkpoint-unreadable", &[], || write(CPU_FILE, &read(CPU_FILE)[..70]));
-    node.breaks("cpu-checkpoint-checksum", &[], || {
-        write(CPU_FILE, &read(CPU_FILE).replace("\"checksum\":", "\"checksum\":1"));
-    });
-    node.breaks("cpu-strict-reservation-changed", &[], || {
-        write(SETTINGS, &format!("{STATIC}{STRICT}"));
-    });
-    node.breaks("cpus-changed", &[], || write(SPARE_CPU, "0"));
-    node.breaks("memory-totals-changed", &[], || write(HUGE_PAGES, "8"));
-    node.breaks("memory-checkpoint-unreadable", &[], || write(MEMORY_FILE, ""));
-    node.breaks("memory-policy-changed", &[], || edit("Policy: Static", "Policy: None"));
+fn lost_files_and_policy_changes_on_v1(setup: Setup) {
+    try_breaks(setup, &["both-empty", "policy"]);
+}
 
-    let taken = node.cpus("one");
+/// Only root can give a file away or label it.
+fn a_file_keeps_its_owner_mode_and_label(_: Setup) {
+    const LABEL: (&str, &[u8]) = ("security.selinux", b"system_u:object_r:kubelet_var_lib_t:s0\0");
+    let root = tempfile::tempdir_in("/var/tmp").unwrap();
+    let (root, header) = (root.path().display(), STATIC.split("cpuManager").next().unwrap());
+    let file = format!("{root}{CPU_FILE}");
+    sh(&format!("install -D -o 12 -g 34 -m 640 /dev/null {file}"));
+    write(format!("{root}/var/lib/kubelet/config.yaml"), header);
+    setxattr(&file, LABEL.0, LABEL.1, XattrFlags::empty()).unwrap();
+
+    for (flags, changed) in [("", ""), ("--undo", ""), ("", ".cpuherd-1")] {
+        assert_eq!(cpuherd(&format!("repair --yes --root {root} {flags}")).1["applied"], true);
+        let (file, mut label) = (format!("{file}{changed}"), [0; 64]);
+        let length = getxattr(&file, LABEL.0, &mut label[..]).unwrap();
+        assert_eq!(&label[..length], LABEL.1, "{flags} {file}");
+        assert_eq!(sh(&format!("stat -c '%u:%g %a' {file}")), "12:34 640", "{flags} {file}");
+    }
+}
+
+/// Goes on after a failure, since a node takes minutes to start.
+fn try_breaks(setup: Setup, usual: &[&str]) {
+    let filters = std::env::var("FILTERS").unwrap_or_default();
+    let picked: Vec<_> =
+        filters.split(' ').filter_map(|word| word.strip_prefix("break=")).collect();
+    let named = |name: &&str| match BREAKS.into_iter().find(|(known, _)| known == name) {
+        Some(found) => found,
+        None => panic!("there is no break {name}"),
+    };
+    let breaks: Vec<_> =
+        if picked.is_empty() { usual } else { &picked }.iter().map(named).collect();
+
+    let (node, mut failed) = (Node::start(setup), Vec::new());
+    for (name, body) in breaks {
+        let start = Instant::now();
+        let passed = catch_unwind(|| {
+            node.restore();
+            body(&node);
+        });
+        let verdict = if passed.is_ok() { "ok" } else { "FAILED" };
+        println!("break={name}: {verdict} in {} s", start.elapsed().as_secs());
+        failed.extend(passed.err().map(|_| name));
+    }
+    assert!(failed.is_empty(), "{failed:?}");
+}
+
+fn edit(from: &str, to: &str) {
+    write(SETTINGS, &format!("{}\n", read(SETTINGS)).replace(from, to));
+}
+
+fn a_pin_becomes_reserved(node: &Node) {
+    let [taken, _] = node.pins();
     node.breaks("cpu-reservation-changed", &["one"], || {
         edit("CPUs: '0'", &format!("CPUs: '0,{taken}'"));
     });
-    wait_until("the container has left the reserved CPU", || node.cpus("one") != taken);
-
-    node.breaks("cpu-policy-changed", &["one", "two"], || {
-        edit(STRICT, "");
-        edit("Policy: static", "Policy: none");
-    });
-    assert_eq!(Node::PODS.map(|pod| node.cpus(pod)), ["0-6"; 3], "the stale cpusets are cleared");
-    node.breaks_and_pins("cpu-policy-changed", || edit("Policy: none", "Policy: static"));
-
-    sh(&format!("cp -r packaging/systemd/kubelet.service.d {UNIT}.d; systemctl daemon-reload"));
-    let pins = node.pins();
-    write(SPARE_CPU, "1");
-    node.restart();
-    assert_eq!(node.pins(), pins, "the drop-in mends the checkpoint, and moves nothing");
-    sh(&format!("sed -i 's/--before-start/--no-such-flag/' {UNIT}.d/*; systemctl daemon-reload"));
-    node.restart();
+    wait_until("the container has left the reserved CPU", || node.cpusets()[0] != taken);
 }
 
-fn a_lost_file_and_a_policy_change_on_v1(setup: Setup) {
-    let node = Node::start(setup);
-    node.breaks("cpu-checkpoint-unreadable", &[], || {
-        write(CPU_FILE, "");
-        write(MEMORY_FILE, "");
-    });
+fn the_policy_changes_both_ways(node: &Node) {
+    let before = (read(CPU_FILE), node.cpusets());
     node.breaks("cpu-policy-changed", &["one", "two"], || {
-        write(SETTINGS, &STATIC.replace("Policy: static", "Policy: none"));
+        edit("Policy: static", "Policy: none");
+        sh(&format!("cpuherd repair --yes --allow-moves {VERSION}; cpuherd repair --undo --yes"));
+        assert_eq!((read(CPU_FILE), node.cpusets()), before, "--undo puts it all back");
     });
-    assert_eq!(Node::PODS.map(|pod| node.cpus(pod)), ["0-7"; 3], "the stale cpusets are cleared");
+    sh("systemctl daemon-reload");
+    assert_eq!(node.cpusets(), ["0-7"; 3], "the stale cpusets are cleared for good");
+
+    node.mend("cpu-policy-changed", &[], || edit("Policy: none", "Policy: static"));
+    let count = |list: String| cpus(&list).len();
+    wait_until("the kubelet has pinned both pods", || node.pins().map(count) == [1, 2]);
+}
+
+fn the_drop_in_mends_or_stands_aside(node: &Node) {
+    edit("Policy: static", "Policy: none");
+    sh(&format!("cp -r packaging/systemd/kubelet.service.d {UNIT}.d"));
+    node.restart();
+    assert_eq!(node.cpusets(), ["0-7"; 3], "{}", journal());
+
+    sh(&format!("sed -i 's/--before-start/--no-such-flag/' {UNIT}.d/*"));
+    node.restart();
+    assert_has(&sh("systemctl show -P ExecStartPre kubelet"), &["status=2"]);
 }
 
 /// A node with two pinned pods and a shared one. Dropping it leaves the guest as it was.
 struct Node {
-    /// Each pod's container: its cgroup, and its process.
-    containers: Vec<(String, String)>,
+    /// Each pod's container: its cgroup, its process, and its CPUs at first.
+    containers: Vec<(String, String, String)>,
+    /// Each file that a break changes, as it was at first.
+    files: Vec<(&'static str, String)>,
 }
 
 impl Node {
     const PODS: [&str; 3] = ["one", "two", "shared"];
 
     fn start(setup: Setup) -> Self {
-        let mut node = Self { containers: Vec::new() };
+        let mut node = Self { containers: Vec::new(), files: Vec::new() };
         let container = |name: &str, command: &str, cpus: u32| {
             let resources = if cpus == 0 {
                 String::new()
@@ -128,9 +212,11 @@ impl Node {
         for pod in Self::PODS {
             let controller = if setup.hierarchy == Hierarchy::V2 { "" } else { "cpuset" };
             let cgroup = sh(&format!("node cgroup {pod} main {controller}"));
-            node.containers.push((cgroup.clone(), read(format!("{cgroup}/cgroup.procs"))));
+            let [process, cpus] =
+                ["cgroup.procs", "cpuset.cpus"].map(|file| read(format!("{cgroup}/{file}")));
+            node.containers.push((cgroup, process, cpus));
         }
-        assert_healthy(&same_on_a_snapshot());
+        assert_healthy(&same_on_a_snapshot("healthy"));
 
         // After one failure it waits in its crash loop, and spares the emulator.
         let command = "/usr/local/bin/kubelet --config /etc/kubernetes/kubelet.yaml --config-dir /etc/kubernetes/conf.d";
@@ -141,17 +227,37 @@ impl Node {
             ),
         );
         sh("systemctl stop lab-kubelet; systemctl daemon-reload");
+        node.files = [SETTINGS, CPU_FILE, MEMORY_FILE].map(|file| (file, read(file))).into();
         node
     }
 
-    fn cpus(&self, pod: &str) -> String {
-        let (cgroup, _) =
-            &self.containers[Self::PODS.iter().position(|&name| name == pod).unwrap()];
-        read(format!("{cgroup}/cpuset.cpus"))
+    /// Stops the kubelet, and puts everything back as it was at first.
+    fn restore(&self) {
+        sh(&format!(
+            "systemctl stop kubelet; echo 1 >{SPARE_CPU}; echo 0 >{HUGE_PAGES}
+             if [ -d {UNIT}.d ]; then rm -r {UNIT}.d; systemctl daemon-reload; fi"
+        ));
+        for (file, text) in &self.files {
+            write(file, text);
+        }
+        for ((cgroup, _, first), now) in self.containers.iter().zip(self.cpusets()) {
+            match cgroup.rsplit('/').next().filter(|name| name.contains(".scope")) {
+                _ if *first == now => {}
+                Some(scope) => {
+                    sh(&format!("systemctl set-property --runtime {scope} AllowedCPUs={first}"));
+                }
+                None => write(format!("{cgroup}/cpuset.cpus"), first),
+            }
+        }
+    }
+
+    fn cpusets(&self) -> [String; 3] {
+        std::array::from_fn(|pod| read(format!("{}/cpuset.cpus", self.containers[pod].0)))
     }
 
     fn pins(&self) -> [String; 2] {
-        ["one", "two"].map(|pod| self.cpus(pod))
+        let [one, two, _] = self.cpusets();
+        [one, two]
     }
 
     /// Only the pods in `moved` may lose their CPUs, and none may restart.
@@ -166,14 +272,7 @@ impl Node {
         }
     }
 
-    fn breaks_and_pins(&self, code: &str, damage: impl FnOnce()) {
-        self.mend(code, &[], damage);
-        let count = |list: String| list.parse::<cpuherd_model::CpuSet>().unwrap().len();
-        wait_until("the kubelet has pinned both pods", || self.pins().map(count) == [1, 2]);
-    }
-
     fn mend(&self, code: &str, moved: &[&str], damage: impl FnOnce()) {
-        println!("breaking it: {code}");
         sh("systemctl stop kubelet");
         damage();
         sh("systemctl start kubelet");
@@ -181,7 +280,7 @@ impl Node {
             sh("sleep 1; systemctl show -P SubState kubelet") == "auto-restart"
         });
 
-        let report = same_on_a_snapshot();
+        let report = same_on_a_snapshot(code);
         let first = &report["findings"][0];
         assert_eq!(
             (&report["kubeletStarts"], &first["code"]),
@@ -190,7 +289,7 @@ impl Node {
         );
         assert!(first["evidence"].to_string().contains("\"log"), "the journal agrees: {report:#}");
 
-        let (status, raced) = cpuherd("repair --yes --allow-moves --kubelet-version 1.34");
+        let (status, raced) = cpuherd(&format!("repair --yes --allow-moves {VERSION}"));
         assert_eq!(
             (status, &raced["applied"]),
             (1, &false.into()),
@@ -210,8 +309,7 @@ impl Node {
         );
 
         let consent = if moved.is_empty() { "" } else { "--allow-moves" };
-        let (status, repair) =
-            cpuherd(&format!("repair --yes --restart --kubelet-version 1.34 {consent}"));
+        let (status, repair) = cpuherd(&format!("repair --yes --restart {VERSION} {consent}"));
         assert_eq!(
             (status, &repair["kubeletHealthy"]),
             (0, &true.into()),
@@ -219,11 +317,11 @@ impl Node {
             journal()
         );
         self.assert_pods_run();
-        assert_healthy(&cpuherd("doctor").1);
+        assert_healthy(&cpuherd(&format!("doctor {VERSION}")).1);
     }
 
     fn restart(&self) {
-        sh("systemctl restart kubelet");
+        sh("systemctl daemon-reload; systemctl restart kubelet");
         self.assert_pods_run();
     }
 
@@ -231,12 +329,13 @@ impl Node {
         let phases = "sleep 1; curl -fsS 127.0.0.1:10255/pods | jq -r '[.items[].status.phase] | join(\" \")'";
         wait_until("the kubelet has admitted the pods again", || {
             let phases = try_sh(phases).stdout;
-            assert!(!phases.contains("Failed"), "{}", journal());
+            let has_exited = sh("systemctl show -P SubState kubelet") != "running";
+            assert!(!has_exited && !phases.contains("Failed"), "{phases}\n{}", journal());
             phases == "Running Running Running"
         });
         // Time for a round of reconciling, in which it would move them.
-        std::thread::sleep(std::time::Duration::from_secs(3));
-        for (cgroup, process) in &self.containers {
+        std::thread::sleep(Duration::from_secs(3));
+        for (cgroup, process, _) in &self.containers {
             assert_eq!(&read(format!("{cgroup}/cgroup.procs")), process, "{cgroup} was restarted");
         }
     }
@@ -272,11 +371,11 @@ fn journal() -> String {
     sh("journalctl -u kubelet -n 30 --no-pager")
 }
 
-/// The node's diagnosis, which its snapshot must repeat.
-fn same_on_a_snapshot() -> Value {
-    let live = cpuherd("doctor");
-    sh("cpuherd snapshot /tmp/node.tar.gz");
-    assert_eq!(cpuherd("doctor --root /tmp/node.tar.gz"), live);
+/// The node's diagnosis, which its snapshot must repeat. That stays in the shared folder.
+fn same_on_a_snapshot(name: &str) -> Value {
+    let live = cpuherd(&format!("doctor {VERSION}"));
+    sh(&format!("cpuherd snapshot {name}.tar.gz"));
+    assert_eq!(cpuherd(&format!("doctor --root {name}.tar.gz")), live);
     live.1
 }
 
