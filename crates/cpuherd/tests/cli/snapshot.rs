@@ -34,6 +34,21 @@ fn every_reading_command_answers_as_on_the_node() {
 }
 
 #[test]
+fn the_kubelets_plan_takes_the_snapshots_settings_flags_and_version() {
+    let node = Node::healthy();
+    node.put("var/lib/kubelet/kubeadm-flags.env", "KUBELET_KUBEADM_ARGS=--reserved-cpus=0,5");
+    node.put("var/log/kubelet.log", "I1225 x] \"Kubelet version\" kubeletVersion=\"v1.31.2\"\n");
+    let archive = snapshot_of(node.path("").to_str().unwrap(), &node);
+    let plan = |placement| {
+        cpuherd(&["plan", "--placement", placement, "-o", "json", "--root", &archive], "").json()
+    };
+    let kubelet = plan("kubelet");
+    assert_eq!(kubelet["reservedCPUs"], "0,5");
+    assert!(kubelet["notes"].to_string().contains("inexact for 1.31"), "{kubelet:#}");
+    assert_eq!(plan("native")["reservedCPUs"], "0");
+}
+
+#[test]
 fn each_layouts_settings_survive_redaction() {
     for layout in std::fs::read_dir(data("configs")).unwrap().map(|entry| entry.unwrap().path()) {
         if layout.is_dir() {

@@ -42,9 +42,9 @@ pub struct Arguments {
     #[arg(long, value_name = "NAME")]
     node: Option<String>,
 
-    /// The kubelet's version: it decides which settings are valid
-    #[arg(long, value_name = "VERSION", default_value_t = Version::REFERENCE)]
-    kubelet_version: Version,
+    /// The kubelet's version: it decides which settings are valid [default: the node's, or 1.34]
+    #[arg(long, value_name = "VERSION")]
+    kubelet_version: Option<Version>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
@@ -65,8 +65,11 @@ struct Comparison<'a> {
 pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status> {
     let machine = load::machine(common)?;
     let for_kubelet = arguments.compare || arguments.placement == Kind::Kubelet;
-    let version = for_kubelet.then_some(arguments.kubelet_version);
-    let loaded = settings::load(common, &machine, version)?;
+    let loaded = if for_kubelet {
+        settings::for_kubelet(common, &machine, arguments.kubelet_version)?
+    } else {
+        settings::from_file(common, &machine, None)?
+    };
     let events = pods::load(&arguments.files, arguments.node.as_deref())?;
     let settings = &loaded.settings;
 
@@ -78,7 +81,7 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
         let kubelet = Kubelet::new(&machine, settings);
         let allocatable = kubelet.allocatable().clone();
         let mut plan = Plan::new(Kind::Kubelet, allocatable, kubelet, settings, &events);
-        plan.notes.extend(notes::on_kubelet(&machine, &loaded, arguments.kubelet_version, &events));
+        plan.notes.extend(notes::on_kubelet(&machine, &loaded, &events));
         plan.kubelet_starts = Some(loaded.objections.is_empty());
         plan
     };

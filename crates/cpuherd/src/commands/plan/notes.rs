@@ -12,13 +12,8 @@ use super::settings::Loaded;
 const NODE_IDS: u32 = 64;
 
 /// About a whole prediction of the kubelet.
-pub fn on_kubelet(
-    machine: &Machine,
-    loaded: &Loaded,
-    version: Version,
-    events: &[PodEvent],
-) -> Vec<String> {
-    let objections = loaded.objections.iter();
+pub fn on_kubelet(machine: &Machine, loaded: &Loaded, events: &[PodEvent]) -> Vec<String> {
+    let (version, objections) = (loaded.version, loaded.objections.iter());
     let mut notes: Vec<_> =
         objections.map(|cause| format!("kubelet {version} would not start: {cause}")).collect();
     if version != Version::REFERENCE {
