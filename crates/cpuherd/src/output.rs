@@ -16,7 +16,9 @@ pub fn answer(
 ) -> anyhow::Result<()> {
     let mut out = BufWriter::new(io::stdout().lock());
     let written = match format {
-        Format::Json => serde_json::to_writer_pretty(&mut out, document).map_err(io::Error::from),
+        Format::Json => {
+            out.write_all(printable_json(serde_json::to_string_pretty(document)?).as_bytes())
+        }
         Format::Text => out.write_all(printable(text().trim_end()).as_bytes()),
     };
     match written.and_then(|()| writeln!(out)).and_then(|()| out.flush()) {
@@ -36,16 +38,28 @@ pub fn notice(message: impl Display) {
 
 /// Escapes everything but the newline that could move the cursor or reorder a line.
 pub fn printable(text: &str) -> String {
-    let reorders = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
-        if (c.is_control() && c != '\n') || reorders(c) {
+        if steers(c) {
             safe.extend(c.escape_default());
         } else {
             safe.push(c);
         }
     }
     safe
+}
+
+/// JSON escapes only the control characters below the space. The others can be only in its strings.
+fn printable_json(json: String) -> String {
+    if json.is_ascii() && !json.contains('\x7f') {
+        return json;
+    }
+    let escape = |c| if steers(c) { format!("\\u{:04x}", u32::from(c)) } else { String::from(c) };
+    json.chars().map(escape).collect()
+}
+
+fn steers(c: char) -> bool {
+    (c.is_control() && c != '\n') || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// Columns with no borders, two spaces apart.

@@ -65,6 +65,16 @@ fn each_cause_is_named_alone_with_what_shows_it() {
             node.put("var/lib/dpkg/status", "Package: kubelet\nStatus: install ok installed\nVersion: 1.27.1-1.1\n");
             node.put("var/lib/kubelet/kubeadm-flags.env", "KUBELET_KUBEADM_ARGS=--container-runtime=remote")
         }),
+        ("error reservation-invalid", "Quote it: \\\"1\\\"", |node| also(node, "kubeReserved: {cpu: 1}")),
+        ("error cpu-option-invalid", "a Boolean", |node| also(node, "cpuManagerPolicyOptions: {full-pcpus-only: true}")),
+        ("error eviction-invalid", "a number", |node| also(node, "evictionHard: {memory.available: 1000}")),
+        ("error setting-invalid", "without quotes: 50", |node| also(node, "maxPods: '50'")),
+        ("error setting-invalid", "true or false", |node| also(node, "featureGates: {MemoryQoS: 'true'}")),
+        ("error setting-invalid", "CustomCPUCFSQuotaPeriod", |node| also(node, "cpuCFSQuotaPeriod: 10ms")),
+        ("error setting-invalid", "wants a list", |node| also(node, "clusterDNS: 10.0.0.10")),
+        ("error setting-invalid", "config.yaml:6", |node| {
+            also(node, "maxPods: '50'").put("var/lib/kubelet/kubeadm-flags.env", "KUBELET_KUBEADM_ARGS=--max-pods=60")
+        }),
         ("warning setting-ignored", "kubeReserved?", |node| also(node, "kubeReseved: {cpu: '1'}")),
         ("warning eviction-defaults-dropped", "memory.available", |node| also(node, "evictionHard: {nodefs.available: 5%}")),
         ("warning node-unprotected", "cgroupsPerQOS", |node| also(node, "cgroupsPerQOS: false\nenforceNodeAllocatable: []")),
@@ -104,6 +114,18 @@ fn cgroup_v1_is_refused_from_1_35_unless_allowed() {
     assert_eq!(verdict("", "1.34"), [""; 0]);
     assert_eq!(verdict("", "1.35"), ["error cgroup-v1-refused"]);
     assert_eq!(verdict("failCgroupV1: false", "1.35"), [""; 0]);
+}
+
+#[test]
+fn a_gate_is_refused_once_it_is_gone_or_locked_against_its_value() {
+    let cases =
+        [("true", 35, false), ("false", 31, false), ("false", 32, true), ("true", 36, true)];
+    for (value, minor, is_refused) in cases {
+        let node = Node::empty();
+        node.settings(&format!("featureGates: {{MemoryManager: {value}}}"));
+        let found = troubles(&node.json(&format!("doctor --kubelet-version 1.{minor}")));
+        assert_eq!(found == ["error feature-gate-removed"], is_refused, "{value} in 1.{minor}");
+    }
 }
 
 #[test]

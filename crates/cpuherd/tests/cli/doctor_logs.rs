@@ -1,8 +1,11 @@
 //! `cpuherd doctor --log`: every known cause, in every form that a log takes.
 
+use std::io::Write;
+use std::process::{Command, Stdio};
+
 use serde_json::{Value, json};
 
-use crate::node::{Node, troubles};
+use crate::node::{CPU_FILE, Node, troubles};
 
 const STARTED: &str =
     "I1225 11:20:00.000000 9 plugin_manager.go:118] \"Starting Kubelet Plugin Manager\"\n";
@@ -154,10 +157,63 @@ fn the_last_words_of_a_probe_are_not_the_kubelets() {
         "I1225 11:15:29.000000 7 prober.go:1] \"Probe failed\" output=\"level=fatal msg=x\"",
         "Dec 25 11:15:29 n kubelet[6]: \tF1225 11:15:29.000000 1 main.go:1] no database",
         "Dec 25 11:15:29 n kubelet[7]: level=fatal msg=x",
+        "I1225 11:15:29.000000 6 prober.go:1] \"Probe failed\" output=\"unknown flag: --x\"",
+        "I1225 x] \"Probe failed\" output=<\n\tok\n\tE1225 x] \"command failed\" unknown flag: -x\n >",
+        "n kubelet[6]: I1225 x] \"Probe failed\" output=<\nn kubelet[6]: \tcheckpoint is corrupted",
+        "  Warning  Unhealthy  1m  kubelet  Liveness probe failed: unknown flag: --x",
+        "E1225 11:15:29.000000 6 mount.go:1] \"Cannot mount\" err=\"command failed: 32\"",
     ];
     for line in lines {
         assert_eq!(troubles(&diagnose(node.process(7, "kubelet"), line)), [""; 0], "{line}");
     }
+}
+
+#[test]
+fn an_exit_is_found_as_a_message_and_below_one() {
+    for line in [
+        "E1225 11:15:29.000000 6 run.go:72] \"command failed\" err=\"the moon\"",
+        r#"{"ts":1,"caller":"run.go:72","msg":"command failed","err":"the moon"}"#,
+        r#"{"MESSAGE":"E1225 11:15:29.000000 6 run.go:72] \"command failed\" err=\"the moon\""}"#,
+        r#"{"MESSAGE":"{\"msg\":\"command failed\",\"err\":\"the moon\"}"}"#,
+    ] {
+        assert_eq!(troubles(&diagnose(&Node::empty(), line)), ["error unknown-fatal"], "{line}");
+    }
+    let log = "E1225 x] \"command failed\" err=<\n\tinvalid configuration: x\n\twith swap on\n >";
+    assert_eq!(troubles(&diagnose(&Node::empty(), log))[0], "error swap-on");
+}
+
+#[test]
+fn what_the_running_kubelet_has_survived_does_not_keep_it_from_starting() {
+    let node = Node::healthy();
+    let log = "n kubelet[7]: E1225 x] open /sys/fs/cgroup/a/cpu.weight: no such file or directory";
+    let report = diagnose(node.process(7, "kubelet"), log);
+    assert_eq!(report["kubeletStarts"], true);
+    assert_eq!(troubles(&report), ["warning controller-missing"]);
+}
+
+#[test]
+fn memory_does_not_grow_with_the_log() {
+    let node = Node::empty();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_cpuherd"));
+    command.args(["doctor", "--log", "-", "--root"]).arg(node.path(""));
+    let mut doctor = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let (mut input, status) =
+        (doctor.stdin.take().unwrap(), format!("/proc/{}/status", doctor.id()));
+    let mut peak_kib_after = |megabytes: std::ops::Range<u32>| -> u64 {
+        for number in megabytes {
+            let lines =
+                NOISE.repeat((1 << 20) / NOISE.len()) + &klog(&format!("{POLICY} {number}"));
+            input.write_all(lines.as_bytes()).unwrap();
+        }
+        let status = std::fs::read_to_string(&status).unwrap();
+        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        peak.trim_end_matches("kB").trim().parse().unwrap()
+    };
+    let (early, late) = (peak_kib_after(0..2), peak_kib_after(2..32));
+    drop(input);
+    let answer = String::from_utf8(doctor.wait_with_output().unwrap().stdout).unwrap();
+    assert!(answer.contains("log, 32 times"), "{answer}");
+    assert!(late < early + 1024, "{early} KiB after 2 MiB, and {late} KiB after 32");
 }
 
 #[test]
@@ -171,7 +227,9 @@ fn logs_and_names_cannot_steer_the_terminal() {
     let node = Node::healthy();
     std::fs::remove_dir_all(node.path("var/log")).unwrap();
     node.put("var/log/containers/\x1b[2J\nerror forged_ns_main-aaaaaaaaaaaa.log", "").settings("");
-    for command in ["doctor --log -", "doctor --log - -o json", "repair"] {
+    node.put("var/log/containers/\u{9b}\x7f_ns_main-bbbbbbbbbbbb.log", "");
+    node.put(CPU_FILE, "\u{9b}2J\x1b[2J\x7f");
+    for command in ["doctor --log -", "doctor --log - -o json", "repair", "repair -o json"] {
         let text = node.run(command, "run Kubelet: \x1b]0;x\x07\u{9b}\r.").stdout;
         assert!(text.contains("forged") && !text.contains("\nerror forged"), "{text}");
         assert!(!text.contains(|c: char| c.is_control() && c != '\n'), "{text:?}");

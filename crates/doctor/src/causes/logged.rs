@@ -13,7 +13,11 @@ pub(super) fn add(case: &Case, findings: &mut Vec<Finding>) {
     let mut quoted = Vec::new();
     let mut exit_is_explained = false;
     for (signature, seen, is_current) in causes {
-        let (code, exits) = (signature.code, signature.impact == Impact::Exits);
+        let impact = match signature.impact {
+            Impact::Exits if was_survived(case, seen) => Impact::Harms,
+            impact => impact,
+        };
+        let (code, exits) = (signature.code, impact == Impact::Exits);
         let is_vague = match code {
             Code::CheckpointRefused => quoted
                 .iter()
@@ -37,18 +41,14 @@ pub(super) fn add(case: &Case, findings: &mut Vec<Finding>) {
         match findings.iter_mut().find(|finding| finding.code == code) {
             Some(_) if !is_current => {}
             Some(finding) => {
-                let severity = if signature.impact == Impact::Harms {
-                    Severity::Warning
-                } else {
-                    Severity::Error
-                };
+                let severity =
+                    if impact == Impact::Harms { Severity::Warning } else { Severity::Error };
                 (finding.severity, finding.fatal) =
                     (finding.severity.min(severity), finding.fatal || exits);
                 *finding = finding.clone().seen(quote(seen));
             }
             None => {
-                let finding =
-                    from_log(case, code, signature.impact, is_current, findings).seen(quote(seen));
+                let finding = from_log(case, code, impact, is_current, findings).seen(quote(seen));
                 findings.push(if is_rejection(code) {
                     finding.seen_in(admission::room(case))
                 } else {
@@ -72,8 +72,8 @@ pub(super) fn add(case: &Case, findings: &mut Vec<Finding>) {
 }
 
 /// A line from the kubelet that is running now was not its last, whatever it sounds like.
-fn was_survived(case: &Case, exit: &Sighting) -> bool {
-    let line = exit.quote();
+fn was_survived(case: &Case, seen: &Sighting) -> bool {
+    let line = seen.quote();
     case.node
         .processes_in(ProcessRole::Kubelet)
         .any(|kubelet| line.contains(&format!("[{}]: ", kubelet.pid)))
@@ -176,7 +176,7 @@ fn meaning(code: Code) -> (&'static str, &'static str) {
         Code::StateFileDamaged => ("a state file other than the CPU and memory checkpoints was damaged", "Stop the kubelet, move aside the file that the line names, and start it. Keep the CPU and memory checkpoints."),
 
         Code::FlagRemoved => ("the kubelet was given a flag that its version does not have", "Remove the flag, which an upgrade has usually left behind. `cpuherd config` shows where flags come from."),
-        Code::FeatureGateRemoved => ("the kubelet was given a feature gate that its version does not have", "Remove it from featureGates or --feature-gates."),
+        Code::FeatureGateRemoved => ("the kubelet was given a feature gate that its version does not have, or does not let be changed", "Remove it from featureGates or --feature-gates."),
         Code::SettingsUnreadable => ("the kubelet could not load its settings file", "Restore the file. On a kubeadm node that never joined, `kubeadm init` or `kubeadm join` writes it."),
         Code::CpuReservationMissing => ("the static CPU policy had no CPU reservation", "Set reservedSystemCPUs, or a cpu above zero in kubeReserved or systemReserved."),
         Code::ReservedCpusWithCgroup => ("reservedSystemCPUs was combined with a reserved cgroup", "Set systemReservedCgroup and kubeReservedCgroup to \"\" (EKS sets both), or reserve an amount of CPU in place of the list."),

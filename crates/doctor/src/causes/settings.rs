@@ -4,7 +4,7 @@ use cpuherd_input::Problem;
 use cpuherd_kubelet::configuration::{
     Configuration, Distribution, Fault, FaultKind, is_about_resources,
 };
-use cpuherd_kubelet::startup::{Objection, Topic, flag_removed_in};
+use cpuherd_kubelet::startup::{Objection, Topic, flag_removed_in, type_objection};
 use cpuherd_model::{Enforcement, Resource};
 
 use crate::case::Case;
@@ -21,6 +21,7 @@ pub(super) fn findings(case: &Case) -> Vec<Finding> {
         let objections =
             case.objections.iter().filter(|objection| !is_vendors_policy(case, objection));
         findings.extend(objections.map(|objection| invalid(case, objection)));
+        findings.extend(overridden_types(case, configuration));
         findings.extend(case.ignored.iter().map(|problem| ignored(case, problem)));
         findings.extend(
             [overridden(configuration), dropped_evictions(case, configuration), unprotected(case)]
@@ -99,6 +100,18 @@ fn invalid(case: &Case, Objection { topic, problem }: &Objection) -> Finding {
     finding
         .seen(case.setting(key).unwrap_or_else(|| format!("{key} is not set")))
         .remedy(case.advise(place, sentence(&problem.remedy)))
+}
+
+/// The kubelet reads each file by itself, before any other file or flag has its say.
+fn overridden_types(case: &Case, configuration: &Configuration) -> Vec<Finding> {
+    let mistyped = configuration.overridden.iter().filter_map(|lost| {
+        let objection = type_objection(&lost.key, &lost.value)?;
+        let finding = Finding { evidence: Vec::new(), ..invalid(case, &objection) };
+        let remedy = sentence(&objection.problem.remedy);
+        let finding = finding.remedy(format_args!("{remedy} Where: {}.", lost.origin));
+        Some(finding.seen(format_args!("{} is {} ({})", lost.key, lost.value, lost.origin)))
+    });
+    mistyped.collect()
 }
 
 /// A key that is near no known one may be a vendor's, or a later release's.

@@ -9,17 +9,19 @@ use std::collections::BTreeMap;
 use std::io::{self, Read};
 use std::sync::LazyLock;
 
-use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
+use aho_corasick::{AhoCorasick, AhoCorasickKind, Input, MatchKind};
 use cpuherd_kubelet::Version;
-use memchr::{memchr, memrchr};
+use memchr::{memchr, memmem, memrchr};
 
-use signatures::{HARMLESS, LAST_WORDS, SIGNATURES};
+use signatures::{COMMAND_FAILED, HARMLESS, HEARSAY, LAST_WORDS, MESSAGE, SIGNATURES};
 pub(crate) use signatures::{Impact, Signature};
 
 /// Small enough to stay in the cache. A longer line is read as several.
 const BUFFER: usize = 256 << 10;
 /// What a finding quotes of one line.
 const LONGEST_QUOTE: usize = 700;
+/// How far above an indented line its heading is looked for. A probe's output is cut off at 10 KiB.
+const LONGEST_VALUE: usize = 16 << 10;
 
 /// Logged only once the container manager is up. "Started kubelet" comes before that.
 const STARTED: &str = "Kubelet Plugin Manager";
@@ -89,19 +91,19 @@ impl Log {
         self.version
     }
 
-    fn search(&mut self, mut text: &[u8]) {
-        while let Some(found) = SEARCH.find(text) {
+    fn search(&mut self, text: &[u8]) {
+        let mut end = 0;
+        while let Some(found) = SEARCH.find(Input::new(text).range(end..)) {
             let start = memrchr(b'\n', &text[..found.start()]).map_or(0, |end| end + 1);
-            let end = memchr(b'\n', &text[found.end()..]).map_or(text.len(), |n| found.end() + n);
-            self.note(&text[start..end]);
-            text = &text[end..];
+            end = memchr(b'\n', &text[found.end()..]).map_or(text.len(), |n| found.end() + n);
+            self.note(&text[start..end], &text[start.saturating_sub(LONGEST_VALUE)..start]);
         }
     }
 
-    fn note(&mut self, bytes: &[u8]) {
+    fn note(&mut self, bytes: &[u8], above: &[u8]) {
         let cues: Vec<&[u8]> = SEARCH.find_iter(bytes).map(|found| &bytes[found.range()]).collect();
         let has = |cue: &str| cues.contains(&cue.as_bytes());
-        let holds = |word: &str| memchr::memmem::find(bytes, word.as_bytes()).is_some();
+        let holds = |word: &str| memmem::find(bytes, word.as_bytes()).is_some();
         if has(STARTED) {
             // The same words announce a shutdown.
             if holds("Starting") {
@@ -117,11 +119,12 @@ impl Log {
         let matches = |signature: &Signature| {
             signature.cues.iter().copied().any(has)
                 && (signature.with.is_empty() || signature.with.iter().copied().any(holds))
+                && (signature.impact != Impact::Exits || !is_hearsay(bytes, above))
         };
         if let Some(position) = SIGNATURES.iter().position(matches).filter(|_| !holds(HARMLESS)) {
             self.sightings.entry(position).or_default().record(bytes, self.period);
         }
-        if LAST_WORDS.into_iter().any(has) {
+        if LAST_WORDS.into_iter().any(has) && is_exit(bytes) && !is_hearsay(bytes, above) {
             self.exit(bytes);
         }
     }
@@ -133,8 +136,7 @@ impl Log {
 
     /// Looks for an exit in words that no cue covers. Only one near the end can be the last.
     fn read_ending(&mut self, ending: &str) {
-        let is_known =
-            |line: &str| line.contains(STARTED) || LAST_WORDS.iter().any(|w| line.contains(w));
+        let is_known = |line: &str| line.contains(STARTED) || is_exit(line.as_bytes());
         let unknown = ending.lines().rev().take_while(|line| !is_known(line));
         let mut crashed = false;
         for line in unknown {
@@ -195,6 +197,25 @@ impl Sighting {
         }
         line
     }
+}
+
+fn is_exit(line: &[u8]) -> bool {
+    LAST_WORDS.into_iter().any(|words| {
+        let Some(at) = memmem::find(line, words.as_bytes()) else { return false };
+        let before = line[..at].strip_suffix(b"\\").unwrap_or(&line[..at]);
+        words != COMMAND_FAILED
+            || before.is_empty()
+            || MESSAGE.iter().any(|sign| before.ends_with(sign.as_bytes()))
+    })
+}
+
+/// klog puts a value of several lines below its own line, indented by a tab.
+fn is_hearsay(line: &[u8], above: &[u8]) -> bool {
+    let is_indented =
+        |line: &[u8]| line.starts_with(b"\t") || memmem::find(line, b": \t").is_some();
+    let lines = std::iter::once(line).chain(above.rsplit(|&byte| byte == b'\n').skip(1));
+    let heading = lines.into_iter().find(|line| !is_indented(line)).unwrap_or(line);
+    HEARSAY.iter().any(|words| memmem::find(heading, words.as_bytes()).is_some())
 }
 
 fn version_in(line: &str) -> Option<Version> {

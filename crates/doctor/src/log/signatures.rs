@@ -25,7 +25,14 @@ pub(crate) enum Impact {
 
 /// With these the kubelet exits, whatever the cause.
 pub(super) const LAST_WORDS: [&str; 4] =
-    ["to start ContainerManager", "run Kubelet", "\"command failed", "kubelet exited"];
+    ["to start ContainerManager", "run Kubelet", COMMAND_FAILED, "kubelet exited"];
+/// Any program may say this, so it counts only as the message of a line, after one of [`MESSAGE`].
+pub(super) const COMMAND_FAILED: &str = "\"command failed";
+pub(super) const MESSAGE: [&str; 3] = ["] ", "\"msg\":", "\"msg\\\":"];
+
+/// A line with one of these quotes what a container printed, which may sound like anything.
+pub(super) const HEARSAY: [&str; 6] =
+    ["robe failed", "robe errored", "ifecycle hook", "PostStart", "PreStop", "ExecSync"];
 
 /// From 1.36 on, the kubelet complains of each newer format that a sound checkpoint is not in.
 pub(super) const HARMLESS: &str = "falling back to";
@@ -107,6 +114,7 @@ pub(super) const SIGNATURES: &[Signature] = &[
 
     exits(Code::FlagRemoved, &["unknown flag: "]),
     exits(Code::FeatureGateRemoved, &["unrecognized feature gate"]),
+    exits(Code::FeatureGateRemoved, EXIT).with(&["feature is locked to"]),
     exits(Code::SwapOn, &["with swap on"]),
     exits(Code::SettingsUnreadable, EXIT).with(&["load kubelet config file", "load Kubelet config file", "merge kubelet configs"]),
     exits(Code::RuntimeUnreachable, EXIT).with(&["validate service connection", "validate CRI v1"]),

@@ -29,6 +29,11 @@ pub fn flag_of(key: &str) -> Option<&'static str> {
     FLAGS.iter().find(|&&(_, known, _)| known == key).map(|&(name, ..)| name)
 }
 
+/// The form of a key's value, if a flag sets it.
+pub fn form_of(key: &str) -> Option<Form> {
+    FLAGS.iter().find(|&&(_, known, _)| known == key).map(|&(.., form)| form)
+}
+
 #[rustfmt::skip]
 const FLAGS: &[(&str, &str, Form)] = &[
     ("address", "address", Form::Text),

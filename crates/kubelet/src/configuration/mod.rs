@@ -27,6 +27,7 @@ use serde_json::Value;
 
 pub use compare::{comparable, is_about_resources, leaves, restart_hash};
 pub use distribution::Distribution;
+pub(crate) use flag_keys::{Form, form_of};
 use reader::Reader;
 
 const DEFAULT_ROOT_DIR: &str = "/var/lib/kubelet";

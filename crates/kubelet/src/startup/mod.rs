@@ -6,8 +6,9 @@ mod cgroups;
 mod checkpoints;
 mod releases;
 mod settings;
+mod types;
 
 pub use cgroups::{cgroup_root_path, pods_path, reserved_cgroup_path};
 pub use checkpoints::{CpuMisfit, MemoryMisfit, cpu_misfit, idle_nodes, memory_misfit};
 pub use releases::flag_removed_in;
-pub use settings::{Objection, Topic, objections};
+pub use settings::{Objection, Topic, objections, type_objection};

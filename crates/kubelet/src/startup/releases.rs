@@ -1,4 +1,7 @@
 //! What came and went with each release, of the things that nodes are known to carry along.
+//!
+//! Flags and gates are as the kubelets of 1.23 to 1.25 and 1.29 to 1.34 answer. For other releases,
+//! and for the options, they follow Kubernetes' docs and release notes.
 
 use crate::Version;
 
@@ -38,14 +41,19 @@ pub fn stage(options: &[Life], name: &str, version: Version) -> Option<Stage> {
     })
 }
 
+type Table = &'static [(u16, &'static [&'static str])];
+
 #[rustfmt::skip]
-const REMOVED_FLAGS: &[(u16, &[&str])] = &[
+const REMOVED_FLAGS: Table = &[
+    (12, &["cadvisor-port"]),
     (15, &["allow-privileged"]),
     (24, &[
-        "cni-bin-dir", "cni-cache-dir", "cni-conf-dir", "docker-endpoint", "dynamic-config-dir",
-        "experimental-dockershim-root-directory", "image-pull-progress-deadline", "network-plugin",
-        "network-plugin-mtu", "non-masquerade-cidr",
+        "cni-bin-dir", "cni-cache-dir", "cni-conf-dir", "docker", "docker-endpoint", "docker-only",
+        "docker-root", "dynamic-config-dir", "experimental-check-node-capabilities-before-mount",
+        "experimental-dockershim-root-directory", "experimental-logging-sanitization",
+        "image-pull-progress-deadline", "network-plugin", "network-plugin-mtu", "non-masquerade-cidr",
     ]),
+    (25, &["experimental-kernel-memcg-notification"]),
     (26, &[
         "add-dir-header", "alsologtostderr", "log-backtrace-at", "log-dir", "log-file",
         "log-file-max-size", "logtostderr", "one-output", "skip-headers", "skip-log-headers",
@@ -53,28 +61,67 @@ const REMOVED_FLAGS: &[(u16, &[&str])] = &[
     ]),
     (27, &["container-runtime", "master-service-namespace"]),
     (30, &["azure-container-registry-config"]),
-    (31, &["keep-terminated-pod-volumes"]),
+    (31, &["iptables-drop-bit", "iptables-masquerade-bit", "keep-terminated-pod-volumes"]),
+    (34, &["cloud-config", "register-schedulable"]),
     (35, &["pod-infra-container-image"]),
+    // cAdvisor's.
+    (37, &[
+        "application-metrics-count-limit", "boot-id-file", "container-hints", "containerd",
+        "containerd-namespace", "enable-load-reader", "event-storage-age-limit",
+        "event-storage-event-limit", "global-housekeeping-interval", "log-cadvisor-usage",
+        "machine-id-file", "storage-driver-buffer-duration", "storage-driver-db",
+        "storage-driver-host", "storage-driver-password", "storage-driver-secure",
+        "storage-driver-table", "storage-driver-user",
+    ]),
 ];
 
-const REMOVED_GATES: &[(u16, &[&str])] = &[
+#[rustfmt::skip]
+const REMOVED_GATES: Table = &[
+    (23, &["SupportNodePidsLimit", "SupportPodPidsLimit"]),
+    (24, &["HugePageStorageMediumSize", "RuntimeClass"]),
+    (25, &["IPv6DualStack", "VolumeSubpath"]),
     (26, &["DynamicKubeletConfig", "PodOverhead"]),
-    (27, &["CSIMigration", "EphemeralContainers", "LocalStorageCapacityIsolation"]),
-    (28, &["DevicePlugins", "KubeletCredentialProviders", "PodSecurity"]),
+    (27, &[
+        "CSIMigration", "CSIMigrationAWS", "CSIMigrationAzureDisk", "EphemeralContainers",
+        "LocalStorageCapacityIsolation",
+    ]),
+    (28, &["DevicePlugins", "DisableAcceleratorUsageMetrics", "KubeletCredentialProviders", "PodSecurity"]),
     (29, &["DownwardAPIHugePages", "SeccompDefault", "TopologyManager"]),
-    (30, &["KubeletPodResources", "KubeletPodResourcesGetAllocatable"]),
-    (33, &["CPUManager"]),
+    (30, &[
+        "CSIMigrationAzureFile", "ExpandedDNSConfig", "KubeletPodResources",
+        "KubeletPodResourcesGetAllocatable",
+    ]),
+    (31, &["InTreePluginAWSUnregister"]),
+    (32, &["CloudDualStackNodeIPs", "DRAControlPlaneController", "NewVolumeManagerReconstruction", "PodHostIPs"]),
+    (33, &["AppArmor", "CPUManager", "DisableCloudProviders", "DisableKubeletCloudCredentialProviders"]),
+    (34, &["DevicePluginCDIDevices"]),
+    (35, &["SizeMemoryBackedVolumes"]),
+    (36, &["MemoryManager"]),
+    (37, &["SidecarContainers"]),
 ];
 
-fn removal(table: &[(u16, &[&str])], name: &str) -> Option<Version> {
+/// From these releases on, a gate cannot be set to false.
+const LOCKED_GATES: Table = &[
+    (26, &["CPUManager"]),
+    (31, &["AppArmor", "DisableCloudProviders", "DisableKubeletCloudCredentialProviders"]),
+    (32, &["MemoryManager", "SizeMemoryBackedVolumes"]),
+    (33, &["CPUManagerPolicyOptions", "SidecarContainers"]),
+    (34, &["KubeletCgroupDriverFromCRI", "NodeSwap"]),
+];
+
+fn release_of(table: Table, name: &str) -> Option<Version> {
     table.iter().find(|(_, names)| names.contains(&name)).map(|&(release, _)| Version(release))
 }
 
 /// The first release that refuses a flag, which is given without its dashes.
 pub fn flag_removed_in(flag: &str) -> Option<Version> {
-    removal(REMOVED_FLAGS, &flag.replace('_', "-"))
+    release_of(REMOVED_FLAGS, &flag.replace('_', "-"))
 }
 
 pub fn gate_removed_in(gate: &str) -> Option<Version> {
-    removal(REMOVED_GATES, gate)
+    release_of(REMOVED_GATES, gate)
+}
+
+pub fn gate_locked_in(gate: &str) -> Option<Version> {
+    release_of(LOCKED_GATES, gate)
 }

@@ -5,6 +5,7 @@ use cpuherd_model::{CpuPolicy, Machine, Settings, TopologyPolicy};
 use serde_json::Value;
 
 use super::releases::{self, CPU_OPTIONS, Life, Stage, TOPOLOGY_OPTIONS};
+use super::types;
 use crate::Version;
 
 const CPU_OPTIONS_KEY: &str = "cpuManagerPolicyOptions";
@@ -48,15 +49,25 @@ pub fn objections(
         Objection { topic, problem }
     });
     let mut found: Vec<_> = shared.collect();
-    let mut own = Vec::new();
+    let mut own: Vec<_> = types::problems(configuration).into_iter().map(of_type).collect();
     own.extend(reserved_cpus(configuration, settings));
     own.extend(soft_eviction(configuration));
     own.extend(removed_gates(settings, version));
+    own.extend(quota_period(settings, version));
     own.extend(gated_options(configuration, settings, version));
     own.extend(machine.into_iter().flat_map(|machine| machine_shape(settings, machine)));
     own.retain(|new| !found.iter().any(|old| old.problem.key == new.problem.key));
     found.append(&mut own);
     found
+}
+
+/// A file with a value of the wrong type does not load, even if something overrides that value.
+pub fn type_objection(key: &str, value: &Value) -> Option<Objection> {
+    types::problem(key, value).map(of_type)
+}
+
+fn of_type(problem: Problem) -> Objection {
+    Objection { topic: topic_of(&problem.key, true), problem }
 }
 
 /// A value that is `unreadable` is at fault itself. Otherwise it lacks something elsewhere.
@@ -67,7 +78,7 @@ fn topic_of(key: &str, unreadable: bool) -> Topic {
         CPU_OPTIONS_KEY => Topic::CpuOption,
         "reservedSystemCPUs" => Topic::ReservedCpus,
         "kubeReserved" | "systemReserved" => Topic::Reservation,
-        "evictionHard" => Topic::Eviction,
+        "evictionHard" | "evictionSoft" | "evictionMinimumReclaim" => Topic::Eviction,
         "enforceNodeAllocatable" | "cgroupsPerQOS" => Topic::Enforcement,
         "kubeReservedCgroup" | "systemReservedCgroup" if !unreadable => Topic::RootCgroup,
         "topologyManagerPolicy" | "topologyManagerScope" | TOPOLOGY_OPTIONS_KEY => {
@@ -97,16 +108,9 @@ fn reserved_cpus(configuration: &Value, settings: &Settings) -> Vec<Objection> {
     const KEY: &str = "reservedSystemCPUs";
     let mut found = Vec::new();
     let cpus = &settings.reserved_cpus;
-    match &configuration[KEY] {
-        Value::String(list) if list.contains(char::is_whitespace) => {
-            let cause = "the kubelet allows no spaces in it";
-            found.push(object(Topic::ReservedCpus, KEY, cause, format!("write \"{cpus}\"")));
-        }
-        Value::Number(_) => {
-            let cause = "it is a number, where the kubelet wants text";
-            found.push(object(Topic::ReservedCpus, KEY, cause, format!("quote it: \"{cpus}\"")));
-        }
-        _ => {}
+    if configuration[KEY].as_str().is_some_and(|list| list.contains(char::is_whitespace)) {
+        let cause = "the kubelet allows no spaces in it";
+        found.push(object(Topic::ReservedCpus, KEY, cause, format!("write \"{cpus}\"")));
     }
     let cgroups = [
         ("systemReservedCgroup", &settings.system_reserved_cgroup),
@@ -133,10 +137,27 @@ fn soft_eviction(configuration: &Value) -> impl Iterator<Item = Objection> {
 }
 
 fn removed_gates(settings: &Settings, version: Version) -> impl Iterator<Item = Objection> {
-    settings.feature_gates.keys().filter_map(move |gate| {
-        let release = releases::gate_removed_in(gate).filter(|&release| version >= release)?;
-        let cause = format!("this gate was removed in {release}");
-        Some(object(Topic::FeatureGate, &format!("featureGates.{gate}"), cause, "remove it"))
+    settings.feature_gates.iter().filter_map(move |(gate, &is_on)| {
+        let reached = |release: Option<Version>| release.filter(|&release| version >= release);
+        let removed = reached(releases::gate_removed_in(gate))
+            .map(|release| format!("this gate was removed in {release}"));
+        let locked = reached(releases::gate_locked_in(gate).filter(|_| !is_on))
+            .map(|release| format!("since {release} this gate cannot be turned off"));
+        let key = format!("featureGates.{gate}");
+        Some(object(Topic::FeatureGate, &key, removed.or(locked)?, "remove it"))
+    })
+}
+
+fn quota_period(settings: &Settings, version: Version) -> Option<Objection> {
+    const GATE: &str = "CustomCPUCFSQuotaPeriod";
+    const KNOWN_ALPHA_UNTIL: Version = Version(35);
+    let is_custom = settings.cpu_quota_period != Settings::kubelet_defaults().cpu_quota_period;
+    let lacks_gate =
+        version <= KNOWN_ALPHA_UNTIL && settings.feature_gates.get(GATE) != Some(&true);
+    (is_custom && lacks_gate).then(|| {
+        let cause = format!("any period but 100ms needs the feature gate {GATE}");
+        let remedy = format!("set featureGates.{GATE}: true, or remove the period");
+        object(Topic::Other, "cpuCFSQuotaPeriod", cause, remedy)
     })
 }
 

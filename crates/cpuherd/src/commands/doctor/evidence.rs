@@ -24,7 +24,7 @@ pub fn node(common: &Common, root: Option<&Root>, given: Given) -> anyhow::Resul
     let machine = match root.filter(|_| common.topology.is_none()).map(cpuherd_host::read_machine) {
         Some(Err(error)) if error.is_absent() => None,
         Some(machine) => Some(machine?),
-        None => Some(load::machine(common)?),
+        None => common.topology.is_some().then(|| load::machine(common)).transpose()?,
     };
     let Given { configuration, version, log, .. } = given;
     Ok(match root {

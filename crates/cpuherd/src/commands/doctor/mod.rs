@@ -54,6 +54,9 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
     let root = root.as_ref();
     let (configuration, log) =
         (evidence::configuration(common, root)?, evidence::logs(&arguments.log)?);
+    // Where there is no kubelet, a log is another machine's, and this one's state is beside the point.
+    let is_elsewhere = log.is_some() && configuration.is_none() && common.root.is_none();
+    let root = root.filter(|_| !is_elsewhere);
     let proposed = arguments
         .proposed
         .as_ref()
