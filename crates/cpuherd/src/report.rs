@@ -68,9 +68,7 @@ impl ContainerReport {
         grant: &Grant,
         setting: Setting<'_>,
     ) -> Self {
-        let limit = |resource| {
-            container.resources.limit(resource).or(workload.pod.resources.limit(resource))
-        };
+        let limit = |resource| workload.pod.limit_of(container, resource);
         let cgroup = setting
             .linux
             .map(|linux| (linux, linux.platform().layout.container(workload, container)));

@@ -11,6 +11,7 @@ use cpuherd_model::{Container, Cpu, CpuSet, Launch, Machine, Pod, QosClass, Sett
 use serde::{Deserialize, Serialize};
 
 use crate::cgroup::{Borrowed, CgroupPath, Controllers, Nested};
+use crate::kubernetes::Kubernetes;
 use crate::{Grant, Grants, Native, Placement};
 
 /// Leaves room, within the 255 bytes of a file or unit name, for what goes around it.
@@ -30,6 +31,9 @@ pub struct Ledger {
     pub places: Vec<Cpu>,
     /// Oldest first, which is who wins when CPUs become scarce.
     pub workloads: Vec<Workload>,
+    /// The kubelet's pods, where cpuherd is or was the runtime's plugin.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kubernetes: Option<Kubernetes>,
     /// Values changed outside cpuherd's own cgroups.
     pub borrowed: Vec<Borrowed>,
     /// The controllers that cpuherd enabled in the cgroup root.
@@ -183,12 +187,33 @@ impl Workload {
     }
 
     /// Replaces the grants, and says which containers that moves.
-    pub fn regrant(&mut self, mut grants: Grants) -> Vec<Move> {
+    pub fn regrant(&mut self, grants: Grants) -> Vec<Move> {
+        self.holder().regrant(grants)
+    }
+
+    fn holder(&mut self) -> Holder<'_> {
+        let (pod, grants) = (&self.pod, &mut self.grants);
+        Holder { name: pod.name.clone(), pod, grants, is_let_go: self.let_go, is_real: true }
+    }
+}
+
+/// A workload or a pod, as placement sees it.
+struct Holder<'a> {
+    name: String,
+    pod: &'a Pod,
+    grants: &'a mut Grants,
+    is_let_go: bool,
+    /// Otherwise it is only observed, and new grants move nothing.
+    is_real: bool,
+}
+
+impl Holder<'_> {
+    fn regrant(self, mut grants: Grants) -> Vec<Move> {
         let mut moves = Vec::new();
-        for (container, grant) in &mut self.grants {
+        for (container, grant) in self.grants {
             let from = std::mem::replace(grant, grants.remove(container).unwrap_or_default());
-            if (&from.cpus, &from.mems) != (&grant.cpus, &grant.mems) {
-                let (workload, container) = (self.pod.name.clone(), container.clone());
+            if self.is_real && (&from.cpus, &from.mems) != (&grant.cpus, &grant.mems) {
+                let (workload, container) = (self.name.clone(), container.clone());
                 moves.push(Move { workload, container, from, to: grant.clone() });
             }
         }
@@ -218,7 +243,50 @@ impl Ledger {
 
     /// Whether there is nothing to hold and nothing to put back.
     pub fn is_empty(&self) -> bool {
-        self.workloads.is_empty() && self.borrowed.is_empty() && self.handed_down.is_empty()
+        self.workloads.is_empty()
+            && self.kubernetes.is_none()
+            && self.borrowed.is_empty()
+            && self.handed_down.is_empty()
+    }
+
+    /// The CPUs that something is running on, and has to itself.
+    pub fn exclusive_cpus(&self) -> CpuSet {
+        &self.granted_cpus() - &self.lent_cpus()
+    }
+
+    /// Those, and the CPUs that are kept for containers that are not running.
+    pub fn granted_cpus(&self) -> CpuSet {
+        let of_pods = self.kubernetes.iter().flat_map(|record| &record.pods).map(|pod| &pod.grants);
+        let grants = self.workloads.iter().map(|workload| &workload.grants).chain(of_pods);
+        grants.flat_map(Grants::values).map(|grant| &grant.cpus).collect()
+    }
+
+    fn lent_cpus(&self) -> CpuSet {
+        self.kubernetes.as_ref().map(Kubernetes::lent_cpus).unwrap_or_default()
+    }
+
+    /// The pod behind a name in a [`Move`], unless `reset` has let go of it.
+    pub fn pod_named(&self, name: &str) -> Option<&Pod> {
+        let mut pods = self.kubernetes.iter().flat_map(|record| &record.pods);
+        let workload = self.workload(name).filter(|workload| !workload.let_go);
+        workload
+            .map(|one| &one.pod)
+            .or_else(|| pods.rfind(|one| one.name() == name).map(|one| &one.pod))
+    }
+
+    fn holders(&mut self) -> Vec<Holder<'_>> {
+        let mut holders: Vec<_> = self.workloads.iter_mut().map(Workload::holder).collect();
+        if let Some(record) = &mut self.kubernetes {
+            let is_real = record.is_enforcing();
+            holders.extend(record.pods.iter_mut().map(|one| Holder {
+                name: one.name(),
+                pod: &one.pod,
+                grants: &mut one.grants,
+                is_let_go: false,
+                is_real,
+            }));
+        }
+        holders
     }
 
     /// Fits the workloads to the machine and the settings, moving only those that have to move.
@@ -228,20 +296,21 @@ impl Ledger {
             // A rebuilt ledger: the reservation was most likely made on an empty node.
             self.reserved_cpus = Native::new(machine, &self.settings).reserved_cpus();
         }
-        let held = self.workloads.iter().filter(|workload| !workload.let_go);
-        let running: Vec<_> = held.map(|workload| (&workload.pod, &workload.grants)).collect();
-        let (native, grants) =
-            Native::settle(machine, &self.settings, &self.reserved_cpus, &running);
-        self.reserved_cpus = native.reserved_cpus();
+        let (settings, reserved) = (self.settings.clone(), self.reserved_cpus.clone());
+        let holders = self.holders();
+        let held = holders.iter().filter(|holder| !holder.is_let_go);
+        let running: Vec<_> = held.map(|holder| (holder.pod, &*holder.grants)).collect();
+        let (mut native, grants) = Native::settle(machine, &settings, &reserved, &running);
         let mut grants = grants.into_iter();
-        let moves = self.workloads.iter_mut().flat_map(|workload| {
-            let settled = if workload.let_go { None } else { grants.next() };
-            workload.regrant(settled.unwrap_or_default())
+        let moves = holders.into_iter().flat_map(|holder| {
+            let settled = if holder.is_let_go { None } else { grants.next() };
+            holder.regrant(settled.unwrap_or_default())
         });
         let moves = moves.collect();
-        let pins: Vec<_> = self.workloads.iter().map(Workload::exclusive_cpus).collect();
-        let pinned: CpuSet = pins.iter().collect();
-        self.places = pinned.iter().filter_map(|id| machine.cpu(id).cloned()).collect();
+        self.reserved_cpus = native.reserved_cpus();
+        self.places =
+            self.granted_cpus().iter().filter_map(|id| machine.cpu(id).cloned()).collect();
+        native.lend(self.lent_cpus());
         (native, moves)
     }
 

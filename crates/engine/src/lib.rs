@@ -1,6 +1,7 @@
 //! Every decision that cpuherd makes, as pure functions over the model. No I/O.
 
 pub mod cgroup;
+pub mod kubernetes;
 
 mod allocatable;
 mod explanation;
@@ -15,7 +16,7 @@ pub use allocatable::{Allocatable, Budget};
 pub use explanation::{Explanation, NodeRoom, Request, Rule};
 pub use ledger::{BadName, Ledger, Level, Move, Origin, Ticket, Workload, check_name};
 pub use limits::{ContainerLimits, Quota};
-pub use native::Native;
+pub use native::{Native, Room};
 pub use pinning::{Pinning, exclusive_cpus};
 pub use placement::{Admission, Grant, Grants, Placement, Reason, Refusal};
 pub use size::{Size, SizeError};

@@ -35,8 +35,7 @@ impl ContainerLimits {
         settings: &Settings,
         node_memory: Bytes,
     ) -> Self {
-        let limit =
-            |resource| container.resources.limit(resource).or(pod.resources.limit(resource));
+        let limit = |resource| pod.limit_of(container, resource);
         let cpu_limit = limit(&Resource::Cpu);
         let cpu_request = container.resources.requests.get(&Resource::Cpu).or(cpu_limit);
         let quota = match cpu_limit {

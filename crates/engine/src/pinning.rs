@@ -16,6 +16,7 @@ pub enum Pinning {
     /// It is entitled to this many CPUs, and runs in the shared pool until they are free.
     Degraded(usize),
     PolicyNone,
+    OptedOut,
     NoCpuRequest,
     Fractional(MilliCpu),
     /// Kubernetes pins no container of a pod that has resources of its own.
@@ -42,6 +43,7 @@ impl Pinning {
             Self::Pinned => "pinned",
             Self::Degraded(_) => "degraded",
             Self::PolicyNone => "policy-none",
+            Self::OptedOut => "opted-out",
             Self::NoCpuRequest => "no-cpu-request",
             Self::Fractional(_) => "fractional-cpu",
             Self::PodLevelResources => "pod-level-resources",
@@ -64,8 +66,11 @@ pub(crate) fn pins_memory(pod: &Pod, container: &Container, settings: &Settings)
 
 fn entitlement(pod: &Pod, container: &Container, settings: &Settings) -> Result<usize, Pinning> {
     let request = container.resources.requests.cpu();
+    let count = pod.wishes.counts.get(&container.name);
     match request.whole() {
         _ if settings.cpu_policy == CpuPolicy::None => Err(Pinning::PolicyNone),
+        _ if count == Some(&0) => Err(Pinning::OptedOut),
+        _ if let Some(&count) = count => Ok(count),
         Some(cpus) if pod.wishes.exclusive => Ok(cpus),
         _ if !pod.resources.is_empty() => Err(Pinning::PodLevelResources),
         Some(cpus) => first_not_guaranteed(pod).map_or(Ok(cpus), Err),
@@ -94,6 +99,7 @@ impl fmt::Display for Pinning {
                 counted(*cpus, "exclusive CPU")
             ),
             Self::PolicyNone => f.write_str("cpuManagerPolicy is none; set it to static"),
+            Self::OptedOut => f.write_str("its pod's annotations ask for the shared pool"),
             Self::NoCpuRequest => f.write_str("it requests no CPU; ask for a whole number of CPUs"),
             Self::Fractional(request) => write!(
                 f,

@@ -5,6 +5,7 @@
 mod files;
 mod id_set;
 mod ids;
+mod kubernetes;
 mod machine;
 mod pod;
 mod process;
@@ -16,6 +17,7 @@ mod units;
 pub use files::Files;
 pub use id_set::{CpuSet, Id, IdSet, IdSetError, NodeSet};
 pub use ids::{CoreId, CoreType, CpuId, L3Id, NodeId, Pid, SocketId};
+pub use kubernetes::{KubernetesSettings, Mode, WhenUnplaceable};
 pub use machine::{Bounds, Cpu, Machine, NumaNode};
 pub use pod::{Container, Pod, PodKey, QosClass, Role, Wishes};
 pub use process::{Launch, Process};

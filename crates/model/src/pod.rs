@@ -3,11 +3,14 @@
 //! A command started by `run` is a pod of one container. What a container executes is kept apart,
 //! in [`crate::Launch`], so that no command line or environment reaches the state file.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{CoreType, CpuSet, NodeSet, Quantity, Requirements, Resource, ResourceList};
+use crate::{
+    CoreType, CpuSet, NodeSet, Quantity, Requirements, Resource, ResourceList, TopologyPolicy,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -56,6 +59,12 @@ pub struct Wishes {
     pub near: NodeSet,
     /// On a hybrid machine, this kind of core instead of the fastest that has room.
     pub core_type: Option<CoreType>,
+    /// Exclusive CPUs by container, in place of what its request entitles it to.
+    pub counts: BTreeMap<String, usize>,
+    /// In place of the node's `full-pcpus-only`.
+    pub whole_cores: Option<bool>,
+    /// In place of the node's.
+    pub topology_policy: Option<TopologyPolicy>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -140,6 +149,11 @@ impl Pod {
         }
         requests += &self.overhead;
         requests
+    }
+
+    /// What binds a container: its own limit, or else the pod's.
+    pub fn limit_of(&self, container: &Container, resource: &Resource) -> Option<Quantity> {
+        container.resources.limit(resource).or(self.resources.limit(resource))
     }
 
     /// The limit of the whole pod, overhead included. One container without a limit lifts it,

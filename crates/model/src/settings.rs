@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, CpuSet, Micros, NodeId, Quantity, Resource, ResourceList};
+use crate::{Bytes, CpuSet, KubernetesSettings, Micros, NodeId, Quantity, Resource, ResourceList};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -50,6 +50,8 @@ pub struct Settings {
     pub pods_per_core: u64,
     pub pod_pids_limit: Option<u64>,
     pub feature_gates: BTreeMap<String, bool>,
+
+    pub kubernetes: KubernetesSettings,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -128,6 +130,15 @@ pub enum Driver {
     Systemd,
 }
 
+impl TopologyPolicy {
+    pub const NAMES: [(&str, Self); 4] = [
+        ("none", Self::None),
+        ("best-effort", Self::BestEffort),
+        ("restricted", Self::Restricted),
+        ("single-numa-node", Self::SingleNumaNode),
+    ];
+}
+
 impl Driver {
     pub fn other(self) -> Self {
         if self == Self::Systemd { Self::Cgroupfs } else { Self::Systemd }
@@ -165,6 +176,7 @@ impl Settings {
             pods_per_core: 0,
             pod_pids_limit: None,
             feature_gates: BTreeMap::new(),
+            kubernetes: KubernetesSettings::default(),
         }
     }
 }

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use cpuherd_engine::cgroup::{
-    CgroupPath, Inputs, Snapshot, Step, Tree, record_nested_cpusets, record_outside_changes, steps,
-    unknown_workloads,
+    CgroupPath, Inputs, Snapshot, Step, Tree, record_nested_cpusets, record_outside_changes,
+    record_pod_changes, record_pod_progress, steps, unknown_workloads,
 };
+use cpuherd_engine::kubernetes::Kubernetes;
 use cpuherd_engine::{Ledger, Move, Native, Pinning, Placement};
-use cpuherd_model::{CpuSet, Machine, Pid};
+use cpuherd_model::{Machine, Pid};
 
 use crate::apply::{Obstacle, apply, describe};
 use crate::observe::observe;
@@ -43,13 +44,14 @@ pub(crate) struct Standing {
     pub taken: Vec<Step>,
     /// What still differs, with the fault of each step that was tried.
     pub left: Vec<(Step, Option<Fault>)>,
-    pub shared_cpus: CpuSet,
+    pub placement: Native,
 }
 
 impl<H: Host> Cycle<'_, H> {
     /// Observes, and brings the ledger into line with what has happened since it was written.
     pub fn look(&mut self) -> Result<Look, Fault> {
         let machine = self.host.machine()?;
+        self.drop_ended_pods();
         let snapshot = observe(self.host, &self.ledger, &machine)?;
         let layout = &self.host.platform().layout;
         let newcomer = self.newcomer.as_ref().map(|(name, _)| name.as_str());
@@ -71,10 +73,9 @@ impl<H: Host> Cycle<'_, H> {
 
     pub fn announce(&mut self, moves: &[Move]) {
         for moved in moves {
-            let pinning = self.ledger.workload(&moved.workload).and_then(|workload| {
-                let container =
-                    workload.pod.container(&moved.container).filter(|_| !workload.let_go)?;
-                Some(Pinning::of(&workload.pod, container, &self.ledger.settings, &moved.to))
+            let pinning = self.ledger.pod_named(&moved.workload).and_then(|pod| {
+                let container = pod.container(&moved.container)?;
+                Some(Pinning::of(pod, container, &self.ledger.settings, &moved.to))
             });
             let is_degraded =
                 moved.from.is_exclusive() && matches!(pinning, Some(Pinning::Degraded(_)));
@@ -84,7 +85,9 @@ impl<H: Host> Cycle<'_, H> {
     }
 
     fn is_in_use(&self) -> bool {
-        self.stay == Stay::Resident || !self.ledger.workloads.is_empty()
+        // Beside a kubelet, cpuherd has cgroups of its own only while commands run in them.
+        (self.stay == Stay::Resident && self.ledger.kubernetes.is_none())
+            || !self.ledger.workloads.is_empty()
     }
 
     /// Completes the ledger for this look, and works out what the kernel has to be told.
@@ -97,9 +100,11 @@ impl<H: Host> Cycle<'_, H> {
             in_use: self.is_in_use(),
         };
         record_outside_changes(&mut self.ledger, &look.snapshot, inputs);
+        record_pod_changes(&mut self.ledger, &look.snapshot, inputs);
         record_nested_cpusets(&mut self.ledger, &look.snapshot, inputs);
-        let tree = Tree::new(&self.ledger, inputs);
+        let tree = Tree::new(&self.ledger, &look.snapshot, inputs);
         let steps = steps(&tree, &self.ledger, &look.snapshot, inputs.platform);
+        record_pod_progress(&mut self.ledger, &steps, inputs.platform.version);
         (tree, steps)
     }
 
@@ -139,10 +144,11 @@ impl<H: Host> Cycle<'_, H> {
                 };
                 let left: Vec<_> = steps.into_iter().map(with_fault).collect();
                 self.events.extend(self.troubles.review(self.host, tree, &taken, &left, self.now));
-                return Ok(Standing { taken, left, shared_cpus: look.placement.shared_cpus() });
+                return Ok(Standing { taken, left, placement: look.placement });
             }
             // A change outside cpuherd's cgroups is never made before it is recorded.
-            let may_borrow = unrecorded.is_none() || !self.is_in_use();
+            let has_pins = self.ledger.kubernetes.as_ref().is_some_and(Kubernetes::is_enforcing);
+            let may_borrow = unrecorded.is_none() || !(self.is_in_use() || has_pins);
             let is_due = |step: &Step| {
                 let is_outside = step.cgroup.is_outside() || step.cgroup == CgroupPath::ROOT;
                 (may_borrow || !is_outside)

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use cpuherd_engine::Move;
+use cpuherd_engine::kubernetes::Notice;
 use serde::{Deserialize, Serialize};
 
 use crate::Fault;
@@ -23,6 +24,7 @@ pub enum Event {
     Moved(Move),
     /// It is entitled to exclusive CPUs, and there are none to give it.
     Degraded(Move),
+    Pod(Notice),
     Configured {
         source: String,
     },
@@ -70,6 +72,8 @@ impl Event {
             Self::Admitted { .. } | Self::Ended { .. } | Self::Configured { .. } => {
                 Severity::Routine
             }
+            Self::Pod(notice) if notice.kind.is_warning() => Severity::Warning,
+            Self::Pod(_) => Severity::Routine,
             Self::Rebuilt { .. }
             | Self::Moved(_)
             | Self::Repaired { .. }
@@ -91,6 +95,7 @@ impl Event {
             Self::Rebuilt { .. } => "rebuilt",
             Self::Moved(_) => "moved",
             Self::Degraded(_) => "degraded",
+            Self::Pod(notice) => notice.kind.code(),
             Self::Configured { .. } => "configured",
             Self::SettingsWithheld { .. } => "settings-withheld",
             Self::StateSetAside { .. } => "state-set-aside",
@@ -126,6 +131,7 @@ impl fmt::Display for Event {
                 write!(f, "read {workload} back from its cgroups, pins included")
             }
             Self::Moved(moved) => moved.fmt(f),
+            Self::Pod(notice) => notice.fmt(f),
             Self::Degraded(Move { workload, container, from, .. }) => write!(
                 f,
                 "{workload}/{container} is degraded: it cannot keep CPUs {} and too few are free\n\

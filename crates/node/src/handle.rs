@@ -1,12 +1,12 @@
 //! A request from start to end: change the ledger, record it, converge, and confirm the result.
 
-use cpuherd_engine::Workload;
 use cpuherd_engine::cgroup::{CgroupPath, Step};
-use cpuherd_model::CpuSet;
+use cpuherd_engine::kubernetes::News;
+use cpuherd_engine::{Native, Placement, Workload};
 
 use crate::apply::describe;
 use crate::cycle::{Cycle, Look, Standing};
-use crate::{Event, Failure, Fault, Host, Outcome, Request};
+use crate::{Event, Failure, Fault, Host, Outcome, Request, Stay};
 
 impl<H: Host> Cycle<'_, H> {
     pub fn handle(&mut self, request: Request) -> Result<Outcome, Failure> {
@@ -17,6 +17,12 @@ impl<H: Host> Cycle<'_, H> {
             self.converge(look, true)?;
             look = self.look()?;
         }
+        let arriving_pod = match &request {
+            Request::Pods(news) if let News::Starting(pod) | News::Resizing(pod) = &**news => {
+                Some(pod.uid.clone())
+            }
+            _ => None,
+        };
         let (before, told) = (self.ledger.clone(), self.events.len());
         let served = self.serve(request, &mut look).and_then(|outcome| {
             let (tree, steps) = self.decide(&look);
@@ -38,11 +44,12 @@ impl<H: Host> Cycle<'_, H> {
             }
         };
         self.announce(&outcome.moves);
-        let Standing { taken, left, shared_cpus } = self.carry_out(look, decision, !is_sweep)?;
-        let outcome = self.complete(outcome, &taken, shared_cpus, left.is_empty());
+        let Standing { taken, left, placement } = self.carry_out(look, decision, !is_sweep)?;
+        let outcome = self.complete(outcome, &taken, &placement, left.len());
         if let Some(workload) = &outcome.workload {
             self.confirm(workload, &left)?;
         }
+        arriving_pod.map_or(Ok(()), |uid| self.confirm_pod(&uid, &left))?;
         Ok(outcome)
     }
 
@@ -59,8 +66,8 @@ impl<H: Host> Cycle<'_, H> {
         &self,
         outcome: Outcome,
         steps: &[Step],
-        shared_cpus: CpuSet,
-        is_settled: bool,
+        placement: &Native,
+        differences: usize,
     ) -> Outcome {
         Outcome {
             // Hardware can change while a request is being served.
@@ -69,8 +76,10 @@ impl<H: Host> Cycle<'_, H> {
                 .and_then(|workload| self.ledger.workload(workload.name()).cloned()),
             changes: steps.iter().map(|step| describe(self.host, step)).collect(),
             settings: self.ledger.settings.clone(),
-            shared_cpus,
-            is_settled,
+            shared_cpus: placement.shared_cpus(),
+            room: if self.stay == Stay::Visit { Vec::new() } else { placement.room() },
+            is_settled: differences == 0,
+            differences,
             ..outcome
         }
     }

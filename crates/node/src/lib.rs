@@ -10,6 +10,7 @@ mod handle;
 mod host;
 mod node;
 mod observe;
+mod pods;
 mod request;
 mod serve;
 mod store;

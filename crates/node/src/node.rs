@@ -29,6 +29,8 @@ pub enum Stay {
     Visit,
     /// As its daemon. The top-level cgroup and the reservations stay, with or without workloads.
     Resident,
+    /// As its daemon, and the container runtime's plugin.
+    Plugin,
 }
 
 /// A node as it is, for those who only look.
@@ -115,8 +117,7 @@ impl<H: Host> Node<H> {
             cycle.events.clear();
             let outcome = cycle.serve(request, &mut look)?;
             let (_, steps) = cycle.decide(&look);
-            let outcome =
-                cycle.complete(outcome, &steps, look.placement.shared_cpus(), steps.is_empty());
+            let outcome = cycle.complete(outcome, &steps, &look.placement, steps.len());
             cycle.events.retain(|event| matches!(event, Event::SettingsWithheld { .. }));
             Ok((outcome, cycle.events))
         };

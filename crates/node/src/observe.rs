@@ -26,17 +26,20 @@ pub(crate) fn observe(
     for cgroup in outside_cgroups(ledger, &platform.layout) {
         reader.foreign(&cgroup)?;
     }
+    if let Some(record) = &ledger.kubernetes {
+        reader.kubelets_tree(record)?;
+    }
     if platform.version == Version::V2 {
         reader.root(is_in_use, !ledger.handed_down.is_empty())?;
     }
     Ok(reader.snapshot)
 }
 
-struct Reader<'a, H> {
-    host: &'a H,
-    version: Version,
+pub(crate) struct Reader<'a, H> {
+    pub host: &'a H,
+    pub version: Version,
     knobs: Vec<Knob>,
-    snapshot: Snapshot,
+    pub snapshot: Snapshot,
 }
 
 impl<H: Host> Reader<'_, H> {
@@ -56,7 +59,7 @@ impl<H: Host> Reader<'_, H> {
         }
     }
 
-    fn start(&self, cgroup: &CgroupPath, knobs: &[Knob]) -> Result<Option<Observed>, Fault> {
+    pub fn start(&self, cgroup: &CgroupPath, knobs: &[Knob]) -> Result<Option<Observed>, Fault> {
         let is_partial = match self.host.presence(cgroup) {
             Presence::Absent => return Ok(None),
             presence => presence == Presence::Partial,
@@ -68,7 +71,7 @@ impl<H: Host> Reader<'_, H> {
         }))
     }
 
-    fn keep(&mut self, cgroup: &CgroupPath, observed: Observed) {
+    pub fn keep(&mut self, cgroup: &CgroupPath, observed: Observed) {
         self.snapshot.0.insert(cgroup.clone(), observed);
     }
 
@@ -127,7 +130,7 @@ impl<H: Host> Reader<'_, H> {
     }
 
     /// A container's own cpusets. It chooses how deep they go, so this does not recurse.
-    fn nested(&mut self, leaf: &CgroupPath) -> Result<(), Fault> {
+    pub fn nested(&mut self, leaf: &CgroupPath) -> Result<(), Fault> {
         let mut parents = vec![leaf.clone()];
         while let Some(parent) = parents.pop() {
             for name in self.host.children(&parent)? {

@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use cpuherd_engine::{Move, Origin, Refusal, Size, Ticket, Workload};
+use cpuherd_engine::kubernetes::News;
+use cpuherd_engine::{Move, Origin, Refusal, Room, Size, Ticket, Workload};
 use cpuherd_model::{CpuSet, Pid, Pod, Settings};
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +24,8 @@ pub enum Request {
     Configure(Box<Configuration>),
     /// Unpins everything and undoes every change outside cpuherd's own cgroups.
     Reset,
+    /// What the container runtime has told.
+    Pods(Box<News>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -79,9 +82,14 @@ pub struct Outcome {
     pub changes: Vec<String>,
     pub warnings: Vec<String>,
     pub shared_cpus: CpuSet,
+    #[serde(default)]
+    pub room: Vec<Room>,
     pub settings: Settings,
     /// Whether the kernel, read back, has all that the ledger calls for.
     pub is_settled: bool,
+    /// How many changes the kernel has yet to take.
+    #[serde(default)]
+    pub differences: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]

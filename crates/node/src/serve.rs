@@ -1,6 +1,7 @@
 //! What each request does to the ledger. The cycle then makes the kernel follow.
 
 use cpuherd_engine::cgroup::{Action, Controller, Knob, Step, outside_cgroups, reserved_cgroups};
+use cpuherd_engine::kubernetes::Stance;
 use cpuherd_engine::{Grant, Ledger, Move, Workload};
 use cpuherd_model::{Container, Resource, Settings};
 
@@ -29,7 +30,13 @@ impl<H: Host> Cycle<'_, H> {
                 self.ledger.settings = Settings::default();
                 self.ledger.settings_file = None;
                 self.ledger.workloads.iter_mut().for_each(|workload| workload.let_go = true);
+                let record = self.ledger.kubernetes.as_mut();
+                if let Some(record) = record.filter(|record| record.is_enforcing()) {
+                    record.stance = Stance::Unpin;
+                    look.snapshot = observe(self.host, &self.ledger, &look.machine)?;
+                }
             }
+            Request::Pods(news) => self.hear(&news, look, &mut outcome)?,
         }
         let (placement, moves) = self.ledger.settle(&look.machine);
         look.placement = placement;
@@ -124,7 +131,7 @@ impl<H: Host> Cycle<'_, H> {
         let Offer { configuration, is_explicit } = offer;
         let is_from_elsewhere =
             self.ledger.settings_file.is_some() && self.ledger.settings_file != configuration.file;
-        if !is_explicit && (is_from_elsewhere || self.stay == Stay::Resident) {
+        if !is_explicit && (is_from_elsewhere || self.stay != Stay::Visit) {
             return Ok(());
         }
         if configuration.settings == self.ledger.settings {
@@ -185,9 +192,8 @@ impl<H: Host> Cycle<'_, H> {
         let any = |holds: &dyn Fn(&Container, &Grant) -> bool| {
             workload.containers().any(|(one, grant)| holds(one, grant))
         };
-        let is_limited = |container: &Container, resource| {
-            container.resources.limit(resource).or(workload.pod.resources.limit(resource)).is_some()
-        };
+        let is_limited =
+            |container: &Container, resource| workload.pod.limit_of(container, resource).is_some();
         let has_huge_pages = workload
             .pod
             .requests()

@@ -30,7 +30,7 @@ pub fn explain(barrier: &Barrier) -> String {
         // systemd-nspawn mounts every v1 controller read-only, and has no option for it.
         Barrier::ReadOnly(_) if is_nspawn() => {
             "On the host, boot with cgroup v2, or make the machine's mounts writable:\n  \
-             nsenter -m -t $(machinectl show -P Leader MACHINE) sh -c \
+             nsenter -m -p -t $(machinectl show -P Leader MACHINE) sh -c \
              'for p in $(findmnt -rno TARGET -t cgroup); do mount -o remount,bind,rw $p; done'"
                 .to_owned()
         }

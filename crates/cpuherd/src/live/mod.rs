@@ -143,10 +143,13 @@ impl Live {
             signals::hold();
             attempts += 1;
             match access {
-                Access::Locked(linux, _lock) => {
-                    return Ok(self
-                        .node(*linux, Stay::Visit)
-                        .handle(request.clone(), Duration::ZERO));
+                Access::Locked(linux, mut lock) => {
+                    let mut node = self.node(*linux, Stay::Visit);
+                    let reply = node.handle(request.clone(), Duration::ZERO);
+                    if !node.ledger().is_empty() {
+                        lock.keep();
+                    }
+                    return Ok(reply);
                 }
                 // Every request can be repeated safely, should the daemon die before it answers.
                 Access::Daemon(stream) => match socket::call(&stream, request) {

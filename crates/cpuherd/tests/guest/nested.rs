@@ -117,10 +117,8 @@ fn booted_machines(setup: Setup) {
             let refused = inside(node, "cpuherd run --cpus 1 -- true");
             assert_has(&refused.stderr, &["read-only", "mount -o remount"]);
             // The change that it asks for, made from outside.
-            sh(&format!(
-                "nsenter -m -t $(machinectl show -P Leader {node}) sh -c \
-                 'for point in $(findmnt -rno TARGET -t cgroup); do mount -o remount,bind,rw $point; done'"
-            ));
+            let remedy = refused.stderr.lines().find(|line| line.contains("nsenter")).unwrap();
+            sh(&remedy.replace("MACHINE", node));
         }
     }
     side_by_side(inside, |node| scope(node) + lab.by_version("", "/payload"), "systemd");

@@ -10,8 +10,9 @@ use cpuherd_model::{CpuSet, Id, IdSet, NodeSet};
 use serde::{Deserialize, Serialize};
 
 use super::tree::all_mems;
-use super::{CgroupPath, Inputs, Knob, Snapshot, Value, Version};
+use super::{CgroupPath, Inputs, Knob, Snapshot, Tree, Value, Version};
 use crate::Ledger;
+use crate::kubernetes::{PodCgroup, is_level};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Nested {
@@ -40,34 +41,61 @@ pub fn record_nested_cpusets(ledger: &mut Ledger, snapshot: &Snapshot, inputs: I
     let online = inputs.machine.usable_cpus();
     let all_mems = all_mems(inputs.machine);
     for workload in &mut ledger.workloads {
-        let mut nested = BTreeMap::<CgroupPath, Nested>::new();
-        for (container, grant) in workload.containers() {
-            let leaf = inputs.platform.layout.container(workload, container);
-            let leaf_cpus = if grant.is_exclusive() { &grant.cpus } else { inputs.shared_cpus };
-            let leaf_mems = if grant.mems.is_empty() { &all_mems } else { &grant.mems };
-            for (path, observed) in snapshot.below(&leaf) {
-                let cpus = observed.values.get(&Knob::Cpus).and_then(Value::cpus);
-                let mems = observed.values.get(&Knob::Mems).and_then(Value::mems);
-                let (Some(cpus), Some(mems), Some(parent)) = (cpus, mems, path.parent()) else {
-                    continue;
-                };
-                let asked = match workload.nested.get(path) {
-                    Some(known) if known.explains(cpus, &online) => known.asked.clone(),
-                    _ if cpus.is_empty() && mems.is_empty() => continue, // not yet set up
-                    // It runs nothing, but its memory nodes still bind its parent.
-                    _ if cpus.is_empty() => Some(CpuSet::new()),
-                    _ => (snapshot.cpus(&parent) != Some(cpus)).then(|| cpus.clone()),
-                };
-                let (room, room_mems) = nested
-                    .get(&parent)
-                    .map_or((leaf_cpus, leaf_mems), |above| (&above.given, &above.mems));
-                let given = within(asked.as_ref().unwrap_or(room), room);
-                let mems = within(mems, room_mems);
-                nested.insert(path.clone(), Nested { asked, before: cpus.clone(), given, mems });
-            }
-        }
-        workload.nested = nested;
+        let leaves = workload.containers().map(|(container, grant)| {
+            let cpus = if grant.is_exclusive() { &grant.cpus } else { inputs.shared_cpus };
+            let mems = if grant.mems.is_empty() { &all_mems } else { &grant.mems };
+            (inputs.platform.layout.container(workload, container), cpus, mems)
+        });
+        workload.nested = fitted(&workload.nested, leaves, snapshot, &online);
     }
+    if ledger.kubernetes.is_some() {
+        let tree = Tree::new(ledger, snapshot, inputs);
+        let leaves = tree.paths().filter(|path| is_in_a_pod(path)).filter_map(|path| {
+            let mems = tree.value(path, Knob::Mems).or(snapshot.value(path, Knob::Mems));
+            Some((path.clone(), tree.value(path, Knob::Cpus)?.cpus()?, mems?.mems()?))
+        });
+        let record = ledger.kubernetes.get_or_insert_default();
+        record.nested = fitted(&record.nested, leaves, snapshot, &online);
+    }
+}
+
+/// Whether a cgroup is directly in a pod of the kubelet's.
+fn is_in_a_pod(path: &CgroupPath) -> bool {
+    let pod = path.parent().filter(CgroupPath::is_outside);
+    pod.is_some_and(|pod| !is_level(pod.name()) && PodCgroup::new(pod.as_str()).is_some())
+}
+
+/// What is below each of `leaves`, fitted to the CPUs and nodes that the leaf is to have.
+fn fitted<'a>(
+    known: &BTreeMap<CgroupPath, Nested>,
+    leaves: impl IntoIterator<Item = (CgroupPath, &'a CpuSet, &'a NodeSet)>,
+    snapshot: &Snapshot,
+    online: &CpuSet,
+) -> BTreeMap<CgroupPath, Nested> {
+    let mut nested = BTreeMap::<CgroupPath, Nested>::new();
+    for (leaf, leaf_cpus, leaf_mems) in leaves {
+        for (path, observed) in snapshot.below(&leaf) {
+            let cpus = observed.values.get(&Knob::Cpus).and_then(Value::cpus);
+            let mems = observed.values.get(&Knob::Mems).and_then(Value::mems);
+            let (Some(cpus), Some(mems), Some(parent)) = (cpus, mems, path.parent()) else {
+                continue;
+            };
+            let asked = match known.get(path) {
+                Some(known) if known.explains(cpus, online) => known.asked.clone(),
+                _ if cpus.is_empty() && mems.is_empty() => continue, // not yet set up
+                // It runs nothing, but its memory nodes still bind its parent.
+                _ if cpus.is_empty() => Some(CpuSet::new()),
+                _ => (snapshot.cpus(&parent) != Some(cpus)).then(|| cpus.clone()),
+            };
+            let (room, room_mems) = nested
+                .get(&parent)
+                .map_or((leaf_cpus, leaf_mems), |above| (&above.given, &above.mems));
+            let given = within(asked.as_ref().unwrap_or(room), room);
+            let mems = within(mems, room_mems);
+            nested.insert(path.clone(), Nested { asked, before: cpus.clone(), given, mems });
+        }
+    }
+    nested
 }
 
 /// As v2 would have it: the part of `asked` that fits, or all the room if none does. An empty

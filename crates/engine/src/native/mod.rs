@@ -14,21 +14,25 @@ mod policy;
 mod refusal;
 mod reservation;
 mod resize;
+mod room;
 mod search;
 mod settle;
 mod splits;
 mod vacancy;
 mod warnings;
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use cpuherd_model::{
-    Bytes, Container, CpuPolicy, CpuSet, Machine, MemoryPolicy, Pod, PodKey, ResourceList, Settings,
+    Bytes, Container, CpuPolicy, CpuSet, Machine, MemoryPolicy, Pod, PodKey, ResourceList,
+    Settings, Wishes,
 };
 
 use self::demand::Demand;
 use self::layout::Layout;
 use self::memory::{Booked, ZoneMemory};
+pub use self::room::Room;
 use self::vacancy::Vacancy;
 use crate::{Admission, Allocatable, Budget, Grant, Grants, Placement, Refusal, Request};
 
@@ -42,6 +46,8 @@ pub struct Native {
     memory: ZoneMemory,
     load: Load,
     pods: BTreeMap<PodKey, Vec<Holding>>,
+    /// Held for containers that are not running, and meanwhile in the shared pool.
+    lent: CpuSet,
 }
 
 /// The sum of some holdings.
@@ -81,7 +87,8 @@ impl Native {
         demands: &[Demand],
         verdict: Result<(), Refusal>,
     ) -> Result<Admission, Refusal> {
-        let vacancy = Vacancy::new(self, load, &pod.wishes);
+        let native = self.as_wished(&pod.wishes);
+        let vacancy = Vacancy::new(&native, load, &pod.wishes);
         let grants =
             verdict.map_err(Some).and_then(|()| search::place(&vacancy, demands).ok_or(None));
         match grants {
@@ -92,6 +99,24 @@ impl Native {
         }
     }
 
+    /// The node, with a pod's own rules in place of the settings'.
+    fn as_wished(&self, wishes: &Wishes) -> Cow<'_, Self> {
+        let mut native = Cow::Borrowed(self);
+        if let Some(whole_cores) = wishes.whole_cores {
+            let options = &mut native.to_mut().settings.cpu_options;
+            options.full_pcpus_only = whole_cores;
+            options.distribute_cpus_across_cores &= !whole_cores;
+        }
+        if let Some(policy) = wishes.topology_policy {
+            native.to_mut().settings.topology_policy = policy;
+        }
+        native
+    }
+
+    pub(crate) fn lend(&mut self, cpus: CpuSet) {
+        self.lent = cpus;
+    }
+
     fn unloaded(layout: Layout, settings: &Settings, reserved: CpuSet) -> Self {
         let load = Load {
             budget: Budget::new(&Allocatable::new(&layout.machine, settings)),
@@ -99,7 +124,8 @@ impl Native {
             memory: ZoneMemory::empty(&layout),
         };
         let memory = ZoneMemory::allocatable(&layout, settings);
-        Self { layout, settings: settings.clone(), reserved, memory, load, pods: BTreeMap::new() }
+        let (settings, pods, lent) = (settings.clone(), BTreeMap::new(), CpuSet::new());
+        Self { layout, settings, reserved, memory, load, pods, lent }
     }
 
     /// The shared pool if `held` were all the exclusive CPUs. Admission never takes the last of it,
@@ -178,7 +204,7 @@ impl Placement for Native {
     }
 
     fn shared_cpus(&self) -> CpuSet {
-        self.pool(&self.load.held)
+        self.pool(&(&self.load.held - &self.lent))
     }
 
     fn reserved_cpus(&self) -> CpuSet {

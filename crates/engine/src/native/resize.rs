@@ -5,7 +5,7 @@ use cpuherd_model::{CpuSet, Pod};
 use super::demand::Demand;
 use super::layout::in_order;
 use super::splits::Splits;
-use super::{Native, pick};
+use super::{Load, Native, pick};
 use crate::{Admission, Grant, Grants, Reason, Refusal};
 
 impl Native {
@@ -14,15 +14,37 @@ impl Native {
     /// A container that grows keeps all its CPUs and nodes, and one that shrinks gets no new CPU.
     /// Only what grows is checked against allocatable. Finished init containers stay out.
     pub fn resize(&self, old: (&Pod, &Grants), new: &Pod) -> Result<Admission, Refusal> {
-        let (old_pod, old_grants) = old;
+        let load = self.load_without(old);
+        let verdict = load.budget.check_resize(&old.0.requests(), &new.requests());
+        self.reshape(load, old, new, verdict)
+    }
+
+    /// The same for a pod that the kubelet has admitted, so allocatable has been asked already.
+    /// Containers that only `new` has are placed beside the others.
+    pub(crate) fn fit(&self, old: (&Pod, &Grants), new: &Pod) -> Result<Admission, Refusal> {
+        self.as_wished(&new.wishes).reshape(self.load_without(old), old, new, Ok(()))
+    }
+
+    fn load_without(&self, (pod, grants): (&Pod, &Grants)) -> Load {
         let mut load = self.load.clone();
-        for holding in self.pods.get(&old_pod.key()).into_iter().flatten() {
+        // A pod that is going may have the name of the one that takes its place.
+        let cpus: CpuSet = grants.values().map(|grant| &grant.cpus).collect();
+        let namesakes = self.pods.get(&pod.key()).into_iter().flatten();
+        if let Some(holding) = namesakes.min_by_key(|holding| holding.cpus != cpus) {
             load.remove(&self.layout, holding);
             // On an overbooked node, the pod is still owed what it has.
             load.memory.make_room(&self.layout, &self.memory, &holding.memory);
         }
-        let verdict = load.budget.check_resize(&old_pod.requests(), &new.requests());
+        load
+    }
 
+    fn reshape(
+        &self,
+        mut load: Load,
+        (old_pod, old_grants): (&Pod, &Grants),
+        new: &Pod,
+        verdict: Result<(), Refusal>,
+    ) -> Result<Admission, Refusal> {
         let (mut demands, mut untouched) = (Vec::new(), Grants::new());
         for container in &new.containers {
             let mut demand = Demand::new(new, container, &self.settings);

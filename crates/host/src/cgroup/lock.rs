@@ -29,6 +29,7 @@ pub struct Lock {
     top: PathBuf,
     /// Folders made only to hold cpuherd's.
     made: Vec<PathBuf>,
+    is_kept: bool,
 }
 
 impl Hierarchies {
@@ -66,6 +67,7 @@ impl Hierarchies {
                         folder,
                         top: hierarchy.folder(top),
                         made: made.to_vec(),
+                        is_kept: false,
                     });
                 }
                 Err(error)
@@ -83,6 +85,11 @@ impl Hierarchies {
 }
 
 impl Lock {
+    /// Leaves the lock's cgroup and its notes, for a ledger that holds only others' cgroups.
+    pub fn keep(&mut self) {
+        self.is_kept = true;
+    }
+
     pub(crate) fn note_site(&self, site: &Site) {
         if let Ok(json) = serde_json::to_vec(site) {
             let _ = fsetxattr(&self.file, SITE, &json, XattrFlags::empty());
@@ -108,7 +115,7 @@ impl Lock {
 
 impl Drop for Lock {
     fn drop(&mut self) {
-        if !self.top.exists() {
+        if !self.is_kept && !self.top.exists() {
             // Whoever next needs them makes them again; one that is in use refuses to go.
             for folder in std::iter::once(&self.folder).chain(self.made.iter().rev()) {
                 let _ = fs::remove_dir(folder);

@@ -40,6 +40,9 @@ const KEYS: &[&str] = &[
     "userNamespaces", "volumePluginDir", "volumeStatsAggPeriod",
 ];
 
+/// Those that only cpuherd's own file has.
+const OWN_KEYS: &[&str] = &["kubernetes"];
+
 const UNENFORCED: &[&str] = &[
     "evictionMinimumReclaim",
     "evictionSoft",
@@ -51,6 +54,9 @@ const UNENFORCED: &[&str] = &[
 /// A kubelet starts in spite of a key that it does not know, and a later one may have new keys.
 pub fn check(top: Field, owner: Owner) {
     for (key, field, meant) in top.strangers(KEYS) {
+        if owner == Owner::Cpuherd && OWN_KEYS.contains(&key) {
+            continue;
+        }
         let meant = meant.or((key == "reservedCPUs").then_some("reservedSystemCPUs"));
         let advice = meant.map(|meant| format!("did you mean {meant}?"));
         match owner {

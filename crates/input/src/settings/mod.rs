@@ -3,6 +3,7 @@
 mod check;
 mod go;
 mod keys;
+mod kubernetes;
 mod policies;
 mod reservations;
 
@@ -109,6 +110,7 @@ fn report(document: &Node, known_owner: Option<Owner>) -> SettingsReport {
     if let Some(owner) = known_owner.or_else(|| owner(top)) {
         if owner == Owner::Cpuherd {
             settings = Settings::default();
+            kubernetes::read(top, &mut settings.kubernetes);
         }
         keys::check(top, owner);
         policies::read(top, &mut settings);

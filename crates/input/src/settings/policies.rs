@@ -11,13 +11,6 @@ use super::{parse_duration, parse_switch, set};
 use crate::field::Field;
 use crate::spelling::advice;
 
-const TOPOLOGY_POLICIES: &[(&str, TopologyPolicy)] = &[
-    ("none", TopologyPolicy::None),
-    ("best-effort", TopologyPolicy::BestEffort),
-    ("restricted", TopologyPolicy::Restricted),
-    ("single-numa-node", TopologyPolicy::SingleNumaNode),
-];
-
 pub fn read(top: Field, settings: &mut Settings) {
     cpus(top, settings);
     topology(top, settings);
@@ -75,7 +68,7 @@ fn topology(top: Field, settings: &mut Settings) {
     const CLOSEST: &str = "prefer-closest-numa-nodes";
     const MOST_NODES: &str = "max-allowable-numa-nodes";
     set(&mut settings.topology_policy, top, "topologyManagerPolicy", |field| {
-        field.one_of(TOPOLOGY_POLICIES)
+        field.one_of(&TopologyPolicy::NAMES)
     });
     set(&mut settings.topology_scope, top, "topologyManagerScope", |field| {
         field.one_of(&[("container", TopologyScope::Container), ("pod", TopologyScope::Pod)])

@@ -88,13 +88,7 @@ impl World {
                 "promise 2: process {pid} has {cpus}; {name} has {own}"
             );
         }
-        let taken: CpuSet = self
-            .ledger
-            .workloads
-            .iter()
-            .flat_map(|one| one.grants.values())
-            .map(|grant| &grant.cpus)
-            .collect();
+        let taken: CpuSet = self.ledger.granted_cpus();
         for (container, grant) in workload.containers() {
             let leaf = layout.container(workload, container).to_string();
             assert!(model.kernel.hierarchies.iter().all(|one| one.has(&leaf)), "{leaf} is missing");
@@ -136,13 +130,7 @@ impl World {
             assert_eq!(pins.get(pid), Some(pin), "promise 3: process {pid} has moved");
         }
         self.pins = pins;
-        self.claimed = self
-            .ledger
-            .workloads
-            .iter()
-            .flat_map(|one| one.grants.values())
-            .map(|grant| &grant.cpus)
-            .collect();
+        self.claimed = self.ledger.granted_cpus();
         (self.is_unrecorded, self.has_drifted) = (false, false);
         let (settings, file) = (self.ledger.settings.clone(), self.ledger.settings_file.clone());
         self.fallback = Configuration { settings, file };

@@ -210,9 +210,13 @@ impl Daemon {
     /// One cycle, under the lock: a command that cannot reach the socket still takes that.
     fn handle(&mut self, request: Request) -> Reply {
         let reply = match self.node.host_mut().lock() {
-            Ok(lock) => {
+            Ok(mut lock) => {
                 self.node.host().sign(&lock);
-                self.node.handle(request, self.started.elapsed())
+                let reply = self.node.handle(request, self.started.elapsed());
+                if !self.node.ledger().is_empty() {
+                    lock.keep();
+                }
+                reply
             }
             Err(fault) => self.node.cannot_start(fault, self.started.elapsed()),
         };

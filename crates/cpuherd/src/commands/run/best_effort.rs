@@ -39,11 +39,10 @@ fn own_affinity() -> anyhow::Result<CpuSet> {
 /// `why` says what is missing, and how to get it.
 pub fn home(job: &Job, live: &Live, why: &str) -> anyhow::Result<Home> {
     let ledger = live.view().map_or_else(|_| Ledger::default(), |(_, view)| view.ledger);
-    let pins: Vec<_> = ledger.workloads.iter().map(Workload::exclusive_cpus).collect();
     let allowed = own_affinity()?;
     // It keeps off the CPUs that others hold, unless it is confined to one of those already.
     let free =
-        Some(&allowed - &pins.iter().collect()).filter(|free| !free.is_empty()).unwrap_or(allowed);
+        Some(&allowed - &ledger.granted_cpus()).filter(|free| !free.is_empty()).unwrap_or(allowed);
     let mut machine = read_machine(&Root::host())?;
     machine.bounds.cpus = Some(free.clone());
 

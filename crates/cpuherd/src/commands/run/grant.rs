@@ -15,9 +15,7 @@ pub fn in_one_line(home: &Home) -> String {
 }
 
 fn share(home: &Home, container: &Container, grant: &Grant) -> String {
-    let limit = |resource| {
-        container.resources.limit(resource).or(home.workload.pod.resources.limit(resource))
-    };
+    let limit = |resource| home.workload.pod.limit_of(container, resource);
     let is_enforced = home.cgroups.is_some();
     let cpus = match limit(&Resource::Cpu) {
         _ if grant.is_exclusive() => cpus_in_words(&grant.cpus),

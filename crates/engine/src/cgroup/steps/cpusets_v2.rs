@@ -91,7 +91,9 @@ impl<'a> Plan<'a> {
         let mut rooms = BTreeMap::from([(CgroupPath::ROOT, unbounded)]);
         let mut widenings = BTreeMap::new();
         for (path, wanted, listed, want) in existing {
-            let Some(room) = path.parent().and_then(|parent| rooms.get(&parent)) else { continue };
+            // What is above the highest outside cgroup is not cpuherd's to know.
+            let parent = path.parent().filter(|parent| self.tree.cgroups.contains_key(parent));
+            let Some(room) = rooms.get(&parent.unwrap_or_default()) else { continue };
             let write = |members| (path, wanted, set.knob, (set.value)(members));
             let (now, afterwards) =
                 (effective(listed, &room.now), effective(want, &room.afterwards));

@@ -4,6 +4,7 @@
 //! everything below inherits it. v1 has no inheritance, so there it is set on every leaf.
 
 mod limits;
+mod pods;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,7 +13,10 @@ use cpuherd_model::{
     Shares,
 };
 
-use super::{CgroupPath, Controller, Controllers, Knob, Layout, Platform, Value, Values, Version};
+use super::{
+    CgroupPath, Controller, Controllers, Knob, Layout, Nested, Platform, Snapshot, Value, Values,
+    Version,
+};
 use crate::{Allocatable, Ledger, Level, Workload};
 
 /// What, beside the ledger, decides the tree.
@@ -53,15 +57,19 @@ pub(super) enum Kind {
     Leaf,
     /// Someone else's, so it is neither made nor removed.
     Foreign,
+    /// The runtime's. It is written directly, since any change through systemd would make that
+    /// rebuild the container's device filter.
+    Container,
 }
 
 impl Tree {
-    pub fn new(ledger: &Ledger, inputs: Inputs<'_>) -> Self {
+    pub fn new(ledger: &Ledger, snapshot: &Snapshot, inputs: Inputs<'_>) -> Self {
         let mut builder = Builder::new(ledger, inputs);
         if inputs.in_use {
             builder.levels();
             ledger.workloads.iter().for_each(|workload| builder.workload(workload));
         }
+        builder.pods(snapshot);
         builder.borrowed();
         builder.tree
     }
@@ -124,7 +132,7 @@ impl<'a> Builder<'a> {
     fn add(&mut self, path: CgroupPath, kind: Kind, mut values: Values) {
         let is_unit = match kind {
             Kind::Level | Kind::Pod(_) => self.platform.driver() == Driver::Systemd,
-            Kind::Leaf => false,
+            Kind::Leaf | Kind::Container => false,
             Kind::Foreign => self.platform.has_systemd && is_unit(&path),
         };
         values.retain(|&knob, _| self.platform.supports(knob));
@@ -226,7 +234,11 @@ impl<'a> Builder<'a> {
             values.extend(self.container_limits(workload, container, grant));
             self.add(self.platform.layout.container(workload, container), Kind::Leaf, values);
         }
-        for (path, nested) in &workload.nested {
+        self.nested(&workload.nested);
+    }
+
+    fn nested(&mut self, cpusets: &BTreeMap<CgroupPath, Nested>) {
+        for (path, nested) in cpusets {
             let cpus = (Knob::Cpus, Value::Cpus(nested.given.clone()));
             let mems = (Knob::Mems, Value::Mems(nested.mems.clone()));
             self.add(path.clone(), Kind::Foreign, Values::from([cpus, mems]));

@@ -1,0 +1,143 @@
+//! The kubelet's pods, as far as they concern the ledger.
+//!
+//! The kubelet and the runtime make these cgroups and keep their limits. cpuherd decides only their
+//! cpusets, and lifts the quotas of exclusive CPUs. Pods that ask for no whole CPU are not entered:
+//! the shared pool reaches them through the cgroups above them.
+
+mod annotations;
+mod census;
+mod names;
+mod news;
+mod placing;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use cpuherd_model::{Container, CpuSet, Micros, Pod, QosClass, Resource};
+use serde::{Deserialize, Serialize};
+
+pub use self::names::{PodCgroup, is_container, is_level};
+pub use self::news::{News, Notice, NoticeKind, Seen, Sighting};
+use crate::cgroup::{CgroupPath, Knob, Nested, Value};
+use crate::{Grant, Grants};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Kubernetes {
+    pub stance: Stance,
+    /// Why pods are only observed, in words.
+    pub why_not: Option<String>,
+    /// The kubelet's top-level cgroup, once a pod has shown where that is.
+    pub top: Option<CgroupPath>,
+    /// Oldest first.
+    pub pods: Vec<ClusterPod>,
+    /// Whether all that is below the pool's cgroups is known to inherit it, and so need not be
+    /// read. Never on cgroup v1, where nothing inherits.
+    pub inherits: bool,
+    /// Cpusets that containers made for themselves, on cgroup v1.
+    pub nested: BTreeMap<CgroupPath, Nested>,
+}
+
+/// What cpuherd does to pods. `Unpin` and `HandOver` turn into `Observe` once they are done.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Stance {
+    /// Nothing is written, and grants say what pods would get.
+    #[default]
+    Observe,
+    Enforce,
+    /// Every container gets every CPU, and its quota back.
+    Unpin,
+    /// A static kubelet takes over: containers stay where they are, and the cgroups above them open.
+    HandOver,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ClusterPod {
+    /// As the runtime knows it: for a static pod, not that of its mirror.
+    pub uid: String,
+    /// Without the API server, only the containers seen so far, and none is known to be an init
+    /// container.
+    pub pod: Pod,
+    pub qos: QosClass,
+    pub cgroup: CgroupPath,
+    /// One for each container that runs, may run again or is planned for.
+    pub grants: Grants,
+    /// The latest run of each container, by name.
+    pub instances: BTreeMap<String, Instance>,
+    /// The period of its quotas. `None` if the kubelet sets none.
+    pub period: Option<Micros>,
+    /// Whether the pod's own quota may be lifted, and so has to be put back.
+    pub is_lifted: bool,
+    /// The quota that the kubelet last gave the pod's cgroup.
+    pub quota: Option<Value>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Instance {
+    /// The runtime's, which is also in the name of its cgroup.
+    pub id: String,
+    pub is_running: bool,
+    /// It had its CPUs before cpuherd entered it.
+    pub is_adopted: bool,
+    /// Why it runs in the shared pool although it is entitled to CPUs.
+    pub refusal: Option<String>,
+    /// What it held last, and gets again if that is free.
+    pub last_cpus: CpuSet,
+    /// Which of its quota and memory nodes may have to be put back.
+    pub changed: BTreeSet<Knob>,
+}
+
+impl Kubernetes {
+    pub fn is_enforcing(&self) -> bool {
+        self.stance == Stance::Enforce
+    }
+
+    pub fn pod(&self, uid: &str) -> Option<&ClusterPod> {
+        self.pods.iter().find(|pod| pod.uid == uid)
+    }
+
+    /// The exclusive CPUs that a container is running on.
+    pub fn busy_cpus(&self) -> CpuSet {
+        let running = self.pods.iter().flat_map(ClusterPod::running);
+        let pinned = running.filter(|(_, instance, _)| self.is_enforcing() || instance.is_adopted);
+        pinned.map(|(.., grant)| &grant.cpus).collect()
+    }
+
+    /// The CPUs that are booked, and that the shared pool may use until their owner starts.
+    pub(crate) fn lent_cpus(&self) -> CpuSet {
+        let grants = self.pods.iter().flat_map(|pod| pod.grants.values());
+        &grants.map(|grant| &grant.cpus).collect::<CpuSet>() - &self.busy_cpus()
+    }
+}
+
+impl ClusterPod {
+    /// `NAMESPACE/NAME`, which no command can be called.
+    pub fn name(&self) -> String {
+        format!("{}/{}", self.pod.namespace, self.pod.name)
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        self.grants.values().any(Grant::is_exclusive)
+    }
+
+    /// The containers that run, in start order.
+    pub fn running(&self) -> impl Iterator<Item = (&Container, &Instance, &Grant)> {
+        self.pod.containers.iter().filter_map(|container| {
+            let instance = self.instances.get(&container.name).filter(|one| one.is_running)?;
+            Some((container, instance, self.grants.get(&container.name)?))
+        })
+    }
+
+    /// The quota that the kubelet gives a container in the shared pool.
+    pub fn quota_of(&self, container: &Container) -> Option<(Micros, Micros)> {
+        let (limit, period) = self.pod.limit_of(container, &Resource::Cpu).zip(self.period)?;
+        Some((limit.to_millis().to_quota(period), period))
+    }
+}
+
+/// Whether a container has the shared pool as well, because it requests more than its own CPUs.
+pub fn is_mixed(container: &Container, grant: &Grant) -> bool {
+    grant.is_exclusive() && container.resources.requests.cpu().0 > grant.cpus.len() as u64 * 1000
+}

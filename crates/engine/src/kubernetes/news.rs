@@ -1,0 +1,135 @@
+//! What the runtime tells of pods, and what their owners are told in return.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use cpuherd_model::{Container, Micros, MilliCpu, NodeSet, Pod, QosClass};
+use serde::{Deserialize, Serialize};
+
+use super::{PodCgroup, Stance};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum News {
+    /// The stance to take from now on, and all that the runtime has, if it has said.
+    Census {
+        stance: Stance,
+        why_not: Option<String>,
+        pods: Option<Vec<Sighting>>,
+    },
+    /// A pod's cgroup is there, or something in it has changed that the ledger does not hold.
+    Stirred(PodCgroup),
+    /// The sighting's container is about to be created.
+    Starting(Sighting),
+    /// The sighting's container is about to get new resources.
+    Resizing(Sighting),
+    Stopped {
+        uid: String,
+        id: String,
+    },
+    /// The pod's sandbox has stopped.
+    Ended {
+        uid: String,
+    },
+}
+
+/// A pod, and some of its containers.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sighting {
+    pub uid: String,
+    pub namespace: String,
+    pub name: String,
+    pub cgroup: PodCgroup,
+    pub annotations: BTreeMap<String, String>,
+    /// From the API server, if that has it.
+    pub spec: Option<Pod>,
+    /// The CPU request of the whole pod when its sandbox was made, if the runtime tells.
+    pub requested: Option<MilliCpu>,
+    /// The NUMA nodes of each container's devices.
+    pub devices: BTreeMap<String, NodeSet>,
+    pub containers: Vec<Seen>,
+}
+
+/// A container as the runtime has it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Seen {
+    pub id: String,
+    pub container: Container,
+    pub period: Option<Micros>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Notice {
+    pub kind: NoticeKind,
+    pub uid: String,
+    pub namespace: String,
+    pub name: String,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum NoticeKind {
+    Pinned,
+    /// It would be moved, were pods not only observed.
+    WouldPin,
+    /// It runs in the shared pool, although it is entitled to CPUs.
+    NotPinned,
+    /// It may not start, or may not be resized.
+    CannotPin,
+    AnnotationIgnored,
+    /// A wish that could not be met.
+    Placement,
+}
+
+impl Sighting {
+    /// Whether the pod belongs in the ledger, once these containers are known.
+    pub fn is_of_interest(&self, pins_memory: bool) -> bool {
+        let of_spec = self.spec.iter().flat_map(|spec| &spec.containers);
+        let mut containers = self.containers.iter().map(|seen| &seen.container).chain(of_spec);
+        containers.any(|container| container.resources.requests.cpu().whole().is_some())
+            || (pins_memory && self.cgroup.qos == QosClass::Guaranteed)
+            || self.annotations.keys().any(|key| key.starts_with(super::annotations::PREFIX))
+    }
+
+    pub fn notice(&self, kind: NoticeKind, message: impl fmt::Display) -> Notice {
+        Notice {
+            kind,
+            uid: self.uid.clone(),
+            namespace: self.namespace.clone(),
+            name: self.name.clone(),
+            message: message.to_string(),
+        }
+    }
+}
+
+impl NoticeKind {
+    /// The reason of its event in Kubernetes.
+    pub fn reason(self) -> &'static str {
+        self.words().0
+    }
+
+    /// A stable word for logs and metrics.
+    pub fn code(self) -> &'static str {
+        self.words().1
+    }
+
+    pub fn is_warning(self) -> bool {
+        !matches!(self, Self::Pinned | Self::WouldPin)
+    }
+
+    fn words(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Pinned => ("Pinned", "pinned"),
+            Self::WouldPin => ("WouldPin", "would-pin"),
+            Self::NotPinned => ("NotPinned", "not-pinned"),
+            Self::CannotPin => ("CannotPin", "refused"),
+            Self::AnnotationIgnored => ("AnnotationIgnored", "annotation-ignored"),
+            Self::Placement => ("Placement", "placement"),
+        }
+    }
+}
+
+impl fmt::Display for Notice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}: {}", self.namespace, self.name, self.message)
+    }
+}

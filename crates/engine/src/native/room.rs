@@ -1,0 +1,46 @@
+//! What is left for further exclusive CPUs, node by node.
+
+use cpuherd_model::{CpuSet, NodeId, Wishes};
+use serde::{Deserialize, Serialize};
+
+use super::Native;
+use super::demand::Demand;
+use super::vacancy::Vacancy;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Room {
+    /// `None` for the CPUs whose node is not known.
+    pub id: Option<NodeId>,
+    /// The CPUs that are neither held nor reserved.
+    pub free: usize,
+    /// The most exclusive CPUs that one container could get on this node alone.
+    pub largest_aligned: usize,
+}
+
+impl Native {
+    /// One for each NUMA node that has CPUs.
+    pub fn room(&self) -> Vec<Room> {
+        let wishes = Wishes::default();
+        let vacancy = Vacancy::new(self, &self.load, &wishes);
+        let sources = vacancy.sources(&Demand::default());
+        let usable = |mut cpus: CpuSet| {
+            if let Some(last) = vacancy.pool.first().filter(|_| vacancy.pool.is_subset(&cpus)) {
+                cpus.remove(last);
+            }
+            vacancy.allowed_among(&cpus).len()
+        };
+        let zones = self.layout.zones.iter().filter(|zone| !zone.cpus.is_empty());
+        zones
+            .map(|zone| Room {
+                id: zone.node,
+                free: zone.cpus.common(&vacancy.free),
+                largest_aligned: sources
+                    .iter()
+                    .map(|cpus| usable(cpus & &zone.cpus))
+                    .max()
+                    .unwrap_or(0),
+            })
+            .collect()
+    }
+}
