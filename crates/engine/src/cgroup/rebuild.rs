@@ -173,7 +173,7 @@ mod tests {
             newcomer: None,
             in_use: true,
         };
-        let cgroups = Tree::new(&ledger, inputs).cgroups.into_iter().map(|(path, wanted)| {
+        let cgroups = Tree::new(&ledger, &Snapshot::default(), inputs).cgroups.into_iter().map(|(path, wanted)| {
             (path, Observed { is_populated: true, values: wanted.values, ..Observed::default() })
         });
         ledger.workloads.clear();

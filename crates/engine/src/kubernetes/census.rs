@@ -14,7 +14,7 @@ impl Desk<'_> {
             // What pods would get gives way to what they have.
             (Stance::Observe, _) => record.pods.iter_mut().for_each(|pod| pod.release(|_, _| true)),
             (_, Stance::HandOver) => {
-                record.pods.iter_mut().for_each(ClusterPod::keep_what_a_kubelet_can)
+                record.pods.iter_mut().for_each(ClusterPod::keep_what_a_kubelet_can);
             }
             _ => {}
         }
