@@ -32,6 +32,12 @@ pub struct SettingsFile {
 pub fn root(common: &Common) -> anyhow::Result<Root> {
     let Some(path) = &common.root else { return Ok(Root::host()) };
     if !is_snapshot(path) {
+        if path.is_file() {
+            let path = path.display();
+            bail!(
+                "{path} is neither a folder nor a gzipped snapshot; if it is an archive, unpack it"
+            );
+        }
         return Ok(Root::new(path)?);
     }
     let mut unpacked = UNPACKED.lock().unwrap_or_else(PoisonError::into_inner);

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
+use cpuherd_engine::Ledger;
 use cpuherd_kubelet::Version;
 use cpuherd_kubelet::configuration::Configuration;
 use cpuherd_model::{Bytes, CpuSet, Driver, Machine, MilliCpu, NodeSet, Pid, Shares};
@@ -28,6 +29,8 @@ pub struct Node {
     /// An NVIDIA driver is loaded, and `/dev/char` has no link to its devices.
     pub gpu_links_missing: bool,
     pub log: Option<Log>,
+    /// cpuherd's own.
+    pub ledger: Option<Ledger>,
     /// What is there but could not be read, and why.
     pub unread: Vec<String>,
 }

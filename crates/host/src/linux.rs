@@ -171,6 +171,11 @@ impl Linux {
         hierarchies.map(|hierarchy| hierarchy.folder(cgroup))
     }
 
+    /// Also in the hierarchies that only systemd uses.
+    pub(crate) fn every_folder(&self, cgroup: &CgroupPath) -> impl Iterator<Item = PathBuf> {
+        self.cgroups.all.iter().chain(&self.cgroups.left_out).map(|one| one.folder(cgroup))
+    }
+
     /// The CPUs and memory nodes that the kernel really allows a cgroup.
     pub fn effective(&self, cgroup: &CgroupPath) -> Option<(CpuSet, NodeSet)> {
         let cpuset = self.cgroups.of(Controller::Cpuset)?;

@@ -14,8 +14,8 @@ use flate2::bufread::GzDecoder;
 use flate2::write::GzEncoder;
 use tar::{EntryType, Header};
 
-use crate::evidence::{Entry, FACTS, Given, KEPT_LOG, Source, gather_from};
-use crate::{Root, StateDir};
+use crate::Root;
+use crate::evidence::{Entry, FACTS, Given, KEPT_LOG, Source, gather_from, keep_cgroups};
 
 /// Far above any real snapshot. They bound what a wrong archive can put on the disk.
 const MOST_BYTES: u64 = 512 << 20;
@@ -44,16 +44,18 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// `own_settings` is cpuherd's file, and `state` the folder of its ledger.
-    pub fn take(root: &Root, own_settings: &Path, state: &Path) -> Self {
+    /// `own_settings` is cpuherd's file, and `state_dir` an unusual folder for its ledger.
+    pub fn take(root: &Root, own_settings: &Path, state_dir: Option<&Path>) -> Self {
         let source = Source::new(root);
+        // First, so that of a value read twice the one that `doctor` saw is kept.
+        keep_cgroups(&source, state_dir);
         let configuration = keep_settings(&source);
         let faults = configuration.iter().flat_map(|found| &found.faults);
         let unreadable = faults.filter(|fault| fault.kind == configuration::FaultKind::Unreadable);
         let mut gaps: Vec<_> = unreadable.map(ToString::to_string).collect();
 
         let (mut node, facts, log) =
-            gather_from(&source, Given { configuration, ..Given::default() });
+            gather_from(&source, Given { configuration, state_dir, ..Given::default() });
         gaps.append(&mut node.unread);
         source.keep(FACTS, Entry::File(serde_json::to_vec_pretty(&facts).unwrap_or_default()));
         match log {
@@ -64,15 +66,6 @@ impl Snapshot {
             source.text(path);
         }
         source.text(own_settings);
-        for name in root
-            .list(state)
-            .unwrap_or_default()
-            .iter()
-            .filter(|name| Path::new(name).extension().is_some_and(|kind| kind == "json"))
-        {
-            let ledger = root.read(state.join(name)).unwrap_or_default();
-            source.keep(Path::new(StateDir::DEFAULT).join(name), Entry::File(ledger));
-        }
         Self { entries: source.into_entries(), gaps }
     }
 

@@ -20,4 +20,4 @@ pub use event::{Event, Severity};
 pub use host::{Fault, Host, Presence, Site};
 pub use node::{Node, Stay, View};
 pub use request::{Admit, Configuration, Failure, Offer, Outcome, Reply, Request, Resize};
-pub use store::recorded_site;
+pub use store::{recorded_ledger, recorded_site};

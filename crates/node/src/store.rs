@@ -62,6 +62,15 @@ pub fn recorded_site(read: impl Fn(&str) -> Option<Vec<u8>>) -> Option<Site> {
     site(FILE).or_else(|| site(FILE_BESIDE_NEWER))
 }
 
+/// The ledger in the state file as it was written, for those who only look.
+pub fn recorded_ledger(read: impl Fn(&str) -> Option<Vec<u8>>) -> Option<(Site, Ledger)> {
+    let ledger = |file| {
+        let stored: Stored<Site, Ledger> = serde_json::from_slice(&read(file)?).ok()?;
+        (stored.format <= FORMAT).then_some((stored.site, stored.ledger))
+    };
+    ledger(FILE).or_else(|| ledger(FILE_BESIDE_NEWER))
+}
+
 fn decode(content: &[u8], site: &Site, beside: Option<u64>) -> Result<Ledger, String> {
     let stored: Stored<Site, Ledger> =
         serde_json::from_slice(content).map_err(|error| format!("is damaged ({error})"))?;

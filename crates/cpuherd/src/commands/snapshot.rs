@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
 use clap::Args;
-use cpuherd_host::{Snapshot, StateDir};
+use cpuherd_host::Snapshot;
 use serde_json::json;
 
 use crate::cli::{Common, Status};
@@ -15,8 +15,8 @@ use crate::{load, output};
 
 /// Save this node in one small archive that --root accepts
 ///
-/// It holds the topology, the kubelet's settings, checkpoints and recent log, and the pods' cgroups.
-/// It holds no keys, tokens, kubeconfigs or environments.
+/// It holds the topology, the kubelet's settings, checkpoints and recent log, the pods' cgroups,
+/// and cpuherd's own ledger and cgroups. It holds no keys, tokens, kubeconfigs or environments.
 #[derive(Debug, Args)]
 #[command(after_help = "Examples:
   sudo cpuherd snapshot worker-3.tar.gz
@@ -34,7 +34,7 @@ pub fn execute(Arguments { file }: &Arguments, common: &Common) -> anyhow::Resul
     if file == "-" && io::stdout().is_terminal() {
         bail!("an archive is not for a terminal; redirect it, or name a file");
     }
-    let state = common.state_dir.as_deref().unwrap_or(Path::new(StateDir::DEFAULT));
+    let state = common.state_dir.as_deref();
     let snapshot = Snapshot::take(&load::root(common)?, Path::new(load::DEFAULT_SETTINGS), state);
     snapshot.gaps.iter().for_each(|gap| output::notice(format_args!("left out: {gap}")));
     if file == "-" {

@@ -9,7 +9,7 @@ use rustix::fs::{XattrFlags, getxattr, setxattr};
 use serde_json::Value;
 
 use crate::harness::{Driver, Hierarchy, Setup, Test, guest_test};
-use crate::lab::{assert_has, cpus};
+use crate::lab::{Lab, assert_has, cpus};
 use crate::shell::{read, sh, try_sh, wait_until, write};
 
 const SETTINGS: &str = "/etc/kubernetes/conf.d/50.conf";
@@ -76,6 +76,7 @@ pub fn tests() -> Vec<Test> {
             .with(&[Driver::Cgroupfs])
             .long(),
         guest_test!(a_file_keeps_its_owner_mode_and_label).with(&[Driver::Systemd]),
+        guest_test!(status_is_the_same_on_a_snapshot).core(),
     ]
 }
 
@@ -85,6 +86,18 @@ fn each_break_is_named_and_mended(setup: Setup) {
 
 fn lost_files_and_policy_changes_on_v1(setup: Setup) {
     try_breaks(setup, &["both-empty", "policy"]);
+}
+
+fn status_is_the_same_on_a_snapshot(setup: Setup) {
+    let lab = Lab::new(setup);
+    lab.start("pinned", "--cpus 2 --memory 64Mi");
+    lab.start("shared", "--cpus 0.5");
+    sh("cpuherd snapshot /tmp/own.tar.gz");
+    let (live, saved) = (lab.status(), cpuherd("status --root /tmp/own.tar.gz").1);
+    assert_eq!(live["workloads"].as_array().map(Vec::len), Some(2));
+    for key in ["workloads", "sharedCPUs", "reservedCPUs", "cgroupDriver", "differences"] {
+        assert_eq!(saved[key], live[key], "{key}");
+    }
 }
 
 /// Only root can give a file away or label it.

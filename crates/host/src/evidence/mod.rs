@@ -5,6 +5,7 @@
 mod cgroups;
 mod facts;
 mod log;
+mod own;
 mod source;
 
 use std::io::Read;
@@ -19,6 +20,7 @@ use cpuherd_model::Machine;
 pub use facts::FACTS;
 pub(crate) use facts::Facts;
 pub(crate) use log::KEPT_LOG;
+pub(crate) use own::keep_cgroups;
 pub(crate) use source::{Entry, Source};
 
 use crate::Root;
@@ -36,6 +38,8 @@ pub struct Given<'a> {
     pub log: Option<Log>,
     /// Do not look for the kubelet's log.
     pub skip_log: bool,
+    /// Where cpuherd's ledger is, if not in its usual folder.
+    pub state_dir: Option<&'a Path>,
 }
 
 pub fn gather(root: &Root, given: Given) -> Node {
@@ -44,7 +48,7 @@ pub fn gather(root: &Root, given: Given) -> Node {
 
 /// Also gives what a snapshot keeps in place of programs' answers and of files with secrets.
 pub(crate) fn gather_from(source: &Source, given: Given) -> (Node, Facts, Option<String>) {
-    let Given { machine, configuration, proposed, version, log, skip_log } = given;
+    let Given { machine, configuration, proposed, version, log, skip_log, state_dir } = given;
     let state = state_files(source, configuration.as_ref());
     let settings: Vec<_> = configuration.iter().chain(proposed).collect();
     let cgroups = cgroups::read(source, &settings);
@@ -76,6 +80,7 @@ pub(crate) fn gather_from(source: &Source, given: Given) -> (Node, Facts, Option
         runtime: facts.runtime.clone(),
         gpu_links_missing: facts.gpu_links_missing,
         swap: swap(source),
+        ledger: own::ledger(source, state_dir),
         unread: source.failures(),
         machine,
         configuration,

@@ -26,13 +26,13 @@ pub fn node(common: &Common, root: Option<&Root>, given: Given) -> anyhow::Resul
         Some(machine) => Some(machine?),
         None => common.topology.is_some().then(|| load::machine(common)).transpose()?,
     };
-    let Given { configuration, version, log, .. } = given;
-    Ok(match root {
-        Some(root) => {
-            cpuherd_host::gather(root, Given { machine, configuration, version, log, ..given })
-        }
-        None => Node { machine, configuration, version, log, ..Node::default() },
-    })
+    let Some(root) = root else {
+        let Given { configuration, version, log, .. } = given;
+        let version = version.or(log.as_ref().and_then(Log::version));
+        return Ok(Node { machine, configuration, version, log, ..Node::default() });
+    };
+    let state_dir = common.state_dir.as_deref();
+    Ok(cpuherd_host::gather(root, Given { machine, state_dir, ..given }))
 }
 
 /// The settings that the kubelet would start with.
