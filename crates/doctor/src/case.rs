@@ -1,5 +1,6 @@
 //! A node's evidence, read once for every check to share, with what of it can be trusted.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::PathBuf;
 
@@ -76,7 +77,20 @@ impl<'a> Case<'a> {
         case.containers =
             cgroups.map(|cgroups| containers::running(node, cgroups, root, &case.reserved));
         case.driver = case.driver_in_effect(only_tree);
+        if node.cpuherd_pins() && case.was_under("none") {
+            case.take_pins_from_ledger();
+        }
         case
+    }
+
+    /// A pin then need not be told from a pool by its shape.
+    fn take_pins_from_ledger(&mut self) {
+        let pins = self.node.pins_of_cpuherd().filter(|pin| pin.obstacle().is_none());
+        let by_id: BTreeMap<_, _> =
+            pins.filter_map(|pin| Some((pin.running_as?, pin.cpus))).collect();
+        for one in self.containers.iter_mut().flatten() {
+            one.pin = by_id.get(one.id).copied().filter(|&cpus| one.cpus() == Some(cpus)).cloned();
+        }
     }
 
     fn driver_in_effect(&self, only_tree: Option<Driver>) -> Driver {
@@ -128,7 +142,11 @@ impl<'a> Case<'a> {
     }
 
     pub fn was_static(&self) -> bool {
-        self.cpu_file.as_ref().is_some_and(|file| file.state.policy == "static")
+        self.was_under("static")
+    }
+
+    fn was_under(&self, policy: &str) -> bool {
+        self.cpu_file.as_ref().is_some_and(|file| file.state.policy == policy)
     }
 
     /// The static policy's state, if it is in force and has been read in full.

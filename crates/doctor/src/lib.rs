@@ -9,6 +9,7 @@ mod containers;
 mod finding;
 mod log;
 pub mod node;
+mod plugin;
 mod proposal;
 mod repair;
 pub mod secrets;

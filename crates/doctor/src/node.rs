@@ -131,6 +131,12 @@ pub struct Runtime {
     /// It tells the kubelet its driver, as containerd 2 does.
     pub reports_driver: bool,
     pub nri_disabled: bool,
+    /// It has run, and does not listen for plugins. That is the default of containerd 1.7.
+    pub lacks_nri_socket: bool,
+}
+
+impl Runtime {
+    pub const NRI_SOCKET: &str = "/run/nri/nri.sock";
 }
 
 impl StateFiles {

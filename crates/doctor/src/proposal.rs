@@ -5,17 +5,18 @@ use std::collections::BTreeSet;
 use cpuherd_kubelet::Version;
 use cpuherd_kubelet::checkpoint::{CPU_FILE, MEMORY_FILE};
 use cpuherd_kubelet::configuration::{comparable, leaves};
-use cpuherd_model::QosClass;
+use cpuherd_model::{Driver, QosClass};
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::case::Case;
+use crate::case::{Case, driver_name};
 use crate::causes::{self, checkpoints, restart};
 use crate::repair::{Move, rewrite};
 use crate::{Code, Finding, Node, Report};
 
 /// The key under which a change of release is listed.
 const VERSION: &str = "kubeletVersion";
+const DRIVER: &str = "cgroupDriver";
 /// From this release on, an OOM on cgroup v2 kills every process of the container.
 const GROUP_KILL_SINCE: Version = Version(28);
 
@@ -43,7 +44,16 @@ pub enum Effect {
 
 /// `next` is `node` with other settings, another version, or both.
 pub fn propose(node: &Node, next: &Node) -> (Report, Vec<SettingChange>) {
-    let (old, new) = (Case::new(node), Case::new(next));
+    let old = Case::new(node);
+    let mut next = next.clone();
+    // An unset driver is otherwise taken to be the one that the running pods show.
+    if let Some(proposed) = &mut next.configuration
+        && old.settings.cgroup_driver.is_some()
+        && proposed.effective[DRIVER].as_str().is_none_or(str::is_empty)
+    {
+        proposed.effective[DRIVER] = driver_name(Driver::Cgroupfs).into();
+    }
+    let (next, new) = (&next, Case::new(&next));
     let mut findings = causes::at_next_start(&new);
     findings.extend(newly_overridden(&old, &new));
     findings.extend(group_kill(&old, &new));
@@ -121,7 +131,7 @@ const CPU_RESERVATION: &[&str] = &["reservedSystemCPUs", "kubeReserved.cpu", "sy
 const MEMORY_RESERVATION: &[&str] =
     &["reservedMemory", "kubeReserved.memory", "systemReserved.memory", "evictionHard.memory"];
 const STRICT: &[&str] = &["cpuManagerPolicyOptions.strict-cpu-reservation"];
-const PODS_CGROUP: &[&str] = &["cgroupDriver", "cgroupRoot", "cgroupsPerQOS"];
+const PODS_CGROUP: &[&str] = &[DRIVER, "cgroupRoot", "cgroupsPerQOS"];
 
 fn consequences(old: &Case, new: &Case, findings: &[Finding]) -> Vec<Consequence> {
     let mut found = Vec::new();

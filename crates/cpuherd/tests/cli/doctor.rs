@@ -186,6 +186,14 @@ fn a_proposal_gets_an_effect_for_each_changed_setting() {
 }
 
 #[test]
+fn a_proposal_that_drops_the_driver_moves_every_pod() {
+    let proposal = settings(STATIC).replace("cgroupDriver: systemd\n", "");
+    let answer = Node::healthy().run("doctor --proposed - -o json", &proposal).json();
+    let change = &answer["changes"][0];
+    assert_eq!([&change["to"], &change["effect"]], ["cgroupfs", "moves"], "{answer:#}");
+}
+
+#[test]
 fn a_proposal_is_judged_with_the_nodes_flags_and_for_the_version_named() {
     let node = Node::healthy();
     node.put(

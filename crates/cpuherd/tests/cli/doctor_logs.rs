@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 
-use crate::node::{CPU_FILE, Node, troubles};
+use crate::node::{CPU_FILE, Node, STATIC, troubles};
 
 const STARTED: &str =
     "I1225 11:20:00.000000 9 plugin_manager.go:118] \"Starting Kubelet Plugin Manager\"\n";
@@ -214,6 +214,25 @@ fn memory_does_not_grow_with_the_log() {
     let answer = String::from_utf8(doctor.wait_with_output().unwrap().stdout).unwrap();
     assert!(answer.contains("log, 32 times"), "{answer}");
     assert!(late < early + 1024, "{early} KiB after 2 MiB, and {late} KiB after 32");
+}
+
+#[test]
+fn a_log_with_no_lines_is_no_evidence_and_one_alone_gives_the_version() {
+    let skipped = |log| diagnose(&Node::healthy(), log)["findings"].to_string().contains("no log");
+    assert_eq!(["", "-- No entries --\n", NOISE].map(skipped), [true, true, false]);
+
+    let machine = crate::data("recorded/2s-24c-split.json");
+    let described = "  Kubelet Version:  v1.31.2-eks-94953ac\n";
+    let text = crate::cpuherd(&["doctor", "--log", "-", "--topology", &machine], described).stdout;
+    assert!(text.contains("no cgroups") && !text.contains("version is not known"), "{text}");
+}
+
+#[test]
+fn the_setting_comes_before_the_kubelets_vague_words_for_it() {
+    let log = klog("failed to load Kubelet config file: json: cannot unmarshal number into Go");
+    let node = Node::healthy();
+    let report = diagnose(node.settings(&format!("{STATIC}kubeReserved: {{cpu: 1}}")), &log);
+    assert_eq!(troubles(&report), ["error reservation-invalid"]);
 }
 
 #[test]

@@ -5,6 +5,7 @@
 mod config;
 mod doctor;
 mod doctor_logs;
+mod hand_over;
 mod node;
 mod parity;
 mod plan;

@@ -11,7 +11,7 @@ fn snapshot_of(root: &str, into: &Node) -> String {
     archive
 }
 
-fn assert_same_answers(root: &str, commands: &[&str]) {
+pub fn assert_same_answers(root: &str, commands: &[&str]) {
     let scratch = Node::empty();
     let archive = snapshot_of(root, &scratch);
     for command in commands {

@@ -23,6 +23,9 @@ pub(super) fn add(case: &Case, findings: &mut Vec<Finding>) {
                 .iter()
                 .chain(findings.iter().map(|one| &one.code))
                 .any(|&code| is_about_checkpoint(code)),
+            Code::SettingInvalid => findings
+                .iter()
+                .any(|one| one.fatal && one.code != code && is_about_setting(one.code)),
             // The same words end every complaint about the memory tables.
             Code::MemoryTotalsChanged => {
                 let sharper = [Code::MemoryReservationChanged, Code::MemoryCheckpointInconsistent];
@@ -94,6 +97,13 @@ fn unknown(exit: &Sighting) -> Finding {
 
 fn is_about_checkpoint(code: Code) -> bool {
     (Code::StateFileDamaged..Code::CheckpointRefused).contains(&code)
+}
+
+fn is_about_setting(code: Code) -> bool {
+    let kinds = [Code::EnforcementInvalid, Code::FeatureGateRemoved];
+    kinds.contains(&code)
+        || (Code::ReservedCpusInvalid..=Code::EvictionInvalid).contains(&code)
+        || (Code::TopologyPolicyInvalid..=Code::ReservedMemoryMismatch).contains(&code)
 }
 
 fn is_rejection(code: Code) -> bool {

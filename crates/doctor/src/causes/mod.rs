@@ -9,13 +9,14 @@ mod logged;
 mod nested;
 mod pinning;
 mod platform;
+mod plugin;
 pub(crate) mod restart;
 mod settings;
 pub(crate) mod writers;
 
 use crate::case::Case;
 use crate::node::ProcessRole;
-use crate::{Code, Finding};
+use crate::{Code, Finding, Log};
 
 /// What bears on the kubelet's next start.
 pub(crate) fn at_next_start(case: &Case) -> Vec<Finding> {
@@ -35,9 +36,13 @@ pub(crate) fn at_next_start(case: &Case) -> Vec<Finding> {
 /// That, and what is wrong with the node as it runs.
 pub(crate) fn all(case: &Case) -> Vec<Finding> {
     let mut findings = at_next_start(case);
-    for family in
-        [settings::not_in_effect, writers::findings, pinning::findings, admission::findings]
-    {
+    for family in [
+        settings::not_in_effect,
+        writers::findings,
+        pinning::findings,
+        admission::findings,
+        plugin::findings,
+    ] {
         findings.extend(family(case));
     }
     logged::add(case, &mut findings);
@@ -62,7 +67,10 @@ pub(crate) fn skipped(case: &Case) -> Option<Finding> {
             "no cgroups: controllers, drivers and running containers were not checked",
         ),
         (node.processes.is_none(), "no /proc: running programs were not checked"),
-        (node.log.is_none(), "no log of the kubelet: causes that show only there were not checked"),
+        (
+            node.log.as_ref().is_none_or(Log::is_empty),
+            "no log of the kubelet: causes that show only there were not checked",
+        ),
         (node.version.is_none(), assumed.as_str()),
     ];
     let gaps = gaps.into_iter().filter(|&(missing, _)| missing).map(|(_, gap)| gap);

@@ -94,7 +94,16 @@ fn throttled(case: &Case) -> Option<Finding> {
             .find(|(_, cgroup)| cgroup.cpu_limit.is_some() && cgroup.throttled_periods > 0)?;
         Some(format!("{one} has been throttled by {whose} quota"))
     });
-    Finding::warning(Code::PinnedThrottled, "containers with exclusive CPUs are throttled by a CPU quota")
-        .remedy(case.advise("cpuCFSQuota", "Run kubelet 1.33 or later, which lifts both quotas, or set cpuCFSQuota: false. Then recreate the pods."))
-        .if_seen(throttled)
+    let remedy = if case.node.cpuherd_pins() {
+        "cpuherd lifts both quotas while its plugin runs. Its log says what is in the way."
+            .to_owned()
+    } else {
+        case.advise("cpuCFSQuota", "Run kubelet 1.33 or later, which lifts both quotas, or set cpuCFSQuota: false. Then recreate the pods.")
+    };
+    Finding::warning(
+        Code::PinnedThrottled,
+        "containers with exclusive CPUs are throttled by a CPU quota",
+    )
+    .remedy(remedy)
+    .if_seen(throttled)
 }

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use cpuherd_engine::kubernetes::Kubernetes;
 use cpuherd_model::{CpuSet, Driver};
 
 use crate::case::Case;
 use crate::containers::Container;
-use crate::node::{Process, ProcessRole, parent};
+use crate::node::{Process, ProcessRole, Runtime, parent};
 use crate::{Code, Finding};
 
 pub(super) fn findings(case: &Case) -> Vec<Finding> {
@@ -27,9 +28,25 @@ fn is_running(process: &Process) -> String {
 }
 
 fn second_manager(case: &Case) -> Option<Finding> {
-    Finding::warning(Code::SecondCpuManager, "another CPU manager runs beside the kubelet's static policy, and each undoes the other's cpusets")
-        .remedy(case.advise("cpuManagerPolicy", "Keep one: stop that program, or set cpuManagerPolicy: none and run `cpuherd repair --keep-cpusets`."))
-        .if_seen(managers(case).filter(|_| case.is_static()).map(is_running))
+    // Beside a static kubelet, cpuherd only observes.
+    let cpuherd_writes = case.node.plugin().is_some_and(Kubernetes::is_enforcing);
+    let kubelet_writes = case.is_static() && (case.was_static() || !cpuherd_writes);
+    let writers =
+        managers(case).filter(|process| process.role != ProcessRole::Cpuherd || cpuherd_writes);
+    let writers: Vec<_> = writers.map(is_running).collect();
+    let finding = if kubelet_writes {
+        Finding::warning(Code::SecondCpuManager, "another CPU manager runs beside the kubelet's static policy, and each undoes the other's cpusets")
+            .remedy(case.advise("cpuManagerPolicy", "Keep one: stop that program, or set cpuManagerPolicy: none and run `cpuherd repair --keep-cpusets`."))
+    } else if cpuherd_writes && writers.len() > 1 {
+        Finding::warning(
+            Code::SecondCpuManager,
+            "another CPU manager runs beside cpuherd, and each undoes the other's cpusets",
+        )
+        .remedy("Keep one of them.")
+    } else {
+        return None;
+    };
+    finding.if_seen(writers)
 }
 
 fn drift(case: &Case) -> Option<Finding> {
@@ -83,7 +100,8 @@ fn narrow_parent(case: &Case) -> Option<Finding> {
 
 /// The containers that still have what the static policy gave them, under the policy none.
 pub(crate) fn stale_containers<'a>(case: &'a Case) -> Vec<&'a Container<'a>> {
-    if case.cpu_policy_name() != Some("none") || managers(case).next().is_some() {
+    let has_owner = managers(case).next().is_some() || case.node.cpuherd_pins();
+    if case.cpu_policy_name() != Some("none") || has_owner {
         return Vec::new();
     }
     let is_confined = |one: &&Container| {
@@ -112,9 +130,23 @@ fn nri_disabled(case: &Case) -> Option<Finding> {
     let runtime = &case.node.runtime;
     let plugins = managers(case)
         .filter(|process| process.role != ProcessRole::CpuManager { uses_nri: false });
-    Finding::warning(Code::NriDisabled, "an NRI plugin runs, but the runtime has NRI off, so containers start unpinned")
-        .remedy(format_args!("In {}, set disable = false under [plugins.\"io.containerd.nri.v1.nri\"], and restart containerd.", runtime.file))
-        .if_seen(plugins.filter(|_| runtime.nri_disabled).map(is_running))
+    let mut plugins: Vec<_> = plugins.map(is_running).collect();
+    if case.node.processes.is_none() && case.node.plugin().is_some() {
+        plugins.push("cpuherd's ledger shows its plugin".to_owned());
+    }
+    // Its socket may be in an unusual place.
+    let has_heard_of_pods = case.node.plugin().is_some_and(|plugin| plugin.top.is_some());
+    let sign = if runtime.nri_disabled {
+        format!("{} disables NRI", runtime.file)
+    } else if runtime.lacks_nri_socket && !has_heard_of_pods {
+        format!("the runtime has not made {}", Runtime::NRI_SOCKET)
+    } else {
+        return None;
+    };
+    let finding = Finding::warning(Code::NriDisabled, "an NRI plugin runs, but the runtime has NRI off, so containers start unpinned")
+        .remedy("For containerd, set disable = false under [plugins.\"io.containerd.nri.v1.nri\"]; for CRI-O, enable_nri = true under [crio.nri]. Then restart the runtime, which restarts no container.")
+        .if_seen(plugins)?;
+    Some(finding.seen(sign))
 }
 
 fn device_children(case: &Case) -> Option<Finding> {

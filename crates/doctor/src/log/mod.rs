@@ -40,6 +40,7 @@ pub struct Log {
     last_exit: Option<Sighting>,
     version: Option<Version>,
     driver_from_runtime: bool,
+    has_lines: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -136,6 +137,9 @@ impl Log {
 
     /// Looks for an exit in words that no cue covers. Only one near the end can be the last.
     fn read_ending(&mut self, ending: &str) {
+        // To a user who may not read the journal, `journalctl` says only "-- No entries --".
+        self.has_lines |=
+            ending.lines().any(|line| !line.trim().is_empty() && !line.starts_with("-- "));
         let is_known = |line: &str| line.contains(STARTED) || is_exit(line.as_bytes());
         let unknown = ending.lines().rev().take_while(|line| !is_known(line));
         let mut crashed = false;
@@ -163,6 +167,10 @@ impl Log {
                 if signature.impact == Impact::Exits { last_attempt } else { self.running_since };
             (signature, sighting, sighting.period >= since)
         })
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        !self.has_lines
     }
 
     /// The line with which the kubelet last exited, unless it has started since.

@@ -116,6 +116,7 @@ pub(super) const SIGNATURES: &[Signature] = &[
     exits(Code::FeatureGateRemoved, &["unrecognized feature gate"]),
     exits(Code::FeatureGateRemoved, EXIT).with(&["feature is locked to"]),
     exits(Code::SwapOn, &["with swap on"]),
+    exits(Code::SettingInvalid, EXIT).with(&["cannot unmarshal"]),
     exits(Code::SettingsUnreadable, EXIT).with(&["load kubelet config file", "load Kubelet config file", "merge kubelet configs"]),
     exits(Code::RuntimeUnreachable, EXIT).with(&["validate service connection", "validate CRI v1"]),
     exits(Code::ReservedCpusInvalid, EXIT).with(&["subset of online-cpus", "parse reservedSystemCPUs"]),

@@ -28,6 +28,9 @@ pub(super) fn rewrite(case: &Case) -> Option<Rewrite> {
         seat_init_containers(case, &mut state.pins);
         state.shared = &poolable - &state.pinned();
         foresee_admission(case, &state, &mut rewrite);
+        mind_cpuherd(case, &mut rewrite);
+    } else if case.node.cpuherd_takes_over() {
+        rewrite.notes.push("Containers keep their cpusets, for cpuherd to take over.".to_owned());
     } else {
         rewrite.moves.extend(case.pins().iter().map(|(who, cpus)| unpinned(who, cpus)));
     }
@@ -45,6 +48,9 @@ fn held(case: &Case, rewrite: &mut Rewrite) -> Pins {
     let is_intact = file.is_some_and(cpuherd_kubelet::checkpoint::Checkpoint::is_intact);
     let by_id = CpuState::is_keyed_by_id(case.version);
     let mut pins = file.map(|file| file.state.pins.clone()).unwrap_or_default();
+    if !case.was_static() {
+        pins.append(&mut handed_back(case, rewrite));
+    }
     for one in case.containers() {
         let entry = pins.extract_if(.., |owner, _| one.is(owner)).last().map(|(_, cpus)| cpus);
         let entry = entry.filter(|cpus| is_intact || one.cpus().is_none_or(|live| live == cpus));
@@ -87,6 +93,41 @@ fn held(case: &Case, rewrite: &mut Rewrite) -> Pins {
     pins
 }
 
+/// The pins of cpuherd's that a kubelet can keep, those of stopped containers included.
+fn handed_back(case: &Case, rewrite: &mut Rewrite) -> Pins {
+    let mut pins = Pins::new();
+    for pin in case.node.pins_of_cpuherd() {
+        match pin.obstacle() {
+            None => drop(pins.insert(pin.owner(), pin.cpus.clone())),
+            Some(why) if pin.running_as.is_some() && case.may_be_running(&pin.owner()) => {
+                let why = format!("cpuherd gave it CPUs {}, but {why}", pin.cpus);
+                rewrite.moves.push(Move::new(pin.name(), why));
+            }
+            Some(_) => {}
+        }
+    }
+    pins
+}
+
+/// What else the ledger shows to be in the way of a static kubelet.
+fn mind_cpuherd(case: &Case, rewrite: &mut Rewrite) {
+    let Some(ledger) = case.node.ledger.as_ref().filter(|_| !case.was_static()) else { return };
+    if case.node.pins_of_cpuherd().any(|pin| !pin.cpus.is_disjoint(&case.reserved)) {
+        rewrite.notes.push(format!(
+            "The kubelet reserves CPUs {}, and cpuherd reserved {1}. With reservedSystemCPUs: \"{1}\", \
+             the reservation covers no pin.",
+            case.reserved, ledger.reserved_cpus
+        ));
+    }
+    for workload in ledger.workloads.iter().filter(|workload| workload.is_pinned()) {
+        rewrite.notes.push(format!(
+            "{} is no pod, so the kubelet will let pods use its CPUs {}.",
+            workload.name(),
+            workload.exclusive_cpus()
+        ));
+    }
+}
+
 fn drop_illegal(
     case: &Case,
     online: &CpuSet,
@@ -120,7 +161,8 @@ fn drop_illegal(
 /// The init containers that are due CPUs and have no entry, with how many.
 ///
 /// The kubelet lists them among what it has actuated, and not among what it has allocated.
-fn unseated(case: &Case, pins: &Pins) -> Vec<(Owner, usize)> {
+/// cpuherd's ledger has them where it had the pod's spec.
+fn unseated(case: &Case, pins: &Pins) -> BTreeMap<Owner, usize> {
     let allocated = recorded(case.node, StateFiles::ALLOCATED);
     let is_guaranteed = |owner: &Owner| {
         case.containers().any(|one| {
@@ -128,14 +170,11 @@ fn unseated(case: &Case, pins: &Pins) -> Vec<(Owner, usize)> {
         })
     };
     let inits = recorded(case.node, StateFiles::ACTUATED).into_iter().filter(|(owner, _)| {
-        !allocated.is_empty()
-            && !allocated.contains_key(owner)
-            && !pins.contains_key(owner)
-            && is_guaranteed(owner)
+        !allocated.is_empty() && !allocated.contains_key(owner) && is_guaranteed(owner)
     });
-    inits
-        .filter_map(|(owner, resources)| Some((owner, resources.requests.cpu().whole()?)))
-        .collect()
+    let inits = inits.filter_map(|(owner, of)| Some((owner, of.requests.cpu().whole()?)));
+    let inits = inits.chain(case.node.inits_known_to_cpuherd());
+    inits.filter(|(owner, _)| !pins.contains_key(owner)).collect()
 }
 
 /// On its start the kubelet finds CPUs even for an init container that has long finished, and
@@ -163,7 +202,9 @@ fn foresee_admission(case: &Case, state: &CpuState, rewrite: &mut Rewrite) {
         };
         *wanted.entry(&one.pod_uid).or_default() += count;
         if !case.was_static() && one.pin.is_none() {
-            rewrite.notes.push(format!("The kubelet will pin {one} to {count} CPUs."));
+            rewrite.notes.push(format!(
+                "The kubelet will pin {one}, which asks for {count} of the free CPUs."
+            ));
         }
     }
     let inits = unseated(case, &state.pins);

@@ -16,7 +16,6 @@ use serde::{Deserialize, Serialize};
 use crate::case::Case;
 use crate::causes::{self, checkpoints, writers};
 use crate::finding::one_line;
-use crate::node::ProcessRole;
 use crate::{Code, Finding, Node};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -80,11 +79,11 @@ pub(crate) fn rewrite(case: &Case, file: &str) -> Option<Rewrite> {
 
 pub fn repair(node: &Node, cpusets: Cpusets) -> Repair {
     let case = Case::new(node);
-    let keeps = cpusets == Cpusets::Keep || node.runs(ProcessRole::Cpuherd);
+    let cpu_fault = checkpoints::cpu(&case);
+    // Only along with a checkpoint, or what an observer never adopted could not be cleared later.
+    let keeps = cpusets == Cpusets::Keep || (cpu_fault.is_some() && node.cpuherd_takes_over());
     let (mut repair, mut mended) = (Repair::default(), Vec::new());
-    for (file, fault) in
-        [(CPU_FILE, checkpoints::cpu(&case)), (MEMORY_FILE, checkpoints::memory(&case))]
-    {
+    for (file, fault) in [(CPU_FILE, cpu_fault), (MEMORY_FILE, checkpoints::memory(&case))] {
         let Some(fault) = fault else { continue };
         let path = case.state_path(file);
         let Some(mut rewrite) =

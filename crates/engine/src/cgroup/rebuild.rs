@@ -173,9 +173,14 @@ mod tests {
             newcomer: None,
             in_use: true,
         };
-        let cgroups = Tree::new(&ledger, &Snapshot::default(), inputs).cgroups.into_iter().map(|(path, wanted)| {
-            (path, Observed { is_populated: true, values: wanted.values, ..Observed::default() })
-        });
+        let cgroups = Tree::new(&ledger, &Snapshot::default(), inputs).cgroups.into_iter().map(
+            |(path, wanted)| {
+                (
+                    path,
+                    Observed { is_populated: true, values: wanted.values, ..Observed::default() },
+                )
+            },
+        );
         ledger.workloads.clear();
         ledger.workloads =
             unknown_workloads(&ledger, &Snapshot(cgroups.collect()), &machine, &platform);

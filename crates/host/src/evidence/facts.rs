@@ -20,6 +20,7 @@ use crate::{Root, memberships};
 
 /// Where a snapshot keeps them.
 pub const FACTS: &str = "/cpuherd-snapshot.json";
+const CONTAINERD_FILE: &str = "/etc/containerd/config.toml";
 /// Several of the kubelet's rounds of reconciling cpusets.
 const SETTLING_TIME: Duration = Duration::from_mins(1);
 
@@ -60,7 +61,10 @@ impl Facts {
             version: None,
             processes,
             names: cgroups.map(|cgroups| names(root, cgroups)).unwrap_or_default(),
-            runtime: containerd(root, configuration).unwrap_or_default(),
+            runtime: Runtime {
+                lacks_nri_socket: lacks_nri_socket(root),
+                ..containerd(root, configuration).unwrap_or_default()
+            },
             checkpoint_just_changed: kubelet_runs && age.is_some_and(|age| age < SETTLING_TIME),
             gpu_links_missing: root.exists("/dev/nvidia0") && !gpu_links,
         }
@@ -199,9 +203,22 @@ fn name_in_bundle(root: &Root, id: &str) -> Option<ContainerName> {
     })
 }
 
+fn lacks_nri_socket(root: &Root) -> bool {
+    const RUNTIMES: [&str; 3] = [
+        "/run/containerd/containerd.sock",
+        "/run/k3s/containerd/containerd.sock",
+        "/run/crio/crio.sock",
+    ];
+    let is_elsewhere = |line: &str| {
+        line.trim_start().starts_with("socket_path") && !line.contains(Runtime::NRI_SOCKET)
+    };
+    RUNTIMES.iter().any(|socket| root.exists(socket))
+        && !root.exists(Runtime::NRI_SOCKET)
+        && !root.read_text(CONTAINERD_FILE).is_ok_and(|text| text.lines().any(is_elsewhere))
+}
+
 /// Only what the file says outright: its defaults depend on the release, and on what it imports.
 fn containerd(root: &Root, configuration: Option<&Configuration>) -> Option<Runtime> {
-    const FILE: &str = "/etc/containerd/config.toml";
     let configuration = configuration?;
     let endpoint = configuration.effective["containerRuntimeEndpoint"].as_str().unwrap_or_default();
     let has_its_own = matches!(
@@ -211,7 +228,7 @@ fn containerd(root: &Root, configuration: Option<&Configuration>) -> Option<Runt
     if has_its_own || !(endpoint.is_empty() || endpoint.contains("/run/containerd/")) {
         return None;
     }
-    let document = toml_edit::Document::parse(root.read_text(FILE).ok()?).ok()?;
+    let document = toml_edit::Document::parse(root.read_text(CONTAINERD_FILE).ok()?).ok()?;
     let plugin = |name: &str| document.get("plugins")?.get(name);
     let cri = plugin("io.containerd.cri.v1.runtime")
         .or(plugin("io.containerd.grpc.v1.cri"))
@@ -222,11 +239,12 @@ fn containerd(root: &Root, configuration: Option<&Configuration>) -> Option<Runt
         cri.get("runtimes")?.get(default)?.get("options")?.get("SystemdCgroup")?.as_bool()
     });
     Some(Runtime {
-        file: FILE.to_owned(),
+        file: CONTAINERD_FILE.to_owned(),
         driver: uses_systemd.map(|on| if on { Driver::Systemd } else { Driver::Cgroupfs }),
         reports_driver: document.get("version").and_then(toml_edit::Item::as_integer) >= Some(3),
         nri_disabled: plugin("io.containerd.nri.v1.nri")
             .and_then(|nri| nri.get("disable")?.as_bool())
             == Some(true),
+        lacks_nri_socket: false,
     })
 }

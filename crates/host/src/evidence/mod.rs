@@ -87,7 +87,7 @@ pub(crate) fn gather_from(source: &Source, given: Given) -> (Node, Facts, Option
         cgroups,
         log,
     };
-    (node, facts, text)
+    (node.with_names_from_ledger(), facts, text)
 }
 
 /// The kubelet's `--root-dir`.

@@ -56,9 +56,12 @@ pub fn keep_cgroups(source: &Source, given: Option<&Path>) {
     let (layout, ledger) = (&linux.platform().layout, ledger(source, given).unwrap_or_default());
     let mut trees = outside_cgroups(&ledger, layout);
     trees.insert(layout.top());
+    trees.extend(ledger.kubernetes.and_then(|plugin| plugin.top));
 
     for folder in trees.iter().chain([&CgroupPath::ROOT]).flat_map(folders) {
-        folder.ancestors().for_each(|above| keep_cgroup(source, above));
+        for above in folder.ancestors() {
+            keep_cgroup(source, above);
+        }
     }
     // A container chooses how deep its own cgroups go, so this does not recurse.
     let mut parents: Vec<_> = trees.iter().flat_map(folders).collect();

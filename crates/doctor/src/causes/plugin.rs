@@ -1,0 +1,60 @@
+//! cpuherd's own plugin: whether it pins here, and what keeps it from that.
+
+use cpuherd_engine::kubernetes::{Kubernetes, Stance};
+
+use crate::case::Case;
+use crate::node::ProcessRole;
+use crate::{Code, Finding};
+
+pub(super) fn findings(case: &Case) -> Vec<Finding> {
+    let Some(plugin) = case.node.plugin() else { return Vec::new() };
+    let is_away = case.node.processes.is_some() && !case.node.runs(ProcessRole::Cpuherd);
+    match (plugin.stance, is_away) {
+        (Stance::Enforce, true) if !case.is_static() => vec![away(case)],
+        (_, true) => Vec::new(),
+        (Stance::Enforce, false) => [pins(case)].into_iter().chain(refused(plugin)).collect(),
+        (_, false) => vec![observes(plugin)],
+    }
+}
+
+fn held(case: &Case) -> Vec<String> {
+    let running = case.node.pins_of_cpuherd().filter(|pin| pin.running_as.is_some());
+    running.map(|pin| format!("{} has CPUs {}", pin.name(), pin.cpus)).collect()
+}
+
+fn pins(case: &Case) -> Finding {
+    Finding::info(Code::CpuherdPins, "cpuherd pins this node's containers")
+        .seen("its ledger says that it enforces")
+        .seen_in(held(case))
+        .remedy("None. `cpuherd status` says why each container is or is not pinned.")
+}
+
+fn away(case: &Case) -> Finding {
+    let summary = "cpuherd pins this node's containers, but its plugin is not running, so new ones start unpinned";
+    Finding::warning(Code::CpuherdNotRunning, summary)
+        .seen("its ledger says that it enforces, and /proc shows no `cpuherd daemon --nri`")
+        .seen_in(held(case))
+        .remedy("Look at its pod on this node. If it is gone for good, `cpuherd reset` gives the containers every CPU.")
+}
+
+fn observes(plugin: &Kubernetes) -> Finding {
+    let state = match plugin.stance {
+        Stance::Unpin => "it is giving every container every CPU",
+        Stance::HandOver => "it is handing its pins to the kubelet",
+        Stance::Observe | Stance::Enforce => "it changes nothing",
+    };
+    Finding::info(Code::CpuherdObserves, "cpuherd only observes this node's pods")
+        .seen(plugin.why_not.as_deref().unwrap_or(state))
+        .remedy("None, if that is meant. It pins once enforcement is on and the kubelet's CPU policy is none.")
+}
+
+fn refused(plugin: &Kubernetes) -> Option<Finding> {
+    let refusals = plugin.pods.iter().flat_map(|pod| {
+        pod.running().filter_map(|(container, instance, _)| {
+            Some(format!("{}/{}: {}", pod.name(), container.name, instance.refusal.as_ref()?))
+        })
+    });
+    Finding::warning(Code::PinLost, "containers that are due exclusive CPUs run in the shared pool")
+        .remedy("Make room on this node, and then recreate the pod.")
+        .if_seen(refusals)
+}

@@ -1,0 +1,101 @@
+//! What cpuherd's own plugin does to this node's pods, as its ledger tells.
+
+use cpuherd_engine::kubernetes::{ClusterPod, Kubernetes, Stance};
+use cpuherd_kubelet::checkpoint::Owner;
+use cpuherd_model::{CpuSet, QosClass, Role};
+
+use crate::node::{ContainerName, Node, ProcessRole};
+
+/// The CPUs that cpuherd has given one container.
+pub(crate) struct Pin<'a> {
+    pub pod: &'a ClusterPod,
+    pub container: &'a str,
+    pub cpus: &'a CpuSet,
+    /// The runtime's id, while the container runs.
+    pub running_as: Option<&'a str>,
+}
+
+impl Node {
+    pub(crate) fn plugin(&self) -> Option<&Kubernetes> {
+        self.ledger.as_ref()?.kubernetes.as_ref()
+    }
+
+    /// Whether the containers' cpusets are cpuherd's work, even if its plugin has gone since.
+    pub(crate) fn cpuherd_pins(&self) -> bool {
+        self.plugin().is_some_and(|of| matches!(of.stance, Stance::Enforce | Stance::HandOver))
+    }
+
+    /// Whether cpuherd is there to adopt the pins that a static kubelet leaves.
+    pub(crate) fn cpuherd_takes_over(&self) -> bool {
+        self.plugin().map_or(self.runs(ProcessRole::Cpuherd), |of| of.stance != Stance::Unpin)
+    }
+
+    /// While cpuherd only observes, a running container is not where its grant says. One that has
+    /// stopped is nowhere, and loses nothing by getting those CPUs when it starts again.
+    pub(crate) fn pins_of_cpuherd(&self) -> impl Iterator<Item = Pin<'_>> {
+        let pods = self.plugin().into_iter().flat_map(|plugin| &plugin.pods);
+        let grants = pods.flat_map(|pod| pod.grants.iter().map(move |grant| (pod, grant)));
+        grants.filter_map(|(pod, (container, grant))| {
+            let instance = pod.instances.get(container);
+            let running_as = instance.filter(|one| one.is_running).map(|one| one.id.as_str());
+            let has_stopped = instance.is_some() && running_as.is_none();
+            (grant.is_exclusive() && (self.cpuherd_pins() || has_stopped)).then_some(Pin {
+                pod,
+                container,
+                cpus: &grant.cpus,
+                running_as,
+            })
+        })
+    }
+
+    /// The init containers that a static kubelet would want CPUs for, with how many.
+    pub(crate) fn inits_known_to_cpuherd(&self) -> impl Iterator<Item = (Owner, usize)> {
+        let pods = self.plugin().into_iter().flat_map(|plugin| &plugin.pods);
+        pods.filter(|pod| pod.qos == QosClass::Guaranteed).flat_map(|pod| {
+            let inits = pod.pod.containers.iter().filter(|one| one.role == Role::Init);
+            inits.filter_map(|one| {
+                Some((Owner::named(&pod.uid, &one.name), one.resources.requests.cpu().whole()?))
+            })
+        })
+    }
+
+    /// Adds the names that the ledger has, for containers that nothing else names.
+    #[must_use]
+    pub fn with_names_from_ledger(mut self) -> Self {
+        let plugin = self.ledger.as_ref().and_then(|ledger| ledger.kubernetes.as_ref());
+        for ClusterPod { pod, instances, .. } in plugin.into_iter().flat_map(|of| &of.pods) {
+            for (container, instance) in instances {
+                self.names.entry(instance.id.clone()).or_insert_with(|| ContainerName {
+                    namespace: pod.namespace.clone(),
+                    pod: pod.name.clone(),
+                    container: container.clone(),
+                });
+            }
+        }
+        self
+    }
+}
+
+impl Pin<'_> {
+    pub fn owner(&self) -> Owner {
+        Owner::named(&self.pod.uid, self.container)
+    }
+
+    pub fn name(&self) -> String {
+        format!("{}/{}", self.pod.name(), self.container)
+    }
+
+    /// Why the static policy cannot keep it, if it cannot.
+    pub fn obstacle(&self) -> Option<&'static str> {
+        let container = self.pod.pod.container(self.container);
+        let count = container.and_then(|one| one.resources.requests.cpu().whole());
+        if self.pod.qos != QosClass::Guaranteed {
+            Some("the kubelet pins only Guaranteed pods")
+        } else if !self.pod.pod.resources.is_empty() {
+            Some("the kubelet pins no pod that has pod-level resources")
+        } else {
+            (count != Some(self.cpus.len()))
+                .then_some("the kubelet pins all of a container's request or none of it")
+        }
+    }
+}
