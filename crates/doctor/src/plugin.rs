@@ -13,6 +13,8 @@ pub(crate) struct Pin<'a> {
     pub cpus: &'a CpuSet,
     /// The runtime's id, while the container runs.
     pub running_as: Option<&'a str>,
+    /// Whether the ledger vouches for it. Otherwise only the container's cpuset can tell.
+    pub is_held: bool,
 }
 
 impl Node {
@@ -30,21 +32,23 @@ impl Node {
         self.plugin().map_or(self.runs(ProcessRole::Cpuherd), |of| of.stance != Stance::Unpin)
     }
 
-    /// While cpuherd only observes, a running container is not where its grant says. One that has
-    /// stopped is nowhere, and loses nothing by getting those CPUs when it starts again.
+    /// While cpuherd only observes, a running container is where its grant says only if it was
+    /// found there. One that has stopped loses nothing by getting those CPUs when it starts again.
     pub(crate) fn pins_of_cpuherd(&self) -> impl Iterator<Item = Pin<'_>> {
+        self.claims_on_cpuherd().filter(|pin| pin.is_held)
+    }
+
+    /// Also what containers would get, or had until cpuherd began to hand over.
+    pub(crate) fn claims_on_cpuherd(&self) -> impl Iterator<Item = Pin<'_>> {
         let pods = self.plugin().into_iter().flat_map(|plugin| &plugin.pods);
         let grants = pods.flat_map(|pod| pod.grants.iter().map(move |grant| (pod, grant)));
         grants.filter_map(|(pod, (container, grant))| {
             let instance = pod.instances.get(container);
             let running_as = instance.filter(|one| one.is_running).map(|one| one.id.as_str());
-            let has_stopped = instance.is_some() && running_as.is_none();
-            (grant.is_exclusive() && (self.cpuherd_pins() || has_stopped)).then_some(Pin {
-                pod,
-                container,
-                cpus: &grant.cpus,
-                running_as,
-            })
+            let is_real = instance.is_some_and(|one| one.is_adopted || !one.is_running);
+            let is_held = grant.is_exclusive() && (self.cpuherd_pins() || is_real);
+            let cpus = if grant.is_exclusive() { &grant.cpus } else { &instance?.last_cpus };
+            (!cpus.is_empty()).then_some(Pin { pod, container, cpus, running_as, is_held })
         })
     }
 

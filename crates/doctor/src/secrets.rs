@@ -180,6 +180,10 @@ fn is_needed_by_unit(entry: &str, is_needed: impl Fn(&str) -> bool) -> bool {
             assignments.trim().is_empty()
                 || assignments.split_whitespace().filter_map(variable).any(is_needed)
         }
+        Some(("ExecStartPre", command)) => {
+            command.trim().is_empty()
+                || ["_manager_state", "cpuherd repair"].iter().any(|sign| command.contains(sign))
+        }
         Some((key, _)) => {
             ["ExecStart", "EnvironmentFile", "Delegate", "Restart", "WantedBy"].contains(&key)
         }

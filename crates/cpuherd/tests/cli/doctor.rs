@@ -129,6 +129,22 @@ fn a_gate_is_refused_once_it_is_gone_or_locked_against_its_value() {
 }
 
 #[test]
+fn a_unit_that_deletes_the_checkpoint_always_starts_and_moves_pins() {
+    const DELETE: &str = "[Service]\nExecStartPre=-/bin/rm -f /var/lib/kubelet/cpu_manager_state\n";
+    let repair =
+        include_str!("../../../../packaging/systemd/kubelet.service.d/20-cpuherd-repair.conf");
+    let node = Node::healthy();
+    node.put("etc/systemd/system/kubelet.service.d/10.conf", DELETE);
+    let report = node.put("sys/devices/system/cpu/online", "0-8").json("doctor");
+    assert_eq!(report["kubeletStarts"], true);
+    assert_eq!(troubles(&report), ["warning checkpoint-missing"]);
+    crate::snapshot::assert_same_answers(node.path("").to_str().unwrap(), &["doctor", "repair"]);
+
+    node.put("etc/systemd/system/kubelet.service.d/20.conf", repair);
+    assert_eq!(troubles(&node.put("sys/devices/system/cpu/online", "0-7").json("doctor")), [""; 0]);
+}
+
+#[test]
 fn without_settings_it_cannot_tell() {
     let outcome = Node::empty().run("doctor -o json", "");
     assert_eq!((outcome.status, &outcome.json()["kubeletStarts"]), (3, &Value::Null));

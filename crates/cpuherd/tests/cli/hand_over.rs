@@ -169,6 +169,19 @@ fn pins_that_a_kubelet_cannot_keep_are_moves() {
 }
 
 #[test]
+fn such_a_pin_is_still_named_once_the_plugin_has_let_go_of_it() {
+    let mut web = pod("9-2", "Burstable", "2", "", Some("bbbbbbbbbbbb"));
+    web.pod.name = "web".into();
+    web.instances.get_mut("main").unwrap().last_cpus = "4-5".parse().unwrap();
+    for (cpuset, expected) in [("4-5", &["shop/web/main"][..]), ("0-7", &[])] {
+        let node = pinned_by_cpuherd(&[]);
+        node.put(&format!("{SHARED}/cpuset.cpus"), cpuset).settings(STATIC);
+        let answer = record(&node, Stance::Observe, &[db(), web.clone()]).json("repair");
+        assert_eq!(moved(&answer), expected, "{answer:#}");
+    }
+}
+
+#[test]
 fn a_reservation_that_covers_a_pin_is_a_move_with_a_way_around_it() {
     let answer = pinned_by_cpuherd(&[]).settings(&STATIC.replace("'0'", "'2'")).json("repair");
     assert_eq!(moved(&answer), ["shop/db/main"]);

@@ -1,6 +1,7 @@
 //! The kubelet refuses its own checkpoint: the settings changed, the machine did, or the file.
 
 use cpuherd_kubelet::checkpoint::{CPU_FILE, Checkpoint, CpuState, Damage, MEMORY_FILE, Owner};
+use cpuherd_kubelet::configuration::Origin;
 use cpuherd_kubelet::startup::{CpuMisfit, MemoryMisfit, cpu_misfit, memory_misfit};
 use cpuherd_model::{Bytes, CpuPolicy, CpuSet, MemoryPolicy};
 
@@ -10,10 +11,23 @@ use crate::{Code, Finding, repair};
 pub(super) fn findings(case: &Case) -> Vec<Finding> {
     let mut findings = Vec::new();
     for (finding, file) in [(cpu(case), CPU_FILE), (memory(case), MEMORY_FILE)] {
-        findings.extend(finding.map(|finding| with_remedy(case, finding, file)));
+        findings.extend(match case.deletion_of(file) {
+            Some(origin) => deleted_at_start(case, file, origin),
+            None => finding.map(|finding| with_remedy(case, finding, file)),
+        });
     }
     findings.extend(other_files(case));
     findings
+}
+
+/// The kubelet then starts whatever the file says, and forgets who has which CPUs.
+fn deleted_at_start(case: &Case, file: &str, origin: &Origin) -> Option<Finding> {
+    let pins = case.pins().into_iter().filter(|_| file == CPU_FILE && case.is_static());
+    let summary = "the kubelet's unit deletes its CPU checkpoint, so the next start can move pinned containers";
+    Finding::warning(Code::CheckpointMissing, summary)
+        .seen(format_args!("{origin} deletes it"))
+        .remedy("Remove that line, or add cpuherd's drop-in, which rebuilds the file before each start.")
+        .if_seen(pins.map(|(who, cpus)| format!("{who} runs on CPUs {cpus}")))
 }
 
 fn with_remedy(case: &Case, finding: Finding, file: &str) -> Finding {
@@ -277,6 +291,10 @@ fn other_files(case: &Case) -> impl Iterator<Item = Finding> {
 }
 
 impl Case<'_> {
+    pub fn deletion_of(&self, file: &str) -> Option<&Origin> {
+        self.configuration?.deletions.get(file)
+    }
+
     /// The name that the CPU checkpoint must have, if the settings say.
     pub fn cpu_policy_name(&self) -> Option<&'static str> {
         self.trusts("cpuManagerPolicy").then_some(match self.settings.cpu_policy {

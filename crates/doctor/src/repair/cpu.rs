@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
+use cpuherd_engine::kubernetes::Kubernetes;
 use cpuherd_kubelet::checkpoint::{CpuState, Owner};
-use cpuherd_model::{CpuSet, QosClass};
+use cpuherd_model::{CpuSet, Machine, QosClass};
 
 use super::{Move, Rewrite};
 use crate::case::Case;
-use crate::containers::recorded;
+use crate::containers::{Container, recorded};
 use crate::node::StateFiles;
+use crate::plugin::Pin;
 
 type Pins = BTreeMap<Owner, CpuSet>;
 
@@ -96,14 +98,24 @@ fn held(case: &Case, rewrite: &mut Rewrite) -> Pins {
 /// The pins of cpuherd's that a kubelet can keep, those of stopped containers included.
 fn handed_back(case: &Case, rewrite: &mut Rewrite) -> Pins {
     let mut pins = Pins::new();
-    for pin in case.node.pins_of_cpuherd() {
+    let all = case.node.machine.as_ref().map(Machine::usable_cpus);
+    let is_enforcing = case.node.plugin().is_some_and(Kubernetes::is_enforcing);
+    let is_still_on = |pin: &Pin| {
+        let live =
+            case.containers().find(|one| Some(one.id) == pin.running_as).and_then(Container::cpus);
+        !is_enforcing
+            && live.is_some_and(|cpus| pin.cpus.is_subset(cpus) && Some(cpus) != all.as_ref())
+    };
+    for pin in case.node.claims_on_cpuherd() {
+        let is_in_use =
+            pin.is_held && pin.running_as.is_some() && case.may_be_running(&pin.owner());
         match pin.obstacle() {
-            None => drop(pins.insert(pin.owner(), pin.cpus.clone())),
-            Some(why) if pin.running_as.is_some() && case.may_be_running(&pin.owner()) => {
+            None if pin.is_held => drop(pins.insert(pin.owner(), pin.cpus.clone())),
+            Some(why) if is_in_use || is_still_on(&pin) => {
                 let why = format!("cpuherd gave it CPUs {}, but {why}", pin.cpus);
                 rewrite.moves.push(Move::new(pin.name(), why));
             }
-            Some(_) => {}
+            _ => {}
         }
     }
     pins

@@ -99,6 +99,11 @@ pub fn repair(node: &Node, cpusets: Cpusets) -> Repair {
         if keeps && file == CPU_FILE && !case.is_static() {
             rewrite.moves.clear();
         }
+        if let Some(origin) = case.deletion_of(file) {
+            rewrite
+                .notes
+                .push(format!("{origin} will delete {file} again before the kubelet starts."));
+        }
         let before = before.map(|bytes| String::from_utf8_lossy(bytes).into_owned());
         mended.push(fault.code);
         repair.changes.push(Change::Checkpoint {

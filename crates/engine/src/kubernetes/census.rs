@@ -116,7 +116,10 @@ impl ClusterPod {
             if let Some(grant) = self.grants.get_mut(&container.name)
                 && (self.qos != QosClass::Guaranteed || is_mixed(container, grant))
             {
-                *grant = Grant::default();
+                let cpus = std::mem::take(grant).cpus;
+                if let Some(instance) = self.instances.get_mut(&container.name) {
+                    instance.last_cpus = cpus;
+                }
                 // Or else it would be given others at once.
                 self.pod.wishes.counts.insert(container.name.clone(), 0);
             }

@@ -64,6 +64,7 @@ pub fn configuration(mut reader: Reader, launch: Launch) -> Configuration {
         origins,
         overridden,
         flags,
+        deletions: reader.deletions,
         files: reader.read,
         faults: reader.faults,
         notes: reader.notes,

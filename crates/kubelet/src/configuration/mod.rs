@@ -51,6 +51,9 @@ pub struct Configuration {
     /// The command line, in order.
     #[serde(skip)]
     pub flags: Vec<Flag>,
+    /// The checkpoints that the unit deletes before each start, by name, and where it says so.
+    #[serde(skip)]
+    pub deletions: BTreeMap<String, Origin>,
     /// Every file that was read. Environment files may hold other programs' secrets.
     #[serde(skip)]
     pub files: BTreeSet<PathBuf>,

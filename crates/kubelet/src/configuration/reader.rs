@@ -1,6 +1,6 @@
 //! Reads a node's files, and keeps account of what was read and what went wrong.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
@@ -13,13 +13,20 @@ use super::{Fault, FaultKind, Origin};
 pub struct Reader<'a> {
     pub files: &'a dyn Files,
     pub read: BTreeSet<PathBuf>,
+    pub deletions: BTreeMap<String, Origin>,
     pub faults: Vec<Fault>,
     pub notes: Vec<String>,
 }
 
 impl<'a> Reader<'a> {
     pub fn new(files: &'a dyn Files) -> Self {
-        Self { files, read: BTreeSet::new(), faults: Vec::new(), notes: Vec::new() }
+        Self {
+            files,
+            read: BTreeSet::new(),
+            deletions: BTreeMap::new(),
+            faults: Vec::new(),
+            notes: Vec::new(),
+        }
     }
 
     /// Whether its folder lists it: so too for a link that leads nowhere.

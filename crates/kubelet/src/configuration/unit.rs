@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use super::Origin;
 use super::reader::Reader;
 use super::words::{self, Environment, Word};
+use crate::checkpoint::{CPU_FILE, MEMORY_FILE};
 
 /// Of files with one name, the first counts.
 const FOLDERS: [&str; 9] = [
@@ -23,6 +24,7 @@ const FOLDERS: [&str; 9] = [
 #[derive(Default)]
 struct Service {
     exec_start: Vec<Word>,
+    deletions: BTreeMap<String, Origin>,
     environment: Environment,
     environment_files: Vec<Word>,
 }
@@ -57,6 +59,7 @@ pub fn command(reader: &mut Reader, unit: &str) -> Vec<Word> {
             service.environment.extend(environment_file(reader, &path, needed_by));
         }
     }
+    reader.deletions = std::mem::take(&mut service.deletions);
     service.expanded()
 }
 
@@ -143,6 +146,7 @@ impl Service {
     fn set(&mut self, key: &str, words: Vec<Word>) {
         match key {
             "ExecStart" => self.exec_start = words,
+            "ExecStartPre" => self.before_start(&words),
             "EnvironmentFile" if words.is_empty() => self.environment_files.clear(),
             "EnvironmentFile" => self.environment_files.extend(words),
             "Environment" if words.is_empty() => self.environment.clear(),
@@ -151,6 +155,18 @@ impl Service {
                 Some((name.to_owned(), Word { text: value.to_owned(), origin: word.origin }))
             })),
             _ => {}
+        }
+    }
+
+    fn before_start(&mut self, words: &[Word]) {
+        let parts = || words.iter().flat_map(|word| word.text.split([' ', '/', ';', '-']));
+        let has = |wanted: &str| parts().any(|part| part == wanted);
+        // A repair puts back what an earlier command deleted.
+        if words.is_empty() || (has("cpuherd") && has("repair")) {
+            self.deletions.clear();
+        }
+        for file in [CPU_FILE, MEMORY_FILE].into_iter().filter(|file| has("rm") && has(file)) {
+            self.deletions.insert(file.to_owned(), words[0].origin.clone());
         }
     }
 
