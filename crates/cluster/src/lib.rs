@@ -2,4 +2,7 @@
 //!
 //! Every call here blocks, or hands its work to a plain thread. Nothing here decides anything.
 
+pub mod api;
+pub mod devices;
+pub mod http;
 pub mod nri;

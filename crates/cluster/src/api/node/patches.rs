@@ -1,0 +1,138 @@
+//! What must be patched for the Node to say what was published.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use crate::api::{Condition, NodeReport, now};
+
+#[derive(Default)]
+pub struct Publication {
+    /// `None` until it has been listed, and while it does not exist.
+    pub node: Option<Node>,
+    pub is_patching: bool,
+    report: Option<NodeReport>,
+    /// The key of every annotation that any report has had.
+    keys: BTreeSet<String>,
+}
+
+impl Publication {
+    pub fn want(&mut self, report: NodeReport) {
+        self.keys.extend(report.annotations.keys().cloned());
+        self.report = Some(report);
+    }
+
+    /// The watch and the replies to patches race, so the older version gives way.
+    pub fn see(&mut self, node: Node) {
+        let version = |node: &Node| node.metadata.resource_version.parse::<u128>().ok();
+        let versions = self.node.as_ref().and_then(version).zip(version(&node));
+        if versions.is_none_or(|(known, seen)| seen >= known) {
+            self.node = Some(node);
+        }
+    }
+
+    pub fn differs(&self) -> bool {
+        self.status_patch().is_some() || self.taint_patch().is_some()
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.report.is_none() || (self.node.is_some() && !self.is_patching && !self.differs())
+    }
+
+    /// A strategic merge. The status subresource takes annotations too, so that cpuherd needs no
+    /// right to the Node's spec.
+    pub fn status_patch(&self) -> Option<Value> {
+        let (node, report) = (self.node.as_ref()?, self.report.as_ref()?);
+        let annotations: Map<_, _> = (self.keys.iter())
+            .filter(|&key| report.annotations.get(key) != node.metadata.annotations.get(key))
+            .map(|key| (key.clone(), json!(report.annotations.get(key))))
+            .collect();
+        let mut patch = Map::new();
+        if !annotations.is_empty() {
+            patch.insert("metadata".into(), json!({ "annotations": annotations }));
+        }
+        if let Some(condition) = condition_patch(node, &report.condition) {
+            patch.insert("status".into(), json!({ "conditions": [condition] }));
+        }
+        (!patch.is_empty()).then_some(patch.into())
+    }
+
+    /// A JSON patch, which fails rather than remove another's taint if the list has changed.
+    pub fn taint_patch(&self) -> Option<Value> {
+        let key = self.report.as_ref()?.remove_taint.as_ref()?;
+        let steps: Vec<_> = (self.node.as_ref()?.spec.taints.iter().enumerate().rev())
+            .filter(|(_, taint)| taint.key == *key)
+            .flat_map(|(at, _)| {
+                [
+                    json!({ "op": "test", "path": format!("/spec/taints/{at}/key"), "value": key }),
+                    json!({ "op": "remove", "path": format!("/spec/taints/{at}") }),
+                ]
+            })
+            .collect();
+        (!steps.is_empty()).then_some(steps.into())
+    }
+}
+
+fn condition_patch(node: &Node, wanted: &Condition) -> Option<Value> {
+    let status = if wanted.is_true { "True" } else { "False" };
+    let found = node.status.conditions.iter().find(|found| found.r#type == wanted.kind);
+    let steady = found.filter(|found| found.status == status);
+    if steady.is_some_and(|found| found.reason == wanted.reason && found.message == wanted.message)
+    {
+        return None;
+    }
+    let mut patch = json!({
+        "type": wanted.kind,
+        "status": status,
+        "reason": wanted.reason,
+        "message": wanted.message,
+        "lastHeartbeatTime": now(),
+    });
+    if steady.is_none() {
+        patch["lastTransitionTime"] = now().into();
+    }
+    Some(patch)
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Node {
+    pub metadata: Metadata,
+    spec: Spec,
+    status: Status,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Metadata {
+    pub labels: BTreeMap<String, String>,
+    annotations: BTreeMap<String, String>,
+    resource_version: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Spec {
+    taints: Vec<Taint>,
+}
+
+#[derive(Deserialize)]
+struct Taint {
+    key: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Status {
+    conditions: Vec<NodeCondition>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct NodeCondition {
+    r#type: String,
+    status: String,
+    reason: String,
+    message: String,
+}

@@ -1,0 +1,98 @@
+//! Turns failed requests into news: each cause once, with its remedy, and then the recovery.
+
+use std::collections::BTreeMap;
+
+use super::News;
+use super::client::Failure;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Task {
+    WatchPods,
+    WatchNode,
+    FindNode,
+    PatchStatus,
+    RemoveTaint,
+    CreateEvent,
+}
+
+impl Task {
+    /// What it does, and the RBAC rule that allows it.
+    fn describe(self) -> (&'static str, &'static str) {
+        match self {
+            Self::WatchPods => ("watch this node's pods", "list and watch on pods"),
+            Self::WatchNode | Self::FindNode => ("watch this node", "list and watch on nodes"),
+            Self::PatchStatus => ("patch this node's status", "patch on nodes/status"),
+            Self::RemoveTaint => ("remove this node's taint", "patch on nodes"),
+            Self::CreateEvent => ("create events", "create on events"),
+        }
+    }
+}
+
+/// Troubles of one cause are one piece of news, however many tasks they stop.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Cause {
+    Away,
+    Credentials,
+    Refusal(Task, u16),
+}
+
+pub struct Trouble {
+    cause: Cause,
+    text: String,
+}
+
+impl Trouble {
+    pub fn of(task: Task, failure: &Failure) -> Self {
+        let (doing, rule) = task.describe();
+        let (cause, text) = match failure.status() {
+            _ if matches!(failure, Failure::Token(_)) => (Cause::Credentials, failure.to_string()),
+            None | Some(429 | 500..) => (
+                Cause::Away,
+                format!(
+                    "the API server does not answer: {failure}; cpuherd carries on without it, \
+                     but if this lasts, check the server and the network from this node"
+                ),
+            ),
+            Some(401) => (
+                Cause::Credentials,
+                "the API server does not accept cpuherd's credentials; check that its service \
+                 account exists, or renew its kubeconfig"
+                    .into(),
+            ),
+            Some(403) => (
+                Cause::Refusal(task, 403),
+                format!("cannot {doing}: {failure}; grant {rule} in cpuherd's ClusterRole"),
+            ),
+            Some(code) => (
+                Cause::Refusal(task, code),
+                format!("cannot {doing}: {failure}; check the cluster's admission policies"),
+            ),
+        };
+        Self { cause, text }
+    }
+
+    pub fn no_node(name: &str) -> Self {
+        let text = format!(
+            "the API server has no node {name:?}; unless the kubelet has yet to register it, \
+             give cpuherd the name that `kubectl get nodes` shows"
+        );
+        Self { cause: Cause::Refusal(Task::FindNode, 404), text }
+    }
+}
+
+#[derive(Default)]
+pub struct Troubles {
+    current: BTreeMap<Task, Cause>,
+}
+
+impl Troubles {
+    pub fn note(&mut self, task: Task, trouble: Option<Trouble>) -> Option<News> {
+        let Some(Trouble { cause, text }) = trouble else {
+            let was_troubled = self.current.remove(&task).is_some();
+            return (was_troubled && self.current.is_empty()).then_some(News::Reachable);
+        };
+        let is_known = self.current.values().any(|&known| known == cause);
+        self.current.insert(task, cause);
+        (!is_known).then_some(News::Unreachable(text))
+    }
+}
