@@ -2,9 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use cpuherd_engine::cgroup::CgroupPath;
+use cpuherd_engine::kubernetes::{ClusterPod, Instance, Kubernetes};
 use cpuherd_engine::{Grant, Move, Pinning, Workload};
 use cpuherd_host::Linux;
-use cpuherd_model::{Bytes, Container, CpuSet, NodeSet, QosClass, Quantity, Resource, Settings};
+use cpuherd_model::{
+    Bytes, Container, CpuSet, NodeSet, Pod, QosClass, Quantity, Resource, Settings,
+};
 use cpuherd_node::{Failure, Host, Outcome};
 use serde::Serialize;
 
@@ -20,7 +24,7 @@ pub struct WorkloadReport {
     pub containers: BTreeMap<String, ContainerReport>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ContainerReport {
     pub exclusive: bool,
@@ -59,19 +63,83 @@ impl WorkloadReport {
             containers,
         }
     }
+
+    /// The kubelet's pods that ask for whole CPUs, with the containers that run.
+    pub fn of_pods(record: &Kubernetes, setting: Setting<'_>) -> Vec<Self> {
+        let report = |pod: &ClusterPod| {
+            let container = |tenant: (&Container, _, _)| {
+                (tenant.0.name.clone(), ContainerReport::of_pod(record, pod, tenant, setting))
+            };
+            let containers: BTreeMap<_, _> = pod.running().map(container).collect();
+            Self {
+                name: pod.name(),
+                qos_class: pod.qos,
+                degraded: containers.values().any(|container| container.degraded),
+                containers,
+            }
+        };
+        record.pods.iter().filter(|pod| !pod.grants.is_empty()).map(report).collect()
+    }
 }
 
 impl ContainerReport {
+    fn of_pod(
+        record: &Kubernetes,
+        pod: &ClusterPod,
+        (container, instance, grant): (&Container, &Instance, &Grant),
+        setting: Setting<'_>,
+    ) -> Self {
+        let cgroup =
+            setting.linux.and_then(|linux| linux.container_cgroup(&pod.cgroup, &instance.id));
+        let report = Self::at(cgroup, &pod.pod, container, grant, setting);
+        let instead = |pinning, why| Self { pinning, why, ..report.clone() };
+        let why_not = record.why_not.as_deref().unwrap_or("cpuherd only observes");
+        match &instance.refusal {
+            Some(why) => Self { degraded: true, ..instead("refused", why.clone()) },
+            None if !grant.is_exclusive()
+                && pod.qos != QosClass::Guaranteed
+                && report.pinning == "not-guaranteed" =>
+            {
+                let why = "the pod is not Guaranteed; give each container limits equal to its \
+                           requests, or annotate the pod with cpuherd.io/exclusive: \"true\"";
+                instead(report.pinning, why.to_owned())
+            }
+            None if record.is_enforcing() || !grant.is_exclusive() => report,
+            None if instance.is_adopted => {
+                instead("observed", format!("it would keep CPUs {}: {why_not}", grant.cpus))
+            }
+            None => {
+                let why = format!("it would get CPUs {}: {why_not}", grant.cpus);
+                Self { exclusive: false, ..instead("would-pin", why) }
+            }
+        }
+    }
+
     fn new(
         workload: &Workload,
         container: &Container,
         grant: &Grant,
         setting: Setting<'_>,
     ) -> Self {
-        let limit = |resource| workload.pod.limit_of(container, resource);
-        let cgroup = setting
-            .linux
-            .map(|linux| (linux, linux.platform().layout.container(workload, container)));
+        let cgroup =
+            setting.linux.map(|linux| linux.platform().layout.container(workload, container));
+        let report = Self::at(cgroup, &workload.pod, container, grant, setting);
+        if !workload.let_go {
+            return report;
+        }
+        let why = "`cpuherd reset` unpinned it; start it again".to_owned();
+        Self { pinning: "let-go", why, degraded: false, ..report }
+    }
+
+    fn at(
+        cgroup: Option<CgroupPath>,
+        pod: &Pod,
+        container: &Container,
+        grant: &Grant,
+        setting: Setting<'_>,
+    ) -> Self {
+        let limit = |resource| pod.limit_of(container, resource);
+        let cgroup = setting.linux.zip(cgroup);
         let granted = || {
             let cpus = if grant.is_exclusive() { &grant.cpus } else { setting.shared_cpus };
             (cpus.clone(), grant.mems.clone())
@@ -81,10 +149,7 @@ impl ContainerReport {
             .filter(|_| setting.is_live)
             .and_then(|(linux, cgroup)| linux.effective(cgroup));
         let (cpus, mems) = effective.unwrap_or_else(granted);
-        let (pinning, why) = match Pinning::of(&workload.pod, container, setting.settings, grant) {
-            _ if workload.let_go => {
-                ("let-go", "`cpuherd reset` unpinned it; start it again".to_owned())
-            }
+        let (pinning, why) = match Pinning::of(pod, container, setting.settings, grant) {
             // A fraction given to `run` is a limit with no request.
             Pinning::NoCpuRequest
                 if limit(&Resource::Cpu).is_some_and(|cpus| cpus.to_millis().whole().is_none()) =>

@@ -8,12 +8,13 @@ use std::path::PathBuf;
 use cpuherd_engine::cgroup::{
     Action, CgroupPath, Controller, Controllers, Knob, Platform, Step, Value,
 };
+use cpuherd_engine::kubernetes::is_container;
 use cpuherd_model::{Bytes, CpuSet, Machine, NodeSet, Pid};
 use cpuherd_node::{Fault, Host, Presence, Site};
 use rustix::fs::Access;
 use rustix::io::Errno;
 
-use crate::cgroup::{Hierarchies, Lock, SiteWishes, Surroundings, choose_site};
+use crate::cgroup::{Hierarchies, Hierarchy, Lock, SiteWishes, Surroundings, choose_site};
 use crate::systemd::{Systemd, SystemdError};
 use crate::{Root, StateDir, read_machine};
 
@@ -86,6 +87,22 @@ impl Linux {
     /// Whether cpuherd has cgroups here.
     pub fn is_in_use(&self) -> bool {
         self.presence(&self.platform.layout.top()) != Presence::Absent
+    }
+
+    /// Whether a kubelet runs pods here. They outlive it, so its cgroup tells better than its process.
+    pub fn has_pods(&self) -> bool {
+        let tops = [
+            "/kubepods",
+            "/kubepods.slice",
+            "/kubelet/kubepods",
+            "/kubelet.slice/kubelet-kubepods.slice",
+        ];
+        let mut tops = tops.into_iter().filter_map(|top| CgroupPath::try_from(top.to_owned()).ok());
+        tops.any(|top| {
+            self.presence(&top) != Presence::Absent
+                && (self.is_populated(&top) == Ok(true)
+                    || cpuherd_kubelet::configuration::running(&self.root).is_some())
+        })
     }
 
     /// Whether `wishes` name another root or driver than the one in force.
@@ -174,6 +191,22 @@ impl Linux {
     /// Also in the hierarchies that only systemd uses.
     pub(crate) fn every_folder(&self, cgroup: &CgroupPath) -> impl Iterator<Item = PathBuf> {
         self.cgroups.all.iter().chain(&self.cgroups.left_out).map(|one| one.folder(cgroup))
+    }
+
+    /// Those of them that have its cpuset and its quota.
+    pub fn cpu_folders(&self, cgroup: &CgroupPath) -> impl Iterator<Item = PathBuf> {
+        let is_of_cpus = |hierarchy: &&Hierarchy| {
+            [Controller::Cpuset, Controller::Cpu]
+                .iter()
+                .any(|one| hierarchy.controllers.contains(one))
+        };
+        self.cgroups.all.iter().filter(is_of_cpus).map(|hierarchy| hierarchy.folder(cgroup))
+    }
+
+    /// The cgroup that the runtime made for the container `id`, in its pod's.
+    pub fn container_cgroup(&self, pod: &CgroupPath, id: &str) -> Option<CgroupPath> {
+        let names = self.children(pod).ok()?;
+        names.iter().find(|name| is_container(name, id)).map(|name| pod.join(name))
     }
 
     /// The CPUs and memory nodes that the kernel really allows a cgroup.

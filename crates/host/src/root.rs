@@ -54,6 +54,12 @@ impl Root {
         self.0.parent().is_none()
     }
 
+    /// Whether it is the running host's `/`, perhaps as a pod with the host's processes mounts it.
+    pub fn is_live(&self) -> bool {
+        let own = PathBuf::from(std::process::id().to_string());
+        self.is_host() || self.read_link("/proc/self").is_ok_and(|process| process == own)
+    }
+
     /// `path` with the root in front, for messages. To open it, use [`Root::resolve`].
     pub fn shown(&self, path: impl AsRef<Path>) -> PathBuf {
         self.0.join(path.as_ref().strip_prefix("/").unwrap_or(path.as_ref()))

@@ -51,7 +51,7 @@ impl<H: Host> Cycle<'_, H> {
     /// Observes, and brings the ledger into line with what has happened since it was written.
     pub fn look(&mut self) -> Result<Look, Fault> {
         let machine = self.host.machine()?;
-        self.drop_ended_pods();
+        self.review_pods(&machine);
         let snapshot = observe(self.host, &self.ledger, &machine)?;
         let layout = &self.host.platform().layout;
         let newcomer = self.newcomer.as_ref().map(|(name, _)| name.as_str());

@@ -2,6 +2,7 @@
 
 use cpuherd_engine::cgroup::{Action, CgroupPath, Knob, Step, Version};
 use cpuherd_engine::kubernetes::{Kubernetes, News, Stance, is_level};
+use cpuherd_model::Machine;
 
 use crate::apply::describe;
 use crate::cycle::{Cycle, Look};
@@ -39,7 +40,7 @@ impl<H: Host> Reader<'_, H> {
                     self.nested(&leaf)?;
                 }
                 if let Some(observed) =
-                    self.snapshot.0.get_mut(&leaf).filter(|_| is_v1 && is_entered)
+                    self.snapshot.0.get_mut(&leaf).filter(|one| is_v1 && !one.is_partial)
                 {
                     observed.strays = self.host.strays(&leaf)?;
                 }
@@ -63,8 +64,9 @@ impl<H: Host> Reader<'_, H> {
 }
 
 impl<H: Host> Cycle<'_, H> {
-    /// A pod has ended when its cgroup is gone, whether or not the runtime said so.
-    pub fn drop_ended_pods(&mut self) {
+    /// Brings the record of pods into line with the machine. A pod has ended when its cgroup is
+    /// gone, whether or not the runtime said so.
+    pub fn review_pods(&mut self, machine: &Machine) {
         let record = &mut self.ledger.kubernetes;
         match self.stay {
             Stay::Plugin => drop(record.get_or_insert_default()),
@@ -72,10 +74,15 @@ impl<H: Host> Cycle<'_, H> {
             Stay::Resident => {}
         }
         let Some(record) = record else { return };
+        let listed = std::mem::replace(&mut record.all_cpus, machine.usable_cpus());
+        record.inherits &= listed == record.all_cpus;
+        let is_enforcing = record.is_enforcing();
         let ended =
             record.pods.extract_if(.., |pod| self.host.presence(&pod.cgroup) == Presence::Absent);
         self.events.extend(
-            ended.filter(|pod| pod.is_lifted).map(|pod| Event::Ended { workload: pod.name() }),
+            ended
+                .filter(|pod| is_enforcing && pod.is_pinned())
+                .map(|pod| Event::Ended { workload: pod.name() }),
         );
     }
 

@@ -77,6 +77,12 @@ fn show(common: &Common, view: &View, linux: Option<&Linux>) -> anyhow::Result<S
             .workloads
             .iter()
             .map(|workload| WorkloadReport::new(workload, setting))
+            .chain(
+                ledger
+                    .kubernetes
+                    .iter()
+                    .flat_map(|record| WorkloadReport::of_pods(record, setting)),
+            )
             .collect(),
         cgroup_root: linux.map(|linux| linux.cgroup_name(&CgroupPath::ROOT)),
         cgroup_version: linux.map(|linux| linux.platform().version),

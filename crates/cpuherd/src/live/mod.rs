@@ -179,9 +179,10 @@ impl Live {
 
 /// `--root` and `--topology` stand in for this host, and what stands in cannot be changed.
 pub fn require_this_host(common: &Common) -> anyhow::Result<()> {
-    if common.topology.is_some() || !load::root(common)?.is_host() {
+    if common.topology.is_some() || !load::root(common)?.is_live() {
         bail!(
-            "this command changes the host it runs on, so it takes neither --root nor --topology"
+            "this command changes the host it runs on, so it takes neither --root nor --topology\n\
+             Only in a pod with hostPID may --root name where the host's / is mounted."
         );
     }
     Ok(())

@@ -1,10 +1,11 @@
 //! Brings the ledger into line with all that the runtime has, moving nothing that can stay.
 
-use cpuherd_model::{Container, CpuSet, QosClass};
+use cpuherd_model::{Container, CpuSet, Machine, MemoryPolicy, QosClass};
 
 use super::placing::{Desk, Occasion};
 use super::{ClusterPod, NoticeKind, Seen, Sighting, Stance, is_container, is_level, is_mixed};
-use crate::cgroup::{Knob, Snapshot, Value};
+use crate::cgroup::{CgroupPath, Knob, Snapshot, Value};
+use crate::pinning::pins_memory;
 use crate::{Grant, Refusal, exclusive_cpus};
 
 impl Desk<'_> {
@@ -33,7 +34,7 @@ impl Desk<'_> {
         let mut unplaced = Vec::new();
         // A sandbox outlives its pod's cgroup.
         for pod in pods.iter().filter(|pod| snapshot.get(&pod.cgroup.path).is_some()) {
-            if !self.concerns(pod) {
+            if !self.ledger.is_concerned_with(pod) {
                 continue;
             }
             for seen in &pod.containers {
@@ -53,7 +54,28 @@ impl Desk<'_> {
                 }
             }
         }
-        unplaced.into_iter().try_for_each(|(pod, seen)| self.place(pod, seen, Occasion::Found))
+        for (pod, seen) in unplaced {
+            self.place(pod, seen, Occasion::Found)?;
+            self.note_leftovers(pod, seen, snapshot);
+        }
+        Ok(())
+    }
+
+    /// A container that is not adopted may still bear the marks of a pin, from a ledger that was
+    /// lost or from a static kubelet.
+    fn note_leftovers(&mut self, sighting: &Sighting, seen: &Seen, snapshot: &Snapshot) {
+        let has_static_memory = self.ledger.settings.memory_policy == MemoryPolicy::Static;
+        let entry = self.entry(sighting);
+        let quota =
+            leaf(sighting, seen, snapshot).and_then(|leaf| snapshot.value(leaf, Knob::Quota));
+        let container = entry.pod.container(&seen.container.name);
+        let is_lifted =
+            quota == Some(&Value::Max) && container.and_then(|one| entry.quota_of(one)).is_some();
+        entry.is_lifted |= is_lifted;
+        if let Some(instance) = entry.instances.get_mut(&seen.container.name) {
+            instance.changed.extend(is_lifted.then_some(Knob::Quota));
+            instance.changed.extend(has_static_memory.then_some(Knob::Mems));
+        }
     }
 
     /// Enters a container with the CPUs that it is on, if they are what it is entitled to.
@@ -66,47 +88,53 @@ impl Desk<'_> {
         pod.wishes.counts.extend(count.map(|count| (name.clone(), count)));
         let count = exclusive_cpus(&pod, &container, &self.ledger.settings);
 
-        let mut leaves = snapshot.children(&sighting.cgroup.path);
-        let Some((leaf, _)) = leaves.find(|(leaf, _)| is_container(leaf.name(), &seen.id)) else {
-            return false;
-        };
-        let listed = snapshot.cpus(leaf).cloned().unwrap_or_default();
-        let cpus =
-            if listed.len() > count { &listed - &written_pool(sighting, snapshot) } else { listed };
+        let Some(leaf) = leaf(sighting, seen, snapshot) else { return false };
+        let pool = written_pool(sighting, snapshot, self.machine);
+        let mut cpus = snapshot.cpus(leaf).filter(|_| count > 0).cloned().unwrap_or_default();
+        if cpus.len() > count && container.resources.requests.cpu().whole() != Some(count) {
+            cpus -= &pool;
+        }
         let mems = snapshot.value(leaf, Knob::Mems).and_then(Value::mems);
-        let mems = mems.filter(|&mems| *mems != self.machine.memory_nodes()).cloned();
-        let is_free = cpus.is_disjoint(&self.ledger.granted_cpus())
-            && cpus.is_disjoint(&self.ledger.settings.reserved_cpus)
-            && cpus != self.machine.usable_cpus();
-        if count == 0
-            || cpus.len() != count
+        let mems = mems.filter(|_| pins_memory(&pod, &container, &self.ledger.settings));
+        let grant = Grant { cpus, mems: mems.cloned().unwrap_or_default(), ..Grant::default() };
+        let is_confined = grant.is_exclusive()
+            || !(grant.mems.is_empty() || grant.mems == self.machine.memory_nodes());
+        let is_free = grant.cpus.is_disjoint(&self.ledger.granted_cpus())
+            && grant.cpus.is_disjoint(&self.ledger.settings.reserved_cpus)
+            && grant.cpus.is_subset(&self.machine.usable_cpus())
+            // A pool may happen to be of just that size.
+            && (count == 0 || grant.cpus != pool);
+        if grant.cpus.len() != count
+            || !is_confined
             || !is_free
             || self.entry(sighting).grants.contains_key(name)
         {
             return false;
         }
-        if self.record().is_enforcing() {
-            let message = format!("container {name} keeps exclusive CPUs {cpus}");
+        if self.record().is_enforcing() && grant.is_exclusive() {
+            let message = format!("container {name} keeps exclusive CPUs {}", grant.cpus);
             self.notices.push(sighting.notice(NoticeKind::Pinned, message));
         }
         let entry = self.entry(sighting);
         entry.pod = pod;
-        entry.grants.insert(
-            name.clone(),
-            Grant { cpus, mems: mems.unwrap_or_default(), ..Grant::default() },
-        );
+        entry.grants.insert(name.clone(), grant);
         let instance = entry.run(seen);
         (instance.is_adopted, instance.refusal) = (true, None);
+        self.note_leftovers(sighting, seen, snapshot);
         true
     }
 }
 
-/// The shared pool as it was last set, which a mixed container has beside its own CPUs.
-fn written_pool(sighting: &Sighting, snapshot: &Snapshot) -> CpuSet {
-    let levels =
-        snapshot.children(&sighting.cgroup.top).filter(|(level, _)| is_level(level.name()));
+fn leaf<'a>(pod: &'a Sighting, seen: &Seen, snapshot: &'a Snapshot) -> Option<&'a CgroupPath> {
+    let mut leaves = snapshot.children(&pod.cgroup.path).map(|(leaf, _)| leaf);
+    leaves.find(|leaf| is_container(leaf.name(), &seen.id))
+}
+
+/// The shared pool as it was last set, or else every CPU. A mixed container has it beside its own.
+fn written_pool(pod: &Sighting, snapshot: &Snapshot, machine: &Machine) -> CpuSet {
+    let levels = snapshot.children(&pod.cgroup.top).filter(|(level, _)| is_level(level.name()));
     let sets = levels.filter_map(|(level, _)| snapshot.cpus(level)).filter(|cpus| !cpus.is_empty());
-    sets.min_by_key(|cpus| cpus.len()).cloned().unwrap_or_default()
+    sets.min_by_key(|cpus| cpus.len()).cloned().unwrap_or_else(|| machine.usable_cpus())
 }
 
 impl ClusterPod {

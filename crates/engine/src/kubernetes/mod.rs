@@ -12,11 +12,11 @@ mod placing;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use cpuherd_model::{Container, CpuSet, Micros, Pod, QosClass, Resource};
+use cpuherd_model::{Container, CpuSet, Micros, MilliCpu, Pod, QosClass, Resource};
 use serde::{Deserialize, Serialize};
 
 pub use self::names::{PodCgroup, is_container, is_level};
-pub use self::news::{News, Notice, NoticeKind, Seen, Sighting};
+pub use self::news::{News, Notice, NoticeKind, Seen, Sighting, is_relevant_annotation};
 use crate::cgroup::{CgroupPath, Knob, Nested, Value};
 use crate::{Grant, Grants};
 
@@ -33,6 +33,8 @@ pub struct Kubernetes {
     /// Whether all that is below the pool's cgroups is known to inherit it, and so need not be
     /// read. Never on cgroup v1, where nothing inherits.
     pub inherits: bool,
+    /// What a cgroup that is to inherit has been told to list. It cannot be emptied again.
+    pub all_cpus: CpuSet,
     /// Cpusets that containers made for themselves, on cgroup v1.
     pub nested: BTreeMap<CgroupPath, Nested>,
 }
@@ -71,6 +73,9 @@ pub struct ClusterPod {
     pub is_lifted: bool,
     /// The quota that the kubelet last gave the pod's cgroup.
     pub quota: Option<Value>,
+    /// See [`Sighting::requested`].
+    #[serde(default)]
+    pub requested: Option<MilliCpu>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,10 +3,18 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use cpuherd_model::{Container, Micros, MilliCpu, NodeSet, Pod, QosClass};
+use cpuherd_model::{
+    Container, KubernetesSettings, MemoryPolicy, Micros, MilliCpu, NodeSet, Pod, QosClass,
+    Settings, WhenUnplaceable,
+};
 use serde::{Deserialize, Serialize};
 
+use super::annotations::PREFIX;
 use super::{PodCgroup, Stance};
+use crate::Ledger;
+
+/// The kubelet's note of where a pod came from, which tells a static pod.
+const CONFIG_SOURCE: &str = "kubernetes.io/config.source";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum News {
@@ -80,14 +88,48 @@ pub enum NoticeKind {
     Placement,
 }
 
+/// Whether a [`Sighting`] needs the annotation. Others may be large.
+pub fn is_relevant_annotation(key: &str) -> bool {
+    key.starts_with(PREFIX) || key == CONFIG_SOURCE
+}
+
+impl Ledger {
+    /// Whether the ledger has to hear of these containers.
+    pub fn is_concerned_with(&self, pod: &Sighting) -> bool {
+        pod.is_of_interest(&self.settings)
+            || self.kubernetes.as_ref().is_some_and(|record| record.pod(&pod.uid).is_some())
+    }
+}
+
 impl Sighting {
     /// Whether the pod belongs in the ledger, once these containers are known.
-    pub fn is_of_interest(&self, pins_memory: bool) -> bool {
+    fn is_of_interest(&self, settings: &Settings) -> bool {
+        let pins_memory = settings.memory_policy == MemoryPolicy::Static;
+        self.asks_for_whole_cpus()
+            || self.is_annotated()
+            || (pins_memory && self.cgroup.qos == QosClass::Guaranteed)
+    }
+
+    pub fn may_be_pinned(&self) -> bool {
+        self.is_annotated()
+            || (self.cgroup.qos == QosClass::Guaranteed && self.asks_for_whole_cpus())
+    }
+
+    /// The node cannot do without its static and critical pods, cpuherd's own among them.
+    pub fn may_be_refused(&self, settings: &KubernetesSettings) -> bool {
+        settings.when_unplaceable == WhenUnplaceable::Fail
+            && self.annotations.get(CONFIG_SOURCE).is_none_or(|source| source == "api")
+            && !self.spec.as_ref().is_some_and(|spec| spec.node_critical)
+    }
+
+    fn asks_for_whole_cpus(&self) -> bool {
         let of_spec = self.spec.iter().flat_map(|spec| &spec.containers);
         let mut containers = self.containers.iter().map(|seen| &seen.container).chain(of_spec);
         containers.any(|container| container.resources.requests.cpu().whole().is_some())
-            || (pins_memory && self.cgroup.qos == QosClass::Guaranteed)
-            || self.annotations.keys().any(|key| key.starts_with(super::annotations::PREFIX))
+    }
+
+    fn is_annotated(&self) -> bool {
+        self.annotations.keys().any(|key| key.starts_with(PREFIX))
     }
 
     pub fn notice(&self, kind: NoticeKind, message: impl fmt::Display) -> Notice {

@@ -2,17 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use cpuherd_model::{
-    CpuSet, Machine, MemoryPolicy, NodeSet, Pod, QosClass, Role, WhenUnplaceable, Wishes,
-};
+use cpuherd_model::{CpuSet, Machine, NodeSet, Pod, QosClass, Resource, Role, Wishes};
 
 use super::annotations::Annotations;
 use super::{ClusterPod, Instance, Kubernetes, News, Notice, NoticeKind, Seen, Sighting};
 use crate::cgroup::{Knob, Snapshot};
 use crate::{Admission, Grant, Ledger, Move, Reason, Refusal, exclusive_cpus};
-
-/// The kubelet marks a static pod with this.
-const CONFIG_SOURCE: &str = "kubernetes.io/config.source";
 
 /// The ledger, while news of pods is being entered.
 pub(super) struct Desk<'a> {
@@ -77,18 +72,13 @@ impl Desk<'_> {
         &mut pods[at]
     }
 
-    pub fn concerns(&mut self, sighting: &Sighting) -> bool {
-        sighting.is_of_interest(self.ledger.settings.memory_policy == MemoryPolicy::Static)
-            || self.known(&sighting.uid).is_some()
-    }
-
     pub fn annotations(&self, sighting: &Sighting) -> Annotations {
         Annotations::read(sighting, &self.ledger.settings.kubernetes, self.machine)
     }
 
     fn place_each(&mut self, sighting: &Sighting, occasion: Occasion) -> Result<(), Refusal> {
         self.record().top = Some(sighting.cgroup.top.clone());
-        if !self.concerns(sighting) {
+        if !self.ledger.is_concerned_with(sighting) {
             return Ok(());
         }
         sighting.containers.iter().try_for_each(|seen| self.place(sighting, seen, occasion))
@@ -116,11 +106,13 @@ impl Desk<'_> {
         if pod.container(name).is_none() {
             return Ok(());
         }
+        let may_refuse = occasion != Occasion::Found
+            && sighting.may_be_refused(&self.ledger.settings.kubernetes);
         let plans_ahead = is_first && occasion == Occasion::Start;
         let (admission, refusal) =
             match self.fit(sighting, &mut pod, name, plans_ahead, &annotations) {
                 Ok(admission) => (admission, None),
-                Err(refusal) if occasion != Occasion::Found && self.may_refuse(sighting, &pod) => {
+                Err(refusal) if may_refuse => {
                     return Err(refusal);
                 }
                 Err(refusal) => {
@@ -159,15 +151,6 @@ impl Desk<'_> {
             tell(NoticeKind::Placement, warning);
         }
         Ok(())
-    }
-
-    /// The node cannot do without its static and critical pods, cpuherd's own among them.
-    fn may_refuse(&mut self, sighting: &Sighting, pod: &Pod) -> bool {
-        let is_static = sighting.annotations.get(CONFIG_SOURCE).is_some_and(|from| from != "api");
-        self.ledger.settings.kubernetes.when_unplaceable == WhenUnplaceable::Fail
-            && self.record().is_enforcing()
-            && !is_static
-            && !pod.node_critical
     }
 
     /// The pod's grants with one for `name`. If it `plans_ahead`, for all its containers.
@@ -262,8 +245,11 @@ impl ClusterPod {
             grants: BTreeMap::new(),
             instances: BTreeMap::new(),
             period: None,
-            is_lifted: false,
+            // If it has a limit and no quota, that was lifted under a ledger that is lost.
+            is_lifted: sighting.cgroup.qos == QosClass::Guaranteed
+                || sighting.spec.as_ref().is_some_and(|spec| spec.limit(&Resource::Cpu).is_some()),
             quota: None,
+            requested: sighting.requested,
         }
     }
 

@@ -4,6 +4,7 @@
 mod choices;
 mod churn;
 mod exhaustive;
+mod kubernetes;
 mod pinning;
 mod referee;
 mod refusals;

@@ -35,6 +35,8 @@ pub struct SettingsReport {
     pub warnings: Vec<Problem>,
     /// The keys of resource settings that cpuherd accepts and does not enforce.
     pub unenforced: Vec<String>,
+    /// The file is for a Kubernetes node, where the kubelet's reservations replace its own.
+    is_beside_kubelet: bool,
 }
 
 /// Whose file it is, which decides the defaults and whether an unknown key is an error.
@@ -66,7 +68,8 @@ pub fn merged_settings(configuration: &serde_json::Value) -> SettingsReport {
 impl SettingsReport {
     /// The invalid values, then the contradictions that do not merely follow from one of them.
     pub fn problems(&self, machine: Option<&Machine>) -> Vec<Problem> {
-        let unread: Vec<_> = self.invalid.iter().map(|problem| top_key(&problem.key)).collect();
+        let mut unread: Vec<_> = self.invalid.iter().map(|problem| top_key(&problem.key)).collect();
+        unread.extend(self.is_beside_kubelet.then_some("reservedMemory"));
         let mut problems = self.invalid.clone();
         problems.extend(check::contradictions(&self.settings, machine, &unread));
         problems
@@ -117,8 +120,9 @@ fn report(document: &Node, known_owner: Option<Owner>) -> SettingsReport {
         reservations::read(top, owner, &mut settings);
         unenforced = keys::unenforced(top);
     }
+    let is_beside_kubelet = top.peek("kubernetes").is_some();
     let (invalid, warnings) = notes.finish();
-    SettingsReport { settings, invalid, warnings, unenforced }
+    SettingsReport { settings, invalid, warnings, unenforced, is_beside_kubelet }
 }
 
 fn owner(top: Field) -> Option<Owner> {

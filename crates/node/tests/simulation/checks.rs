@@ -33,6 +33,12 @@ pub fn step_is_allowed(model: &Model, step: &Step) {
         files.any(|file: Json| file["ledger"][list].as_array().is_some_and(|l| l.iter().any(is_it)))
     };
     match &step.action {
+        Action::Set { knob, to, .. } if path.starts_with("kubepods") => {
+            assert_ne!(kernel.read(path, *knob).as_ref(), Some(to), "promise 4: {step:?}");
+            let state: Json = serde_json::from_slice(&model.disk["state.json"]).unwrap();
+            let stance = state["ledger"]["kubernetes"]["stance"].as_str().unwrap();
+            assert_ne!(stance, "observe", "promise 8: {step:?} is not on record");
+        }
         Action::Set { knob, to, .. } => {
             let is_owned = model.systemd.owns(kernel, path, *knob);
             assert!(step.by_systemd || !is_owned, "promise 6: {step:?} goes behind systemd's back");

@@ -7,6 +7,7 @@ mod events;
 mod hierarchy;
 mod host;
 mod kernel;
+mod pods;
 mod quarrels;
 mod setup;
 mod systemd;
@@ -21,12 +22,11 @@ use world::World;
 
 /// `COUNT`, or `COUNT@FIRST`.
 const SEEDS: &str = "CPUHERD_SEEDS";
-const USUAL_SEEDS: Range<u64> = 0..3000;
 const EVENTS_IN_A_LIFE: usize = 40;
 const FAILURES_PER_THREAD: usize = 10;
 
-fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var(SEEDS) else { return USUAL_SEEDS };
+fn seeds(usual: Range<u64>) -> Range<u64> {
+    let Ok(text) = std::env::var(SEEDS) else { return usual };
     let (count, first) = text.split_once('@').unwrap_or((&text, "0"));
     match (count.parse::<u64>(), first.parse::<u64>()) {
         (Ok(count @ 1..), Ok(first)) => first..first.saturating_add(count),
@@ -34,18 +34,27 @@ fn seeds() -> Range<u64> {
     }
 }
 
-fn survives(seed: u64, tells_history: bool) -> bool {
-    let life = || {
+#[test]
+fn the_promises_hold_and_the_node_converges() {
+    for_each_seed(0..3000, |seed, tells_history| {
         let mut world = World::new(seed, tells_history);
         (0..EVENTS_IN_A_LIFE).for_each(|_| world.something_happens());
         world.wind_up();
-    };
-    catch_unwind(life).inspect_err(|_| println!("seed {seed} failed")).is_ok()
+    });
 }
 
 #[test]
-fn the_promises_hold_and_the_node_converges() {
-    let (seeds, start) = (seeds(), Instant::now());
+fn the_promises_hold_for_the_kubelets_pods() {
+    for_each_seed(0..1000, pods::live);
+}
+
+/// `life` takes a seed, and whether to tell its history.
+fn for_each_seed(usual: Range<u64>, life: fn(u64, bool)) {
+    let survives = |seed, tells_history| {
+        let ending = catch_unwind(|| life(seed, tells_history));
+        ending.inspect_err(|_| println!("seed {seed} failed")).is_ok()
+    };
+    let (seeds, start) = (seeds(usual), Instant::now());
     let threads = thread::available_parallelism().map_or(1, usize::from);
     let share = |index| {
         let own = seeds.clone().skip(index).step_by(threads);

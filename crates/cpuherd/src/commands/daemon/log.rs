@@ -2,14 +2,19 @@
 
 use std::fmt::Display;
 
+use cpuherd_engine::kubernetes::Notice;
 use cpuherd_node::{Event, Severity};
 use tracing_subscriber::layer::SubscriberExt;
 
+use super::metrics::Metrics;
 use crate::output;
 
 #[derive(Debug)]
 pub struct Log {
     is_journal: bool,
+    pub metrics: Metrics,
+    /// The kubelet retries a container for ever, and a census looks at each again.
+    said_of_pods: Vec<Notice>,
 }
 
 /// The variable is inherited, so it counts only if it describes this process's standard error.
@@ -37,11 +42,28 @@ impl Log {
             )
             .is_ok()
         };
-        Self { is_journal: journal.is_some_and(install) }
+        Self {
+            is_journal: journal.is_some_and(install),
+            metrics: Metrics::new(),
+            said_of_pods: Vec::new(),
+        }
     }
 
-    pub fn event(&self, event: &Event) {
+    /// Says whether it was news.
+    pub fn event(&mut self, event: &Event) -> bool {
+        if let Event::Pod(notice) = event {
+            if self.said_of_pods.contains(notice) {
+                return false;
+            }
+            self.said_of_pods.push(notice.clone());
+        }
         self.write(event.severity(), event.code(), event.workload(), event);
+        true
+    }
+
+    /// Lets the notices that are `past` be news again.
+    pub fn forget(&mut self, past: impl Fn(&Notice) -> bool) {
+        self.said_of_pods.retain(|notice| !past(notice));
     }
 
     pub fn say(&self, severity: Severity, code: &str, message: impl Display) {
@@ -55,6 +77,7 @@ impl Log {
         workload: Option<&str>,
         message: impl Display,
     ) {
+        self.metrics.count(event);
         if !self.is_journal {
             return output::notice(message);
         }

@@ -2,34 +2,37 @@
 //!
 //! Whatever happens, the answer is the same cycle that commands run. The daemon only knows when.
 
+mod keeper;
 mod log;
+mod metrics;
+mod plugin;
 mod settings;
 mod watch;
 
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixListener;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, bail};
 use clap::Args;
 use cpuherd_engine::cgroup::Controller;
 use cpuherd_host::Linux;
-use cpuherd_node::{Configuration, Failure, Host, Node, Reply, Request, Severity, Stay};
+use cpuherd_node::{Configuration, Failure, Host, Reply, Request, Severity, Stay};
 use nix::libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use nix::sys::signal::{SigSet, Signal};
 use rustix::fs::Mode;
 use sd_notify::NotifyState;
 
+use self::keeper::{CALM, Keeper};
 use self::log::Log;
+use self::plugin::Plugin;
 use self::settings::SettingsWatch;
-use self::watch::Watch;
 use crate::cli::{Common, Status};
 use crate::live::{Access, Live, require_this_host, socket};
+use crate::load;
 use crate::signals::Signals;
 
-/// A look at everything, for the changes that raise no event.
-const SWEEP: Duration = Duration::from_secs(30);
-/// The least time between cycles that only files ask for, so that a busy rival costs little.
-const CALM: Duration = Duration::from_millis(100);
 /// The kernel finishes with cpusets a little after it has announced a CPU.
 const AFTER_HOTPLUG: Duration = Duration::from_millis(500);
 
@@ -40,11 +43,24 @@ const AFTER_HOTPLUG: Duration = Duration::from_millis(500);
 
 Examples:
   systemctl enable --now cpuherd
-  cpuherd daemon --config ./config.yaml"
+  cpuherd daemon --config ./config.yaml
+  cpuherd daemon --nri --listen 127.0.0.1:9773"
 )]
-pub struct Arguments {}
+pub struct Arguments {
+    /// Serve /metrics, /healthz and /readyz here; :PORT is every address
+    #[arg(long, value_name = "ADDRESS:PORT", value_parser = address)]
+    listen: Option<SocketAddr>,
 
-pub fn execute(_: &Arguments, common: &Common) -> anyhow::Result<Status> {
+    #[command(flatten)]
+    kubernetes: plugin::Options,
+}
+
+fn address(text: &str) -> Result<SocketAddr, &'static str> {
+    let whole = if text.starts_with(':') { format!("0.0.0.0{text}") } else { text.to_owned() };
+    whole.parse().map_err(|_| "write it as 127.0.0.1:9773, [::1]:9773 or :9773")
+}
+
+pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status> {
     require_this_host(common)?;
     let log = Log::new();
     let (settings, configuration) = SettingsWatch::start(common, &log)?;
@@ -70,15 +86,15 @@ pub fn execute(_: &Arguments, common: &Common) -> anyhow::Result<Status> {
     let listener = listen(&linux)?;
     drop(lock);
 
-    let node = live.node(*linux, Stay::Resident);
-    let mut daemon = Daemon {
-        node,
-        log,
-        settings,
-        watch: Watch::new()?,
-        started: Instant::now(),
-        due: Duration::ZERO,
-    };
+    let is_plugin = arguments.kubernetes.nri;
+    if let Some(address) = arguments.listen {
+        log.metrics.serve(address, log.metrics.registry(is_plugin))?;
+    }
+    let node = live.node(*linux, if is_plugin { Stay::Plugin } else { Stay::Resident });
+    let mut keeper = Keeper::new(node, log)?;
+    let root = load::root(common)?;
+    let plugin = is_plugin.then(|| Plugin::new(&arguments.kubernetes, root, &mut keeper));
+    let mut daemon = Daemon { plugin: plugin.transpose()?, keeper, settings };
     let served = daemon.start(configuration).and_then(|()| daemon.serve(&listener, &signals));
     daemon.stop(listener);
     served.map(|()| Status::YES)
@@ -103,47 +119,46 @@ fn notify(state: NotifyState<'_>) {
 }
 
 struct Daemon {
-    node: Node<Linux>,
-    log: Log,
+    keeper: Keeper,
     settings: SettingsWatch,
-    watch: Watch,
-    started: Instant,
-    /// When the next cycle is to run, counted from `started`.
-    due: Duration,
+    plugin: Option<Plugin>,
 }
 
 impl Daemon {
     fn start(&mut self, configuration: Option<Configuration>) -> anyhow::Result<()> {
-        let was_in_use = self.node.host().is_in_use();
+        let was_in_use = self.keeper.node.host().is_in_use();
         if let Some(configuration) = configuration
-            && let Err(failure) = self.handle(Request::Configure(Box::new(configuration))).result
+            && let Err(failure) = self.configure(configuration).result
         {
             if !was_in_use && matches!(failure, Failure::Invalid(_)) {
                 return Err(failure.into());
             }
-            self.settings.rejected(&failure, &self.log);
+            self.settings.rejected(&failure, &self.keeper.log);
         }
-        let host = self.node.host();
+        self.keeper.handle(Request::Reconcile);
+        let (host, log) = (self.keeper.node.host(), &self.keeper.log);
+        let platform = host.platform();
         for controller in
-            Controller::ALL.into_iter().filter(|one| !host.platform().controllers.contains(one))
+            Controller::ALL.into_iter().filter(|one| !platform.controllers.contains(one))
         {
             let why = host.explain_missing(controller);
-            self.log.say(
+            log.say(
                 Severity::Warning,
                 "controller-missing",
                 format_args!("going without a controller: {why}"),
             );
         }
-        self.handle(Request::Reconcile);
-        notify(NotifyState::Ready);
-        let (platform, count) = (self.node.host().platform(), self.node.ledger().workloads.len());
         let how =
             format!("cgroup {:?}, {:?} driver", platform.version, platform.driver()).to_lowercase();
-        self.log.say(
-            Severity::Routine,
-            "ready",
-            format_args!("ready ({how}); workloads running: {count}"),
-        );
+        let count = self.keeper.ledger().workloads.len();
+        if let Some(plugin) = &mut self.plugin {
+            plugin.connect(&mut self.keeper);
+        }
+        self.watch_settings();
+        self.rest();
+        notify(NotifyState::Ready);
+        let ready = format_args!("ready ({how}); workloads running: {count}");
+        self.keeper.log.say(Severity::Routine, "ready", ready);
         Ok(())
     }
 
@@ -151,13 +166,16 @@ impl Daemon {
         let heartbeat = sd_notify::watchdog_enabled().map(|limit| limit / 10);
         let (mut next_beat, mut second_look) = (Duration::ZERO, None);
         loop {
-            let now = self.started.elapsed();
+            let now = self.keeper.now();
             if let Some(heartbeat) = heartbeat.filter(|_| now >= next_beat) {
                 notify(NotifyState::Watchdog);
                 next_beat = now + heartbeat;
             }
-            let until = if heartbeat.is_some() { self.due.min(next_beat) } else { self.due };
-            let news = self.watch.wait(listener, signals, until.saturating_sub(now))?;
+            let calls = [heartbeat.map(|_| next_beat), self.plugin.as_ref().map(Plugin::due)];
+            let until = calls.into_iter().flatten().fold(self.keeper.due, Duration::min);
+            let mut sources = vec![listener.as_fd(), signals.as_fd()];
+            sources.extend(self.plugin.as_ref().map(AsFd::as_fd));
+            let news = self.keeper.watch.wait(&sources, until.saturating_sub(now))?;
 
             let mut is_asked_to_reload = false;
             while let Some(arrival) = signals.next() {
@@ -167,75 +185,90 @@ impl Daemon {
                     _ => {}
                 }
             }
+            let now = self.keeper.now();
+            let is_due = now >= self.keeper.due;
+            if is_asked_to_reload || news.settings || is_due {
+                self.follow_settings(is_asked_to_reload);
+            }
+            if let Some(plugin) = &mut self.plugin {
+                plugin.attend(&mut self.keeper);
+            }
             if let Ok((stream, _)) = listener.accept() {
                 // A client that has gone away has nothing to be told.
                 let _ = socket::answer(&stream, |request| self.answer(request));
             }
-            let now = self.started.elapsed();
-            let is_due = now >= self.due;
-            if is_asked_to_reload || news.settings || is_due {
-                self.follow_settings(is_asked_to_reload);
+            // Any cycle does what a sweep does.
+            if (is_due || news.exit || news.hotplug) && !self.keeper.has_cycled() {
+                self.keeper.handle(Request::Reconcile);
             }
-            if is_due || news.exit || news.hotplug {
-                self.handle(Request::Reconcile);
-            }
+            self.rest();
             if news.hotplug {
                 second_look = Some(now + AFTER_HOTPLUG);
             }
             second_look = second_look.filter(|&moment| moment > now);
             let calls = [second_look, news.cgroups.then_some(now + CALM)];
-            self.due = calls.into_iter().flatten().fold(self.due, Duration::min);
+            self.keeper.due = calls.into_iter().flatten().fold(self.keeper.due, Duration::min);
         }
+    }
+
+    /// Does what can wait until everyone has their answer.
+    fn rest(&mut self) {
+        let events = self.keeper.rest();
+        let keeper = &self.keeper;
+        if events.is_some() {
+            keeper.log.metrics.show_node(keeper.ledger(), &keeper.outcome);
+        }
+        let plugin = self.plugin.as_mut();
+        keeper
+            .log
+            .metrics
+            .beat(plugin.and_then(|plugin| plugin.rest(&events.unwrap_or_default(), keeper)));
     }
 
     fn answer(&mut self, request: Request) -> Reply {
-        let is_new_settings = matches!(request, Request::Configure(_));
-        let reply = self.handle(request);
-        if is_new_settings && reply.result.is_ok() {
-            self.settings.adopt(self.node.ledger().settings_file.as_deref());
-            self.watch.settings(self.settings.file());
+        let Request::Configure(configuration) = request else { return self.keeper.handle(request) };
+        let reply = self.configure(*configuration);
+        if reply.result.is_ok() {
+            self.settings.adopt(self.keeper.ledger().settings_file.as_deref());
+            self.watch_settings();
         }
         reply
+    }
+
+    fn configure(&mut self, configuration: Configuration) -> Reply {
+        match &mut self.plugin {
+            Some(plugin) => plugin.configure(configuration, &mut self.keeper),
+            None => self.keeper.handle(Request::Configure(Box::new(configuration))),
+        }
     }
 
     fn follow_settings(&mut self, is_asked: bool) {
-        if let Some(configuration) = self.settings.changed(is_asked, &self.log)
-            && let Err(failure) = self.handle(Request::Configure(Box::new(configuration))).result
-        {
-            self.settings.rejected(&failure, &self.log);
+        if let Some(plugin) = &mut self.plugin {
+            plugin.follow_kubelet(&mut self.keeper);
         }
-        self.watch.settings(self.settings.file());
+        if let Some(configuration) = self.settings.changed(is_asked, &self.keeper.log)
+            && let Err(failure) = self.configure(configuration).result
+        {
+            self.settings.rejected(&failure, &self.keeper.log);
+        }
+        self.watch_settings();
     }
 
-    /// One cycle, under the lock: a command that cannot reach the socket still takes that.
-    fn handle(&mut self, request: Request) -> Reply {
-        let reply = match self.node.host_mut().lock() {
-            Ok(mut lock) => {
-                self.node.host().sign(&lock);
-                let reply = self.node.handle(request, self.started.elapsed());
-                if !self.node.ledger().is_empty() {
-                    lock.keep();
-                }
-                reply
-            }
-            Err(fault) => self.node.cannot_start(fault, self.started.elapsed()),
-        };
-        self.node.host_mut().rest();
-        reply.events.iter().for_each(|event| self.log.event(event));
-        let now = self.started.elapsed();
-        // Something may have changed between the reading back and the start of a new watch.
-        let has_blind_spot = self.watch.follow(&self.node) && reply.result.is_ok();
-        let next = now + if has_blind_spot { CALM } else { SWEEP };
-        self.due = self.node.next_retry().map_or(next, |retry| retry.clamp(now + CALM, next));
-        reply
+    fn watch_settings(&mut self) {
+        let kubelets = self.plugin.iter().flat_map(Plugin::files);
+        self.keeper.watch.settings(kubelets.chain([self.settings.file().to_owned()]));
     }
 
-    fn stop(mut self, listener: UnixListener) {
+    fn stop(self, listener: UnixListener) {
+        let Self { mut keeper, plugin, .. } = self;
         notify(NotifyState::Stopping);
-        let _ = std::fs::remove_file(self.node.host().state_dir().socket());
+        let _ = std::fs::remove_file(keeper.node.host().state_dir().socket());
         drop(listener);
-        self.node.set_stay(Stay::Visit);
-        self.handle(Request::Reconcile);
-        self.node.host().state_dir().tidy();
+        if let Some(plugin) = plugin {
+            plugin.stop(&keeper);
+        }
+        keeper.node.set_stay(Stay::Visit);
+        keeper.handle(Request::Reconcile);
+        keeper.node.host().state_dir().tidy();
     }
 }

@@ -5,8 +5,8 @@
 
 use std::collections::BTreeSet;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -23,6 +23,8 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 /// The multicast group on which the kernel itself announces devices.
 const KERNEL_UEVENTS: u32 = 1;
 
+const KEPT_IN_PODS: [&str; 3] = ["cpuset.", "cpu.max", "cpu.cfs_"];
+
 #[derive(Clone, Copy, Debug, Default)]
 #[expect(clippy::struct_excessive_bools, reason = "any of them can come together")]
 pub struct News {
@@ -35,6 +37,8 @@ pub struct News {
 #[derive(Debug)]
 pub struct Watch {
     cgroups: Folders,
+    /// The kubelet's, of which only cpusets and quotas are cpuherd's concern.
+    pods: Folders,
     settings: Folders,
     /// Not every container may have one. The sweep then finds hotplug.
     uevents: Option<OwnedFd>,
@@ -120,16 +124,18 @@ impl Watch {
         let _ = rustix::process::setrlimit(rustix::process::Resource::Nofile, raised);
         Ok(Self {
             cgroups: Folders::new()?,
+            pods: Folders::new()?,
             settings: Folders::new()?,
             uevents: listen_for_uevents().ok(),
             processes: Vec::new(),
         })
     }
 
-    /// Watches the file's folder, since editors and Kubernetes replace a file and do not write it.
-    pub fn settings(&mut self, file: &Path) {
+    /// Watches the files' folders, since editors and Kubernetes replace a file and do not write it.
+    pub fn settings(&mut self, files: impl Iterator<Item = PathBuf>) {
         let flags = WatchFlags::CLOSE_WRITE | WatchFlags::MOVED_TO | WatchFlags::CREATE;
-        let places = [Some(file.to_owned()), file.canonicalize().ok()];
+        let places: Vec<_> =
+            files.flat_map(|file| [file.canonicalize().ok(), Some(file)]).collect();
         let folders = places
             .iter()
             .flatten()
@@ -143,8 +149,13 @@ impl Watch {
             (node.host(), WatchFlags::MODIFY | WatchFlags::CREATE | WatchFlags::DELETE);
         let flags =
             |cgroup: &CgroupPath| if cgroup.is_outside() { WatchFlags::MODIFY } else { any_change };
-        let managed = node
-            .managed()
+        let top = node.ledger().kubernetes.as_ref().and_then(|record| record.top.as_ref());
+        let (of_pods, managed): (Vec<_>, Vec<_>) =
+            node.managed().partition(|cgroup| top.is_some_and(|top| cgroup.is_within(top)));
+        let of_pods = of_pods.into_iter().flat_map(|cgroup| linux.cpu_folders(cgroup));
+        let has_new_pod = self.pods.replace(of_pods.map(|folder| (folder, WatchFlags::MODIFY)));
+        let managed = managed
+            .into_iter()
             .flat_map(|cgroup| linux.folders(cgroup).map(|folder| (folder, flags(cgroup))));
         let root = CgroupPath::ROOT;
         let root = linux.folders(&root).map(|folder| (folder, WatchFlags::MODIFY));
@@ -152,7 +163,8 @@ impl Watch {
             linux.state_dir().path().to_owned(),
             WatchFlags::CLOSE_WRITE | WatchFlags::MOVED_TO | WatchFlags::DELETE,
         );
-        let mut has_blind_spot = self.cgroups.replace(managed.chain(root).chain([state]));
+        let mut has_blind_spot =
+            self.cgroups.replace(managed.chain(root).chain([state])) || has_new_pod;
 
         self.processes.clear();
         for pod in
@@ -174,19 +186,10 @@ impl Watch {
         has_blind_spot
     }
 
-    /// Waits for news, a client or a signal.
-    pub fn wait(
-        &self,
-        listener: &impl AsFd,
-        signals: &impl AsFd,
-        patience: Duration,
-    ) -> anyhow::Result<News> {
-        let others = [
-            listener.as_fd(),
-            signals.as_fd(),
-            self.cgroups.inotify.as_fd(),
-            self.settings.inotify.as_fd(),
-        ];
+    /// Waits for news, or until one of the `others` can be read.
+    pub fn wait(&self, others: &[BorrowedFd<'_>], patience: Duration) -> anyhow::Result<News> {
+        let folders = [&self.cgroups, &self.pods, &self.settings].map(|one| one.inotify.as_fd());
+        let others = folders.into_iter().chain(others.iter().copied());
         let sources = self.processes.iter().chain(&self.uevents).map(AsFd::as_fd).chain(others);
         let mut sources: Vec<_> =
             sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN)).collect();
@@ -200,7 +203,8 @@ impl Watch {
                 .any(|process| !process.revents().is_empty()),
             hotplug: self.uevents.as_ref().is_some_and(has_hotplug),
             // The kernel's own counters change all the time.
-            cgroups: self.cgroups.has_news(|name| !name.contains(".events")),
+            cgroups: self.cgroups.has_news(|name| !name.contains(".events"))
+                | self.pods.has_news(|name| KEPT_IN_PODS.iter().any(|kept| name.starts_with(kept))),
             settings: self.settings.has_news(|_| true),
         })
     }

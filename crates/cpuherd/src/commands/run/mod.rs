@@ -6,6 +6,7 @@ mod dry_run;
 mod grant;
 mod home;
 mod job;
+mod kubernetes;
 mod pause;
 mod spawn;
 mod supervise;
@@ -14,7 +15,7 @@ mod user;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use anyhow::{anyhow, bail};
+use anyhow::{anyhow, bail, ensure};
 use clap::Args;
 use cpuherd_model::{CoreType, CpuSet, Quantity, Resource};
 use cpuherd_node::{Failure, Host, Offer, Request};
@@ -27,8 +28,8 @@ use self::spawn::Spawner;
 use self::supervise::{Ending, supervise};
 use crate::cli::{Common, Status};
 use crate::live::{Checked, Live, checked_settings, explain_barrier, require_this_host};
-use crate::output;
 use crate::size::SizeFlags;
+use crate::{load, output};
 
 /// cpuherd failed or refused. The next two are `env`'s.
 pub const FAILED: Status = Status(125);
@@ -90,6 +91,10 @@ pub struct Arguments {
     #[arg(long)]
     best_effort: bool,
 
+    /// On a Kubernetes node, take exclusive CPUs although the scheduler counts them as free
+    #[arg(long)]
+    force: bool,
+
     /// Leave out the line that says what was granted
     #[arg(short, long)]
     quiet: bool,
@@ -107,6 +112,7 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
         return dry_run::execute(&job, &live, offer, common);
     }
     require_this_host(common)?;
+    ensure!(load::root(common)?.is_host(), "`run` takes no --root; run it on the host itself");
     // Both fork, which is safe only before the first thread.
     let detached = match arguments.detach.then(detach::fork).transpose()? {
         Some(detach::Side::Caller(status)) => return Ok(status),
@@ -176,6 +182,7 @@ fn move_in(
             output::notice("the cgroup driver stays as it is while workloads are running under it");
         }
     }
+    kubernetes::check(job, &live, &linux, arguments.force)?;
     let failure = match live.ask(&job.admission(pause.pid(), offer)) {
         Ok(outcome) => return Home::admitted(live, outcome, pause),
         Err(failure) => failure,

@@ -167,10 +167,16 @@ impl Builder<'_> {
     }
 }
 
-/// What the kubelet gave the pod, or else what it would.
+/// What the kubelet gave the pod, or else what it would. A resize may have outgrown the first.
 fn pod_quota(pod: &ClusterPod) -> Option<Value> {
-    pod.quota.clone().or_else(|| {
-        let (limit, period) = pod.pod.limit(&Resource::Cpu).zip(pod.period)?;
-        Some(Value::Bandwidth { quota: limit.to_millis().to_quota(period), period })
-    })
+    let needed = pod.pod.limit(&Resource::Cpu).zip(pod.period).map(|(limit, period)| {
+        // It may have containers that have not been seen.
+        let unseen = pod.requested.filter(|_| pod.quota.is_none()).unwrap_or_default();
+        Value::Bandwidth { quota: limit.to_millis().max(unseen).to_quota(period), period }
+    });
+    let is_enough = |given: &Value| {
+        let mut quotas = pod.running().filter_map(|(container, ..)| pod.quota_of(container));
+        !quotas.any(|(quota, period)| given.is_below(&Value::Bandwidth { quota, period }))
+    };
+    pod.quota.clone().filter(is_enough).or(needed)
 }

@@ -1,0 +1,97 @@
+//! Runs the node's cycles for the daemon, and works out when the next is due.
+
+use std::time::{Duration, Instant};
+
+use cpuherd_engine::Ledger;
+use cpuherd_host::Linux;
+use cpuherd_node::{Event, Node, Outcome, Reply, Request};
+
+use super::log::Log;
+use super::watch::Watch;
+
+/// A look at everything, for the changes that raise no event.
+pub const SWEEP: Duration = Duration::from_secs(30);
+/// The least time between cycles that only files ask for, so that a busy rival costs little.
+pub const CALM: Duration = Duration::from_millis(100);
+
+pub struct Keeper {
+    pub node: Node<Linux>,
+    pub log: Log,
+    pub watch: Watch,
+    /// When the next cycle is to run, on the clock of [`Keeper::now`].
+    pub due: Duration,
+    /// How the last cycle that got through left the node.
+    pub outcome: Outcome,
+    /// What has happened since [`Keeper::rest`] was last called.
+    events: Vec<Event>,
+    /// Whether the last cycle got through, if one has run since then.
+    went_well: Option<bool>,
+    started: Instant,
+}
+
+impl Keeper {
+    pub fn new(node: Node<Linux>, log: Log) -> anyhow::Result<Self> {
+        Ok(Self {
+            node,
+            log,
+            watch: Watch::new()?,
+            due: Duration::ZERO,
+            outcome: Outcome::default(),
+            events: Vec::new(),
+            went_well: None,
+            started: Instant::now(),
+        })
+    }
+
+    pub fn now(&self) -> Duration {
+        self.started.elapsed()
+    }
+
+    pub fn ledger(&self) -> &Ledger {
+        self.node.ledger()
+    }
+
+    /// One cycle, under the lock: a command that cannot reach the socket still takes that.
+    pub fn handle(&mut self, request: Request) -> Reply {
+        let reply = match self.node.host_mut().lock() {
+            Ok(mut lock) => {
+                self.node.host().sign(&lock);
+                let reply = self.node.handle(request, self.now());
+                if !self.ledger().is_empty() {
+                    lock.keep();
+                }
+                reply
+            }
+            Err(fault) => self.node.cannot_start(fault, self.now()),
+        };
+        reply.events.iter().for_each(|event| self.tell(event.clone()));
+        self.went_well = Some(reply.result.is_ok());
+        if let Ok(outcome) = &reply.result {
+            self.outcome = outcome.clone();
+        }
+        reply
+    }
+
+    /// Whether a cycle has run since [`Keeper::rest`] was last called.
+    pub fn has_cycled(&self) -> bool {
+        self.went_well.is_some()
+    }
+
+    pub fn tell(&mut self, event: Event) {
+        if self.log.event(&event) {
+            self.events.push(event);
+        }
+    }
+
+    /// Does what can wait until everyone has their answer. Gives what has happened, if a cycle ran.
+    pub fn rest(&mut self) -> Option<Vec<Event>> {
+        let went_well = self.went_well.take()?;
+        self.node.host_mut().rest();
+        // Something may have changed between the reading back and the start of a new watch.
+        let has_blind_spot = self.watch.follow(&self.node) && went_well;
+        let now = self.now();
+        let next = now + if has_blind_spot { CALM } else { SWEEP };
+        self.due = self.node.next_retry().map_or(next, |retry| retry.clamp(now + CALM, next));
+        Some(std::mem::take(&mut self.events))
+    }
+}

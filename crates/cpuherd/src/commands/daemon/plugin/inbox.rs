@@ -1,0 +1,113 @@
+//! Brings what other threads hear to the daemon's own, which alone touches the node.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::{Duration, Instant};
+
+use cpuherd_cluster::api;
+use cpuherd_cluster::nri::{self, Census, Change, Disconnect, Event};
+use cpuherd_node::Fault;
+use rustix::event::{EventfdFlags, eventfd};
+
+pub enum Message {
+    Synchronized(Census),
+    Call(Box<Call>),
+    Disconnected {
+        why: Fault,
+        is_nri_off: bool,
+    },
+    /// The answer to [`Post::take_census`].
+    Counted(Option<Census>),
+    Api(api::News),
+}
+
+/// An event that the runtime is waiting on.
+pub struct Call {
+    pub event: Event,
+    pub since: Instant,
+    pub answer: Sender<Result<Change, String>>,
+}
+
+pub struct Inbox {
+    messages: Receiver<Message>,
+    pub post: Post,
+}
+
+#[derive(Clone)]
+pub struct Post {
+    sender: Sender<Message>,
+    bell: Arc<OwnedFd>,
+}
+
+impl Inbox {
+    pub fn new() -> std::io::Result<Self> {
+        let (sender, messages) = mpsc::channel();
+        let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+        Ok(Self { messages, post: Post { sender, bell } })
+    }
+
+    /// All that is waiting.
+    pub fn take(&self) -> Vec<Message> {
+        let _ = rustix::io::read(&*self.post.bell, &mut [0; 8]);
+        self.messages.try_iter().collect()
+    }
+
+    pub fn wait(&self, patience: Duration) -> Option<Message> {
+        self.messages.recv_timeout(patience).ok()
+    }
+}
+
+impl AsFd for Inbox {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.post.bell.as_fd()
+    }
+}
+
+impl Post {
+    /// A daemon that is stopping has no use for it.
+    pub fn send(&self, message: Message) {
+        let _ = self.sender.send(message);
+        let _ = rustix::io::write(&*self.bell, &1_u64.to_ne_bytes());
+    }
+
+    pub fn serve_runtime(&self, socket: PathBuf) {
+        let mut post = self.clone();
+        std::thread::spawn(move || nri::serve(&socket, &mut post));
+    }
+
+    /// Asks the runtime what it has, and has it make `changes` to its containers.
+    pub fn take_census(&self, socket: PathBuf, mut changes: Vec<(String, Change)>) {
+        let post = self.clone();
+        std::thread::spawn(move || {
+            let census = nri::census(&socket, |census| {
+                changes.retain(|(id, _)| census.containers.iter().any(|one| one.id == *id));
+                changes
+            });
+            // Whatever is wrong with the runtime shows on the main connection too.
+            post.send(Message::Counted(census.ok()));
+        });
+    }
+}
+
+impl nri::Plugin for Post {
+    fn synchronized(&mut self, census: Census) {
+        self.send(Message::Synchronized(census));
+    }
+
+    fn event(&mut self, event: Event) -> Result<Change, String> {
+        let (answer, answered) = mpsc::channel();
+        self.send(Message::Call(Box::new(Call { event, since: Instant::now(), answer })));
+        // With no answer, the container starts as it would with no plugin, and is found later.
+        answered.recv().unwrap_or(Ok(Change::default()))
+    }
+
+    fn disconnected(&mut self, why: &Disconnect) {
+        let is_nri_off = why.is_nri_off();
+        self.send(Message::Disconnected {
+            why: Fault::new(why).with_remedy(why.remedy()),
+            is_nri_off,
+        });
+    }
+}

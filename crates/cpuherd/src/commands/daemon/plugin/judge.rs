@@ -1,0 +1,146 @@
+//! Follows the settings, the kubelet and the node's label, and tells the ledger what they come to.
+
+use std::time::SystemTime;
+
+use cpuherd_engine::kubernetes::{News, Sighting, Stance};
+use cpuherd_model::Mode;
+use cpuherd_node::{Configuration, Host, Reply, Request, Severity};
+
+use super::kubelet::Kubelet;
+use super::verdict::{Label, MODE_LABEL, Verdict};
+use super::{Keeper, Plugin, publish, roster};
+
+impl Plugin {
+    /// Puts `own` settings in force, with the kubelet's reservations.
+    pub fn configure(&mut self, own: Configuration, keeper: &mut Keeper) -> Reply {
+        let whole = Configuration {
+            settings: self.kubelet.complete(&own.settings),
+            file: own.file.clone(),
+        };
+        let reply = keeper.handle(Request::Configure(Box::new(whole)));
+        if reply.result.is_ok() {
+            self.own = own;
+        }
+        reply
+    }
+
+    pub fn follow_kubelet(&mut self, keeper: &mut Keeper) {
+        if !self.kubelet.has_changed() {
+            return;
+        }
+        let kubelet = Kubelet::read(&self.root, Some(&self.kubelet));
+        let before = std::mem::replace(&mut self.kubelet, kubelet);
+        if self.kubelet.is_static {
+            self.judge(keeper);
+        }
+        if before.settings != self.kubelet.settings {
+            self.configure(self.own.clone(), keeper);
+            self.announce_kubelet(keeper);
+        }
+        self.judge(keeper);
+    }
+
+    pub(super) fn announce_kubelet(&self, keeper: &Keeper) {
+        let reserved = &keeper.ledger().reserved_cpus;
+        let (code, reason, message) = if self.kubelet.settings.is_none() {
+            let message = format!(
+                "the kubelet's settings were not found, so cpuherd's own reservations hold (CPUs \
+                 {reserved}); `cpuherd config` shows where it looked"
+            );
+            ("kubelet-not-found", "Trouble", message)
+        } else if self.kubelet.reserves_no_cpu() {
+            let message = format!(
+                "the kubelet reserves no CPU, so cpuherd reserves CPUs {reserved}. The node's \
+                 allocatable counts {} more than can be pinned, so a pod that asks for the last of \
+                 them cannot be placed; set the kubelet's reservedSystemCPUs to {reserved}",
+                reserved.len()
+            );
+            ("reservation-gap", "ReservationGap", message)
+        } else {
+            return;
+        };
+        keeper.log.say(Severity::Warning, code, &message);
+        self.tell_cluster(Some(publish::on_node(true, reason, message, "")));
+    }
+
+    pub(super) fn follow_label(&mut self, value: Option<&String>, keeper: &Keeper) {
+        let named = |value: &String| Mode::NAMES.iter().find(|(name, _)| name == value);
+        match value.map(|value| named(value).ok_or(value)) {
+            None => self.label = Label::Absent,
+            Some(Ok(&(_, mode))) => self.label = Label::Is(mode),
+            Some(Err(value)) => {
+                let message = format!(
+                    "the label {MODE_LABEL}={value} is ignored; use observe, enforce or unpin"
+                );
+                keeper.log.say(Severity::Warning, "label-ignored", &message);
+                self.tell_cluster(Some(publish::on_node(true, "Trouble", message, "")));
+            }
+        }
+    }
+
+    /// Tells the ledger of a new verdict, or of a roster that it has not seen.
+    pub(super) fn judge(&mut self, keeper: &mut Keeper) {
+        let stance = Self::record(keeper).stance;
+        let verdict =
+            Verdict::new(self.own.settings.kubernetes.mode, self.label, &self.kubelet, stance);
+        let (is_new, next) = (self.verdict != Some(verdict), verdict.stance(stance));
+        // Letting go does not have to wait until the runtime has said what runs.
+        let lets_go = stance == Stance::Enforce && next != stance;
+        if !(is_new || self.is_behind) || !(self.connection.is_ok() || lets_go) {
+            return;
+        }
+        if is_new {
+            keeper.log.forget(|_| true);
+            keeper.log.say(Severity::Notice, "mode", verdict);
+            let reason =
+                if verdict == Verdict::StaticKubelet { "Observing" } else { verdict.reason() };
+            // A restart that changes nothing is no new occasion.
+            let is_a_change = self.verdict.is_some() || next != stance;
+            let occasion =
+                if is_a_change { format!("{:?}", SystemTime::now()) } else { String::new() };
+            self.tell_cluster(Some(publish::on_node(
+                false,
+                reason,
+                verdict.to_string(),
+                &occasion,
+            )));
+            self.is_undoing = false;
+        }
+        (self.verdict, self.is_behind) = (Some(verdict), false);
+        self.is_undoing |= next == Stance::Unpin;
+        if let Ok(machine) = keeper.node.host().machine() {
+            self.all_mems = machine.memory_nodes();
+        }
+        let news = News::Census {
+            stance: next,
+            why_not: (verdict != Verdict::Enforce).then(|| verdict.to_string()),
+            pods: self.connection.is_ok().then(|| self.sightings(keeper)),
+        };
+        if keeper.handle(Request::Pods(Box::new(news))).result.is_err() {
+            // The cycle says why, and has the daemon woken to try again.
+            self.is_behind = true;
+            keeper.handle(Request::Reconcile);
+        }
+    }
+
+    fn sightings(&mut self, keeper: &mut Keeper) -> Vec<Sighting> {
+        let mut pods = Vec::new();
+        for (sandbox, containers) in self.roster.pods() {
+            let Some(mut pod) = roster::sighting(sandbox, &containers) else { continue };
+            pod.spec = self.cluster.as_ref().and_then(|cluster| cluster.pod(&pod.uid));
+            let is_placed =
+                Self::is_enforcing(keeper) && Self::record(keeper).pod(&pod.uid).is_some();
+            if pod.may_be_pinned() && !is_placed {
+                self.devices.find(
+                    &mut pod,
+                    &containers,
+                    &self.root,
+                    &self.kubelet.pod_resources(),
+                    keeper,
+                );
+            }
+            pods.push(pod);
+        }
+        pods
+    }
+}

@@ -1,0 +1,230 @@
+//! `daemon --nri`: cpuherd as the container runtime's plugin, beside a kubelet that does not pin.
+//!
+//! The runtime's calls become requests to the same cycle that commands use. All that is kept here
+//! can be had again from the runtime and the kubelet, so a restart loses nothing.
+
+mod calls;
+mod devices;
+mod inbox;
+mod judge;
+mod kubelet;
+mod publish;
+mod recount;
+mod roster;
+mod specs;
+mod verdict;
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::PathBuf;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use anyhow::Context;
+use clap::Args;
+use cpuherd_cluster::api::{self, Client, Cluster};
+use cpuherd_cluster::nri::{self, Census};
+use cpuherd_engine::cgroup::Version;
+use cpuherd_engine::kubernetes::Kubernetes;
+use cpuherd_host::Root;
+use cpuherd_model::NodeSet;
+use cpuherd_node::{Configuration, Fault, Host, Severity};
+
+use self::devices::Devices;
+use self::inbox::{Call, Inbox, Message};
+use self::kubelet::Kubelet;
+use self::recount::{Recount, SECOND_LOOK};
+use self::roster::Roster;
+use self::specs::Specs;
+use self::verdict::{Label, MODE_LABEL, Verdict};
+use super::keeper::{Keeper, SWEEP};
+
+/// How long the start waits for the node's label, and the end for the API server.
+const API_PATIENCE: Duration = Duration::from_secs(3);
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Kubernetes")]
+pub struct Options {
+    /// Also pin the kubelet's pods, as a plugin of containerd or CRI-O
+    #[arg(long)]
+    pub nri: bool,
+
+    /// The runtime's socket [default: /var/run/nri/nri.sock]
+    #[arg(long, value_name = "PATH", requires = "nri")]
+    nri_socket: Option<PathBuf>,
+
+    /// This node's name in the cluster [default: `$NODE_NAME`, or the host's name]
+    #[arg(long, value_name = "NAME", requires = "nri")]
+    node_name: Option<String>,
+
+    /// How to reach the API server [default: the pod's service account, if any]
+    #[arg(long, value_name = "FILE", requires = "nri")]
+    kubeconfig: Option<PathBuf>,
+}
+
+pub struct Plugin {
+    root: Root,
+    socket: PathBuf,
+    inbox: Inbox,
+    cluster: Option<Cluster>,
+    kubelet: Kubelet,
+    /// The settings in force, before the kubelet's reservations are put in.
+    own: Configuration,
+    label: Label,
+    /// The last that the ledger was told of.
+    verdict: Option<Verdict>,
+    /// Whether the runtime has synchronized, or else why not.
+    connection: Result<(), Option<Fault>>,
+    roster: Roster,
+    devices: Devices,
+    recount: Recount,
+    /// The ledger has yet to be told of something on the roster.
+    is_behind: bool,
+    /// Pins were taken back, so no spec may keep one.
+    is_undoing: bool,
+    all_mems: NodeSet,
+    last_sweep: Duration,
+}
+
+impl Plugin {
+    pub fn new(arguments: &Options, root: Root, keeper: &mut Keeper) -> anyhow::Result<Self> {
+        let inbox = Inbox::new().context("cannot make an eventfd")?;
+        let client = match &arguments.kubeconfig {
+            Some(file) => Some(Client::from_kubeconfig(file)?),
+            None => Client::in_cluster()?,
+        };
+        let cluster = client.map(|client| {
+            let host = || rustix::system::uname().nodename().to_string_lossy().to_lowercase();
+            let node = arguments.node_name.clone().or(std::env::var("NODE_NAME").ok());
+            let post = inbox.post.clone();
+            Cluster::start(client, &node.unwrap_or_else(host), move |news| {
+                post.send(Message::Api(news));
+            })
+        });
+        let ledger = keeper.node.view()?.ledger;
+        let mut plugin = Self {
+            socket: arguments.nri_socket.clone().map_or_else(|| root.resolve(nri::SOCKET), Ok)?,
+            kubelet: Kubelet::read(&root, None),
+            own: Configuration { settings: ledger.settings, file: ledger.settings_file },
+            label: if cluster.is_some() { Label::Unknown } else { Label::Absent },
+            root,
+            inbox,
+            cluster,
+            verdict: None,
+            connection: Err(None),
+            roster: Roster::default(),
+            devices: Devices::default(),
+            recount: Recount::default(),
+            is_behind: false,
+            is_undoing: false,
+            all_mems: NodeSet::new(),
+            last_sweep: Duration::ZERO,
+        };
+        if plugin.kubelet.is_static {
+            // Before any other cycle, which would enforce what the ledger says.
+            plugin.judge(keeper);
+        }
+        Ok(plugin)
+    }
+
+    /// Connects, once the settings are in force.
+    pub fn connect(&mut self, keeper: &mut Keeper) {
+        self.announce_kubelet(keeper);
+        let deadline = keeper.now() + API_PATIENCE;
+        while self.label == Label::Unknown
+            && let Some(message) = self.inbox.wait(deadline.saturating_sub(keeper.now()))
+        {
+            self.take(message, keeper);
+        }
+        self.inbox.post.serve_runtime(self.socket.clone());
+    }
+
+    fn record(keeper: &Keeper) -> &Kubernetes {
+        static NONE: LazyLock<Kubernetes> = LazyLock::new(Kubernetes::default);
+        keeper.ledger().kubernetes.as_ref().unwrap_or(&NONE)
+    }
+
+    fn is_enforcing(keeper: &Keeper) -> bool {
+        Self::record(keeper).is_enforcing()
+    }
+
+    fn specs<'a>(&'a self, keeper: &'a Keeper) -> Specs<'a> {
+        Specs {
+            record: Self::record(keeper),
+            shared_cpus: &keeper.outcome.shared_cpus,
+            all_cpus: &Self::record(keeper).all_cpus,
+            all_mems: &self.all_mems,
+            inherits: keeper.node.host().platform().version == Version::V2,
+        }
+    }
+
+    /// The files to watch, for [`Plugin::follow_kubelet`].
+    pub fn files(&self) -> [PathBuf; 2] {
+        self.kubelet.files()
+    }
+
+    /// Deals with all that other threads have heard.
+    pub fn attend(&mut self, keeper: &mut Keeper) {
+        for message in self.inbox.take() {
+            self.take(message, keeper);
+        }
+        if keeper.now() >= self.last_sweep + SWEEP {
+            self.last_sweep = keeper.now();
+            self.follow_kubelet(keeper);
+            self.look_for_strangers(keeper);
+        }
+        self.judge(keeper);
+    }
+
+    fn take(&mut self, message: Message, keeper: &mut Keeper) {
+        match message {
+            Message::Synchronized(census) => self.synchronized(census, keeper),
+            Message::Call(call) => {
+                let Call { event, since, answer } = *call;
+                let name = calls::name(&event);
+                let _ = answer.send(self.answer(event, keeper));
+                keeper.log.metrics.answered(name, since.elapsed());
+            }
+            Message::Disconnected { why, is_nri_off } => {
+                // A runtime that restarts takes its socket away, so that is news only at the start.
+                let was = std::mem::replace(&mut self.connection, Err(Some(why.clone())));
+                if !matches!(was, Err(Some(_))) {
+                    let severity = if is_nri_off { Severity::Error } else { Severity::Warning };
+                    keeper.log.say(severity, "disconnected", why);
+                }
+            }
+            Message::Counted(census) => self.counted(census, keeper),
+            Message::Api(api::News::Labels(labels)) => {
+                self.follow_label(labels.get(MODE_LABEL), keeper);
+            }
+            Message::Api(api::News::Unreachable(why)) => {
+                keeper.log.say(Severity::Warning, "api-unreachable", why);
+            }
+            Message::Api(api::News::Reachable) => {
+                keeper.log.say(Severity::Notice, "recovered", "the API server answers again");
+            }
+        }
+    }
+
+    fn synchronized(&mut self, census: Census, keeper: &mut Keeper) {
+        let (runtime, count) = (&census.runtime, census.containers.len());
+        let message =
+            format!("synchronized with {} {}; containers: {count}", runtime.name, runtime.version);
+        (self.roster, self.connection, self.is_behind) = (Roster::new(census), Ok(()), true);
+        self.recount.due = Some(keeper.now() + SECOND_LOOK);
+        self.follow_kubelet(keeper);
+        self.judge(keeper);
+        keeper.log.say(Severity::Routine, "synchronized", message);
+    }
+
+    /// When [`Plugin::attend`] is next needed though nothing happens.
+    pub fn due(&self) -> Duration {
+        let sweep = self.last_sweep + SWEEP;
+        self.next_recount().map_or(sweep, |recount| recount.min(sweep))
+    }
+}
+
+impl AsFd for Plugin {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.inbox.as_fd()
+    }
+}

@@ -1,0 +1,147 @@
+//! Whether pods are pinned, from the settings, the node's label and the kubelet.
+
+use std::fmt;
+
+use cpuherd_engine::kubernetes::Stance;
+use cpuherd_model::Mode;
+
+use super::kubelet::Kubelet;
+
+pub const MODE_LABEL: &str = "cpuherd.io/mode";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Enforce,
+    Observe,
+    Unpin,
+    StaticKubelet,
+    NoPodCgroups,
+}
+
+/// What the node's label says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Label {
+    /// There is an API server, and it has not answered.
+    Unknown,
+    Absent,
+    Is(Mode),
+}
+
+impl Verdict {
+    pub fn new(setting: Mode, label: Label, kubelet: &Kubelet, stance: Stance) -> Self {
+        let mode = match (setting, label) {
+            (Mode::Unpin, _) => Mode::Unpin,
+            (_, Label::Is(mode)) => mode,
+            // An outage must not unpin a node that its label turned on.
+            (_, Label::Unknown) if stance == Stance::Enforce => Mode::Enforce,
+            _ => setting,
+        };
+        match mode {
+            _ if kubelet.is_static => Self::StaticKubelet,
+            _ if kubelet.settings.as_ref().is_some_and(|theirs| !theirs.cgroups_per_qos) => {
+                Self::NoPodCgroups
+            }
+            Mode::Enforce => Self::Enforce,
+            Mode::Observe => Self::Observe,
+            Mode::Unpin => Self::Unpin,
+        }
+    }
+
+    /// The stance to take next. Whatever was enforced is undone or handed over first.
+    pub fn stance(self, now: Stance) -> Stance {
+        match (self, now) {
+            (Self::Enforce, _) => Stance::Enforce,
+            (Self::Unpin, _)
+            | (Self::Observe | Self::NoPodCgroups, Stance::Enforce | Stance::Unpin) => {
+                Stance::Unpin
+            }
+            (_, Stance::Observe) => Stance::Observe,
+            _ => Stance::HandOver,
+        }
+    }
+
+    pub fn mode(self) -> Mode {
+        match self {
+            Self::Enforce => Mode::Enforce,
+            Self::Unpin => Mode::Unpin,
+            _ => Mode::Observe,
+        }
+    }
+
+    /// The reason of the node's condition.
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::Enforce => "Enforcing",
+            Self::Observe | Self::NoPodCgroups => "Observing",
+            Self::Unpin => "Unpinned",
+            Self::StaticKubelet => "StaticKubelet",
+        }
+    }
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Enforce => f.write_str("cpuherd pins this node's pods"),
+            Self::Observe => write!(
+                f,
+                "cpuherd only observes; to pin pods, set kubernetes.mode or the node's label \
+                 {MODE_LABEL} to enforce"
+            ),
+            Self::Unpin => f.write_str("the mode is unpin, so every container has every CPU, and its quota"),
+            Self::StaticKubelet => f.write_str(
+                "cpuherd only observes, because the kubelet's cpuManagerPolicy is static; to take its \
+                 pins over, set that to none and run `cpuherd repair --yes --restart`",
+            ),
+            Self::NoPodCgroups => f.write_str(
+                "cpuherd only observes, because the kubelet has cgroupsPerQOS off, and so gives pods \
+                 no cgroups; turn that on",
+            ),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_label_decides_unless_the_fleet_is_being_unpinned() {
+        use Mode::{Enforce, Observe, Unpin};
+        let cases = [
+            ("a fresh install", Observe, Label::Absent, Stance::Observe, Stance::Observe),
+            ("a label turns it on", Observe, Label::Is(Enforce), Stance::Observe, Stance::Enforce),
+            ("a label turns it off", Enforce, Label::Is(Observe), Stance::Enforce, Stance::Unpin),
+            ("unpin beats a label", Unpin, Label::Is(Enforce), Stance::Enforce, Stance::Unpin),
+            (
+                "an outage changes nothing",
+                Observe,
+                Label::Unknown,
+                Stance::Enforce,
+                Stance::Enforce,
+            ),
+            (
+                "it works without a server",
+                Enforce,
+                Label::Unknown,
+                Stance::Observe,
+                Stance::Enforce,
+            ),
+        ];
+        for (why, setting, label, now, next) in cases {
+            assert_eq!(
+                Verdict::new(setting, label, &Kubelet::default(), now).stance(now),
+                next,
+                "{why}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_static_kubelet_is_never_fought() {
+        for now in [Stance::Observe, Stance::Enforce, Stance::Unpin, Stance::HandOver] {
+            let next = Verdict::StaticKubelet.stance(now);
+            assert_eq!(next, if now == Stance::Observe { now } else { Stance::HandOver });
+        }
+    }
+}
