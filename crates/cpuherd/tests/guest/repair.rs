@@ -35,10 +35,11 @@ const STRICT: &str = "cpuManagerPolicyOptions: {strict-cpu-reservation: 'true'}\
 type Break = (&'static str, fn(&Node));
 
 /// Each starts from the same healthy node.
-const BREAKS: [Break; 12] = [
+const BREAKS: [Break; 13] = [
     ("empty", |node| node.breaks("cpu-checkpoint-unreadable", &[], || write(CPU_FILE, ""))),
     ("policy", the_policy_changes_both_ways),
     ("drop-in", the_drop_in_mends_or_stands_aside),
+    ("debug-pod", all_of_it_works_under_another_root),
     ("reservation", a_pin_becomes_reserved),
     ("offline", |node| node.breaks("cpus-changed", &[], || write(SPARE_CPU, "0"))),
     ("memory-totals", |node| node.breaks("memory-totals-changed", &[], || write(HUGE_PAGES, "8"))),
@@ -85,7 +86,7 @@ fn each_break_is_named_and_mended(setup: Setup) {
 }
 
 fn lost_files_and_policy_changes_on_v1(setup: Setup) {
-    try_breaks(setup, &["both-empty", "policy"]);
+    try_breaks(setup, &["both-empty", "policy", "debug-pod"]);
 }
 
 fn status_is_the_same_on_a_snapshot(setup: Setup) {
@@ -181,6 +182,33 @@ fn the_drop_in_mends_or_stands_aside(node: &Node) {
     sh(&format!("sed -i 's/--before-start/--no-such-flag/' {UNIT}.d/*"));
     node.restart();
     assert_has(&sh("systemctl show -P ExecStartPre kubelet"), &["status=2"]);
+}
+
+/// As in a privileged pod that has the node's files at /host, and a network of its own.
+fn all_of_it_works_under_another_root(node: &Node) {
+    let in_pod = |arguments: &str| {
+        let command = format!("cpuherd {arguments} {VERSION} --root /host -o json");
+        let script = format!("mkdir -p /host; mount --rbind / /host; {command}");
+        let done = try_sh(&format!("unshare --mount --net sh -ec '{script}'"));
+        serde_json::from_str::<Value>(&done.stdout).unwrap_or_else(|_| panic!("{done:?}"))
+    };
+    let pins = node.pins();
+    crash(|| write(CPU_FILE, ""));
+    assert_eq!(in_pod("doctor"), cpuherd(&format!("doctor {VERSION}")).1);
+    assert_eq!(in_pod("repair --yes")["applied"], false, "it must not race a crash loop");
+    let repair = in_pod("repair --yes --restart");
+    assert_eq!(repair["kubeletHealthy"], true, "{repair:#}");
+    node.assert_pods_run();
+    assert_eq!(node.pins(), pins);
+}
+
+fn crash(damage: impl FnOnce()) {
+    sh("systemctl stop kubelet");
+    damage();
+    sh("systemctl start kubelet");
+    wait_until("the kubelet has exited", || {
+        sh("sleep 1; systemctl show -P SubState kubelet") == "auto-restart"
+    });
 }
 
 /// A node with two pinned pods and a shared one. Dropping it leaves the guest as it was.
@@ -286,13 +314,7 @@ impl Node {
     }
 
     fn mend(&self, code: &str, moved: &[&str], damage: impl FnOnce()) {
-        sh("systemctl stop kubelet");
-        damage();
-        sh("systemctl start kubelet");
-        wait_until("the kubelet has exited", || {
-            sh("sleep 1; systemctl show -P SubState kubelet") == "auto-restart"
-        });
-
+        crash(damage);
         let report = same_on_a_snapshot(code);
         let first = &report["findings"][0];
         assert_eq!(
