@@ -27,6 +27,7 @@ pub struct Setup {
 
 pub struct Test {
     name: &'static str,
+    variant: &'static str,
     body: fn(Setup),
     hierarchies: &'static [Hierarchy],
     drivers: &'static [Driver],
@@ -39,6 +40,7 @@ impl Test {
     pub fn new<F>(_function: F, body: fn(Setup)) -> Self {
         Self {
             name: std::any::type_name::<F>().trim_start_matches("guest::"),
+            variant: "",
             body,
             hierarchies: &[Hierarchy::V2, Hierarchy::V1, Hierarchy::Hybrid],
             drivers: &[Driver::Systemd, Driver::Cgroupfs],
@@ -53,6 +55,11 @@ impl Test {
 
     pub fn with(self, drivers: &'static [Driver]) -> Self {
         Self { drivers, ..self }
+    }
+
+    /// Tells apart several tests of one function, by a suffix to the name.
+    pub fn variant(self, variant: &'static str) -> Self {
+        Self { variant, ..self }
     }
 
     /// Runs on v1 and hybrid even without `--long`, which others do only on v2.
@@ -96,7 +103,7 @@ pub fn run(tests: impl Iterator<Item = Test>) -> ExitCode {
     libtest_mimic::run(&arguments, trials).exit_code()
 }
 
-fn booted_hierarchy() -> Option<Hierarchy> {
+pub fn booted_hierarchy() -> Option<Hierarchy> {
     let exists = |path| Path::new(path).exists();
     exists("/run/job/lab").then(|| {
         if exists("/sys/fs/cgroup/cgroup.controllers") {
@@ -118,13 +125,15 @@ fn trials(test: &Test, hierarchy: Hierarchy) -> Vec<Trial> {
             body(Setup { hierarchy, driver });
             Ok(())
         };
-        Trial::test(format!("{} ({})", test.name, driver.name()), run).with_ignored_flag(is_long)
+        let name = format!("{}{} ({})", test.name, test.variant, driver.name());
+        Trial::test(name, run).with_ignored_flag(is_long)
     };
     drivers.map(trial).collect()
 }
 
 fn outside_the_guest(test: &Test) -> Trial {
-    Trial::test(test.name, || Err("this test needs the guest: run lab/test".into()))
+    let name = format!("{}{}", test.name, test.variant);
+    Trial::test(name, || Err("this test needs the guest: run lab/test".into()))
         .with_kind("needs lab/test")
         .with_ignored_flag(true)
 }

@@ -11,6 +11,7 @@ mod faults;
 mod first_run;
 mod harness;
 mod hazards;
+mod kubernetes;
 mod lab;
 mod like_env;
 mod nested;
@@ -22,6 +23,9 @@ mod run;
 mod shell;
 
 fn main() -> std::process::ExitCode {
+    if std::env::args().any(|argument| argument == "--benchmark") {
+        return kubernetes::benchmark::run();
+    }
     let families: Vec<Vec<harness::Test>> = vec![
         config::tests(),
         observed::tests(),
@@ -37,5 +41,6 @@ fn main() -> std::process::ExitCode {
         refusals::tests(),
         repair::tests(),
     ];
-    harness::run(families.into_iter().flatten())
+    // These come last, since they leave their node running.
+    harness::run(families.into_iter().flatten().chain(kubernetes::tests()))
 }
