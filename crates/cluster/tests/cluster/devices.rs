@@ -1,0 +1,57 @@
+use std::os::unix::net::UnixListener;
+use std::thread;
+use std::time::Duration;
+
+use cpuherd_cluster::devices::{Error, nodes};
+use cpuherd_fixtures::nri::Proto;
+use cpuherd_model::{NodeSet, PodKey};
+
+/// Asks a kubelet that ends its reply with `status`, or never replies.
+fn ask(container: &str, status: Option<&'static str>) -> Result<NodeSet, Error> {
+    let folder = tempfile::tempdir().unwrap();
+    let socket = folder.path().join("kubelet.sock");
+    let listener = UnixListener::bind(&socket).unwrap();
+    let pod = PodKey { namespace: "ml".into(), name: "train".into() };
+    let Some(status) = status else {
+        return nodes(&socket, &pod, container, Duration::from_millis(20));
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    thread::spawn(move || runtime.block_on(kubelet(listener, status)));
+    nodes(&socket, &pod, container, Duration::from_mins(1))
+}
+
+async fn kubelet(listener: UnixListener, status: &'static str) {
+    let (stream, _) = listener.accept().unwrap();
+    stream.set_nonblocking(true).unwrap();
+    let stream = tokio::net::UnixStream::from_std(stream).unwrap();
+    let mut connection = h2::server::handshake(stream).await.unwrap();
+    let (request, mut respond) = connection.accept().await.unwrap().unwrap();
+    assert_eq!(request.uri().path(), "/v1.PodResourcesLister/List");
+
+    let device = |id| Proto::new().with(3, Proto::new().with(1, Proto::new().number(1, id)));
+    let pod = |namespace, ids: &[i64]| {
+        let main = Proto::new().with(1, "main").with_all(2, ids.iter().copied().map(device));
+        Proto::new().with(1, "train").with(2, namespace).with(3, main)
+    };
+    // The others outgrow HTTP/2's first window.
+    let others = std::iter::repeat_n(pod("other", &[5]), 5000);
+    let list = Proto::new().with_all(1, others).with(1, pod("ml", &[0, -1, 2])).0;
+    let reply = [&[0][..], &u32::try_from(list.len()).unwrap().to_be_bytes(), &list].concat();
+    let mut body = respond.send_response(http::Response::new(()), false).unwrap();
+    body.send_data(reply.into(), false).unwrap();
+    let trailer = ("grpc-status".parse().unwrap(), status.parse().unwrap());
+    body.send_trailers(http::HeaderMap::from_iter([trailer])).unwrap();
+    connection.accept().await;
+}
+
+#[test]
+fn the_nodes_are_those_of_the_container_asked_for() {
+    assert_eq!(ask("main", Some("0")).unwrap().to_string(), "0,2");
+    assert_eq!(ask("init", Some("0")), Err(Error::NotListed));
+}
+
+#[test]
+fn a_refusal_and_a_silence_are_errors() {
+    assert!(ask("main", Some("8")).unwrap_err().to_string().ends_with("(status 8)"));
+    assert!(matches!(ask("main", None), Err(Error::Late(_))));
+}

@@ -1,0 +1,8 @@
+//! The crate against servers that the tests run themselves.
+#![allow(clippy::unwrap_used, reason = "a panic fails the test")]
+
+mod api;
+mod devices;
+mod nri;
+mod pages;
+mod server;
