@@ -52,11 +52,6 @@ impl Disconnect {
         Self::Malformed(what.to_string())
     }
 
-    /// Whether the socket is missing. It also is before the runtime first starts.
-    pub fn is_nri_off(&self) -> bool {
-        matches!(self, Self::NoSocket { .. })
-    }
-
     pub fn remedy(&self) -> String {
         match self {
             Self::NoSocket { .. } => TURN_ON.into(),

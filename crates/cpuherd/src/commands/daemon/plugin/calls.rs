@@ -2,7 +2,7 @@
 //! changes nothing is answered from memory.
 
 use cpuherd_cluster::nri::{Change, Container, Event as Call, Resources, Sandbox};
-use cpuherd_engine::kubernetes::{News, NoticeKind, PodCgroup, Sighting};
+use cpuherd_engine::kubernetes::{ClusterPod, News, NoticeKind, PodCgroup, Sighting};
 use cpuherd_model::QosClass;
 use cpuherd_node::{Event, Failure, Fault, Request};
 
@@ -50,8 +50,8 @@ impl Plugin {
             Call::Started(sandbox, container) | Call::Updated(sandbox, container) => {
                 self.look_again(sandbox, container, keeper);
             }
-            Call::Stop(sandbox, container) | Call::Remove(sandbox, container) => {
-                self.end_container(sandbox, container, keeper);
+            Call::Stop(_, container) | Call::Remove(_, container) => {
+                self.end_container(container.id, keeper);
             }
         }
         Ok(Change::default())
@@ -188,11 +188,13 @@ impl Plugin {
         }
     }
 
-    fn end_container(&mut self, sandbox: Sandbox, container: Container, keeper: &mut Keeper) {
-        self.roster.containers.remove(&container.id);
-        let entry = Self::record(keeper).pod(&sandbox.uid);
-        if entry.is_some_and(|pod| pod.running().any(|(_, one, _)| one.id == container.id)) {
-            mention(keeper, News::Stopped { uid: sandbox.uid, id: container.id });
+    /// The runtime may have forgotten its pod by now.
+    fn end_container(&mut self, id: String, keeper: &mut Keeper) {
+        self.roster.containers.remove(&id);
+        let runs_it = |pod: &&ClusterPod| pod.running().any(|(_, instance, _)| instance.id == id);
+        if let Some(uid) = Self::record(keeper).pods.iter().find(runs_it).map(|pod| pod.uid.clone())
+        {
+            mention(keeper, News::Stopped { uid, id });
         }
     }
 

@@ -14,10 +14,7 @@ use rustix::event::{EventfdFlags, eventfd};
 pub enum Message {
     Synchronized(Census),
     Call(Box<Call>),
-    Disconnected {
-        why: Fault,
-        is_nri_off: bool,
-    },
+    Disconnected(Fault),
     /// The answer to [`Post::take_census`].
     Counted(Option<Census>),
     Api(api::News),
@@ -104,10 +101,6 @@ impl nri::Plugin for Post {
     }
 
     fn disconnected(&mut self, why: &Disconnect) {
-        let is_nri_off = why.is_nri_off();
-        self.send(Message::Disconnected {
-            why: Fault::new(why).with_remedy(why.remedy()),
-            is_nri_off,
-        });
+        self.send(Message::Disconnected(Fault::new(why).with_remedy(why.remedy())));
     }
 }

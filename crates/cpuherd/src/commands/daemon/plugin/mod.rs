@@ -40,6 +40,8 @@ use super::keeper::{Keeper, SWEEP};
 
 /// How long the start waits for the node's label, and the end for the API server.
 const API_PATIENCE: Duration = Duration::from_secs(3);
+/// A runtime that is away for longer is not merely restarting.
+const RESTART: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Kubernetes")]
@@ -74,6 +76,8 @@ pub struct Plugin {
     verdict: Option<Verdict>,
     /// Whether the runtime has synchronized, or else why not.
     connection: Result<(), Option<Fault>>,
+    /// When the connection was lost and why, until that has lasted.
+    outage: Option<(Duration, Fault)>,
     roster: Roster,
     devices: Devices,
     recount: Recount,
@@ -111,6 +115,7 @@ impl Plugin {
             cluster,
             verdict: None,
             connection: Err(None),
+            outage: None,
             roster: Roster::default(),
             devices: Devices::default(),
             recount: Recount::default(),
@@ -184,14 +189,7 @@ impl Plugin {
                 let _ = answer.send(self.answer(event, keeper));
                 keeper.log.metrics.answered(name, since.elapsed());
             }
-            Message::Disconnected { why, is_nri_off } => {
-                // A runtime that restarts takes its socket away, so that is news only at the start.
-                let was = std::mem::replace(&mut self.connection, Err(Some(why.clone())));
-                if !matches!(was, Err(Some(_))) {
-                    let severity = if is_nri_off { Severity::Error } else { Severity::Warning };
-                    keeper.log.say(severity, "disconnected", why);
-                }
-            }
+            Message::Disconnected(why) => self.disconnected(why, keeper),
             Message::Counted(census) => self.counted(census, keeper),
             Message::Api(api::News::Labels(labels)) => {
                 self.follow_label(labels.get(MODE_LABEL), keeper);
@@ -203,6 +201,20 @@ impl Plugin {
                 keeper.log.say(Severity::Notice, "recovered", "the API server answers again");
             }
         }
+    }
+
+    /// An outage is logged when it begins, and once more if it lasts for another reason.
+    fn disconnected(&mut self, why: Fault, keeper: &Keeper) {
+        let now = keeper.now();
+        if !matches!(self.connection, Err(Some(_))) {
+            keeper.log.say(Severity::Warning, "disconnected", &why);
+            self.outage = Some((now, why.clone()));
+        } else if let Some((_, first)) = self.outage.take_if(|(since, _)| now > *since + RESTART)
+            && first != why
+        {
+            keeper.log.say(Severity::Error, "disconnected", &why);
+        }
+        self.connection = Err(Some(why));
     }
 
     fn synchronized(&mut self, census: Census, keeper: &mut Keeper) {
