@@ -9,6 +9,10 @@ use crate::commands;
 /// Exclusive CPUs, local memory and enforced limits for Linux workloads
 #[derive(Debug, Parser)]
 #[command(name = "cpuherd", version)]
+#[command(after_help = "Examples:
+  sudo cpuherd run --cpus 2 --memory 1Gi -- ./server
+  cpuherd status
+  sudo cpuherd doctor")]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
@@ -31,6 +35,8 @@ pub enum Command {
     Doctor(commands::doctor::Arguments),
     Repair(commands::repair::Arguments),
     Snapshot(commands::snapshot::Arguments),
+    Completions(commands::completions::Arguments),
+    Manual(commands::manual::Arguments),
 }
 
 impl Command {
@@ -48,6 +54,8 @@ impl Command {
             Self::Doctor(arguments) => commands::doctor::execute(&arguments, common),
             Self::Repair(arguments) => commands::repair::execute(&arguments, common),
             Self::Snapshot(arguments) => commands::snapshot::execute(&arguments, common),
+            Self::Completions(arguments) => commands::completions::execute(&arguments),
+            Self::Manual(arguments) => commands::manual::execute(&arguments),
             Self::Topology(arguments) => commands::topology::execute(&arguments, common),
         }
     }
@@ -101,4 +109,27 @@ impl Status {
     /// A refused pod, an error finding or a difference.
     pub const NO: Self = Self(1);
     pub const BAD_INPUT: Self = Self(2);
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn every_help_has_examples_that_parse() {
+        let program = Cli::command();
+        for command in program.get_subcommands().chain([&program]) {
+            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            let lines = help.lines().skip_while(|line| !line.starts_with("Example"));
+            let calls: Vec<_> =
+                lines.filter_map(|line| Some(&line[line.find("cpuherd ")?..])).collect();
+            assert!(!calls.is_empty(), "{} has no example", command.get_name());
+            for call in calls {
+                let words = shlex::split(call.split(['|', '>', ')']).next().unwrap()).unwrap();
+                assert!(Cli::try_parse_from(words).is_ok(), "{call}");
+            }
+        }
+    }
 }

@@ -1,7 +1,7 @@
 //! The only way to the terminal. Whatever a pod, a log or a file says stays text.
 
 use std::fmt::Display;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 
 use anyhow::Context;
 use serde::Serialize;
@@ -14,14 +14,18 @@ pub fn answer(
     document: &impl Serialize,
     text: impl FnOnce() -> String,
 ) -> anyhow::Result<()> {
-    let mut out = BufWriter::new(io::stdout().lock());
-    let written = match format {
-        Format::Json => {
-            out.write_all(printable_json(serde_json::to_string_pretty(document)?).as_bytes())
-        }
-        Format::Text => out.write_all(printable(text().trim_end()).as_bytes()),
+    let mut text = match format {
+        Format::Json => printable_json(serde_json::to_string_pretty(document)?),
+        Format::Text => printable(text().trim_end()),
     };
-    match written.and_then(|()| writeln!(out)).and_then(|()| out.flush()) {
+    text.push('\n');
+    own_text(text.as_bytes())
+}
+
+/// Prints text that has nothing of anyone else's in it, as it is.
+pub fn own_text(text: &[u8]) -> anyhow::Result<()> {
+    let mut out = io::stdout().lock();
+    match out.write_all(text).and_then(|()| out.flush()) {
         // The reader, such as `head`, has all that it wants.
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         result => result.context("cannot write to standard output"),

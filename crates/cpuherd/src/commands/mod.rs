@@ -1,8 +1,10 @@
 //! One module for each command.
 
+pub mod completions;
 pub mod config;
 pub mod daemon;
 pub mod doctor;
+pub mod manual;
 pub mod plan;
 pub mod reload;
 pub mod repair;

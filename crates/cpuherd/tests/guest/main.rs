@@ -16,6 +16,7 @@ mod lab;
 mod like_env;
 mod nested;
 mod observed;
+mod package;
 mod refusals;
 mod repair;
 mod run;
@@ -39,6 +40,7 @@ fn main() -> std::process::ExitCode {
         faults::tests(),
         nested::tests(),
         refusals::tests(),
+        package::tests(),
         repair::tests(),
     ];
     // These come last, since they leave their node running.

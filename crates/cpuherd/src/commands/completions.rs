@@ -1,0 +1,22 @@
+//! `cpuherd completions`: a shell's completion script, from the one definition of the commands.
+
+use clap::{Args, CommandFactory};
+use clap_complete::Shell;
+
+use crate::cli::{Cli, Status};
+use crate::output;
+
+/// Print a script that lets a shell complete cpuherd's commands
+#[derive(Debug, Args)]
+#[command(after_help = "Example:
+  source <(cpuherd completions bash)")]
+pub struct Arguments {
+    shell: Shell,
+}
+
+pub fn execute(arguments: &Arguments) -> anyhow::Result<Status> {
+    let mut script = Vec::new();
+    clap_complete::generate(arguments.shell, &mut Cli::command(), "cpuherd", &mut script);
+    output::own_text(&script)?;
+    Ok(Status::YES)
+}

@@ -1,0 +1,24 @@
+//! `cpuherd manual`: the manual pages, from the one definition of the commands.
+
+use std::path::PathBuf;
+
+use anyhow::Context;
+use clap::{Args, CommandFactory};
+
+use crate::cli::{Cli, Status};
+
+/// Write a manual page for each command
+#[derive(Debug, Args)]
+#[command(after_help = "Example:
+  cpuherd manual ~/.local/share/man/man1")]
+pub struct Arguments {
+    /// Where they go; it is created if need be
+    folder: PathBuf,
+}
+
+pub fn execute(Arguments { folder }: &Arguments) -> anyhow::Result<Status> {
+    std::fs::create_dir_all(folder)
+        .and_then(|()| clap_mangen::generate_to(Cli::command(), folder))
+        .with_context(|| format!("cannot write to {}", folder.display()))?;
+    Ok(Status::YES)
+}
