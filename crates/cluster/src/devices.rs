@@ -7,9 +7,6 @@ use cpuherd_model::{NodeId, NodeSet, PodKey};
 use prost::Message;
 use prost::bytes::Bytes;
 
-/// Under the kubelet's usual root.
-pub const SOCKET: &str = "/var/lib/kubelet/pod-resources/kubelet.sock";
-
 /// `Get` would be cheaper, but not every kubelet serves it.
 const LIST: &str = "http://localhost/v1.PodResourcesLister/List";
 /// A gRPC message starts with a flag for compression and a length. These say: no, and none.
@@ -27,37 +24,40 @@ pub enum Error {
     NotListed,
 }
 
-/// The NUMA nodes of the devices that device plugins gave to a container. The kubelet knows them
-/// from the pod's admission, before the container is created.
-///
-/// The set is empty if it has no devices, or if their plugins do not say where they are.
-pub fn nodes(
-    socket: &Path,
-    pod: &PodKey,
-    container: &str,
-    patience: Duration,
-) -> Result<NodeSet, Error> {
+/// The devices that device plugins gave to the node's containers. The kubelet knows them from a
+/// pod's admission, before its containers are created.
+#[derive(Debug)]
+pub struct Listing(ListPodResourcesResponse);
+
+pub fn list(socket: &Path, patience: Duration) -> Result<Listing, Error> {
     let failed = |cause: String| Error::Failed { socket: socket.to_owned(), cause };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let listing = runtime
+    runtime
         .map_err(|error| failed(error.to_string()))?
-        .block_on(async { tokio::time::timeout(patience, list(socket)).await })
+        .block_on(async { tokio::time::timeout(patience, call(socket)).await })
         .map_err(|_| Error::Late(patience))?
-        .map_err(|error| failed(error.to_string()))?;
-    let container = (listing.pod_resources.iter())
-        .filter(|listed| listed.name == pod.name && listed.namespace == pod.namespace)
-        .flat_map(|listed| &listed.containers)
-        .find(|listed| listed.name == container)
-        .ok_or(Error::NotListed)?;
-    Ok((container.devices.iter())
-        .filter_map(|devices| devices.topology.as_ref())
-        .flat_map(|topology| &topology.nodes)
-        // Some plugins pass on the kernel's -1, which means no node.
-        .filter_map(|node| Some(NodeId(u16::try_from(node.id).ok()?.into())))
-        .collect())
+        .map(Listing)
+        .map_err(|error| failed(error.to_string()))
 }
 
-async fn list(socket: &Path) -> Result<ListPodResourcesResponse, Box<dyn std::error::Error>> {
+impl Listing {
+    /// The NUMA nodes of a container's devices: none if it has none, or their plugins do not say.
+    pub fn nodes(&self, pod: &PodKey, container: &str) -> Result<NodeSet, Error> {
+        let container = (self.0.pod_resources.iter())
+            .filter(|listed| listed.name == pod.name && listed.namespace == pod.namespace)
+            .flat_map(|listed| &listed.containers)
+            .find(|listed| listed.name == container)
+            .ok_or(Error::NotListed)?;
+        Ok((container.devices.iter())
+            .filter_map(|devices| devices.topology.as_ref())
+            .flat_map(|topology| &topology.nodes)
+            // Some plugins pass on the kernel's -1, which means no node.
+            .filter_map(|node| Some(NodeId(u16::try_from(node.id).ok()?.into())))
+            .collect())
+    }
+}
+
+async fn call(socket: &Path) -> Result<ListPodResourcesResponse, Box<dyn std::error::Error>> {
     let stream = tokio::net::UnixStream::connect(socket).await?;
     let (client, connection) = h2::client::handshake(stream).await?;
     tokio::spawn(connection);

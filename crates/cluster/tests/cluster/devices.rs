@@ -2,7 +2,7 @@ use std::os::unix::net::UnixListener;
 use std::thread;
 use std::time::Duration;
 
-use cpuherd_cluster::devices::{Error, nodes};
+use cpuherd_cluster::devices::{Error, list};
 use cpuherd_fixtures::nri::Proto;
 use cpuherd_model::{NodeSet, PodKey};
 
@@ -13,11 +13,11 @@ fn ask(container: &str, status: Option<&'static str>) -> Result<NodeSet, Error> 
     let listener = UnixListener::bind(&socket).unwrap();
     let pod = PodKey { namespace: "ml".into(), name: "train".into() };
     let Some(status) = status else {
-        return nodes(&socket, &pod, container, Duration::from_millis(20));
+        return list(&socket, Duration::from_millis(20))?.nodes(&pod, container);
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     thread::spawn(move || runtime.block_on(kubelet(listener, status)));
-    nodes(&socket, &pod, container, Duration::from_mins(1))
+    list(&socket, Duration::from_mins(1))?.nodes(&pod, container)
 }
 
 async fn kubelet(listener: UnixListener, status: &'static str) {

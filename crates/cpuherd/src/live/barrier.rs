@@ -31,7 +31,8 @@ pub fn explain(barrier: &Barrier) -> String {
         Barrier::ReadOnly(_) if is_nspawn() => {
             "On the host, boot with cgroup v2, or make the machine's mounts writable:\n  \
              nsenter -m -p -t $(machinectl show -P Leader MACHINE) sh -c \
-             'for p in $(findmnt -rno TARGET -t cgroup); do mount -o remount,bind,rw $p; done'"
+             'for p in $(findmnt -rno TARGET -t cgroup); do mount -o remount,bind,rw $p; done; \
+             systemctl daemon-reexec'"
                 .to_owned()
         }
         Barrier::ReadOnly(_) | Barrier::NotDelegated(_) => format!(

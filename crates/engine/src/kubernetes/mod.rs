@@ -12,7 +12,7 @@ mod placing;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use cpuherd_model::{Container, CpuSet, Micros, MilliCpu, Pod, QosClass, Resource};
+use cpuherd_model::{Container, CpuSet, Micros, MilliCpu, Mode, Pod, QosClass, Resource};
 use serde::{Deserialize, Serialize};
 
 pub use self::names::{PodCgroup, is_container, is_level};
@@ -26,6 +26,8 @@ pub struct Kubernetes {
     pub stance: Stance,
     /// Why pods are only observed, in words.
     pub why_not: Option<String>,
+    /// What the node's label last said, which holds while the API server cannot be asked.
+    pub label: Option<Mode>,
     /// The kubelet's top-level cgroup, once a pod has shown where that is.
     pub top: Option<CgroupPath>,
     /// Oldest first.
@@ -61,6 +63,9 @@ pub struct ClusterPod {
     /// Without the API server, only the containers seen so far, and none is known to be an init
     /// container.
     pub pod: Pod,
+    /// Whether `pod` came from the API server.
+    #[serde(default)]
+    pub has_spec: bool,
     pub qos: QosClass,
     pub cgroup: CgroupPath,
     /// One for each container that runs, may run again or is planned for.
@@ -101,6 +106,11 @@ impl Kubernetes {
 
     pub fn pod(&self, uid: &str) -> Option<&ClusterPod> {
         self.pods.iter().find(|pod| pod.uid == uid)
+    }
+
+    /// The pod in which the container `id` runs.
+    pub fn pod_running(&self, id: &str) -> Option<&ClusterPod> {
+        self.pods.iter().find(|pod| pod.running().any(|(_, instance, _)| instance.id == id))
     }
 
     /// The exclusive CPUs that a container is running on.

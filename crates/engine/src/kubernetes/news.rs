@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use cpuherd_model::{
-    Container, KubernetesSettings, MemoryPolicy, Micros, MilliCpu, NodeSet, Pod, QosClass,
-    Settings, WhenUnplaceable,
+    Container, KubernetesSettings, Machine, MemoryPolicy, Micros, MilliCpu, Mode, NodeSet, Pod,
+    QosClass, Settings, WhenUnplaceable,
 };
 use serde::{Deserialize, Serialize};
 
-use super::annotations::PREFIX;
+use super::annotations::{Annotations, PREFIX};
 use super::{PodCgroup, Stance};
 use crate::Ledger;
 
@@ -22,6 +22,7 @@ pub enum News {
     Census {
         stance: Stance,
         why_not: Option<String>,
+        label: Option<Mode>,
         pods: Option<Vec<Sighting>>,
     },
     /// A pod's cgroup is there, or something in it has changed that the ledger does not hold.
@@ -101,18 +102,30 @@ impl Ledger {
     }
 }
 
+fn is_whole(container: &Container) -> bool {
+    container.resources.requests.cpu().whole().is_some()
+}
+
 impl Sighting {
     /// Whether the pod belongs in the ledger, once these containers are known.
     fn is_of_interest(&self, settings: &Settings) -> bool {
         let pins_memory = settings.memory_policy == MemoryPolicy::Static;
-        self.asks_for_whole_cpus()
+        self.known_containers().any(is_whole)
             || self.is_annotated()
             || (pins_memory && self.cgroup.qos == QosClass::Guaranteed)
     }
 
-    pub fn may_be_pinned(&self) -> bool {
-        self.is_annotated()
-            || (self.cgroup.qos == QosClass::Guaranteed && self.asks_for_whole_cpus())
+    /// Whether one of its containers asks for exclusive CPUs, by its class or by annotation.
+    pub fn is_entitled(&self, container: &Container, settings: &KubernetesSettings) -> bool {
+        let by_class = || self.cgroup.qos == QosClass::Guaranteed && is_whole(container);
+        let count = Annotations::read(self, settings, &Machine::default()).count(container);
+        count.map_or(true, |count| count.map_or_else(by_class, |count| count > 0))
+    }
+
+    /// Those that the runtime has, and those of the spec.
+    pub fn known_containers(&self) -> impl Iterator<Item = &Container> {
+        let of_spec = self.spec.iter().flat_map(|spec| &spec.containers);
+        self.containers.iter().map(|seen| &seen.container).chain(of_spec)
     }
 
     /// The node cannot do without its static and critical pods, cpuherd's own among them.
@@ -122,13 +135,7 @@ impl Sighting {
             && !self.spec.as_ref().is_some_and(|spec| spec.node_critical)
     }
 
-    fn asks_for_whole_cpus(&self) -> bool {
-        let of_spec = self.spec.iter().flat_map(|spec| &spec.containers);
-        let mut containers = self.containers.iter().map(|seen| &seen.container).chain(of_spec);
-        containers.any(|container| container.resources.requests.cpu().whole().is_some())
-    }
-
-    fn is_annotated(&self) -> bool {
+    pub fn is_annotated(&self) -> bool {
         self.annotations.keys().any(|key| key.starts_with(PREFIX))
     }
 

@@ -35,10 +35,11 @@ impl Ledger {
     ) -> Result<(Vec<Notice>, Vec<Move>), Refusal> {
         let mut desk = Desk { ledger: self, machine, notices: Vec::new(), moves: Vec::new() };
         match news {
-            News::Census { stance, why_not, pods } => {
+            News::Census { stance, why_not, label, pods } => {
                 desk.turn(*stance);
                 pods.as_ref().map_or(Ok(()), |pods| desk.census(pods, snapshot))?;
                 desk.record().why_not.clone_from(why_not);
+                desk.record().label = *label;
             }
             News::Stirred(cgroup) => desk.record().top = Some(cgroup.top.clone()),
             News::Starting(pod) => desk.place_each(pod, Occasion::Start)?,
@@ -112,15 +113,9 @@ impl Desk<'_> {
         let (admission, refusal) =
             match self.fit(sighting, &mut pod, name, plans_ahead, &annotations) {
                 Ok(admission) => (admission, None),
-                Err(refusal) if may_refuse => {
-                    return Err(refusal);
-                }
+                Err(refusal) if may_refuse => return Err(refusal),
                 Err(refusal) => {
-                    // Otherwise it would be pinned as soon as any CPUs were free, against the rule.
-                    pod.wishes.counts.insert(name.clone(), 0);
-                    let mut grants = self.entry(sighting).grants.clone();
-                    grants.insert(name.clone(), Grant::default());
-                    (Admission { grants, warnings: Vec::new() }, Some(refusal.message))
+                    (self.entry(sighting).make_do(&mut pod, seen), Some(refusal.message))
                 }
             };
         let is_enforcing = self.record().is_enforcing();
@@ -128,7 +123,7 @@ impl Desk<'_> {
         (entry.pod, entry.grants) = (pod, admission.grants);
         let grant = entry.grants.entry(name.clone()).or_default().clone();
         let instance = entry.run(seen);
-        instance.refusal.clone_from(&refusal);
+        instance.refusal = refusal.clone().filter(|_| !grant.is_exclusive());
         if is_enforcing {
             // Its cgroup may be made with these changes, before any cycle has seen it.
             instance.changed.extend(grant.is_exclusive().then_some(Knob::Quota));
@@ -139,9 +134,14 @@ impl Desk<'_> {
         let mut tell = |kind, message: String| self.notices.push(sighting.notice(kind, message));
         let (has, runs) = if is_enforcing { ("has", "runs") } else { ("would get", "would run") };
         if let Some(why) = refusal {
+            let only = if grant.is_exclusive() {
+                format!(" and on CPUs {}", grant.cpus)
+            } else {
+                String::new()
+            };
             tell(
                 NoticeKind::NotPinned,
-                format!("container {name} {runs} in the shared pool: {why}"),
+                format!("container {name} {runs} in the shared pool{only}: {why}"),
             );
         } else if is_news && grant.is_exclusive() {
             let kind = if is_enforcing { NoticeKind::Pinned } else { NoticeKind::WouldPin };
@@ -217,7 +217,7 @@ impl Desk<'_> {
         entry: &ClusterPod,
         name: &str,
     ) -> Result<(), Refusal> {
-        let Some(requested) = sighting.requested.filter(|_| sighting.spec.is_none()) else {
+        let Some(requested) = sighting.requested.filter(|_| !entry.has_spec) else {
             return Ok(());
         };
         let held: CpuSet = entry.grants.values().map(|grant| &grant.cpus).collect();
@@ -240,6 +240,7 @@ impl ClusterPod {
         Self {
             uid: sighting.uid.clone(),
             pod: Pod { name, namespace, ..sighting.spec.clone().unwrap_or_default() },
+            has_spec: sighting.spec.is_some(),
             qos: sighting.cgroup.qos,
             cgroup: sighting.cgroup.path.clone(),
             grants: BTreeMap::new(),
@@ -282,6 +283,19 @@ impl ClusterPod {
         pod
     }
 
+    /// The grants when `seen` cannot have what `pod` entitles it to. One that could not grow keeps
+    /// what it has.
+    fn make_do(&self, pod: &mut Pod, seen: &Seen) -> Admission {
+        let (name, request) = (&seen.container.name, seen.container.resources.requests.cpu());
+        let mut grants = self.grants.clone();
+        let kept = grants.remove(name).filter(|grant| grant.cpus.len() as u64 * 1000 <= request.0);
+        let kept = kept.unwrap_or_default();
+        // Otherwise it would get the rest as soon as any CPUs were free, whatever the rules.
+        pod.wishes.counts.insert(name.clone(), kept.cpus.len());
+        grants.insert(name.clone(), kept);
+        Admission { grants, warnings: Vec::new() }
+    }
+
     /// Notes that `seen` is the container's latest run.
     pub(super) fn run(&mut self, seen: &Seen) -> &mut Instance {
         self.period = seen.period.or(self.period);
@@ -304,9 +318,9 @@ impl ClusterPod {
     /// spec, one that has stopped before another first starts is taken for one.
     pub(super) fn free_finished(&mut self, next: &str) {
         let is_first_start = !self.instances.contains_key(next) || !self.grants.contains_key(next);
-        let has_roles = self.pod.containers.iter().any(|one| one.role != Role::App);
+        let has_spec = self.has_spec;
         self.release(|role, has_stopped| {
-            has_stopped && is_first_start && (role == Role::Init || !has_roles)
+            has_stopped && is_first_start && (role == Role::Init || !has_spec)
         });
     }
 

@@ -61,7 +61,8 @@ impl Node {
     }
 
     fn census(&mut self, stance: Stance, pods: &[Sighting]) {
-        self.hear(&News::Census { stance, why_not: None, pods: Some(pods.to_vec()) }).unwrap();
+        self.hear(&News::Census { stance, why_not: None, label: None, pods: Some(pods.to_vec()) })
+            .unwrap();
     }
 
     /// Starts the containers, and gives the CPUs of the last.
@@ -234,6 +235,20 @@ fn a_resize_keeps_the_cpus_that_it_can() {
         held = now;
     }
     assert!(node.hear(&News::Resizing(pod("a", "", "c=16", &[]))).is_err());
+    node.ledger.settings.kubernetes.when_unplaceable = WhenUnplaceable::Share;
+    node.hear(&News::Resizing(pod("a", "", "c=16", &[]))).unwrap();
+    assert_eq!((cpus(&node.cpus_of("a", "c")), node.kinds()), (held, vec![NoticeKind::NotPinned]));
+}
+
+#[test]
+fn with_its_spec_a_crashed_container_is_not_taken_for_an_init_container() {
+    let spec =
+        Some(crate::pod(&[(Role::App, "cpu=2,memory=1Gi"), (Role::App, "cpu=1,memory=1Gi")]));
+    let mut node = Node::new(two_nodes());
+    let held = node.start(&Sighting { spec: spec.clone(), ..pod("a", "", "c0=2", &[]) }).unwrap();
+    node.stop("a", "c0");
+    node.start(&Sighting { spec, ..pod("a", "", "c1=1", &[]) }).unwrap();
+    assert_eq!(node.cpus_of("a", "c0"), held);
 }
 
 #[test]

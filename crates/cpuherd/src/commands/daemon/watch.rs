@@ -202,8 +202,10 @@ impl Watch {
                 .iter()
                 .any(|process| !process.revents().is_empty()),
             hotplug: self.uevents.as_ref().is_some_and(has_hotplug),
-            // The kernel's own counters change all the time.
-            cgroups: self.cgroups.has_news(|name| !name.contains(".events"))
+            // The kernel's counters change all the time, and a failed save leaves only a hidden file.
+            cgroups: self
+                .cgroups
+                .has_news(|name| !name.contains(".events") && !name.starts_with('.'))
                 | self.pods.has_news(|name| KEPT_IN_PODS.iter().any(|kept| name.starts_with(kept))),
             settings: self.settings.has_news(|_| true),
         })

@@ -106,7 +106,7 @@ impl Cluster {
 
     fn census(&mut self, stance: Stance) {
         let pods = Some(self.pods.iter().map(|pod| pod.sighting(&pod.running)).collect());
-        self.hear(News::Census { stance, why_not: None, pods });
+        self.hear(News::Census { stance, why_not: None, label: None, pods });
     }
 
     fn come_back(&mut self) {

@@ -2,10 +2,11 @@
 //! changes nothing is answered from memory.
 
 use cpuherd_cluster::nri::{Change, Container, Event as Call, Resources, Sandbox};
-use cpuherd_engine::kubernetes::{ClusterPod, News, NoticeKind, PodCgroup, Sighting};
+use cpuherd_engine::kubernetes::{News, NoticeKind, PodCgroup, Sighting};
 use cpuherd_model::QosClass;
 use cpuherd_node::{Event, Failure, Fault, Request};
 
+use super::devices::Devices;
 use super::{Keeper, Plugin, roster};
 
 pub fn name(call: &Call) -> &'static str {
@@ -79,7 +80,6 @@ impl Plugin {
         if self.roster.has_containers_of(&sandbox.uid) {
             return;
         }
-        self.devices.forget(&sandbox.uid);
         keeper.log.forget(|notice| notice.uid == sandbox.uid);
         if Self::record(keeper).pod(&sandbox.uid).is_some_and(|pod| !pod.grants.is_empty()) {
             mention(keeper, News::Ended { uid: sandbox.uid.clone() });
@@ -99,20 +99,21 @@ impl Plugin {
         if !self.roster.sandboxes.contains_key(&sandbox.id) {
             self.run_pod(sandbox.clone(), keeper);
         }
-        let id = container.id.clone();
+        self.place(sandbox, &container, keeper)?;
+        let change = self.specs(keeper).at_creation(&container.id);
         self.roster.note_container(container);
-        let sighting = self
-            .roster
-            .containers
-            .get(&id)
-            .cloned()
-            .and_then(|one| self.sighting_to_place(sandbox, &one, keeper));
-        let Some(sighting) = sighting else { return Ok(Change::default()) };
-        let placed = tell_node(keeper, News::Starting(sighting.clone()));
-        if let Err(failure) = placed {
-            Self::cannot_pin(&sighting, &failure, keeper)?;
-        }
-        Ok(self.specs(keeper).at_creation(&id))
+        Ok(change)
+    }
+
+    fn place(
+        &self,
+        sandbox: &Sandbox,
+        container: &Container,
+        keeper: &mut Keeper,
+    ) -> Result<(), String> {
+        let Some(pod) = self.sighting_to_place(sandbox, container, keeper) else { return Ok(()) };
+        let placed = tell_node(keeper, News::Starting(pod.clone()));
+        placed.or_else(|failure| Self::cannot_pin(&pod, &failure, keeper))
     }
 
     /// The container's cgroup exists now, and its program has not begun.
@@ -122,6 +123,10 @@ impl Plugin {
         container: Container,
         keeper: &mut Keeper,
     ) -> Result<(), String> {
+        // Its creation may have been missed, while cpuherd was connecting.
+        if Self::record(keeper).pod_running(&container.id).is_none() {
+            self.place(&sandbox, &container, keeper)?;
+        }
         let is_entered =
             Self::is_enforcing(keeper) && Self::record(keeper).pod(&sandbox.uid).is_some();
         let sighting = roster::sighting(&sandbox, &[&container]).filter(|_| is_entered);
@@ -191,16 +196,14 @@ impl Plugin {
     /// The runtime may have forgotten its pod by now.
     fn end_container(&mut self, id: String, keeper: &mut Keeper) {
         self.roster.containers.remove(&id);
-        let runs_it = |pod: &&ClusterPod| pod.running().any(|(_, instance, _)| instance.id == id);
-        if let Some(uid) = Self::record(keeper).pods.iter().find(runs_it).map(|pod| pod.uid.clone())
-        {
+        if let Some(uid) = Self::record(keeper).pod_running(&id).map(|pod| pod.uid.clone()) {
             mention(keeper, News::Stopped { uid, id });
         }
     }
 
     /// The container with all that is known of its pod, if the ledger has to hear of it now.
     fn sighting_to_place(
-        &mut self,
+        &self,
         sandbox: &Sandbox,
         container: &Container,
         keeper: &mut Keeper,
@@ -211,13 +214,7 @@ impl Plugin {
         if !keeper.ledger().is_concerned_with(&pod) {
             return None;
         }
-        self.devices.find(
-            &mut pod,
-            &[container],
-            &self.root,
-            &self.kubelet.pod_resources(),
-            keeper,
-        );
+        Devices::new(&self.root, self.kubelet.pod_resources()).find(&mut pod, &[container], keeper);
         Some(pod)
     }
 
@@ -226,11 +223,13 @@ impl Plugin {
         let names: Vec<_> =
             pod.containers.iter().map(|seen| seen.container.name.as_str()).collect();
         let (name, why) = (names.join(", "), failure.to_string().replace('\n', "; "));
-        let is_entitled = matches!(failure, Failure::Refused(_)) || pod.may_be_pinned();
+        let settings = &keeper.ledger().settings.kubernetes;
+        let is_entitled = matches!(failure, Failure::Refused(_))
+            || pod.containers.iter().any(|seen| pod.is_entitled(&seen.container, settings));
         if !is_entitled {
             return Ok(());
         }
-        if !pod.may_be_refused(&keeper.ledger().settings.kubernetes) {
+        if !pod.may_be_refused(settings) {
             let message = format!("container {name} goes ahead without CPUs of its own: {why}");
             keeper.tell(Event::Pod(pod.notice(NoticeKind::NotPinned, message)));
             return Ok(());

@@ -1,9 +1,10 @@
 //! Finds the NUMA nodes of a pod's GPUs and NICs.
 
-use std::collections::BTreeMap;
-use std::path::Path;
+use std::cell::OnceCell;
+use std::path::PathBuf;
 use std::time::Duration;
 
+use cpuherd_cluster::devices::{self, Listing};
 use cpuherd_cluster::nri::{self, Device};
 use cpuherd_engine::kubernetes::{NoticeKind, Sighting};
 use cpuherd_host::Root;
@@ -18,46 +19,46 @@ const PATIENCE: Duration = Duration::from_millis(500);
 const TELLING: [&str; 3] = ["/dev/accel/", "/dev/dri/", "/dev/infiniband/"];
 
 pub fn keep_telling_ones(devices: &mut Vec<Device>) {
-    // Only a privileged container has the kernel's log, and then it has every other device too.
-    let has_all = devices.iter().any(|device| device.path == "/dev/kmsg");
-    devices.retain(|device| {
-        !has_all && device.is_char && TELLING.iter().any(|folder| device.path.starts_with(folder))
-    });
-    devices.shrink_to_fit();
+    *devices = telling(devices).cloned().collect();
 }
 
-/// By pod and container. A pod's devices are fixed when the kubelet admits it.
-#[derive(Debug, Default)]
-pub struct Devices(BTreeMap<String, BTreeMap<String, NodeSet>>);
+fn telling(devices: &[Device]) -> impl Iterator<Item = &Device> {
+    // Only a privileged container has the kernel's log, and then it has every other device too.
+    let has_all = devices.iter().any(|device| device.path == "/dev/kmsg");
+    devices.iter().filter(move |device| {
+        !has_all && device.is_char && TELLING.iter().any(|folder| device.path.starts_with(folder))
+    })
+}
 
-impl Devices {
-    pub fn forget(&mut self, uid: &str) {
-        self.0.remove(uid);
+/// One occasion of looking for devices, which asks the kubelet at most once.
+pub struct Devices<'a> {
+    root: &'a Root,
+    pod_resources: PathBuf,
+    listing: OnceCell<Result<Listing, devices::Error>>,
+}
+
+impl<'a> Devices<'a> {
+    pub fn new(root: &'a Root, pod_resources: PathBuf) -> Self {
+        Self { root, pod_resources, listing: OnceCell::new() }
     }
 
-    /// Fills in `pod.devices`, and says for which containers that could not be done.
-    pub fn find(
-        &mut self,
-        pod: &mut Sighting,
-        containers: &[&nri::Container],
-        root: &Root,
-        pod_resources: &Path,
-        keeper: &mut Keeper,
-    ) {
-        let known = self.0.entry(pod.uid.clone()).or_default();
+    /// Fills in `pod.devices` for the containers that get CPUs, and says where that cannot be done.
+    pub fn find(&self, pod: &mut Sighting, containers: &[&nri::Container], keeper: &mut Keeper) {
         let key = PodKey { namespace: pod.namespace.clone(), name: pod.name.clone() };
-        let of_spec = pod.spec.iter().flat_map(|spec| &spec.containers);
-        for container in of_spec.chain(pod.containers.iter().map(|seen| &seen.container)) {
+        let settings = &keeper.ledger().settings.kubernetes;
+        let entitled = pod.known_containers().filter(|one| pod.is_entitled(one, settings));
+        for container in entitled.cloned().collect::<Vec<_>>() {
             let name = &container.name;
-            if known.contains_key(name) || container.resources.requests.cpu().0 < 1000 {
-                continue;
-            }
-            let from_plugins = cpuherd_cluster::devices::nodes(pod_resources, &key, name, PATIENCE);
-            let files =
-                containers.iter().filter(|one| one.name == *name).flat_map(|one| &one.devices);
-            let mut nodes: NodeSet = files.filter_map(|device| node_of(root, device)).collect();
+            let listing = self.listing.get_or_init(|| devices::list(&self.pod_resources, PATIENCE));
+            let from_plugins =
+                listing.as_ref().map_err(Clone::clone).and_then(|all| all.nodes(&key, name));
+            let files = containers
+                .iter()
+                .filter(|one| one.name == *name)
+                .flat_map(|one| telling(&one.devices));
+            let mut nodes: NodeSet = files.filter_map(|device| self.node_of(device)).collect();
             nodes.extend(from_plugins.iter().flat_map(NodeSet::iter));
-            if let Some(device) = asked_device(container).filter(|_| nodes.is_empty()) {
+            if let Some(device) = asked_device(&container).filter(|_| nodes.is_empty()) {
                 let why = from_plugins.map_or_else(
                     |error| error.to_string(),
                     |_| "its device plugin does not say which NUMA node that is on".to_owned(),
@@ -66,19 +67,18 @@ impl Devices {
                     format!("container {name} is placed without regard to {device}: {why}");
                 keeper.tell(Event::Pod(pod.notice(NoticeKind::Placement, message)));
             }
-            known.insert(name.clone(), nodes);
+            pod.devices.insert(container.name, nodes);
         }
-        pod.devices = known.clone();
+    }
+
+    /// The file says -1 where the firmware does not tell.
+    fn node_of(&self, device: &Device) -> Option<NodeId> {
+        let file = format!("/sys/dev/char/{}:{}/device/numa_node", device.major, device.minor);
+        self.root.read_text(file).ok()?.parse().ok().map(NodeId)
     }
 }
 
 fn asked_device(container: &Container) -> Option<&Resource> {
     let mut limits = container.resources.limits.iter().map(|(resource, _)| resource);
     limits.find(|resource| matches!(resource, Resource::Other(_)))
-}
-
-/// The file says -1 where the firmware does not tell.
-fn node_of(root: &Root, device: &Device) -> Option<NodeId> {
-    let file = format!("/sys/dev/char/{}:{}/device/numa_node", device.major, device.minor);
-    root.read_text(file).ok()?.parse().ok().map(NodeId)
 }

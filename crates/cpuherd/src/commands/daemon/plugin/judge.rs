@@ -6,9 +6,10 @@ use cpuherd_engine::kubernetes::{News, Sighting, Stance};
 use cpuherd_model::Mode;
 use cpuherd_node::{Configuration, Host, Reply, Request, Severity};
 
+use super::devices::Devices;
 use super::kubelet::Kubelet;
-use super::verdict::{Label, MODE_LABEL, Verdict};
-use super::{Keeper, Plugin, publish, roster};
+use super::verdict::{MODE_LABEL, Verdict};
+use super::{Keeper, Plugin, SWEEP, publish, roster};
 
 impl Plugin {
     /// Puts `own` settings in force, with the kubelet's reservations.
@@ -64,29 +65,25 @@ impl Plugin {
     }
 
     pub(super) fn follow_label(&mut self, value: Option<&String>, keeper: &Keeper) {
-        let named = |value: &String| Mode::NAMES.iter().find(|(name, _)| name == value);
-        match value.map(|value| named(value).ok_or(value)) {
-            None => self.label = Label::Absent,
-            Some(Ok(&(_, mode))) => self.label = Label::Is(mode),
-            Some(Err(value)) => {
-                let message = format!(
-                    "the label {MODE_LABEL}={value} is ignored; use observe, enforce or unpin"
-                );
-                keeper.log.say(Severity::Warning, "label-ignored", &message);
-                self.tell_cluster(Some(publish::on_node(true, "Trouble", message, "")));
-            }
+        let named = Mode::NAMES.iter().find(|(name, _)| value.is_some_and(|value| value == name));
+        (self.label, self.is_behind) = (named.map(|&(_, mode)| mode), true);
+        if let Some(value) = value.filter(|_| named.is_none()) {
+            let message =
+                format!("the label {MODE_LABEL}={value} is ignored; use observe, enforce or unpin");
+            keeper.log.say(Severity::Warning, "label-ignored", &message);
+            self.tell_cluster(Some(publish::on_node(true, "Trouble", message, "")));
         }
     }
 
     /// Tells the ledger of a new verdict, or of a roster that it has not seen.
     pub(super) fn judge(&mut self, keeper: &mut Keeper) {
         let stance = Self::record(keeper).stance;
-        let verdict =
-            Verdict::new(self.own.settings.kubernetes.mode, self.label, &self.kubelet, stance);
+        let verdict = Verdict::new(self.own.settings.kubernetes.mode, self.label, &self.kubelet);
         let (is_new, next) = (self.verdict != Some(verdict), verdict.stance(stance));
         // Letting go does not have to wait until the runtime has said what runs.
         let lets_go = stance == Stance::Enforce && next != stance;
-        if !(is_new || self.is_behind) || !(self.connection.is_ok() || lets_go) {
+        let is_due = is_new || (self.is_behind && keeper.now() >= self.next_attempt);
+        if !is_due || !(self.connection.is_ok() || lets_go) {
             return;
         }
         if is_new {
@@ -114,30 +111,29 @@ impl Plugin {
         let news = News::Census {
             stance: next,
             why_not: (verdict != Verdict::Enforce).then(|| verdict.to_string()),
+            label: self.label,
             pods: self.connection.is_ok().then(|| self.sightings(keeper)),
         };
         if keeper.handle(Request::Pods(Box::new(news))).result.is_err() {
-            // The cycle says why, and has the daemon woken to try again.
-            self.is_behind = true;
+            (self.is_behind, self.next_attempt) = (true, keeper.now() + SWEEP);
+            // This one says why, if that is news.
             keeper.handle(Request::Reconcile);
         }
     }
 
-    fn sightings(&mut self, keeper: &mut Keeper) -> Vec<Sighting> {
+    fn sightings(&self, keeper: &mut Keeper) -> Vec<Sighting> {
+        let devices = Devices::new(&self.root, self.kubelet.pod_resources());
         let mut pods = Vec::new();
-        for (sandbox, containers) in self.roster.pods() {
+        for (sandbox, containers) in
+            self.roster.pods(|id| Self::record(keeper).pod_running(id).is_some())
+        {
             let Some(mut pod) = roster::sighting(sandbox, &containers) else { continue };
             pod.spec = self.cluster.as_ref().and_then(|cluster| cluster.pod(&pod.uid));
-            let is_placed =
-                Self::is_enforcing(keeper) && Self::record(keeper).pod(&pod.uid).is_some();
-            if pod.may_be_pinned() && !is_placed {
-                self.devices.find(
-                    &mut pod,
-                    &containers,
-                    &self.root,
-                    &self.kubelet.pod_resources(),
-                    keeper,
-                );
+            let record = Self::record(keeper);
+            if !record.is_enforcing()
+                || containers.iter().any(|one| record.pod_running(&one.id).is_none())
+            {
+                devices.find(&mut pod, &containers, keeper);
             }
             pods.push(pod);
         }

@@ -26,16 +26,15 @@ use cpuherd_cluster::nri::{self, Census};
 use cpuherd_engine::cgroup::Version;
 use cpuherd_engine::kubernetes::Kubernetes;
 use cpuherd_host::Root;
-use cpuherd_model::NodeSet;
+use cpuherd_model::{Mode, NodeSet};
 use cpuherd_node::{Configuration, Fault, Host, Severity};
 
-use self::devices::Devices;
 use self::inbox::{Call, Inbox, Message};
 use self::kubelet::Kubelet;
 use self::recount::{Recount, SECOND_LOOK};
 use self::roster::Roster;
 use self::specs::Specs;
-use self::verdict::{Label, MODE_LABEL, Verdict};
+use self::verdict::{MODE_LABEL, Verdict};
 use super::keeper::{Keeper, SWEEP};
 
 /// How long the start waits for the node's label, and the end for the API server.
@@ -71,7 +70,7 @@ pub struct Plugin {
     kubelet: Kubelet,
     /// The settings in force, before the kubelet's reservations are put in.
     own: Configuration,
-    label: Label,
+    label: Option<Mode>,
     /// The last that the ledger was told of.
     verdict: Option<Verdict>,
     /// Whether the runtime has synchronized, or else why not.
@@ -79,10 +78,11 @@ pub struct Plugin {
     /// When the connection was lost and why, until that has lasted.
     outage: Option<(Duration, Fault)>,
     roster: Roster,
-    devices: Devices,
     recount: Recount,
     /// The ledger has yet to be told of something on the roster.
     is_behind: bool,
+    /// When it may next be told, after it could not be recorded.
+    next_attempt: Duration,
     /// Pins were taken back, so no spec may keep one.
     is_undoing: bool,
     all_mems: NodeSet,
@@ -109,7 +109,7 @@ impl Plugin {
             socket: arguments.nri_socket.clone().map_or_else(|| root.resolve(nri::SOCKET), Ok)?,
             kubelet: Kubelet::read(&root, None),
             own: Configuration { settings: ledger.settings, file: ledger.settings_file },
-            label: if cluster.is_some() { Label::Unknown } else { Label::Absent },
+            label: ledger.kubernetes.and_then(|record| record.label).filter(|_| cluster.is_some()),
             root,
             inbox,
             cluster,
@@ -117,9 +117,9 @@ impl Plugin {
             connection: Err(None),
             outage: None,
             roster: Roster::default(),
-            devices: Devices::default(),
             recount: Recount::default(),
             is_behind: false,
+            next_attempt: Duration::ZERO,
             is_undoing: false,
             all_mems: NodeSet::new(),
             last_sweep: Duration::ZERO,
@@ -135,10 +135,14 @@ impl Plugin {
     pub fn connect(&mut self, keeper: &mut Keeper) {
         self.announce_kubelet(keeper);
         let deadline = keeper.now() + API_PATIENCE;
-        while self.label == Label::Unknown
+        while self.cluster.is_some()
             && let Some(message) = self.inbox.wait(deadline.saturating_sub(keeper.now()))
         {
+            let is_label = matches!(message, Message::Api(api::News::Labels(_)));
             self.take(message, keeper);
+            if is_label {
+                break;
+            }
         }
         self.inbox.post.serve_runtime(self.socket.clone());
     }
@@ -175,6 +179,7 @@ impl Plugin {
         if keeper.now() >= self.last_sweep + SWEEP {
             self.last_sweep = keeper.now();
             self.follow_kubelet(keeper);
+            self.forget_ended_pods(keeper);
             self.look_for_strangers(keeper);
         }
         self.judge(keeper);

@@ -33,8 +33,12 @@ impl Plugin {
         }
         let in_force = self.verdict.map_or(Mode::Observe, Verdict::mode);
         keeper.log.metrics.show_plugin(self.connection.is_ok(), in_force);
+        // An uninstall waits for this, and must not cut it short.
+        let is_unpinning = self.is_undoing
+            && (Self::record(keeper).stance == Stance::Unpin || self.has_specs_to_correct(keeper));
         let (reason, message) = match (&self.connection, self.verdict) {
             (Err(Some(why)), _) => ("RuntimeDisconnected", why.to_string()),
+            _ if is_unpinning => ("Unpinning", "it is still unpinning containers".to_owned()),
             (Ok(()), Some(verdict)) => (verdict.reason(), verdict.to_string()),
             _ => return Some("it has not yet synchronized with the container runtime".to_owned()),
         };
@@ -47,13 +51,7 @@ impl Plugin {
                 &keeper.outcome,
             ));
         }
-        // A rollout that unpins is followed by an uninstall, which must not cut it short.
-        let is_unpinning = self.is_undoing
-            && (Self::record(keeper).stance == Stance::Unpin || self.has_specs_to_correct(keeper));
-        match self.connection {
-            Err(_) => Some(message),
-            Ok(()) => is_unpinning.then(|| "it is still unpinning containers".to_owned()),
-        }
+        (self.connection.is_err() || is_unpinning).then_some(message)
     }
 
     /// Whoever is waiting for an answer goes ahead without one.

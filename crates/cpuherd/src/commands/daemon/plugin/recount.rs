@@ -5,9 +5,9 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use cpuherd_cluster::nri::{Census, Change, Container, State};
+use cpuherd_cluster::nri::{Census, Change, Container, Sandbox, State};
 use cpuherd_engine::kubernetes::{PodCgroup, Sighting, is_level};
-use cpuherd_node::Host;
+use cpuherd_node::{Host, Presence};
 
 use super::{Keeper, Plugin, SWEEP, roster, specs};
 
@@ -39,7 +39,7 @@ impl Plugin {
         let containers =
             self.roster.containers.values().filter(move |_| is_enforcing || self.is_undoing);
         containers
-            .filter(|container| matches!(container.state, State::Running | State::Paused))
+            .filter(|container| roster::has_begun(container))
             .map(move |one| {
                 (one, if is_enforcing { specs.correction(one) } else { specs.undoing(one) })
             })
@@ -71,6 +71,20 @@ impl Plugin {
         self.recount.due.filter(|_| self.recount.under_way.is_none() && self.connection.is_ok())
     }
 
+    /// A runtime that has restarted does not say when the pods from before that end.
+    pub(super) fn forget_ended_pods(&mut self, keeper: &mut Keeper) {
+        let linux = keeper.node.host();
+        let has_ended = |sandbox: &&Sandbox| {
+            let pod = PodCgroup::new(&sandbox.cgroup_parent);
+            pod.is_none_or(|pod| linux.presence(&pod.path) == Presence::Absent)
+        };
+        let ended: Vec<_> = self.roster.sandboxes.values().filter(has_ended).cloned().collect();
+        for sandbox in ended {
+            self.roster.remove_sandbox(&sandbox.id);
+            keeper.log.forget(|notice| notice.uid == sandbox.uid);
+        }
+    }
+
     /// Asks for a census if a pod that could be pinned has a cgroup that is not on the roster.
     pub(super) fn look_for_strangers(&mut self, keeper: &Keeper) {
         let (linux, record) = (keeper.node.host(), Self::record(keeper));
@@ -79,7 +93,7 @@ impl Plugin {
         let guaranteed =
             children(top).into_iter().filter(|name| !is_level(name)).map(|name| top.join(&name));
         let known = self.roster.sandboxes.values().filter_map(|one| roster::sighting(one, &[]));
-        let annotated = known.filter(Sighting::may_be_pinned).map(|pod| pod.cgroup.path);
+        let annotated = known.filter(Sighting::is_annotated).map(|pod| pod.cgroup.path);
         let pods: BTreeSet<_> = guaranteed.chain(annotated).collect();
         let strangers: BTreeSet<_> =
             pods.iter().flat_map(children).filter(|name| !self.roster.explains(name)).collect();
@@ -110,9 +124,7 @@ impl Plugin {
         };
         self.is_behind |= roster.containers.extract_if(.., |_, one| is_gone(one)).count() > 0;
         for container in &census.containers {
-            if !roster.containers.contains_key(&container.id)
-                && (container.state == State::Created || runs(container))
-            {
+            if !roster.containers.contains_key(&container.id) && runs(container) {
                 let sandbox = census.pods.iter().find(|sandbox| sandbox.id == container.sandbox_id);
                 let Some(sandbox) = sandbox else { continue };
                 roster.note_sandbox(sandbox.clone());

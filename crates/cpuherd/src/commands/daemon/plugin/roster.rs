@@ -38,20 +38,26 @@ impl Roster {
         self.containers.retain(|_, container| container.sandbox_id != id);
     }
 
-    /// The containers of each pod. A pod has several sandboxes if one had to be made again.
-    pub fn pods(&self) -> Vec<(&Sandbox, Vec<&nri::Container>)> {
+    /// The containers of each pod, which has several sandboxes if one had to be made again.
+    ///
+    /// One that was created and never started lingers beside its successor. Of such namesakes this
+    /// gives the one that runs, or else the one that `is_entered`.
+    pub fn pods(&self, is_entered: impl Fn(&str) -> bool) -> Vec<(&Sandbox, Vec<&nri::Container>)> {
         let mut pods = BTreeMap::new();
         for sandbox in self.sandboxes.values() {
-            pods.insert(&sandbox.uid, (sandbox, Vec::new()));
+            pods.insert(&sandbox.uid, (sandbox, BTreeMap::new()));
         }
-        for container in self.containers.values() {
-            let pod =
-                self.sandboxes.get(&container.sandbox_id).and_then(|one| pods.get_mut(&one.uid));
-            if let Some((_, containers)) = pod {
-                containers.push(container);
+        let mut containers: Vec<_> = self.containers.values().collect();
+        containers.sort_by_cached_key(|one| (has_begun(one), is_entered(&one.id)));
+        for container in containers {
+            let sandbox = self.sandboxes.get(&container.sandbox_id);
+            if let Some((_, by_name)) = sandbox.and_then(|one| pods.get_mut(&one.uid)) {
+                by_name.insert(&container.name, container);
             }
         }
-        pods.into_values().collect()
+        pods.into_values()
+            .map(|(sandbox, by_name)| (sandbox, by_name.into_values().collect()))
+            .collect()
     }
 
     pub fn has_containers_of(&self, uid: &str) -> bool {
@@ -65,6 +71,10 @@ impl Roster {
         let mut ids = self.containers.keys().chain(self.sandboxes.keys());
         folder.contains("conmon") || ids.any(|id| is_container(folder, id))
     }
+}
+
+pub fn has_begun(container: &nri::Container) -> bool {
+    matches!(container.state, State::Running | State::Paused)
 }
 
 /// `None` for a sandbox that is not the kubelet's.
@@ -127,6 +137,20 @@ mod tests {
     use cpuherd_model::{Bytes, Micros, Pod};
 
     use super::*;
+
+    #[test]
+    fn a_container_that_never_started_does_not_stand_for_its_successor() {
+        let container =
+            |(id, state): (&str, _)| nri::Container { id: id.into(), state, ..Default::default() };
+        let containers = [("a", State::Created), ("b", State::Running), ("c", State::Created)]
+            .map(container)
+            .into();
+        let roster =
+            Roster::new(Census { pods: vec![Sandbox::default()], containers, ..Census::default() });
+        let ids: Vec<_> =
+            roster.pods(|id| id == "a")[0].1.iter().map(|one| one.id.as_str()).collect();
+        assert_eq!(ids, ["b"]);
+    }
 
     #[test]
     fn a_containers_resources_give_its_pod_the_class_of_its_cgroup() {

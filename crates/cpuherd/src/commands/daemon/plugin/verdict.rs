@@ -18,24 +18,9 @@ pub enum Verdict {
     NoPodCgroups,
 }
 
-/// What the node's label says.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Label {
-    /// There is an API server, and it has not answered.
-    Unknown,
-    Absent,
-    Is(Mode),
-}
-
 impl Verdict {
-    pub fn new(setting: Mode, label: Label, kubelet: &Kubelet, stance: Stance) -> Self {
-        let mode = match (setting, label) {
-            (Mode::Unpin, _) => Mode::Unpin,
-            (_, Label::Is(mode)) => mode,
-            // An outage must not unpin a node that its label turned on.
-            (_, Label::Unknown) if stance == Stance::Enforce => Mode::Enforce,
-            _ => setting,
-        };
+    pub fn new(setting: Mode, label: Option<Mode>, kubelet: &Kubelet) -> Self {
+        let mode = label.filter(|_| setting != Mode::Unpin).unwrap_or(setting);
         match mode {
             _ if kubelet.is_static => Self::StaticKubelet,
             _ if kubelet.settings.as_ref().is_some_and(|theirs| !theirs.cgroups_per_qos) => {
@@ -109,28 +94,14 @@ mod tests {
     fn the_label_decides_unless_the_fleet_is_being_unpinned() {
         use Mode::{Enforce, Observe, Unpin};
         let cases = [
-            ("a fresh install", Observe, Label::Absent, Stance::Observe, Stance::Observe),
-            ("a label turns it on", Observe, Label::Is(Enforce), Stance::Observe, Stance::Enforce),
-            ("a label turns it off", Enforce, Label::Is(Observe), Stance::Enforce, Stance::Unpin),
-            ("unpin beats a label", Unpin, Label::Is(Enforce), Stance::Enforce, Stance::Unpin),
-            (
-                "an outage changes nothing",
-                Observe,
-                Label::Unknown,
-                Stance::Enforce,
-                Stance::Enforce,
-            ),
-            (
-                "it works without a server",
-                Enforce,
-                Label::Unknown,
-                Stance::Observe,
-                Stance::Enforce,
-            ),
+            ("a fresh install", Observe, None, Stance::Observe, Stance::Observe),
+            ("a label turns it on", Observe, Some(Enforce), Stance::Observe, Stance::Enforce),
+            ("a label turns it off", Enforce, Some(Observe), Stance::Enforce, Stance::Unpin),
+            ("unpin beats a label", Unpin, Some(Enforce), Stance::Enforce, Stance::Unpin),
         ];
         for (why, setting, label, now, next) in cases {
             assert_eq!(
-                Verdict::new(setting, label, &Kubelet::default(), now).stance(now),
+                Verdict::new(setting, label, &Kubelet::default()).stance(now),
                 next,
                 "{why}"
             );
