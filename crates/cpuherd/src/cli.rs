@@ -24,6 +24,7 @@ pub struct Cli {
 pub enum Command {
     Run(commands::run::Arguments),
     Status(commands::status::Arguments),
+    Audit(commands::audit::Arguments),
     Resize(commands::resize::Arguments),
     Stop(commands::stop::Arguments),
     Reload(commands::reload::Arguments),
@@ -44,6 +45,7 @@ impl Command {
         match self {
             Self::Run(arguments) => commands::run::execute(&arguments, common),
             Self::Status(arguments) => commands::status::execute(&arguments, common),
+            Self::Audit(arguments) => commands::audit::execute(&arguments, common),
             Self::Resize(arguments) => commands::resize::execute(&arguments, common),
             Self::Stop(arguments) => commands::stop::execute(&arguments, common),
             Self::Reload(arguments) => commands::reload::execute(&arguments, common),

@@ -2,11 +2,13 @@
 
 mod cli;
 mod commands;
+mod duration;
 mod live;
 mod load;
 mod map;
 mod output;
 mod report;
+mod screen;
 mod signals;
 mod size;
 mod terminate;

@@ -6,41 +6,74 @@ use std::collections::{BTreeMap, BTreeSet};
 use cpuherd_model::{CoreType, Cpu, CpuSet, L3Id, Machine, NodeId, Quantity, SocketId};
 
 const WIDTH: usize = 80;
-const INDENT: &str = "  ";
+pub const INDENT: &str = "  ";
 const GAP: &str = "    ";
 
 /// What the cores of one block have in common.
 type Kinship = (Option<SocketId>, Option<L3Id>, Option<CoreType>);
-/// The cells of a core's threads.
-type Core = Vec<String>;
+/// A core's online threads.
+pub type Core<'a> = Vec<&'a Cpu>;
+
+/// A NUMA node.
+pub struct Section<'a> {
+    pub node: Option<NodeId>,
+    /// Its socket, unless it has several.
+    pub socket: Option<SocketId>,
+    pub blocks: Vec<Block<'a>>,
+}
+
+/// The cores of one kind that share a cache.
+pub struct Block<'a> {
+    pub title: String,
+    pub cores: Vec<Core<'a>>,
+}
+
+pub fn sections(machine: &Machine) -> Vec<Section<'_>> {
+    let mut nodes = BTreeMap::<Option<NodeId>, BTreeMap<Kinship, Vec<Core>>>::new();
+    nodes.extend(machine.numa.iter().map(|node| (Some(node.id), BTreeMap::new())));
+    for core in machine.cores() {
+        let threads: Core = core.iter().filter_map(|id| machine.cpu(id)).collect();
+        let Some(first) = threads.first() else { continue };
+        let kinship = (first.socket, first.l3, first.core_type);
+        nodes.entry(first.numa).or_default().entry(kinship).or_default().push(threads);
+    }
+    let sections = nodes.into_iter().map(|(node, blocks)| {
+        let sockets: BTreeSet<_> = blocks.keys().map(|&(socket, ..)| socket).collect();
+        let blocks = blocks.into_iter().map(|((socket, l3, core_type), cores)| Block {
+            title: title((socket.filter(|_| sockets.len() > 1), l3, core_type)),
+            cores,
+        });
+        let socket = sockets.first().copied().flatten().filter(|_| sockets.len() == 1);
+        Section { node, socket, blocks: blocks.collect() }
+    });
+    sections.collect()
+}
+
+impl<'a> Block<'a> {
+    /// Its cores, in equal parts of at most `most`.
+    pub fn parts(&self, most: usize) -> impl Iterator<Item = &[Core<'a>]> {
+        let count = self.cores.len();
+        self.cores.chunks(count.div_ceil(count.div_ceil(most.max(1))))
+    }
+}
 
 /// Each online CPU's cell holds its `label`, which should be a few characters.
 pub fn draw(machine: &Machine, label: impl Fn(&Cpu) -> String) -> String {
-    let mut sections = BTreeMap::<Option<NodeId>, BTreeMap<Kinship, Vec<Core>>>::new();
-    sections.extend(machine.numa.iter().map(|node| (Some(node.id), BTreeMap::new())));
-    let mut cell_width = 0;
-    for core in machine.cores() {
-        let threads: Vec<&Cpu> = core.iter().filter_map(|id| machine.cpu(id)).collect();
-        let Some(first) = threads.first() else { continue };
-        let cells: Core = threads.iter().map(|cpu| label(cpu)).collect();
-        cell_width = cell_width.max(widest(&cells));
-        let kinship = (first.socket, first.l3, first.core_type);
-        sections.entry(first.numa).or_default().entry(kinship).or_default().push(cells);
-    }
-
-    let cores_in_a_row = ((WIDTH - INDENT.len() + 1) / (cell_width + 1)).max(1);
+    let labels: Vec<_> = machine.cpus.iter().filter(|cpu| cpu.online).map(&label).collect();
+    let cell_width = widest(&labels);
+    let cores_in_a_row = (WIDTH - INDENT.len() + 1) / (cell_width + 1);
     let mut lines = Vec::new();
-    for (&node, blocks) in &sections {
-        let sockets: BTreeSet<_> = blocks.keys().map(|&(socket, ..)| socket).collect();
-        let only_socket = sockets.first().copied().flatten().filter(|_| sockets.len() == 1);
-        lines.push(wrap(&heading(machine, node, only_socket)));
+    for Section { node, socket, blocks } in sections(machine) {
+        lines.push(wrap(&heading(machine, node, socket)));
         let mut drawn = Vec::new();
-        for (&(socket, l3, core_type), cores) in blocks {
-            let title = title((socket.filter(|_| sockets.len() > 1), l3, core_type));
-            let per_row = cores.len().div_ceil(cores.len().div_ceil(cores_in_a_row));
-            drawn.extend(cores.chunks(per_row).map(|cores| block(&title, cores, cell_width)));
+        for block in &blocks {
+            let parts = block.parts(cores_in_a_row);
+            drawn.extend(
+                parts.map(|cores| titled(&block.title, rows(cores, cell_width, " ", &label))),
+            );
         }
-        lines.extend(side_by_side(&drawn));
+        let bands = side_by_side(&drawn, WIDTH, GAP).into_iter().flatten();
+        lines.extend(bands.filter(|line| !line.is_empty()));
         if !blocks.is_empty() {
             lines.push(String::new());
         }
@@ -87,43 +120,52 @@ fn title((socket, l3, core_type): Kinship) -> String {
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
-/// A title, then a line for each thread.
-fn block(title: &str, cores: &[Core], cell_width: usize) -> Vec<String> {
+/// A line for each thread, with a cell of `width` for each core.
+pub fn rows(
+    cores: &[Core],
+    width: usize,
+    gap: &str,
+    label: impl Fn(&Cpu) -> String,
+) -> Vec<String> {
     let row = |thread: usize| {
-        let cell =
-            |core: &Core| format!("{:>cell_width$}", core.get(thread).map_or("", |cell| cell));
-        cores.iter().map(cell).collect::<Vec<_>>().join(" ")
+        let cell = |core: &Core| {
+            format!("{:>width$}", core.get(thread).map(|cpu| label(cpu)).unwrap_or_default())
+        };
+        cores.iter().map(cell).collect::<Vec<_>>().join(gap)
     };
-    let threads = cores.iter().map(Vec::len).max().unwrap_or(0);
-    let title = match title {
-        "" => String::new(),
-        title => format!("{:-<1$}", format!("{title} "), row(0).chars().count()).trim_end().into(),
-    };
-    std::iter::once(title).chain((0..threads).map(row)).collect()
+    (0..cores.iter().map(Vec::len).max().unwrap_or(0)).map(row).collect()
 }
 
-/// Sets as many blocks beside each other as fit.
-fn side_by_side(mut blocks: &[Vec<String>]) -> Vec<String> {
-    let mut lines = Vec::new();
+/// `rows` under a rule that starts with `title`. With no title the first line is empty.
+pub fn titled(title: &str, rows: Vec<String>) -> Vec<String> {
+    let title = match title {
+        "" => String::new(),
+        title => format!("{:-<1$}", format!("{title} "), widest(&rows)).trim_end().into(),
+    };
+    std::iter::once(title).chain(rows).collect()
+}
+
+/// Sets as many blocks beside each other as fit in `width`, and gives the lines of each such band.
+pub fn side_by_side(mut blocks: &[Vec<String>], width: usize, gap: &str) -> Vec<Vec<String>> {
+    let mut bands = Vec::new();
     while !blocks.is_empty() {
         let ends = blocks.iter().scan(INDENT.len(), |start, block| {
             let end = *start + widest(block);
-            *start = end + GAP.len();
+            *start = end + gap.len();
             Some(end)
         });
         let band;
-        (band, blocks) = blocks.split_at(ends.take_while(|&end| end <= WIDTH).count().max(1));
-        for row in 0..band.iter().map(Vec::len).max().unwrap_or(0) {
+        (band, blocks) = blocks.split_at(ends.take_while(|&end| end <= width).count().max(1));
+        let line = |row| {
             let part = |block: &Vec<String>| {
-                format!("{:1$}", block.get(row).map_or("", |line| line), widest(block))
+                format!("{:1$}", block.get(row).map_or("", |line: &String| line), widest(block))
             };
-            let line = band.iter().map(part).collect::<Vec<_>>().join(GAP);
-            if !line.trim().is_empty() {
-                lines.push(format!("{INDENT}{}", line.trim_end()));
-            }
-        }
+            let parts: Vec<_> = band.iter().map(part).collect();
+            format!("{INDENT}{}", parts.join(gap)).trim_end().to_owned()
+        };
+        bands.push((0..band.iter().map(Vec::len).max().unwrap_or(0)).map(line).collect());
     }
-    lines
+    bands
 }
 
 fn widest(texts: &[String]) -> usize {

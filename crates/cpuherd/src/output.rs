@@ -32,6 +32,14 @@ pub fn own_text(text: &[u8]) -> anyhow::Result<()> {
     }
 }
 
+/// Prints one of a series of answers, and says whether anybody is still reading them.
+pub fn instalment(text: &str) -> anyhow::Result<bool> {
+    match writeln!(io::stdout(), "{}", printable(text)) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        result => result.map(|()| true).context("cannot write to standard output"),
+    }
+}
+
 /// Prints a notice or an error on standard error, in one write so that concurrent ones do not mix.
 pub fn notice(message: impl Display) {
     let text = printable(&message.to_string());

@@ -80,6 +80,14 @@ impl WorkloadReport {
         };
         record.pods.iter().filter(|pod| !pod.grants.is_empty()).map(report).collect()
     }
+
+    /// What one of its containers is called: the workload's own name, if it has no other.
+    pub fn title(&self, container: &str) -> String {
+        match self.containers.len() {
+            1 => self.name.clone(),
+            _ => format!("{}/{container}", self.name),
+        }
+    }
 }
 
 impl ContainerReport {

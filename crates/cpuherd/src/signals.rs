@@ -40,6 +40,11 @@ pub fn hold() {
     let _ = held().thread_block();
 }
 
+/// Lets them through again.
+pub fn release() {
+    let _ = held().thread_unblock();
+}
+
 impl Signals {
     pub fn open() -> nix::Result<Self> {
         hold();

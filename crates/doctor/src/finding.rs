@@ -29,7 +29,7 @@ pub enum Severity {
 const MOST_EVIDENCE: usize = 12;
 
 impl Finding {
-    pub(crate) fn new(code: Code, severity: Severity, summary: impl Display) -> Self {
+    pub fn new(code: Code, severity: Severity, summary: impl Display) -> Self {
         let summary = one_line(summary);
         Self { code, severity, summary, evidence: Vec::new(), remedy: String::new(), fatal: false }
     }
@@ -51,7 +51,7 @@ impl Finding {
         self.seen_in([evidence])
     }
 
-    pub(crate) fn seen_in(mut self, evidence: impl IntoIterator<Item = impl Display>) -> Self {
+    pub fn seen_in(mut self, evidence: impl IntoIterator<Item = impl Display>) -> Self {
         let mut evidence = evidence.into_iter();
         self.evidence.extend(evidence.by_ref().take(MOST_EVIDENCE).map(one_line));
         match evidence.count() {
@@ -67,7 +67,7 @@ impl Finding {
         Some(self.seen_in(evidence)).filter(|finding| finding.evidence.len() > before)
     }
 
-    pub(crate) fn remedy(self, remedy: impl Display) -> Self {
+    pub fn remedy(self, remedy: impl Display) -> Self {
         Self { remedy: one_line(remedy), ..self }
     }
 }
@@ -199,6 +199,27 @@ codes! {
     MemoryTotalsMayShift = "memory-totals-may-shift",
     CpuherdPins = "cpuherd-pins",
     CpuherdObserves = "cpuherd-observes",
+    // Those of `audit`, which are in `docs/audit-findings.md`.
+    ForeignThreadsRan = "foreign-threads-ran",
+    ForeignThreadsAllowed = "foreign-threads-allowed",
+    SiblingBusy = "sibling-busy",
+    SiblingShared = "sibling-shared",
+    IrqsRouted = "irqs-routed",
+    IrqsManaged = "irqs-managed",
+    CrossCpuInterrupts = "cross-cpu-interrupts",
+    TimerTick = "timer-tick",
+    UnboundWork = "unbound-work",
+    KernelThreads = "kernel-threads",
+    PerCpuKernelWork = "per-cpu-kernel-work",
+    QuotaThrottled = "quota-throttled",
+    QuotaSet = "quota-set",
+    AffinityNarrow = "affinity-narrow",
+    CpusUnbalanced = "cpus-unbalanced",
+    MemoryRemote = "memory-remote",
+    StealTime = "steal-time",
+    GovernorScales = "governor-scales",
+    IdleStatesDeep = "idle-states-deep",
+    // What is not known.
     KubeletNotRunning = "kubelet-not-running",
     SettingsNotFound = "settings-not-found",
     ChecksSkipped = "checks-skipped",

@@ -9,6 +9,7 @@ mod containers;
 mod finding;
 mod log;
 pub mod node;
+mod pinned;
 mod plugin;
 mod proposal;
 mod repair;
@@ -21,6 +22,7 @@ pub use containers::container_id;
 pub use finding::{Code, Finding, Severity};
 pub use log::Log;
 pub use node::Node;
+pub use pinned::{Pinned, pinned};
 pub use proposal::{Effect, SettingChange, propose};
 pub use repair::{Change, Cpusets, Move, Repair, repair};
 

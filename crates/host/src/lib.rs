@@ -4,6 +4,7 @@ mod cgroup;
 mod devices;
 mod evidence;
 mod linux;
+pub mod noise;
 mod repairs;
 mod root;
 mod snapshot;

@@ -4,6 +4,7 @@
 #![expect(clippy::unwrap_used, clippy::panic, reason = "a test fails by panicking")]
 
 mod allocatable;
+mod audit;
 mod change;
 mod config;
 mod daemon;
@@ -41,6 +42,7 @@ fn main() -> std::process::ExitCode {
         nested::tests(),
         refusals::tests(),
         package::tests(),
+        audit::tests(),
         repair::tests(),
     ];
     // These come last, since they leave their node running.

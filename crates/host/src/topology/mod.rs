@@ -5,7 +5,7 @@
 
 mod core_types;
 mod memory;
-mod sysfs;
+pub(crate) mod sysfs;
 
 use std::collections::BTreeSet;
 

@@ -27,9 +27,10 @@ impl Sysfs<'_> {
 
     /// Old kernels have only the mask.
     pub fn list_or_mask(self, list: &str, mask: &str) -> Result<Option<CpuSet>, FileError> {
-        if let Some(cpus) = self.list(list)? {
-            return Ok(Some(cpus));
-        }
+        self.list(list)?.map_or_else(|| self.mask(mask), |cpus| Ok(Some(cpus)))
+    }
+
+    pub fn mask(self, mask: &str) -> Result<Option<CpuSet>, FileError> {
         let parse = |text: String| {
             parse_mask(&text).ok_or_else(|| self.invalid(mask, "it is not a hexadecimal CPU mask"))
         };

@@ -2,6 +2,7 @@
 //!
 //! Whatever happens, the answer is the same cycle that commands run. The daemon only knows when.
 
+mod audit;
 mod keeper;
 mod log;
 mod metrics;
@@ -88,7 +89,9 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
 
     let is_plugin = arguments.kubernetes.nri;
     if let Some(address) = arguments.listen {
-        log.metrics.serve(address, log.metrics.registry(is_plugin))?;
+        let mut registry = log.metrics.registry(is_plugin);
+        registry.register_collector(Box::new(audit::Audit::new(live.clone(), load::root(common)?)));
+        log.metrics.serve(address, registry)?;
     }
     let node = live.node(*linux, if is_plugin { Stay::Plugin } else { Stay::Resident });
     let mut keeper = Keeper::new(node, log)?;

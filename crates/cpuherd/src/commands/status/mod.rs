@@ -1,6 +1,10 @@
 //! `cpuherd status`: who holds each CPU, and why each container is or is not pinned.
 
+mod watch;
+
 use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
+use std::time::Duration;
 
 use clap::Args;
 use cpuherd_engine::cgroup::{CgroupPath, Version};
@@ -13,14 +17,27 @@ use serde::Serialize;
 use crate::cli::{Common, Status};
 use crate::live::Live;
 use crate::report::{Setting, WorkloadReport};
-use crate::{load, map, output};
+use crate::{duration, load, map, output};
 
 /// Show who holds each CPU, and why each container is or is not pinned
 #[derive(Debug, Args)]
 #[command(after_help = "Examples:
   cpuherd status
+  cpuherd status --watch
   cpuherd status -o json | jq -r .sharedCPUs")]
-pub struct Arguments {}
+pub struct Arguments {
+    /// Keep a live map of owners, load, interrupts and throttling on the screen
+    #[arg(short, long)]
+    watch: bool,
+
+    /// How often --watch looks
+    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = duration::parse, requires = "watch")]
+    interval: Duration,
+
+    /// Print this many maps one below the other, as --watch does without end into a pipe
+    #[arg(long, value_name = "N", requires = "watch")]
+    count: Option<NonZeroUsize>,
+}
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -38,7 +55,10 @@ struct Report<'a> {
     differences: &'a [String],
 }
 
-pub fn execute(_: &Arguments, common: &Common) -> anyhow::Result<Status> {
+pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status> {
+    if arguments.watch {
+        return watch::execute(arguments, common);
+    }
     if common.topology.is_some() {
         return show(common, &empty_node(common)?, None);
     }
@@ -67,23 +87,21 @@ fn empty_node(common: &Common) -> anyhow::Result<View> {
     Ok(View { machine, ledger, shared_cpus, has_remains: false, differences: Vec::new() })
 }
 
+/// All that the ledger holds. With `is_live`, CPUs are those of the cpusets and not of the grants.
+pub fn workloads(view: &View, linux: Option<&Linux>, is_live: bool) -> Vec<WorkloadReport> {
+    let View { ledger, shared_cpus, .. } = view;
+    let setting = Setting { settings: &ledger.settings, shared_cpus, linux, is_live };
+    let pods = ledger.kubernetes.iter().flat_map(|record| WorkloadReport::of_pods(record, setting));
+    let commands = ledger.workloads.iter().map(|workload| WorkloadReport::new(workload, setting));
+    commands.chain(pods).collect()
+}
+
 fn show(common: &Common, view: &View, linux: Option<&Linux>) -> anyhow::Result<Status> {
     let View { machine, ledger, shared_cpus, differences, .. } = view;
-    let setting = Setting { settings: &ledger.settings, shared_cpus, linux, is_live: true };
     let report = Report {
         shared_cpus,
         reserved_cpus: &ledger.reserved_cpus,
-        workloads: ledger
-            .workloads
-            .iter()
-            .map(|workload| WorkloadReport::new(workload, setting))
-            .chain(
-                ledger
-                    .kubernetes
-                    .iter()
-                    .flat_map(|record| WorkloadReport::of_pods(record, setting)),
-            )
-            .collect(),
+        workloads: workloads(view, linux, true),
         cgroup_root: linux.map(|linux| linux.cgroup_name(&CgroupPath::ROOT)),
         cgroup_version: linux.map(|linux| linux.platform().version),
         cgroup_driver: linux.map(|linux| linux.platform().driver()),
@@ -106,11 +124,7 @@ fn text(report: &Report<'_>, machine: &Machine) -> String {
     let (mut rows, mut reasons, mut pinned) = (Vec::new(), Vec::new(), 0);
     for workload in &report.workloads {
         for (name, container) in &workload.containers {
-            let title = if workload.containers.len() == 1 {
-                workload.name.clone()
-            } else {
-                format!("{}/{name}", workload.name)
-            };
+            let title = workload.title(name);
             let mut key = ".".to_owned();
             if container.exclusive {
                 key = letters(pinned);

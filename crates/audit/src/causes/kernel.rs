@@ -1,0 +1,76 @@
+//! The kernel's own threads, which no cgroup of the host confines.
+
+use cpuherd_doctor::Code;
+use cpuherd_model::CpuSet;
+
+use super::{counted, harm_of, named, visitors};
+use crate::case::Case;
+use crate::noise::{Cause, Grading, Harm};
+use crate::sample::Kind;
+use crate::{Basis, Fix, Share};
+
+const WORKQUEUE_MASK: &str = "/sys/devices/virtual/workqueue/cpumask";
+
+/// What threads of a kind took, and nothing on the rest of `open`.
+fn harm_within(case: &Case, kind: Kind, open: &CpuSet) -> Harm {
+    Harm::even(open, Share::NONE).parts().chain(harm_of(case.visits_of(kind)).parts()).collect()
+}
+
+pub(super) fn unbound_work(case: &Case) -> Option<Cause> {
+    let mask = case.window.after.workqueue_cpus.as_ref()?;
+    let harm = harm_within(case, Kind::Unbound, &(mask & &case.subject.cpus));
+    let setting = format!("{WORKQUEUE_MASK} has {}", named(mask));
+    Some(Cause {
+        code: Code::UnboundWork,
+        fix: Fix::Now,
+        basis: Basis::Measured,
+        grading: Grading::ByHarm,
+        summary: format!("unbound workqueues use {}", named(&harm.cpus())),
+        evidence: [setting].into_iter().chain(visitors(case.visits_of(Kind::Unbound))).collect(),
+        remedy: case.isolate("full", &format!("Take these CPUs out of {WORKQUEUE_MASK}.")),
+        harm,
+    })
+}
+
+pub(super) fn movable_threads(case: &Case) -> Option<Cause> {
+    let threads: Vec<_> = case.others_of(Kind::Kernel).collect();
+    threads.first()?;
+    let reached: CpuSet = threads.iter().map(|run| &run.thread.allowed).collect();
+    let harm = harm_within(case, Kind::Kernel, &(&reached & &case.subject.cpus));
+    let asleep = threads.iter().filter(|run| run.ran == Share::NONE);
+    let asleep = asleep.map(|run| format!("{} (pid {}) slept", run.process.name, run.thread.id));
+    Some(Cause {
+        code: Code::KernelThreads,
+        fix: Fix::Now,
+        basis: Basis::Measured,
+        grading: Grading::ByHarm,
+        summary: format!(
+            "{} that could run elsewhere may run on {}",
+            counted(threads.len(), "kernel thread"),
+            named(&harm.cpus())
+        ),
+        evidence: visitors(case.visits_of(Kind::Kernel)).into_iter().chain(asleep).collect(),
+        remedy: format!(
+            "Move each with `taskset -pc {} PID`. Later ones keep off the CPUs in nohz_full=.",
+            case.elsewhere()
+        ),
+        harm,
+    })
+}
+
+pub(super) fn per_cpu_work(case: &Case) -> Option<Cause> {
+    let harm = harm_of(case.visits_of(Kind::PerCpu));
+    // Every CPU has these threads, and they stir on every one.
+    (harm.worst() >= Fix::Now.tolerance()).then(|| Cause {
+        code: Code::PerCpuKernelWork,
+        fix: Fix::Immovable,
+        basis: Basis::Measured,
+        grading: Grading::ByHarm,
+        summary: format!("the kernel's own threads for {} ran", named(&harm.cpus())),
+        evidence: visitors(case.visits_of(Kind::PerCpu)),
+        remedy: "They do work that starts on their CPU, so move what starts it: IRQs for \
+                 ksoftirqd, and I/O for kworker. The boot argument rcu_nocbs= moves RCU's part."
+            .to_owned(),
+        harm,
+    })
+}

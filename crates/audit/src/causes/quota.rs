@@ -1,0 +1,86 @@
+//! CPU quotas, on the subject's cgroup or on any above or below it.
+
+use cpuherd_doctor::Code;
+
+use super::{counted, largest_first, named};
+use crate::case::Case;
+use crate::noise::{Cause, Grading, Harm};
+use crate::sample::Quota;
+use crate::{Basis, Fix, Keeper, Share};
+
+/// Each quota by its cgroup, with the time for which it stopped the threads.
+fn levels<'a>(case: &Case<'a>) -> impl Iterator<Item = (&'a str, &'a Quota, Share)> {
+    let running = case.own.iter().filter(|run| run.ran > Share::NONE).count();
+    let (length, cpus) = (case.window.length, running.min(case.subject.cpus.len()));
+    case.holdings().into_iter().flat_map(move |(then, now)| {
+        now.quotas.iter().map(move |(cgroup, quota)| {
+            let before = then.quotas.get(cgroup).unwrap_or(quota);
+            (cgroup.as_str(), quota, quota.throttling(before, length, cpus))
+        })
+    })
+}
+
+/// That of the level which held it back most.
+pub(crate) fn throttling(case: &Case) -> Share {
+    levels(case).map(|(.., held)| held).fold(Share::NONE, Share::at_least)
+}
+
+fn described(cgroup: &str, quota: &Quota) -> String {
+    format!("{cgroup} may run for {:?} in every {:?}", quota.allowance, quota.period)
+}
+
+pub(super) fn throttled(case: &Case) -> Option<Cause> {
+    let worst = throttling(case);
+    let lines =
+        levels(case).filter(|(.., held)| *held > Share::NONE).map(|(cgroup, quota, held)| {
+            (held.0, format!("{}, and was throttled {held} of the time", described(cgroup, quota)))
+        });
+    (worst > Share::NONE).then(|| Cause {
+        code: Code::QuotaThrottled,
+        fix: Fix::Now,
+        basis: Basis::Measured,
+        harm: Harm::even(&case.subject.cpus, worst),
+        grading: Grading::Exposure,
+        summary: format!("a quota stopped its threads on {}", named(&case.subject.cpus)),
+        evidence: largest_first(lines),
+        remedy: remedy(case),
+    })
+}
+
+/// Even a quota of as many CPUs as the cpuset has trips now and then.
+pub(super) fn set(case: &Case) -> Option<Cause> {
+    let cpus = &case.subject.cpus;
+    let can_trip = |quota: &Quota| {
+        quota.throttled_periods > 0
+            || Share::of(quota.allowance, quota.period).each_of(cpus.len()) <= Share::ALL
+    };
+    let idle = levels(case).filter(|(_, quota, held)| *held == Share::NONE && can_trip(quota));
+    let lines = idle.map(|(cgroup, quota, _)| {
+        let periods = counted(quota.throttled_periods.try_into().unwrap_or(usize::MAX), "period");
+        format!("{}, and has been throttled in {periods} so far", described(cgroup, quota))
+    });
+    let evidence: Vec<_> = lines.collect();
+    (!evidence.is_empty()).then(|| Cause {
+        code: Code::QuotaSet,
+        fix: Fix::Now,
+        basis: Basis::Potential,
+        harm: Harm::even(cpus, Share::NONE),
+        grading: Grading::Exposure,
+        summary: format!("a quota can stop its threads on {}", named(cpus)),
+        remedy: remedy(case),
+        evidence,
+    })
+}
+
+fn remedy(case: &Case) -> String {
+    let own = match case.subject.keeper {
+        Keeper::Run | Keeper::Pin | Keeper::Plugin => {
+            "`cpuherd reload` lifts those that it keeps. "
+        }
+        Keeper::Kubelet => {
+            "Kubelet 1.33 or later lifts the container's and the pod's, once the pod is recreated. "
+        }
+        Keeper::Nobody => "",
+    };
+    format!("{own}Lift a unit's with `systemctl set-property UNIT CPUQuota=`.")
+}

@@ -1,0 +1,42 @@
+//! From two samples of a node to what disturbs its exclusive CPUs, worst first. No I/O.
+//!
+//! A [`Subject`] is some CPUs and whoever is meant to have them alone. A [`sample::Sample`] is what
+//! the kernel showed at one moment. [`audit`] compares two.
+
+mod activity;
+mod case;
+mod causes;
+pub mod jitter;
+mod noise;
+mod report;
+pub mod sample;
+mod subject;
+mod units;
+mod window;
+
+use cpuherd_model::Machine;
+
+pub use activity::Activity;
+use case::Case;
+pub use noise::{Basis, Fix, Noise};
+pub use report::{CpuReport, HolderReport, Report, Verdict};
+use sample::Sample;
+pub use subject::{Keeper, Members, Subject, with_siblings};
+pub use units::{Rate, Share};
+use window::Window;
+
+/// With the same sample twice, it finds what may happen and nothing that did.
+pub fn audit(machine: &Machine, subjects: &[Subject], before: &Sample, after: &Sample) -> Report {
+    let held = subjects.iter().map(|subject| &subject.cpus).collect();
+    let window = Window::new(machine, &held, before, after);
+    let cases: Vec<_> = subjects.iter().map(|subject| Case::new(subject, &window)).collect();
+    // An init container runs on the CPUs of a container that has yet to start.
+    let is_waiting = |case: &Case| {
+        let stands_in = |other: &Case| {
+            !other.own.is_empty() && !other.subject.cpus.is_disjoint(&case.subject.cpus)
+        };
+        case.own.is_empty() && cases.iter().any(stands_in)
+    };
+    let judged = cases.iter().filter(|case| !is_waiting(case));
+    Report::new(&window, judged.map(|case| (case, causes::all(case))))
+}

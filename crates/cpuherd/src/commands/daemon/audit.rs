@@ -1,0 +1,188 @@
+//! `audit`'s figures as metrics, for the time between one scrape and the next.
+//!
+//! Only a scrape takes a sample, and never so often that sampling would need over a hundredth of a
+//! CPU. It does so on a thread of its own, because health probes wait behind a slow page.
+
+use std::fmt;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use cpuherd_audit::sample::Sample;
+use cpuherd_audit::{CpuReport, HolderReport, Report, Verdict};
+use cpuherd_host::Root;
+use cpuherd_host::noise::{self, Observer};
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::DescriptorEncoder;
+use prometheus_client::metrics::MetricType;
+
+use crate::commands::audit::subjects;
+use crate::live::Live;
+
+/// Scrapes that come closer together, as from a pair of servers, share a sample.
+const LEAST_REST: Duration = Duration::from_secs(5);
+/// The rest after a sample, as a multiple of the time that it took.
+const REST_FACTOR: u32 = 100;
+/// A sample that takes longer is for the next scrape.
+const PATIENCE: Duration = Duration::from_millis(300);
+
+type Labels = Vec<(&'static str, String)>;
+/// A metric's name, its help, and how its value is had.
+type Figure<T> = (&'static str, &'static str, fn(&T) -> f64);
+
+#[expect(clippy::cast_precision_loss, reason = "metrics are floats")]
+const OF_HOLDERS: [Figure<HolderReport>; 4] = [
+    ("used_cpus", "What a holder's threads ran", |of| of.used.0),
+    ("waited_cpus", "What a holder's threads waited on run queues", |of| of.waited.0),
+    ("throttled_ratio", "The part of the time that a quota stopped it", |of| of.throttled.0),
+    ("remote_memory_bytes", "Its memory on other nodes", |of| of.remote_memory_bytes.0 as f64),
+];
+
+#[expect(clippy::cast_precision_loss, reason = "metrics are floats")]
+const OF_CPUS: [Figure<CpuReport>; 8] = [
+    ("foreign_threads", "Other processes' threads that may run here", |of| {
+        of.foreign_threads as f64
+    }),
+    ("foreign_ratio", "The part of the time that those ran", |of| of.foreign.0),
+    ("kernel_ratio", "The part of the time that kernel threads ran", |of| of.kernel.0),
+    ("stolen_ratio", "The part of the time that the hypervisor took", |of| of.stolen.0),
+    ("sibling_busy_ratio", "The load of a sibling that is not the holder's", |of| {
+        of.sibling_busy.0
+    }),
+    ("irqs_per_second", "Interrupts from devices", |of| of.irqs_per_second.0),
+    ("ticks_per_second", "Interrupts from the CPU's timer", |of| of.ticks_per_second.0),
+    ("ipis_per_second", "Interrupts from other CPUs", |of| of.ipis_per_second.0),
+];
+
+#[derive(Clone, Debug)]
+pub struct Audit {
+    /// Held for as long as a sample takes.
+    sampler: Arc<Mutex<Sampler>>,
+    latest: Arc<Mutex<Latest>>,
+}
+
+#[derive(Debug)]
+struct Sampler {
+    live: Live,
+    root: Root,
+    last: Option<Sample>,
+}
+
+#[derive(Debug)]
+struct Latest {
+    /// `None` until there are two samples to compare, and while there is nothing to audit.
+    report: Option<Report>,
+    has_failed: bool,
+    took: Duration,
+    rests_until: Instant,
+}
+
+impl Audit {
+    pub fn new(live: Live, root: Root) -> Self {
+        let (took, rests_until) = (Duration::ZERO, Instant::now());
+        let latest = Latest { report: None, has_failed: false, took, rests_until };
+        let sampler = Sampler { live, root, last: None };
+        Self { sampler: Arc::new(Mutex::new(sampler)), latest: Arc::new(Mutex::new(latest)) }
+    }
+
+    fn latest(&self) -> MutexGuard<'_, Latest> {
+        self.latest.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn refresh(&self) {
+        let Ok(mut sampler) = self.sampler.try_lock() else { return };
+        let start = Instant::now();
+        let report = sampler.next();
+        let took = start.elapsed();
+        *self.latest() = Latest {
+            has_failed: report.is_err(),
+            report: report.unwrap_or_default(),
+            took,
+            rests_until: Instant::now() + LEAST_REST.max(took * REST_FACTOR),
+        };
+    }
+}
+
+impl Sampler {
+    fn next(&mut self) -> anyhow::Result<Option<Report>> {
+        let before = self.last.take();
+        let (node, view) = self.live.view()?;
+        let subjects = subjects::in_ledger(&view, node.host());
+        if subjects.is_empty() {
+            return Ok(None);
+        }
+        let after = noise::sample(&self.root, &view.machine, &subjects, Observer::Daemon)?;
+        let after = self.last.insert(after);
+        Ok(before.map(|before| cpuherd_audit::audit(&view.machine, &subjects, &before, after)))
+    }
+}
+
+impl Collector for Audit {
+    fn encode(&self, mut page: DescriptorEncoder) -> fmt::Result {
+        if Instant::now() >= self.latest().rests_until {
+            let (this, (done, finished)) = (self.clone(), mpsc::channel());
+            let refresh = move || {
+                this.refresh();
+                done.send(())
+            };
+            // With no thread, or no answer in time, the last figures stand.
+            if thread::Builder::new().name("audit".to_owned()).spawn(refresh).is_ok() {
+                let _ = finished.recv_timeout(PATIENCE);
+            }
+        }
+        let latest = self.latest();
+        let (failed, took) = (u8::from(latest.has_failed).into(), latest.took.as_secs_f64());
+        gauge(&mut page, "failed", "Whether the last sample failed", [(vec![], failed)])?;
+        gauge(&mut page, "sample_seconds", "How long the last sample took", [(vec![], took)])?;
+        latest.report.iter().try_for_each(|report| figures(&mut page, report))
+    }
+}
+
+fn figures(page: &mut DescriptorEncoder, report: &Report) -> fmt::Result {
+    let holder = |name: &str| ("holder", name.to_owned());
+    let help = "The time that the other figures cover";
+    gauge(page, "window_seconds", help, [(vec![], report.seconds)])?;
+
+    let verdicts = report.holders.iter().flat_map(|of| {
+        Verdict::ALL.map(|one| {
+            let labels = vec![holder(&of.name), ("verdict", one.to_string())];
+            (labels, u8::from(one == of.verdict).into())
+        })
+    });
+    gauge(page, "verdict", "1 for the verdict on a holder's worst CPU", verdicts)?;
+    let harms = report.findings.iter().filter_map(|noise| {
+        let labels = vec![holder(noise.holder.as_ref()?), ("code", noise.finding.code.to_string())];
+        Some((labels, noise.harm.0))
+    });
+    gauge(page, "harm_ratio", "What each finding cost on the holder's worst CPU", harms)?;
+
+    for (name, help, value) in OF_HOLDERS {
+        let rows = report.holders.iter().map(|of| (vec![holder(&of.name)], value(of)));
+        gauge(page, name, help, rows)?;
+    }
+    for (name, help, value) in OF_CPUS {
+        let cpus = report.holders.iter().flat_map(|of| of.cpus.iter().map(move |cpu| (of, cpu)));
+        let rows =
+            cpus.map(|(of, on)| (vec![holder(&of.name), ("cpu", on.cpu.to_string())], value(on)));
+        gauge(page, name, help, rows)?;
+    }
+    Ok(())
+}
+
+fn gauge(
+    page: &mut DescriptorEncoder,
+    name: &str,
+    help: &str,
+    rows: impl IntoIterator<Item = (Labels, f64)>,
+) -> fmt::Result {
+    let name = format!("audit_{name}");
+    let mut metric = page.encode_descriptor(&name, help, None, MetricType::Gauge)?;
+    rows.into_iter().try_for_each(|(labels, value)| {
+        if labels.is_empty() {
+            metric.encode_gauge(&value)
+        } else {
+            metric.encode_family(&labels)?.encode_gauge(&value)
+        }
+    })
+}

@@ -1,0 +1,115 @@
+//! What one map shows, and the reading of it. Nothing here writes, or walks the node's threads.
+
+use std::collections::BTreeMap;
+
+use anyhow::Context;
+use cpuherd_audit::sample::{Counters, Quota};
+use cpuherd_audit::{Activity, Share};
+use cpuherd_host::{CgroupMounts, Root, noise};
+use cpuherd_model::{CpuId, CpuSet, Machine};
+
+use crate::cli::Common;
+use crate::commands::status::{empty_node, workloads};
+use crate::live::Live;
+use crate::load;
+
+pub struct Scene {
+    pub machine: Machine,
+    pub shared_cpus: CpuSet,
+    pub reserved_cpus: CpuSet,
+    /// Those with exclusive CPUs, and the others while they are throttled.
+    pub tenants: Vec<Tenant>,
+    pub activity: BTreeMap<CpuId, Activity>,
+    /// Why no workloads can be shown.
+    pub trouble: Option<String>,
+}
+
+pub struct Tenant {
+    pub name: String,
+    /// Empty in the shared pool.
+    pub cpus: CpuSet,
+    pub throttled: Share,
+}
+
+pub struct Camera<'a> {
+    common: &'a Common,
+    root: Root,
+    live: Live,
+    counters: Counters,
+    /// By cgroup.
+    quotas: BTreeMap<String, Quota>,
+}
+
+impl<'a> Camera<'a> {
+    pub fn new(common: &'a Common) -> anyhow::Result<Self> {
+        let (root, live) = (load::root(common)?, Live::as_it_stands(common)?);
+        let counters = counters(&root, &load::machine(common)?)?;
+        let mut camera = Self { common, root, live, counters, quotas: BTreeMap::new() };
+        camera.next()?;
+        Ok(camera)
+    }
+
+    /// The node as it is, with what it has done since the last call.
+    pub fn next(&mut self) -> anyhow::Result<Scene> {
+        let (view, workloads, trouble) = match self.live.view() {
+            Ok((node, view)) => {
+                let workloads = workloads(&view, Some(node.host()), false);
+                (view, workloads, None)
+            }
+            Err(fault) => (empty_node(self.common)?, Vec::new(), Some(fault.cause)),
+        };
+        let now = counters(&self.root, &view.machine)?;
+        let length = now.at.saturating_duration_since(self.counters.at);
+        let activity = Activity::between(&self.counters, &now);
+        let is_used = |cpu: &CpuId| activity.get(cpu).is_some_and(|one| one.threads > Share::NONE);
+        let mounts = CgroupMounts::read(&self.root).unwrap_or_default();
+        let (mut tenants, mut quotas) = (Vec::new(), BTreeMap::new());
+        for workload in &workloads {
+            for (name, container) in &workload.containers {
+                let own = container.exclusive.then(|| container.cpus.clone());
+                let cpus = own.unwrap_or_default();
+                let used = cpus.iter().filter(is_used).count();
+                let cgroups = container.cgroup.iter();
+                let over: Vec<_> =
+                    cgroups.flat_map(|one| noise::quotas(&self.root, &mounts, one)).collect();
+                let held = over.iter().filter_map(|(cgroup, quota)| {
+                    Some(quota.throttling(self.quotas.get(cgroup)?, length, used))
+                });
+                let throttled = held.fold(Share::NONE, Share::at_least);
+                quotas.extend(over);
+                if container.exclusive || throttled > Share::NONE {
+                    tenants.push(Tenant { name: workload.title(name), cpus, throttled });
+                }
+            }
+        }
+        (self.counters, self.quotas) = (now, quotas);
+        Ok(Scene {
+            machine: view.machine,
+            shared_cpus: view.shared_cpus,
+            reserved_cpus: view.ledger.reserved_cpus,
+            tenants,
+            activity,
+            trouble,
+        })
+    }
+}
+
+fn counters(root: &Root, machine: &Machine) -> anyhow::Result<Counters> {
+    noise::counters(root, &machine.cpus_where(|cpu| cpu.online))
+        .context("--watch needs the node's /proc")
+}
+
+impl Scene {
+    /// The holders of exclusive CPUs, each with its letter. Past the 26th they come round again.
+    pub fn holders(&self) -> impl Iterator<Item = (char, &Tenant)> {
+        ('A'..='Z').cycle().zip(self.tenants.iter().filter(|tenant| !tenant.cpus.is_empty()))
+    }
+
+    /// The mean load of `cpus`, and their device interrupts together, for people.
+    pub fn totals(&self, cpus: &CpuSet) -> [String; 2] {
+        let all = || cpus.iter().filter_map(|cpu| self.activity.get(&cpu));
+        let load = all().map(Activity::busy).sum::<Share>().each_of(cpus.len());
+        let irqs: cpuherd_audit::Rate = all().map(|one| one.from_devices).sum();
+        [load.to_string(), irqs.to_string()]
+    }
+}

@@ -1,0 +1,158 @@
+//! The threads that may run on some CPUs. Any of them can end between two reads.
+
+use std::collections::HashMap;
+use std::io::ErrorKind;
+use std::time::{Duration, Instant};
+
+use cpuherd_audit::sample::{Kind, Placement, Process, Thread, Unseen};
+use cpuherd_model::{CpuId, CpuSet, Pid};
+use rustix::thread::{CpuSet as Mask, sched_getaffinity};
+
+use super::affinity::cpus_in;
+use super::{Observer, from_ticks};
+use crate::{FileError, Root, memberships};
+
+// A task's flags, from the kernel's `include/linux/sched.h`.
+const PF_WQ_WORKER: u64 = 0x20;
+const PF_KTHREAD: u64 = 0x0020_0000;
+const PF_NO_SETAFFINITY: u64 = 0x0400_0000;
+
+pub(super) struct Threads<'a> {
+    root: &'a Root,
+    /// Whether the ids in this `/proc` are those that this process's system calls take.
+    has_our_ids: bool,
+    left_out: Option<Pid>,
+    /// A machine has many threads and few masks.
+    masks: HashMap<Mask, CpuSet>,
+    refusals: usize,
+}
+
+impl<'a> Threads<'a> {
+    pub fn new(root: &'a Root, observer: Observer) -> Self {
+        let own = root.read_link("/proc/self").ok().and_then(|id| id.to_str()?.parse().ok());
+        Self {
+            root,
+            has_our_ids: own == Some(std::process::id()),
+            left_out: own.map(Pid).filter(|_| observer == Observer::Command),
+            masks: HashMap::new(),
+            refusals: 0,
+        }
+    }
+
+    pub fn on(&mut self, cpus: &CpuSet) -> Vec<Process> {
+        self.ids("/proc").into_iter().filter_map(|pid| self.process(pid, cpus)).collect()
+    }
+
+    pub fn init_cpus(&mut self) -> Option<CpuSet> {
+        self.allowed(Pid(1), Pid(1))
+    }
+
+    pub fn unseen(&self) -> Option<Unseen> {
+        let what = if !self.root.exists("/proc/1/stat") {
+            "other users' processes: /proc does not show PID 1, as under hidepid".to_owned()
+        } else if !self.root.read_text("/proc/2/stat").is_ok_and(|stat| stat.contains("(kthreadd)"))
+        {
+            "the host's processes and kernel threads: this is a PID namespace".to_owned()
+        } else if self.refusals > 0 {
+            format!("some processes: {} of their files may not be read", self.refusals)
+        } else {
+            return None;
+        };
+        Some(Unseen { what, is_essential: true })
+    }
+
+    fn process(&mut self, pid: Pid, cpus: &CpuSet) -> Option<Process> {
+        if Some(pid) == self.left_out {
+            return None;
+        }
+        let ids = self.ids(&format!("/proc/{pid}/task"));
+        let threads: Vec<_> = ids.into_iter().filter_map(|id| self.thread(pid, id, cpus)).collect();
+        let cgroups = match threads.first()?.kind {
+            Kind::User => placement(self.root, pid)?,
+            _ => Placement::default(),
+        };
+        let name = self.seen(self.root.read_text(format!("/proc/{pid}/comm")))?;
+        Some(Process { name, cgroups, threads })
+    }
+
+    fn thread(&mut self, process: Pid, id: Pid, cpus: &CpuSet) -> Option<Thread> {
+        let allowed = self.allowed(process, id).filter(|allowed| !allowed.is_disjoint(cpus))?;
+        let folder = format!("/proc/{process}/task/{id}");
+        let stat = self.seen(self.root.read_text(format!("{folder}/stat")))?;
+        // The name is the thread's own choice, and may hold spaces and brackets.
+        let (name, fields) = stat.split_once('(')?.1.rsplit_once(") ")?;
+        let fields: Vec<_> = fields.split(' ').collect();
+        // By their numbers in proc_pid_stat(5).
+        let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
+        let state = fields.first().copied().filter(|state| !matches!(*state, "Z" | "X"))?;
+
+        let (ran, waited) = match self.root.read_text(format!("{folder}/schedstat")) {
+            Ok(text) => {
+                let mut times = text.split(' ').map(|time| time.parse().map(Duration::from_nanos));
+                (times.next()?.ok()?, times.next()?.ok()?)
+            }
+            Err(_) => (from_ticks(field(14)?.saturating_add(field(15)?)), Duration::ZERO),
+        };
+        Some(Thread {
+            id,
+            process,
+            kind: kind(name, field(9)?, &allowed),
+            started: from_ticks(field(22)?),
+            last_cpu: CpuId(field(39)?.try_into().ok()?),
+            is_runnable: state == "R",
+            at: Instant::now(),
+            allowed,
+            ran,
+            waited,
+        })
+    }
+
+    fn allowed(&mut self, process: Pid, id: Pid) -> Option<CpuSet> {
+        let ours =
+            rustix::process::Pid::from_raw(id.0.try_into().ok()?).filter(|_| self.has_our_ids);
+        if let Some(mask) = ours.and_then(|id| sched_getaffinity(Some(id)).ok()) {
+            return Some(self.masks.entry(mask).or_insert_with(|| cpus_in(&mask)).clone());
+        }
+        let status = self.seen(self.root.read_text(format!("/proc/{process}/task/{id}/status")))?;
+        status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?.parse().ok()
+    }
+
+    fn ids(&mut self, folder: &str) -> Vec<Pid> {
+        let names = self.seen(self.root.list(folder)).unwrap_or_default();
+        names.iter().filter_map(|name| name.parse().ok()).map(Pid).collect()
+    }
+
+    /// A refusal is counted. Any other failure means that the thread has ended.
+    fn seen<T>(&mut self, result: Result<T, FileError>) -> Option<T> {
+        let is_refusal = |error: &FileError| error.cause.kind() == ErrorKind::PermissionDenied;
+        result.inspect_err(|error| self.refusals += usize::from(is_refusal(error))).ok()
+    }
+}
+
+fn kind(name: &str, flags: u64, allowed: &CpuSet) -> Kind {
+    let has = |flag| flags & flag != 0;
+    let irq = || name.strip_prefix("irq/")?.split('-').next()?.parse().ok();
+    if !has(PF_KTHREAD) {
+        Kind::User
+    } else if let Some(irq) = irq() {
+        Kind::Handler(irq)
+    } else if has(PF_WQ_WORKER) && (name.starts_with("kworker/u") || allowed.len() > 1) {
+        Kind::Unbound
+    } else if has(PF_NO_SETAFFINITY) {
+        Kind::PerCpu
+    } else {
+        Kind::Kernel
+    }
+}
+
+fn placement(root: &Root, pid: Pid) -> Option<Placement> {
+    let all = memberships(root, &pid.to_string()).ok()?;
+    let of = |hierarchy| {
+        let line = [hierarchy, "unified"]
+            .into_iter()
+            .find_map(|name| all.iter().find(|one| one.is_of(name)));
+        line.map_or_else(|| "/".to_owned(), |line| line.path.clone())
+    };
+    let [unit, cpuset, cpu, memory] = ["name=systemd", "cpuset", "cpu", "memory"].map(of);
+    Some(Placement { unit, cpuset, cpu, memory })
+}
