@@ -2,6 +2,7 @@
 //!
 //! | Module | Beside containerd |
 //! | --- | --- |
+//! | `unannounced` | A test runtime in its place |
 //! | `runtime` | Nothing: the tests speak CRI |
 //! | `plugin` | A standalone kubelet |
 //! | `cluster` | A kubelet, a control plane and the Helm chart |
@@ -21,6 +22,7 @@ mod cluster;
 mod plugin;
 mod rig;
 mod runtime;
+mod unannounced;
 
 use rig::{Containerd, Kind, Node, pool};
 
@@ -30,7 +32,10 @@ use crate::harness::{Driver, Hierarchy, Setup, Test, guest_test};
 pub fn tests() -> Vec<Test> {
     let smoke = guest_test!(smoke_a_guaranteed_pod_is_pinned).on(&[Hierarchy::V2]);
     let smoke = vec![smoke.with(&[Driver::Systemd])];
-    [runtime::tests(), smoke, plugin::tests(), cluster::tests()].into_iter().flatten().collect()
+    [unannounced::tests(), runtime::tests(), smoke, plugin::tests(), cluster::tests()]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 fn on_v1(test: Test) -> Test {
