@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use cpuherd_model::{CpuSet, Machine, NodeSet, Pod, QosClass, Resource, Role, Wishes};
+use cpuherd_model::{Container, CpuSet, Machine, NodeSet, Pod, QosClass, Resource, Role, Wishes};
 
 use super::annotations::Annotations;
 use super::{ClusterPod, Instance, Kubernetes, News, Notice, NoticeKind, Seen, Sighting};
@@ -109,7 +109,7 @@ impl Desk<'_> {
         }
         let may_refuse = occasion != Occasion::Found
             && sighting.may_be_refused(&self.ledger.settings.kubernetes);
-        let plans_ahead = is_first && occasion == Occasion::Start;
+        let plans_ahead = occasion == Occasion::Start && before.is_none();
         let (admission, refusal) =
             match self.fit(sighting, &mut pod, name, plans_ahead, &annotations) {
                 Ok(admission) => (admission, None),
@@ -153,7 +153,9 @@ impl Desk<'_> {
         Ok(())
     }
 
-    /// The pod's grants with one for `name`. If it `plans_ahead`, for all its containers.
+    /// The pod's grants with one for `name`. If it `plans_ahead`, also for the containers that start
+    /// right after it and run beside it. Planning past an init container could book more CPUs than
+    /// the scheduler has counted.
     fn fit(
         &mut self,
         sighting: &Sighting,
@@ -169,7 +171,14 @@ impl Desk<'_> {
         let plans_ahead = plans_ahead && devices.len() <= 1;
         let (mut judged, mut fresh) = (pod.clone(), BTreeSet::new());
         let entry = self.entry(sighting).clone();
-        for container in pod.containers.iter().filter(|one| plans_ahead || one.name == name) {
+        let mut from_here = pod.containers.iter().skip_while(|one| one.name != name);
+        let first = from_here.next();
+        let has_company = plans_ahead && first.is_some_and(|one| one.role.stays());
+        let is_new = |one: &Container| {
+            !entry.grants.contains_key(&one.name) && !entry.instances.contains_key(&one.name)
+        };
+        let company = from_here.take_while(|one| has_company && one.role.stays() && is_new(one));
+        for container in first.into_iter().chain(company) {
             let count = annotations
                 .count(container)
                 .map_err(|why| Refusal::new(Reason::Unexpected, why))?;
@@ -177,7 +186,7 @@ impl Desk<'_> {
             judged.wishes.counts.extend(count.map(|count| (container.name.clone(), count)));
             fresh.extend((!entry.grants.contains_key(&container.name)).then_some(&container.name));
         }
-        judged.wishes.near = match devices.first().filter(|_| plans_ahead) {
+        judged.wishes.near = match devices.first().filter(|_| has_company) {
             Some(&nodes) => NodeSet::clone(nodes),
             None => near(name),
         };

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use cpuherd_engine::kubernetes::Notice;
+use cpuherd_engine::kubernetes::{Notice, NoticeKind};
 use cpuherd_node::{Event, Severity};
 use tracing_subscriber::layer::SubscriberExt;
 
@@ -52,9 +52,15 @@ impl Log {
     /// Says whether it was news.
     pub fn event(&mut self, event: &Event) -> bool {
         if let Event::Pod(notice) = event {
-            if self.said_of_pods.contains(notice) {
+            // The words of a refusal change with what is free.
+            let is_refusal =
+                |said: &Notice| said.kind == NoticeKind::CannotPin && said.uid == notice.uid;
+            let is_repeat =
+                |said: &Notice| said == notice || (is_refusal(said) && is_refusal(notice));
+            if self.said_of_pods.iter().any(is_repeat) {
                 return false;
             }
+            self.said_of_pods.retain(|said| notice.kind != NoticeKind::Pinned || !is_refusal(said));
             self.said_of_pods.push(notice.clone());
         }
         self.write(event.severity(), event.code(), event.workload(), event);

@@ -47,6 +47,14 @@ impl Cluster {
         self.ask(Request::Reconcile);
         assert_eq!(self.host.model.borrow().trace.writes, 0, "a settled node was written to");
         for pod in self.pods.clone() {
+            let entry = self.record().unwrap().pod(&pod.spec.name);
+            let booked: CpuSet =
+                entry.iter().flat_map(|one| one.grants.values()).map(|grant| &grant.cpus).collect();
+            assert!(
+                booked.len() as u64 * 1000 <= pod.spec.requests().cpu().0,
+                "{} has {booked}",
+                pod.cgroup
+            );
             let mut holds = 0;
             for (name, &pid) in &pod.running {
                 let (container, grant) =
