@@ -106,6 +106,9 @@ impl<H: Host> Cycle<'_, H> {
             whole.kubernetes.get_or_insert_default().stance = Stance::Enforce;
             look.snapshot = observe(self.host, &whole, &look.machine)?;
         }
+        if let News::Resizing(pod) = news {
+            self.troubles.excuse(&pod.cgroup.path);
+        }
         let (notices, moves) = self.ledger.hear(news, &look.machine, &look.snapshot)?;
         outcome.moves = moves;
         self.events.extend(notices.into_iter().map(Event::Pod));

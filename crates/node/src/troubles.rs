@@ -78,6 +78,11 @@ impl Troubles {
             .all(|backoff| now >= backoff.until || backoff.wanted != wanted(tree, &subject))
     }
 
+    /// What was overwritten in `cgroup` and below it was its owner's doing, and no fight.
+    pub fn excuse(&mut self, cgroup: &CgroupPath) {
+        self.drifting.retain(|(path, _), _| !path.is_within(cgroup));
+    }
+
     /// When there is something to try again or to declare over.
     pub fn next_moment(&self) -> Option<Duration> {
         let retries =
@@ -193,7 +198,10 @@ impl Troubles {
             drift.backoff.extend(now, Some(value.clone()));
         }
         let (file, found) = (file(), from.to_string());
+        // The kubelet sets a pod's quotas at each resize.
+        let is_expected = subject.0.is_outside() && subject.1 == Some(Knob::Quota);
         match drift.repairs {
+            ..REPAIRS_IN_A_FIGHT if is_expected => None,
             ..REPAIRS_IN_A_FIGHT => {
                 Some(Event::Repaired { file, found, restored: value.to_string() })
             }

@@ -116,7 +116,8 @@ impl Kubernetes {
     /// The exclusive CPUs that a container is running on.
     pub fn busy_cpus(&self) -> CpuSet {
         let running = self.pods.iter().flat_map(ClusterPod::running);
-        let pinned = running.filter(|(_, instance, _)| self.is_enforcing() || instance.is_adopted);
+        let are_real = matches!(self.stance, Stance::Enforce | Stance::HandOver);
+        let pinned = running.filter(|(_, instance, _)| are_real || instance.is_adopted);
         pinned.map(|(.., grant)| &grant.cpus).collect()
     }
 

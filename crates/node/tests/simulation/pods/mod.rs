@@ -1,4 +1,4 @@
-//! A Kubernetes node through pods' lives, cpuherd's absences and hotplug, until it is unpinned.
+//! A Kubernetes node through pods' lives, cpuherd's absences and hotplug, until it lets go.
 
 mod checks;
 mod kubelet;
@@ -38,8 +38,15 @@ pub fn live(seed: u64, tells_history: bool) {
         cluster.check_settled();
     }
     cluster.come_back();
-    cluster.census(Stance::Unpin);
-    cluster.check_unpinned();
+    if cluster.pods.iter().all(|pod| pod.annotations.is_empty()) {
+        let before = cluster.host.model.borrow().affinities();
+        cluster.census(Stance::HandOver);
+        let during = std::mem::take(&mut cluster.host.model.borrow_mut().trace.affinities);
+        assert!(during.iter().all(|now| *now == before), "the hand-over moved someone");
+    } else {
+        cluster.census(Stance::Unpin);
+        cluster.check_unpinned();
+    }
 }
 
 impl Cluster {

@@ -171,14 +171,13 @@ impl Plugin {
         let has = &mut container.resources;
         (has.shares, has.quota) = (new.shares.or(has.shares), new.quota.or(has.quota));
         (has.period, has.memory) = (new.period.or(has.period), new.memory.or(has.memory));
-        let sighting = self.sighting_to_place(sandbox, &container, keeper);
-        let may_swap = sighting.as_ref().is_none_or(|pod| pod.cgroup.qos != QosClass::Guaranteed);
-        if let Some(sighting) = sighting
+        if let Some(sighting) = self.sighting_to_place(sandbox, &container, keeper)
             && let Err(failure) = tell_node(keeper, News::Resizing(sighting.clone()))
         {
             Self::cannot_pin(&sighting, &failure, keeper)?;
         }
-        Ok(self.specs(keeper).at_update(&container, may_swap))
+        self.recount.spare(&container.id, keeper);
+        Ok(self.specs(keeper).at_update(&container))
     }
 
     /// The runtime has written to the container's cgroup.

@@ -2,7 +2,7 @@
 //!
 //! Both go through a census: a second connection, on which the runtime lists what it has.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use cpuherd_cluster::nri::{Census, Change, Container, Sandbox, State};
@@ -24,6 +24,16 @@ pub struct Recount {
     under_way: Option<Vec<(String, Change)>>,
     /// Cgroups that a census has not explained, and that another would not either.
     strangers: BTreeSet<String>,
+    /// Containers whose specs are left as they are until then.
+    spared: BTreeMap<String, Duration>,
+}
+
+impl Recount {
+    /// Gives the kubelet time to read a resized container's new limit back from the runtime.
+    pub fn spare(&mut self, id: &str, keeper: &Keeper) {
+        self.spared.retain(|_, until| *until > keeper.now());
+        self.spared.insert(id.to_owned(), keeper.now() + SWEEP);
+    }
 }
 
 impl Plugin {
@@ -40,6 +50,10 @@ impl Plugin {
             self.roster.containers.values().filter(move |_| is_enforcing || self.is_undoing);
         containers
             .filter(|container| roster::has_begun(container))
+            .filter(move |one| {
+                !is_enforcing
+                    || self.recount.spared.get(&one.id).is_none_or(|&until| until <= keeper.now())
+            })
             .map(move |one| {
                 (one, if is_enforcing { specs.correction(one) } else { specs.undoing(one) })
             })

@@ -54,19 +54,15 @@ impl<'a> Specs<'a> {
         change
     }
 
-    /// What must go along with an update, so that it undoes nothing. Some runtimes drop the swap
-    /// limit from an update that is changed, so a quota alone is no reason where there `may_swap`.
-    pub fn at_update(self, container: &nri::Container, may_swap: bool) -> Change {
-        let mut change = self.correction(container);
+    /// What must go along with an update, so that it undoes nothing. The kubelet's quota is let
+    /// through and lifted afterwards, since the pod's status takes its new limit from there.
+    pub fn at_update(self, container: &nri::Container) -> Change {
+        let mut change = Change { quota: None, ..self.correction(container) };
         let listed = &container.resources.cpus;
         if change.cpus.is_empty() && !listed.is_empty() && !self.may_list_all(container) {
             let cpus = self.pinned_cpus(&container.id).unwrap_or_else(|| self.shared_cpus.clone());
             change.cpus = if cpus == *listed { CpuSet::new() } else { cpus };
         }
-        let is_sent = !may_swap || !change.cpus.is_empty() || !change.mems.is_empty();
-        // The update brings the kubelet's quota, which is right for all but the pinned.
-        change.quota =
-            (is_sent && self.pinned_cpus(&container.id).is_some()).then_some(Quota::Lifted);
         change
     }
 
