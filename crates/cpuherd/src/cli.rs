@@ -124,6 +124,7 @@ mod tests {
         let program = Cli::command();
         for command in program.get_subcommands().chain([&program]) {
             let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            let help = help.replace("\\\n", "");
             let lines = help.lines().skip_while(|line| !line.starts_with("Example"));
             let calls: Vec<_> =
                 lines.filter_map(|line| Some(&line[line.find("cpuherd ")?..])).collect();

@@ -186,3 +186,70 @@ fn gauge(
         }
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use clap::Parser;
+    use prometheus_client::registry::Registry;
+
+    use super::*;
+    use crate::cli::Cli;
+
+    #[test]
+    fn figures_come_with_the_second_sample_and_stand_while_it_rests() {
+        let folder = tempfile::tempdir().unwrap();
+        let put = |path: &str, text: &str| {
+            let path = folder.path().join(path);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        };
+        put("sys/devices/system/cpu/online", "0-3");
+        put("proc/1/mountinfo", "1 0 0:2 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw");
+        put("proc/1/cgroup", "0::/");
+        let pod = "cpuherd/pod-db";
+        let (pause, main) = (format!("{pod}/pause"), format!("{pod}/app-main"));
+        for (cgroup, cpus) in [("", ""), ("cpuherd", ""), (pod, ""), (&pause, "0-2"), (&main, "3")]
+        {
+            let put = |file, text| put(&format!("sys/fs/cgroup/{cgroup}/{file}"), text);
+            put("cgroup.controllers", "cpuset");
+            put("cgroup.subtree_control", "cpuset");
+            put("cgroup.events", "populated 1");
+            put("cgroup.procs", "");
+            put("cpuset.cpus", cpus);
+            put("cpuset.mems", "");
+        }
+        let cli = Cli::parse_from(["cpuherd", "status", "--root", folder.path().to_str().unwrap()]);
+        let root = Root::new(folder.path()).unwrap();
+        let audit = Audit::new(Live::as_it_stands(&cli.common).unwrap(), root);
+        let mut registry = Registry::with_prefix("cpuherd");
+        registry.register_collector(Box::new(audit.clone()));
+        let scrape = || {
+            let mut page = String::new();
+            prometheus_client::encoding::text::encode(&mut page, &registry).unwrap();
+            page
+        };
+        let page_after_sampling = |stat| {
+            put("proc/stat", stat);
+            audit.refresh();
+            scrape()
+        };
+
+        audit.refresh();
+        assert!(scrape().contains("\ncpuherd_audit_failed 1.0\n"), "there is no /proc/stat yet");
+        assert!(!page_after_sampling("cpu3 0 0 0 0 0 0 0 0").contains("holder"));
+        let page = page_after_sampling("cpu3 0 0 0 300 0 0 0 100");
+        let stolen = "\ncpuherd_audit_stolen_ratio{holder=\"db\",cpu=\"3\"} 0.25\n";
+        assert!(page.contains(stolen) && page.contains("_failed 0.0"), "{page}");
+        put("proc/stat", "cpu3 0 0 0 900 0 0 0 100");
+        assert_eq!(scrape(), page);
+
+        audit.latest().rests_until = Instant::now();
+        let is_renewed = |_| {
+            thread::sleep(Duration::from_millis(10));
+            !scrape().contains(stolen)
+        };
+        assert!((0..3000).any(is_renewed), "a scrape takes the next sample");
+    }
+}
