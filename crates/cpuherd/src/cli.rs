@@ -23,6 +23,8 @@ pub struct Cli {
 #[derive(Debug, Subcommand)]
 pub enum Command {
     Run(commands::run::Arguments),
+    Pin(commands::pin::Arguments),
+    Unpin(commands::unpin::Arguments),
     Status(commands::status::Arguments),
     Audit(commands::audit::Arguments),
     Resize(commands::resize::Arguments),
@@ -44,6 +46,8 @@ impl Command {
     pub fn execute(self, common: &Common) -> anyhow::Result<Status> {
         match self {
             Self::Run(arguments) => commands::run::execute(&arguments, common),
+            Self::Pin(arguments) => commands::pin::execute(&arguments, common),
+            Self::Unpin(arguments) => commands::unpin::execute(&arguments, common),
             Self::Status(arguments) => commands::status::execute(&arguments, common),
             Self::Audit(arguments) => commands::audit::execute(&arguments, common),
             Self::Resize(arguments) => commands::resize::execute(&arguments, common),

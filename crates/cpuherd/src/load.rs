@@ -11,10 +11,11 @@ use cpuherd_host::{Root, Snapshot};
 use cpuherd_input::{
     InputError, LARGEST_MANIFESTS, LARGEST_SETTINGS, LoadedSettings, Manifests, Runnable,
 };
-use cpuherd_model::{Machine, Settings};
+use cpuherd_model::{Machine, NodeSet, Settings};
 use tempfile::TempDir;
 
 use crate::cli::Common;
+use crate::output;
 
 pub const DEFAULT_SETTINGS: &str = "/etc/cpuherd/config.yaml";
 
@@ -74,6 +75,21 @@ pub fn machine(common: &Common) -> anyhow::Result<Machine> {
         }
         machine => Ok(machine?),
     }
+}
+
+/// The NUMA nodes of the devices that `--near` names.
+pub fn nodes_near(common: &Common, devices: &[String]) -> anyhow::Result<NodeSet> {
+    let mut near = NodeSet::new();
+    for device in devices {
+        let nodes = cpuherd_host::device_nodes(&root(common)?, device)?;
+        if nodes.is_empty() {
+            output::notice(format_args!(
+                "the kernel ties {device} to no NUMA node, so every CPU is as near"
+            ));
+        }
+        near |= &nodes;
+    }
+    Ok(near)
 }
 
 /// Settings that are sound in themselves. Whether they fit the machine is not asked.

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use cpuherd_engine::cgroup::CgroupPath;
 use cpuherd_engine::kubernetes::{ClusterPod, Instance, Kubernetes};
-use cpuherd_engine::{Grant, Move, Pinning, Workload};
+use cpuherd_engine::{Grant, Ledger, Move, Pinning, Workload};
 use cpuherd_host::Linux;
 use cpuherd_model::{
-    Bytes, Container, CpuSet, NodeSet, Pod, QosClass, Quantity, Resource, Settings,
+    Bytes, Container, CpuSet, Isolation, NodeSet, Pod, QosClass, Quantity, Resource, Settings,
 };
 use cpuherd_node::{Failure, Host, Outcome};
 use serde::Serialize;
@@ -21,6 +21,8 @@ pub struct WorkloadReport {
     pub name: String,
     pub qos_class: QosClass,
     pub degraded: bool,
+    /// `None` if it has no exclusive CPUs.
+    pub isolation: Option<Isolation>,
     pub containers: BTreeMap<String, ContainerReport>,
 }
 
@@ -60,12 +62,14 @@ impl WorkloadReport {
             name: workload.name().to_owned(),
             qos_class: workload.pod.qos_class(),
             degraded: containers.values().any(|container| container.degraded),
+            isolation: None,
             containers,
         }
     }
 
     /// The kubelet's pods that ask for whole CPUs, with the containers that run.
-    pub fn of_pods(record: &Kubernetes, setting: Setting<'_>) -> Vec<Self> {
+    pub fn of_pods(ledger: &Ledger, setting: Setting<'_>) -> Vec<Self> {
+        let Some(record) = &ledger.kubernetes else { return Vec::new() };
         let report = |pod: &ClusterPod| {
             let container = |tenant: (&Container, _, _)| {
                 (tenant.0.name.clone(), ContainerReport::of_pod(record, pod, tenant, setting))
@@ -75,8 +79,10 @@ impl WorkloadReport {
                 name: pod.name(),
                 qos_class: pod.qos,
                 degraded: containers.values().any(|container| container.degraded),
+                isolation: None,
                 containers,
             }
+            .under(ledger.isolation_of(&pod.pod))
         };
         record.pods.iter().filter(|pod| !pod.grants.is_empty()).map(report).collect()
     }
@@ -87,6 +93,11 @@ impl WorkloadReport {
             1 => self.name.clone(),
             _ => format!("{}/{container}", self.name),
         }
+    }
+
+    pub fn under(self, level: Isolation) -> Self {
+        let is_pinned = self.containers.values().any(|container| container.exclusive);
+        Self { isolation: is_pinned.then_some(level), ..self }
     }
 }
 

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cgroup::{Borrowed, CgroupPath, Controllers, Nested};
 use crate::kubernetes::Kubernetes;
-use crate::{Grant, Grants, Native, Placement};
+use crate::{Grant, Grants, Native, PinnedUnit, Placement, isolation};
 
 /// Leaves room, within the 255 bytes of a file or unit name, for what goes around it.
 const LONGEST_NAME: usize = 200;
@@ -31,11 +31,16 @@ pub struct Ledger {
     pub places: Vec<Cpu>,
     /// Oldest first, which is who wins when CPUs become scarce.
     pub workloads: Vec<Workload>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub units: Vec<PinnedUnit>,
     /// The kubelet's pods, where cpuherd is or was the runtime's plugin.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kubernetes: Option<Kubernetes>,
     /// Values changed outside cpuherd's own cgroups.
     pub borrowed: Vec<Borrowed>,
+    /// Other people's masks, narrowed to keep them off exclusive CPUs.
+    #[serde(default, skip_serializing_if = "isolation::Record::is_empty")]
+    pub isolation: isolation::Record,
     /// The controllers that cpuherd enabled in the cgroup root.
     pub handed_down: Controllers,
 }
@@ -197,7 +202,7 @@ impl Workload {
     }
 }
 
-/// A workload or a pod, as placement sees it.
+/// A workload, a unit or a pod, as placement sees it.
 struct Holder<'a> {
     name: String,
     pod: &'a Pod,
@@ -244,9 +249,15 @@ impl Ledger {
     /// Whether there is nothing to hold and nothing to put back.
     pub fn is_empty(&self) -> bool {
         self.workloads.is_empty()
+            && self.units.is_empty()
             && self.kubernetes.is_none()
-            && self.borrowed.is_empty()
+            && self.owes_no_value()
             && self.handed_down.is_empty()
+    }
+
+    /// Whether every value outside cpuherd's own cgroups is as its owner left it.
+    pub(crate) fn owes_no_value(&self) -> bool {
+        self.borrowed.is_empty() && self.isolation.masks.is_empty()
     }
 
     /// The CPUs that something is running on, and has to itself.
@@ -258,6 +269,7 @@ impl Ledger {
     pub fn granted_cpus(&self) -> CpuSet {
         let of_pods = self.kubernetes.iter().flat_map(|record| &record.pods).map(|pod| &pod.grants);
         let grants = self.workloads.iter().map(|workload| &workload.grants).chain(of_pods);
+        let grants = grants.chain(self.units.iter().map(|unit| &unit.grants));
         grants.flat_map(Grants::values).map(|grant| &grant.cpus).collect()
     }
 
@@ -271,11 +283,19 @@ impl Ledger {
         let workload = self.workload(name).filter(|workload| !workload.let_go);
         workload
             .map(|one| &one.pod)
+            .or_else(|| self.unit(name).map(|unit| &unit.pod))
             .or_else(|| pods.rfind(|one| one.name() == name).map(|one| &one.pod))
     }
 
     fn holders(&mut self) -> Vec<Holder<'_>> {
         let mut holders: Vec<_> = self.workloads.iter_mut().map(Workload::holder).collect();
+        holders.extend(self.units.iter_mut().map(|PinnedUnit { pod, grants, .. }| Holder {
+            name: pod.name.clone(),
+            pod,
+            grants,
+            is_let_go: false,
+            is_real: true,
+        }));
         if let Some(record) = &mut self.kubernetes {
             let is_real = record.is_enforcing();
             holders.extend(record.pods.iter_mut().map(|one| Holder {

@@ -1,6 +1,7 @@
 //! Every decision that cpuherd makes, as pure functions over the model. No I/O.
 
 pub mod cgroup;
+pub mod isolation;
 pub mod kubernetes;
 
 mod allocatable;
@@ -11,6 +12,7 @@ mod native;
 mod pinning;
 mod placement;
 mod size;
+mod units;
 
 pub use allocatable::{Allocatable, Budget};
 pub use explanation::{Explanation, NodeRoom, Request, Rule};
@@ -20,3 +22,4 @@ pub use native::{Native, Room};
 pub use pinning::{Pinning, exclusive_cpus};
 pub use placement::{Admission, Grant, Grants, Placement, Reason, Refusal};
 pub use size::{Size, SizeError};
+pub use units::PinnedUnit;

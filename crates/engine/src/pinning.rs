@@ -6,8 +6,8 @@ use cpuherd_model::{
     Container, CpuPolicy, MemoryPolicy, MilliCpu, Pod, QosClass, Resource, Settings,
 };
 
-use crate::Grant;
 use crate::explanation::counted;
+use crate::{Grant, units};
 
 /// Why a container is pinned or is not. It displays as the cause and the remedy.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -57,10 +57,11 @@ pub fn exclusive_cpus(pod: &Pod, container: &Container, settings: &Settings) -> 
     entitlement(pod, container, settings).unwrap_or(0)
 }
 
-/// Whether a container's memory is confined to NUMA nodes.
+/// Whether a container's memory is confined to NUMA nodes. A pinned unit's never is.
 pub(crate) fn pins_memory(pod: &Pod, container: &Container, settings: &Settings) -> bool {
     let guaranteed = pod.resources.is_empty() && pod.qos_class() == QosClass::Guaranteed;
     settings.memory_policy == MemoryPolicy::Static
+        && pod.namespace != units::NAMESPACE
         && (guaranteed || exclusive_cpus(pod, container, settings) > 0)
 }
 

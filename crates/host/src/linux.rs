@@ -1,9 +1,12 @@
 //! A live Linux node, as the cycle and the commands see it.
 
+mod neighbours;
+
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
+use std::sync::{Mutex, PoisonError};
 
 use cpuherd_engine::cgroup::{
     Action, CgroupPath, Controller, Controllers, Knob, Platform, Step, Value,
@@ -27,7 +30,7 @@ pub struct Linux {
     wished: Option<Site>,
     platform: Platform,
     cgroups: Hierarchies,
-    systemd: Option<Systemd>,
+    systemd: Mutex<Option<Systemd>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -56,7 +59,7 @@ impl Linux {
                 wished: None,
                 platform,
                 cgroups,
-                systemd: None,
+                systemd: Mutex::default(),
             })
         };
         let chosen = choose_site(&around, wishes);
@@ -170,7 +173,7 @@ impl Linux {
 
     /// Hangs up on systemd, which would otherwise go on sending news of every unit.
     pub fn rest(&mut self) {
-        self.systemd = None;
+        self.systemd = Mutex::default();
     }
 
     /// A cgroup as `/proc/PID/cgroup` names it; on v1, in the cpuset hierarchy.
@@ -234,8 +237,8 @@ impl Linux {
         self.cgroups.oom_kills(cgroup).unwrap_or(0)
     }
 
-    fn tell_systemd(&mut self, step: &Step) -> Result<(), Fault> {
-        let (unit, platform) = (step.cgroup.name().trim_start_matches('_'), &self.platform);
+    fn tell_systemd(&self, step: &Step) -> Result<(), Fault> {
+        let (unit, platform) = (step.cgroup.unit(), &self.platform);
         let verb = match step.action {
             Action::Create { .. } => "start",
             Action::Remove => "stop",
@@ -249,22 +252,28 @@ impl Linux {
             Action::Create { values, first: None } => systemd.start_slice(unit, values, platform),
             Action::Remove => systemd.stop(unit),
             Action::Set { knob, to, .. } => systemd.set_value(unit, *knob, to, platform.version),
-            Action::HandDown(_) | Action::TakeBack(_) | Action::Attach(_) => Ok(()),
+            Action::HandDown(_) | Action::TakeBack(_) | Action::Attach(_) | Action::Isolate(_) => {
+                Ok(())
+            }
         };
-        let connection = self.systemd.take().map_or_else(|| Systemd::connect(&self.root), Ok);
-        let told = connection.and_then(|systemd| {
-            let told = tell(&systemd);
-            // After `daemon-reexec` the old connection is dead, and the next step makes a new one.
-            self.systemd = (!matches!(told, Err(SystemdError::Connection(_)))).then_some(systemd);
-            told
-        });
-        told.map_err(|error| error.to_fault(verb, unit))
+        self.with_systemd(tell).map_err(|error| error.to_fault(verb, unit))
+    }
+
+    fn with_systemd<T>(
+        &self,
+        talk: impl FnOnce(&Systemd) -> Result<T, SystemdError>,
+    ) -> Result<T, SystemdError> {
+        let mut kept = self.systemd.lock().unwrap_or_else(PoisonError::into_inner);
+        let systemd = kept.take().map_or_else(|| Systemd::connect(&self.root), Ok)?;
+        let answer = talk(&systemd);
+        // After `daemon-reexec` the old connection is dead, and the next step makes a new one.
+        *kept = (!matches!(answer, Err(SystemdError::Connection(_)))).then_some(systemd);
+        answer
     }
 
     /// Whether systemd has made a unit's cgroup, in the hierarchy that it tracks units by.
     fn is_started(&self, unit: &CgroupPath) -> bool {
-        let own = self.cgroups.all.iter().find(|hierarchy| hierarchy.controllers.is_empty());
-        own.or(self.cgroups.tracking()).is_some_and(|hierarchy| hierarchy.folder(unit).is_dir())
+        self.cgroups.of_units().is_some_and(|hierarchy| hierarchy.folder(unit).is_dir())
     }
 }
 
@@ -333,6 +342,7 @@ impl Host for Linux {
             Action::HandDown(controllers) => self.cgroups.hand_down(cgroup, '+', controllers),
             Action::TakeBack(controllers) => self.cgroups.hand_down(cgroup, '-', controllers),
             Action::Attach(processes) => self.cgroups.attach(cgroup, processes),
+            Action::Isolate(change) => self.isolate(cgroup, change),
             Action::Set { .. } if step.by_systemd => self.tell_systemd(step),
             Action::Set { knob, to, .. } => match self.cgroups.of(knob.controller()) {
                 Some(hierarchy) => hierarchy.write(cgroup, *knob, to),

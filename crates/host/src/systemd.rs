@@ -4,18 +4,24 @@
 //! bus has started and while that restarts.
 
 mod connection;
+mod pinning;
+mod properties;
 mod service;
 mod units;
 
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use cpuherd_model::CpuSet;
 use cpuherd_node::Fault;
 use serde::Serialize;
 use zbus::{DynamicType, OwnedObjectPath};
 
 use self::connection::{Connection, Message};
+pub use self::pinning::{Lookup, Services, persistent_pins};
+pub(crate) use self::properties::forget_allowed_cpus;
 pub use self::service::{Service, ServiceState};
 use crate::Root;
 
@@ -26,7 +32,12 @@ const MANAGER: &str = "org.freedesktop.systemd1.Manager";
 const PATIENCE: Duration = Duration::from_secs(25);
 
 #[derive(Debug)]
-pub(crate) struct Systemd(Mutex<Connection>);
+pub(crate) struct Systemd {
+    connection: Mutex<Connection>,
+    /// Each unit's `AllowedCPUs`, as last read or set. A connection lasts for one cycle, and to
+    /// answer for a stopped unit systemd loads it from disk every time.
+    allowed: Mutex<BTreeMap<String, CpuSet>>,
+}
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum SystemdError {
@@ -54,7 +65,8 @@ impl SystemdError {
 
 impl Systemd {
     pub fn connect(root: &Root) -> Result<Self, SystemdError> {
-        Ok(Self(Connection::open(&root.shown(SOCKET), Instant::now() + PATIENCE)?.into()))
+        let connection = Connection::open(&root.shown(SOCKET), Instant::now() + PATIENCE)?;
+        Ok(Self { connection: connection.into(), allowed: Mutex::default() })
     }
 
     /// Calls a method of the manager.
@@ -63,7 +75,17 @@ impl Systemd {
         method: &str,
         arguments: &(impl Serialize + DynamicType),
     ) -> Result<Message, SystemdError> {
-        let serial = self.connection().send(PATH, MANAGER, method, arguments)?;
+        self.call_on(PATH, MANAGER, method, arguments)
+    }
+
+    fn call_on(
+        &self,
+        path: &str,
+        interface: &str,
+        method: &str,
+        arguments: &(impl Serialize + DynamicType),
+    ) -> Result<Message, SystemdError> {
+        let serial = self.connection().send(path, interface, method, arguments)?;
         let reply =
             self.wait_for(|message| Ok((message.answers == Some(serial)).then_some(message)))?;
         match &reply.error_name {
@@ -94,7 +116,7 @@ impl Systemd {
     }
 
     fn connection(&self) -> MutexGuard<'_, Connection> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.connection.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn wait_for<T>(&self, pick: impl Fn(Message) -> io::Result<Option<T>>) -> io::Result<T> {

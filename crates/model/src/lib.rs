@@ -5,6 +5,7 @@
 mod files;
 mod id_set;
 mod ids;
+mod isolation;
 mod kubernetes;
 mod machine;
 mod pod;
@@ -17,6 +18,7 @@ mod units;
 pub use files::Files;
 pub use id_set::{CpuSet, Id, IdSet, IdSetError, NodeSet};
 pub use ids::{CoreId, CoreType, CpuId, L3Id, NodeId, Pid, SocketId};
+pub use isolation::Isolation;
 pub use kubernetes::{KubernetesSettings, Mode, WhenUnplaceable};
 pub use machine::{Bounds, Cpu, Machine, NumaNode};
 pub use pod::{Container, Pod, PodKey, QosClass, Role, Wishes};

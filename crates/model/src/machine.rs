@@ -95,6 +95,11 @@ impl Machine {
         cores
     }
 
+    /// The online threads of the cores that `cpus` are on.
+    pub fn with_siblings(&self, cpus: &CpuSet) -> CpuSet {
+        self.cores().iter().filter(|core| !core.is_disjoint(cpus)).collect()
+    }
+
     /// The memory within bounds, huge pages included.
     pub fn memory(&self) -> Bytes {
         let of_nodes: Bytes = self.nodes_in_bounds().filter_map(|node| node.memory_bytes).sum();

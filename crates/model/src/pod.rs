@@ -9,7 +9,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    CoreType, CpuSet, NodeSet, Quantity, Requirements, Resource, ResourceList, TopologyPolicy,
+    CoreType, CpuSet, Isolation, NodeSet, Quantity, Requirements, Resource, ResourceList,
+    TopologyPolicy,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -65,6 +66,8 @@ pub struct Wishes {
     pub whole_cores: Option<bool>,
     /// In place of the node's.
     pub topology_policy: Option<TopologyPolicy>,
+    /// In place of the node's.
+    pub isolation: Option<Isolation>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

@@ -6,7 +6,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, CpuSet, KubernetesSettings, Micros, NodeId, Quantity, Resource, ResourceList};
+use crate::{
+    Bytes, CpuSet, Isolation, KubernetesSettings, Micros, NodeId, Quantity, Resource, ResourceList,
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -51,6 +53,8 @@ pub struct Settings {
     pub pod_pids_limit: Option<u64>,
     pub feature_gates: BTreeMap<String, bool>,
 
+    /// `None` means `workloads`.
+    pub isolation: Option<Isolation>,
     pub kubernetes: KubernetesSettings,
 }
 
@@ -176,6 +180,7 @@ impl Settings {
             pods_per_core: 0,
             pod_pids_limit: None,
             feature_gates: BTreeMap::new(),
+            isolation: None,
             kubernetes: KubernetesSettings::default(),
         }
     }

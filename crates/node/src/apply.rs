@@ -101,6 +101,7 @@ pub(crate) fn describe(host: &impl Host, step: &Step) -> String {
             let values = values.collect::<Vec<_>>().join(", ");
             format!("create {}{}{values}", folder(), if values.is_empty() { "" } else { " with " })
         }
+        Action::Isolate(change) => crate::isolation::describe(host, &step.cgroup, change),
         Action::Remove => format!("remove {}", folder()),
         Action::HandDown(controllers) => format!("enable {} in {}", names(controllers), folder()),
         Action::TakeBack(controllers) => format!("disable {} in {}", names(controllers), folder()),

@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use cpuherd_engine::cgroup::{
-    CgroupPath, Inputs, Snapshot, Step, Tree, record_nested_cpusets, record_outside_changes,
-    record_pod_changes, record_pod_progress, steps, unknown_workloads,
+    Action, CgroupPath, Inputs, Snapshot, Step, Tree, record_nested_cpusets,
+    record_outside_changes, record_pod_changes, record_pod_progress, steps, unknown_workloads,
 };
+use cpuherd_engine::isolation::{self, Survey};
 use cpuherd_engine::kubernetes::Kubernetes;
 use cpuherd_engine::{Ledger, Move, Native, Pinning, Placement};
 use cpuherd_model::{Machine, Pid};
 
 use crate::apply::{Obstacle, apply, describe};
+use crate::isolation::{keep_note, recall_wishes, survey};
 use crate::observe::observe;
 use crate::store::Store;
 use crate::troubles::{Subject, Troubles, subject};
@@ -36,6 +38,7 @@ pub(crate) struct Cycle<'a, H> {
 pub(crate) struct Look {
     pub machine: Machine,
     pub snapshot: Snapshot,
+    pub survey: Survey,
     pub placement: Native,
 }
 
@@ -44,7 +47,7 @@ pub(crate) struct Standing {
     pub taken: Vec<Step>,
     /// What still differs, with the fault of each step that was tried.
     pub left: Vec<(Step, Option<Fault>)>,
-    pub placement: Native,
+    pub look: Look,
 }
 
 impl<H: Host> Cycle<'_, H> {
@@ -52,6 +55,7 @@ impl<H: Host> Cycle<'_, H> {
     pub fn look(&mut self) -> Result<Look, Fault> {
         let machine = self.host.machine()?;
         self.review_pods(&machine);
+        self.drop_vanished_units();
         let snapshot = observe(self.host, &self.ledger, &machine)?;
         let layout = &self.host.platform().layout;
         let newcomer = self.newcomer.as_ref().map(|(name, _)| name.as_str());
@@ -60,7 +64,9 @@ impl<H: Host> Cycle<'_, H> {
         });
         self.events.extend(ended.map(|workload| Event::Ended { workload: workload.pod.name }));
 
-        let unknown = unknown_workloads(&self.ledger, &snapshot, &machine, self.host.platform());
+        let mut unknown =
+            unknown_workloads(&self.ledger, &snapshot, &machine, self.host.platform());
+        recall_wishes(self.host, &mut unknown);
         self.events.extend(
             unknown.iter().map(|found| Event::Rebuilt { workload: found.name().to_owned() }),
         );
@@ -68,7 +74,8 @@ impl<H: Host> Cycle<'_, H> {
 
         let (placement, moves) = self.ledger.settle(&machine);
         self.announce(&moves);
-        Ok(Look { machine, snapshot, placement })
+        let survey = survey(self.host, &mut self.ledger, &machine, &placement)?;
+        Ok(Look { machine, snapshot, survey, placement })
     }
 
     pub fn announce(&mut self, moves: &[Move]) {
@@ -88,6 +95,7 @@ impl<H: Host> Cycle<'_, H> {
         // Beside a kubelet, cpuherd has cgroups of its own only while commands run in them.
         (self.stay == Stay::Resident && self.ledger.kubernetes.is_none())
             || !self.ledger.workloads.is_empty()
+            || !self.ledger.units.is_empty()
     }
 
     /// Completes the ledger for this look, and works out what the kernel has to be told.
@@ -99,18 +107,21 @@ impl<H: Host> Cycle<'_, H> {
             newcomer: self.newcomer.as_ref().map(|(name, pause)| (name.as_str(), *pause)),
             in_use: self.is_in_use(),
         };
+        let version = inputs.platform.version;
+        let masks = isolation::plan(&mut self.ledger, &look.survey, &look.machine, version);
         record_outside_changes(&mut self.ledger, &look.snapshot, inputs);
         record_pod_changes(&mut self.ledger, &look.snapshot, inputs);
         record_nested_cpusets(&mut self.ledger, &look.snapshot, inputs);
         let tree = Tree::new(&self.ledger, &look.snapshot, inputs);
         let steps = steps(&tree, &self.ledger, &look.snapshot, inputs.platform);
-        record_pod_progress(&mut self.ledger, &steps, inputs.platform.version);
-        (tree, steps)
+        record_pod_progress(&mut self.ledger, &steps, version);
+        (tree, masks.around(steps))
     }
 
     /// Writes the ledger down. A node that is not in use, and has left nothing, needs no record.
     pub fn record(&mut self, has_steps: bool) -> Result<(), Fault> {
         let is_needed = has_steps || self.is_in_use() || !self.ledger.is_empty();
+        keep_note(self.host, &self.ledger)?;
         self.store.save(self.host, is_needed.then_some(&self.ledger))
     }
 
@@ -144,19 +155,25 @@ impl<H: Host> Cycle<'_, H> {
                 };
                 let left: Vec<_> = steps.into_iter().map(with_fault).collect();
                 self.events.extend(self.troubles.review(self.host, tree, &taken, &left, self.now));
-                return Ok(Standing { taken, left, placement: look.placement });
+                return Ok(Standing { taken, left, look });
             }
             // A change outside cpuherd's cgroups is never made before it is recorded.
             let has_pins = self.ledger.kubernetes.as_ref().is_some_and(Kubernetes::is_enforcing);
             let may_borrow = unrecorded.is_none() || !(self.is_in_use() || has_pins);
             let is_due = |step: &Step| {
-                let is_outside = step.cgroup.is_outside() || step.cgroup == CgroupPath::ROOT;
+                let is_outside = match &step.action {
+                    Action::Isolate(change) => !self.ledger.isolation.is_undone_by(change),
+                    _ => step.cgroup.is_outside() || step.cgroup == CgroupPath::ROOT,
+                };
                 (may_borrow || !is_outside)
                     && (insist || self.troubles.is_due(step, &tree, self.now))
             };
             for (step, obstacle) in steps.iter().zip(apply(self.host, &steps, is_due)) {
+                let is_excused = obstacle != Some(Obstacle::Waiting)
+                    && self.ledger.isolation.note_attempt(step, obstacle.is_some());
                 match obstacle {
                     None => taken.push(step.clone()),
+                    Some(_) if is_excused => {}
                     Some(Obstacle::Failed(fault)) => drop(faults.insert(subject(step), fault)),
                     Some(Obstacle::Waiting) => {}
                 }

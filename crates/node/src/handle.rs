@@ -44,8 +44,9 @@ impl<H: Host> Cycle<'_, H> {
             }
         };
         self.announce(&outcome.moves);
-        let Standing { taken, left, placement } = self.carry_out(look, decision, !is_sweep)?;
-        let outcome = self.complete(outcome, &taken, &placement, left.len());
+        let Standing { taken, left, look } = self.carry_out(look, decision, !is_sweep)?;
+        let mut outcome = self.complete(outcome, &taken, &look.placement, left.len());
+        self.vouch(&mut outcome, &look, left.iter().map(|(step, _)| step));
         if let Some(workload) = &outcome.workload {
             self.confirm(workload, &left)?;
         }

@@ -8,8 +8,10 @@ use cpuherd_engine::cgroup::{CgroupPath, Controller, Controllers, Knob, Platform
 use cpuherd_model::{Bytes, Driver, Machine, Pid};
 use serde::{Deserialize, Serialize};
 
+use crate::Neighbours;
+
 /// A cgroup or a file that is not there is never a fault: it reads as nothing.
-pub trait Host {
+pub trait Host: Neighbours {
     fn site(&self) -> &Site;
 
     fn platform(&self) -> &Platform;

@@ -8,6 +8,7 @@ use cpuherd_model::{CpuSet, Machine};
 
 use crate::apply::describe;
 use crate::cycle::Cycle;
+use crate::isolation::recall;
 use crate::store::Store;
 use crate::troubles::Troubles;
 use crate::{Configuration, Event, Failure, Fault, Host, Reply, Request};
@@ -117,7 +118,8 @@ impl<H: Host> Node<H> {
             cycle.events.clear();
             let outcome = cycle.serve(request, &mut look)?;
             let (_, steps) = cycle.decide(&look);
-            let outcome = cycle.complete(outcome, &steps, &look.placement, steps.len());
+            let mut outcome = cycle.complete(outcome, &steps, &look.placement, steps.len());
+            cycle.vouch(&mut outcome, &look, std::iter::empty());
             cycle.events.retain(|event| matches!(event, Event::SettingsWithheld { .. }));
             Ok((outcome, cycle.events))
         };
@@ -154,6 +156,8 @@ impl<H: Host> Node<H> {
     ) -> Result<Cycle<'_, H>, Fault> {
         if let Some(ledger) = self.store.load(&mut self.host, may_write, events)? {
             self.ledger = ledger;
+        } else if self.store.is_blank() {
+            recall(&self.host, &mut self.ledger);
         }
         let Self { host, store, troubles, ledger, stay } = self;
         let (ledger, stay) = (ledger.clone(), *stay);

@@ -130,6 +130,7 @@ impl<H: Host> Cycle<'_, H> {
             step.cgroup.is_within(&pod.cgroup)
                 || (is_cpuset && pod.cgroup.is_within(&step.cgroup))
                 || !step.vacates().is_disjoint(&cpus)
+                || self.awaits_isolation(step, &pod.pod)
         };
         let Some((step, fault)) = left.iter().find(|(step, _)| is_in_the_way(step)) else {
             return Ok(());

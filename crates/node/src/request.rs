@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 
 use cpuherd_engine::kubernetes::News;
-use cpuherd_engine::{Move, Origin, Refusal, Room, Size, Ticket, Workload};
+use cpuherd_engine::{Move, Origin, PinnedUnit, Refusal, Room, Size, Ticket, Workload};
 use cpuherd_model::{CpuSet, Pid, Pod, Settings};
 use serde::{Deserialize, Serialize};
 
-use crate::{Event, Fault};
+use crate::{Event, Fault, Isolated};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Request {
@@ -20,6 +20,10 @@ pub enum Request {
         container: String,
     },
     Resize(Resize),
+    Pin(Box<Pin>),
+    Unpin {
+        unit: String,
+    },
     /// Puts new settings in force.
     Configure(Box<Configuration>),
     /// Unpins everything and undoes every change outside cpuherd's own cgroups.
@@ -38,6 +42,12 @@ pub struct Admit {
     /// A sleeping process. The workload lasts while that, or any other of its processes, does.
     pub pause: Pid,
     pub ticket: Ticket,
+    pub offer: Option<Offer>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pin {
+    pub unit: PinnedUnit,
     pub offer: Option<Offer>,
 }
 
@@ -76,6 +86,11 @@ pub struct Reply {
 pub struct Outcome {
     /// The workload that was admitted or resized.
     pub workload: Option<Workload>,
+    /// The unit that was pinned.
+    #[serde(default)]
+    pub unit: Option<PinnedUnit>,
+    #[serde(default)]
+    pub isolated: Isolated,
     /// The running containers that the request moved.
     pub moves: Vec<Move>,
     /// Each change to a cgroup, in words.

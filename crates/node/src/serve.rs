@@ -6,6 +6,7 @@ use cpuherd_engine::{Grant, Ledger, Move, Workload};
 use cpuherd_model::{Container, Resource, Settings};
 
 use crate::cycle::{Cycle, Look};
+use crate::isolation::survey;
 use crate::observe::observe;
 use crate::{
     Admit, Configuration, Event, Failure, Fault, Host, Offer, Outcome, Presence, Request, Resize,
@@ -23,12 +24,15 @@ impl<H: Host> Cycle<'_, H> {
                 self.workload(&workload)?.grants.remove(&container);
             }
             Request::Resize(resize) => self.resize(&resize, look, &mut outcome)?,
+            Request::Pin(pin) => self.pin(*pin, look, &mut outcome)?,
+            Request::Unpin { unit } => self.unpin(Some(&unit), &mut outcome),
             Request::Configure(configuration) => {
                 outcome.moves = self.configure(*configuration, look)?;
             }
             Request::Reset => {
                 self.ledger.settings = Settings::default();
                 self.ledger.settings_file = None;
+                self.unpin(None, &mut outcome);
                 self.ledger.workloads.iter_mut().for_each(|workload| workload.let_go = true);
                 let record = self.ledger.kubernetes.as_mut();
                 if let Some(record) = record.filter(|record| record.is_enforcing()) {
@@ -39,6 +43,7 @@ impl<H: Host> Cycle<'_, H> {
             Request::Pods(news) => self.hear(&news, look, &mut outcome)?,
         }
         let (placement, moves) = self.ledger.settle(&look.machine);
+        look.survey = survey(self.host, &mut self.ledger, &look.machine, &placement)?;
         look.placement = placement;
         outcome.moves.extend(moves);
         Ok(outcome)
@@ -127,7 +132,7 @@ impl<H: Host> Cycle<'_, H> {
         Ok(())
     }
 
-    fn consider(&mut self, offer: Offer, look: &mut Look) -> Result<(), Failure> {
+    pub fn consider(&mut self, offer: Offer, look: &mut Look) -> Result<(), Failure> {
         let Offer { configuration, is_explicit } = offer;
         let is_from_elsewhere =
             self.ledger.settings_file.is_some() && self.ledger.settings_file != configuration.file;
@@ -232,6 +237,9 @@ impl<H: Host> Cycle<'_, H> {
 
     /// Whether `workload` must not run, or count as resized, while `step` has not been taken.
     pub fn stands_in_the_way(&self, step: &Step, workload: &Workload) -> bool {
+        if matches!(step.action, Action::Isolate(_)) {
+            return workload.is_pinned() && self.awaits_isolation(step, &workload.pod);
+        }
         let pod = self.host.platform().layout.pod(workload);
         let shapes_it = !matches!(step.action, Action::Set { knob, .. } if knob != Knob::Cpus);
         // Whoever is not where the ledger has it may be anywhere: hotplug throws v1 processes up

@@ -98,6 +98,11 @@ impl Store {
         if self.beside.is_some() { FILE_BESIDE_NEWER } else { FILE }
     }
 
+    /// Whether the last load found no file that it could use.
+    pub fn is_blank(&self) -> bool {
+        self.content.is_none()
+    }
+
     /// The ledger in the file, unless it is unusable or is the one last loaded or saved.
     pub fn load(
         &mut self,

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use cpuherd_engine::cgroup::{Action, CgroupPath, Knob, Step, Tree, Value};
+use cpuherd_engine::isolation::{Change, Mask};
 
 use crate::{Event, Fault, Host};
 
@@ -15,12 +16,19 @@ const REPAIRS_IN_A_FIGHT: u32 = 5;
 /// Longer than the period of any reconciler that is known to fight: the kubelet's is a minute.
 const TRUCE: Duration = Duration::from_secs(90);
 
-/// A file, or with no knob a cgroup itself.
-pub(crate) type Subject = (CgroupPath, Option<Knob>);
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Subject {
+    /// A file, or with no knob a cgroup itself.
+    Cgroup(CgroupPath, Option<Knob>),
+    Mask(Mask),
+}
 
 pub(crate) fn subject(step: &Step) -> Subject {
-    let knob = if let Action::Set { knob, .. } = step.action { Some(knob) } else { None };
-    (step.cgroup.clone(), knob)
+    match &step.action {
+        Action::Set { knob, .. } => Subject::Cgroup(step.cgroup.clone(), Some(*knob)),
+        Action::Isolate(Change::Set { mask, .. }) => Subject::Mask(mask.clone()),
+        _ => Subject::Cgroup(step.cgroup.clone(), None),
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -51,8 +59,11 @@ pub(crate) struct Troubles {
     general: BTreeMap<&'static str, Backoff>,
 }
 
-fn wanted(tree: &Tree, (cgroup, knob): &Subject) -> Option<Value> {
-    tree.value(cgroup, (*knob)?).cloned()
+fn wanted(tree: &Tree, subject: &Subject) -> Option<Value> {
+    match subject {
+        Subject::Cgroup(cgroup, knob) => tree.value(cgroup, (*knob)?).cloned(),
+        Subject::Mask(mask) => tree.mask(mask).cloned(),
+    }
 }
 
 impl Backoff {
@@ -80,7 +91,9 @@ impl Troubles {
 
     /// What was overwritten in `cgroup` and below it was its owner's doing, and no fight.
     pub fn excuse(&mut self, cgroup: &CgroupPath) {
-        self.drifting.retain(|(path, _), _| !path.is_within(cgroup));
+        self.drifting.retain(
+            |subject, _| !matches!(subject, Subject::Cgroup(path, _) if path.is_within(cgroup)),
+        );
     }
 
     /// When there is something to try again or to declare over.
@@ -127,7 +140,10 @@ impl Troubles {
     ) -> Vec<Event> {
         let left: BTreeMap<_, _> =
             left.iter().rev().map(|(step, fault)| (subject(step), fault)).collect();
-        let locate = |(cgroup, knob): &Subject| host.locate(cgroup, *knob);
+        let locate = |subject: &Subject| match subject {
+            Subject::Cgroup(cgroup, knob) => host.locate(cgroup, *knob),
+            Subject::Mask(mask) => host.locate_mask(mask),
+        };
         let mut events = Vec::new();
         // The first step on a file has the value that was found there.
         let first_steps: BTreeMap<_, _> =
@@ -184,11 +200,15 @@ impl Troubles {
         now: Duration,
         file: impl FnOnce() -> String,
     ) -> Option<Event> {
-        let Action::Set { from, .. } = &step.action else { return None };
+        let from = match &step.action {
+            Action::Set { from, .. } => from.clone(),
+            Action::Isolate(Change::Set { from, .. }) => Value::Cpus(from.clone()),
+            _ => return None,
+        };
         let value = wanted(tree, subject)
             .filter(|value| Some(value) == wanted(&self.last_tree, subject).as_ref())?;
         // A cpuset that was right may still be narrowed for a moment, while its parent changes.
-        if *from == value || self.failing.contains_key(subject) {
+        if from == value || self.failing.contains_key(subject) {
             return None;
         }
         let drift = self.drifting.entry(subject.clone()).or_default();
@@ -199,7 +219,8 @@ impl Troubles {
         }
         let (file, found) = (file(), from.to_string());
         // The kubelet sets a pod's quotas at each resize.
-        let is_expected = subject.0.is_outside() && subject.1 == Some(Knob::Quota);
+        let is_expected =
+            matches!(subject, Subject::Cgroup(path, Some(Knob::Quota)) if path.is_outside());
         match drift.repairs {
             ..REPAIRS_IN_A_FIGHT if is_expected => None,
             ..REPAIRS_IN_A_FIGHT => {

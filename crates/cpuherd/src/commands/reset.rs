@@ -2,8 +2,10 @@
 
 use anyhow::bail;
 use clap::Args;
-use cpuherd_node::Request;
+use cpuherd_host::{Root, persistent_pins};
+use cpuherd_node::{Host, Request};
 
+use super::{pin, unpin};
 use crate::cli::{Common, Status};
 use crate::live::{Access, Live, require_this_host};
 use crate::report;
@@ -30,8 +32,19 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
             );
         }
     }
-    let result =
-        if arguments.yes { live.ask(&Request::Reset) } else { live.rehearse(Request::Reset) };
+    let units = unpin::pinned(&live)?;
+    let result = if !arguments.yes {
+        live.rehearse(Request::Reset).map(|mut outcome| {
+            let persistent = persistent_pins(&Root::host()).into_iter();
+            outcome.changes.extend(persistent.map(|unit| format!("stop pinning {unit} at boot")));
+            outcome
+        })
+    } else if units.is_empty() || !live.open()?.platform().has_systemd {
+        live.ask(&Request::Reset)
+    } else {
+        let services = pin::services(&live, common)?;
+        unpin::release(&mut live, &services, &units, &Request::Reset)?
+    };
     let closing = match (&result, arguments.yes, live.view()?.1.ledger.workloads.len()) {
         (Ok(outcome), false, _) if outcome.changes.is_empty() => "There is nothing to undo.",
         (_, false, _) => "Nothing was changed. Add --yes to apply this.",

@@ -166,6 +166,19 @@ impl Live {
         }
     }
 
+    /// Has a request served with nothing shown, and returns what went wrong in it.
+    pub fn trouble_with(&mut self, request: &Request) -> Option<String> {
+        let Reply { result, events } = match self.exchange(request) {
+            Ok(reply) => reply,
+            Err(fault) => return Some(fault.to_string()),
+        };
+        let warnings = events.iter().filter(|event| event.severity() >= Severity::Warning);
+        let lines: Vec<_> = warnings.map(Event::to_string).collect();
+        (!lines.is_empty())
+            .then(|| lines.join("\n"))
+            .or(result.err().map(|error| error.to_string()))
+    }
+
     /// Takes down what a failed admission made. The failure itself has been reported.
     pub fn reclaim_quietly(&mut self) {
         let _ = self.exchange(&Request::Reconcile);

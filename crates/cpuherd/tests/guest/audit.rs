@@ -38,7 +38,7 @@ pub fn tests() -> Vec<Test> {
 fn each_noise_is_named_beside_cpuherd(setup: Setup) {
     let lab = Lab::new(setup);
     let command = format!("taskset -c {INHERITED} sleep 9999");
-    let pid = lab.start_command("db", &format!("--cpuset {HELD}"), &command);
+    let pid = lab.start_command("db", &format!("--cpuset {HELD} --isolate workloads"), &command);
     let stage = Stage { lab: &lab, holder: "db", cgroup: lab.cgroup("db"), pid };
     stage.plant_each_noise();
 }
@@ -68,7 +68,7 @@ fn each_noise_is_named_beside_a_static_kubelet(setup: Setup) {
 
 fn cpus_that_the_host_has_left_are_quiet(setup: Setup) {
     let lab = Lab::new(setup);
-    lab.start("db", "--cpuset 6-7");
+    lab.start("db", "--cpuset 6-7 --isolate workloads");
     let exposed = audit("db");
     assert!(
         lines(&exposed, "foreign-threads-allowed").contains("/init.scope: systemd"),
@@ -108,7 +108,7 @@ fn an_irq_is_called_movable_only_if_the_kernel_lets_it_move(_: Setup) {
 
 fn jitter_shows_a_rival_and_keeps_off_held_cores(setup: Setup) {
     let lab = Lab::new(setup);
-    lab.start("db", "--cpuset 6");
+    lab.start("db", "--cpuset 6 --isolate workloads");
     for cpu in [6, 7] {
         let refused = lab.cpuherd(&format!("audit --jitter --cpus {cpu}"));
         assert_eq!(refused.status, Some(2), "{refused:?}");
@@ -127,7 +127,7 @@ fn jitter_shows_a_rival_and_keeps_off_held_cores(setup: Setup) {
 fn the_daemon_exports_what_audit_finds(setup: Setup) {
     const ADDRESS: &str = "127.0.0.1:9773";
     let lab = Lab::new(setup);
-    lab.start("db", "--cpuset 6");
+    lab.start("db", "--cpuset 6 --isolate workloads");
     let _daemon =
         Planted::daemon("exporter", 0, &format!("exec cpuherd daemon --listen {ADDRESS}"));
     let _noise = Planted::daemon("noisy", 6, SPIN);

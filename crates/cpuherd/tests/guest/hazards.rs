@@ -228,7 +228,10 @@ fn disturb_systemd_under_both_policies(lab: &Lab) {
             sh(disturbance);
             assert_eq!(state(), before, "policy {policy}, after: {disturbance}");
         }
-        assert_eq!(lab.status()["differences"], serde_json::json!([]));
+        // `revert` has also taken isolation's property off the stopped slice.
+        let mut differences = lab.status()["differences"].as_array().unwrap().clone();
+        differences.retain(|one| !one.to_string().contains("AllowedCPUs of other.slice"));
+        assert!(differences.is_empty(), "{differences:?}");
         sh("cpuherd stop --all");
     }
 }
@@ -241,6 +244,8 @@ fn controllers_and_values_outlast_systemds_reloads(setup: Setup) {
         "a delegated unit would hide the hazard"
     );
     lab.afterwards("systemctl stop victim.slice; systemctl revert victim.slice victim-a.slice");
+    // A slice that isolation gave back lists every CPU until then, which keeps the controller on.
+    sh("systemctl daemon-reload");
     sh("systemctl start victim.slice; cd /sys/fs/cgroup; echo +cpuset >cgroup.subtree_control; echo 2-3 >victim.slice/cpuset.cpus
         systemctl set-property --runtime victim-a.slice IOWeight=50; systemctl start victim-a.slice");
     assert!(!Path::new("/sys/fs/cgroup/victim.slice/cpuset.cpus").exists(), "the hazard is gone");
@@ -299,7 +304,10 @@ fn the_real_root_is_never_limited(setup: Setup) {
     assert!(
         written
             .iter()
-            .all(|call| call.contains("/cpuherd") || call.contains("cgroup.subtree_control")),
+            // On v1 the host's tasks go back to the root cpuset.
+            .all(|call| ["/cpuherd", "cgroup.subtree_control", "/cpuset/tasks"]
+                .iter()
+                .any(|part| call.contains(part))),
         "{written:#?}"
     );
 }

@@ -12,12 +12,14 @@ mod faults;
 mod first_run;
 mod harness;
 mod hazards;
+mod isolation;
 mod kubernetes;
 mod lab;
 mod like_env;
 mod nested;
 mod observed;
 mod package;
+mod pin;
 mod refusals;
 mod repair;
 mod run;
@@ -26,9 +28,17 @@ mod shell;
 
 fn main() -> std::process::ExitCode {
     if std::env::args().any(|argument| argument == "--benchmark") {
-        return kubernetes::benchmark::run();
+        let is_of_isolation = std::env::var("FILTERS").is_ok_and(|word| word == "isolation");
+        return if is_of_isolation {
+            isolation::benchmark::run()
+        } else {
+            kubernetes::benchmark::run()
+        };
     }
     let families: Vec<Vec<harness::Test>> = vec![
+        // The default level of isolation depends on there being no trace of a kubelet.
+        isolation::tests(),
+        pin::tests(),
         config::tests(),
         observed::tests(),
         run::tests(),

@@ -84,24 +84,31 @@ fn record_controllers(ledger: &mut Ledger, snapshot: &Snapshot, inputs: Inputs<'
         ledger
             .handed_down
             .extend(by_hand.filter(|controller| !root.hands_down.contains(controller)));
-    } else if snapshot.get(&platform.layout.top()).is_none() && ledger.borrowed.is_empty() {
+    } else if snapshot.get(&platform.layout.top()).is_none() && ledger.owes_no_value() {
         // Until it is put back, a value of cpuherd's would pass for another user's.
         let is_ours = |controller: &Controller| {
-            root.hands_down.contains(controller) && !has_other_users(*controller, snapshot)
+            root.hands_down.contains(controller) && !has_other_users(*controller, snapshot, inputs)
         };
         ledger.handed_down.retain(is_ours);
     }
 }
 
 /// Taking a controller back would wipe whatever the root's other children have set with it.
-fn has_other_users(controller: Controller, snapshot: &Snapshot) -> bool {
-    let is_set = |(knob, value): (&Knob, &Value)| {
-        knob.controller() == controller && *value != knob.initial(Version::V2)
-    };
+fn has_other_users(controller: Controller, snapshot: &Snapshot, inputs: Inputs<'_>) -> bool {
+    let usable = inputs.machine.usable_cpus();
     let root = CgroupPath::ROOT;
-    let mut children = snapshot.children(&root);
-    children
-        .any(|(_, child)| child.hands_down.contains(&controller) || child.values.iter().any(is_set))
+    snapshot.children(&root).any(|(path, child)| {
+        // A cpuset that isolation gave back lists every CPU. Only systemd would miss that.
+        let is_unit = inputs.platform.has_systemd && path.name().contains('.');
+        let is_idle =
+            |value: &Value| !is_unit && value.cpus().is_some_and(|all| usable.is_subset(all));
+        let is_set = |(knob, value): (&Knob, &Value)| {
+            knob.controller() == controller
+                && *value != knob.initial(Version::V2)
+                && !is_idle(value)
+        };
+        child.hands_down.contains(&controller) || child.values.iter().any(is_set)
+    })
 }
 
 fn cgroup_of(what: Enforcement, settings: &Settings, layout: &Layout) -> Option<CgroupPath> {

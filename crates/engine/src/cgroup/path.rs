@@ -35,6 +35,11 @@ impl CgroupPath {
         self.0.rsplit('/').next().unwrap_or_default()
     }
 
+    /// The systemd unit that it is named after. A leading `_` keeps it from meeting a control file.
+    pub fn unit(&self) -> &str {
+        self.name().strip_prefix('_').unwrap_or(self.name())
+    }
+
     /// Whether this is `ancestor` or below it.
     pub fn is_within(&self, ancestor: &Self) -> bool {
         match self.0.strip_prefix(&ancestor.0) {

@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use cpuherd_model::{Container, CoreType, KubernetesSettings, Machine, TopologyPolicy, Wishes};
+use cpuherd_model::{
+    Container, CoreType, Isolation, KubernetesSettings, Machine, TopologyPolicy, Wishes,
+};
 
 use super::Sighting;
 use crate::explanation::counted;
 
 pub const PREFIX: &str = "cpuherd.io/";
-const KEYS: &str = "exclusive, exclusive-cpus, whole-cores, core-type or numa";
+const KEYS: &str = "exclusive, exclusive-cpus, whole-cores, core-type, numa or isolate";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Annotations {
@@ -59,6 +61,7 @@ impl Annotations {
                 self.wishes.core_type = Some(one_of(value, &types)?);
             }
             "numa" => self.wishes.topology_policy = Some(one_of(value, &TopologyPolicy::NAMES)?),
+            "isolate" => self.wishes.isolation = Some(one_of(value, &Isolation::NAMES)?),
             _ => return Err(format!("it is unknown; use {KEYS}")),
         }
         Ok(())

@@ -17,6 +17,7 @@ mod resize;
 mod room;
 mod search;
 mod settle;
+mod siblings;
 mod splits;
 mod vacancy;
 mod warnings;
@@ -55,14 +56,17 @@ pub struct Native {
 struct Load {
     budget: Budget,
     held: CpuSet,
+    /// The threads of the cores that are under full isolation.
+    quiet_cores: CpuSet,
     memory: ZoneMemory,
 }
 
 /// What one pod holds.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 struct Holding {
     requests: ResourceList,
     cpus: CpuSet,
+    quiet_cores: CpuSet,
     memory: Booked,
 }
 
@@ -89,8 +93,10 @@ impl Native {
     ) -> Result<Admission, Refusal> {
         let native = self.as_wished(&pod.wishes);
         let vacancy = Vacancy::new(&native, load, &pod.wishes);
-        let grants =
-            verdict.map_err(Some).and_then(|()| search::place(&vacancy, demands).ok_or(None));
+        let place = || {
+            siblings::place_apart(&vacancy, demands).or_else(|| search::place(&vacancy, demands))
+        };
+        let grants = verdict.map_err(Some).and_then(|()| place().ok_or(None));
         match grants {
             Ok(grants) => {
                 Ok(Admission { warnings: warnings::about(&vacancy, demands, &grants), grants })
@@ -121,6 +127,7 @@ impl Native {
         let load = Load {
             budget: Budget::new(&Allocatable::new(&layout.machine, settings)),
             held: CpuSet::new(),
+            quiet_cores: CpuSet::new(),
             memory: ZoneMemory::empty(&layout),
         };
         let memory = ZoneMemory::allocatable(&layout, settings);
@@ -143,8 +150,7 @@ impl Native {
 
     /// Counts the containers of `pod` that are in `grants` and that `exists`.
     fn hold(&mut self, pod: &Pod, grants: &Grants, exists: impl Fn(&Container) -> bool) {
-        let mut holding =
-            Holding { requests: pod.requests(), cpus: CpuSet::new(), memory: Booked::new() };
+        let mut holding = Holding { requests: pod.requests(), ..Holding::default() };
         let mut lasting = Booked::new();
         for container in pod.containers.iter().filter(|container| exists(container)) {
             let Some(grant) = grants.get(&container.name) else { continue };
@@ -160,6 +166,8 @@ impl Native {
         }
         self.load.budget.add(&holding.requests);
         self.load.held |= &holding.cpus;
+        holding.quiet_cores = self.quiet_cores(&pod.wishes, &holding.cpus);
+        self.load.quiet_cores |= &holding.quiet_cores;
         self.load.memory.add(&self.layout, &holding.memory);
         self.pods.entry(pod.key()).or_default().push(holding);
     }
@@ -186,6 +194,7 @@ impl Load {
     fn remove(&mut self, layout: &Layout, holding: &Holding) {
         self.budget.remove(&holding.requests);
         self.held -= &holding.cpus;
+        self.quiet_cores -= &holding.quiet_cores;
         self.memory.remove(layout, &holding.memory);
     }
 }
@@ -204,7 +213,7 @@ impl Placement for Native {
     }
 
     fn shared_cpus(&self) -> CpuSet {
-        self.pool(&(&self.load.held - &self.lent))
+        self.pool(&(&(&self.load.held - &self.lent) | &self.idle_cpus()))
     }
 
     fn reserved_cpus(&self) -> CpuSet {

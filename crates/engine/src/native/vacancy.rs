@@ -12,7 +12,7 @@ pub struct Vacancy<'a> {
     pub native: &'a Native,
     pub wishes: &'a Wishes,
     pub whole_cores_only: bool,
-    /// The CPUs that nobody holds and that are not reserved.
+    /// The CPUs that nobody holds, and that are neither reserved nor kept idle.
     pub free: CpuSet,
     /// Those of them that the pod's wishes and `full-pcpus-only` allow.
     pub eligible: CpuSet,
@@ -27,13 +27,14 @@ impl<'a> Vacancy<'a> {
     pub fn new(native: &'a Native, load: &Load, wishes: &'a Wishes) -> Self {
         let layout = &native.layout;
         let devices = layout.zones_of_nodes(&wishes.near);
+        let taken = &load.held | &native.idle_under(load);
         let mut vacancy = Self {
             native,
             wishes,
             whole_cores_only: native.settings.cpu_options.full_pcpus_only,
-            free: &(&layout.usable - &native.reserved) - &load.held,
+            free: &(&layout.usable - &native.reserved) - &taken,
             eligible: CpuSet::new(),
-            pool: native.pool(&load.held),
+            pool: native.pool(&taken),
             memory: native.memory.less(&load.memory),
             near: layout.nearest_zones(&devices, |zone| !zone.cpus.is_empty()),
         };

@@ -123,6 +123,11 @@ impl Hierarchies {
         self.all.last()
     }
 
+    /// The hierarchy that systemd tracks its units by.
+    pub fn of_units(&self) -> Option<&Hierarchy> {
+        self.all.iter().find(|hierarchy| hierarchy.controllers.is_empty()).or(self.tracking())
+    }
+
     pub fn platform(&self, root: &Root, around: &Surroundings, site: &Site) -> Platform {
         let layout = match site.driver {
             Driver::Cgroupfs => Layout::cgroupfs(),

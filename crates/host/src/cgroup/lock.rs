@@ -12,13 +12,14 @@ use std::path::{Path, PathBuf};
 
 use cpuherd_engine::cgroup::{CgroupPath, Controller};
 use cpuherd_node::{Fault, Site};
-use rustix::fs::{XattrFlags, fgetxattr, fsetxattr, getxattr};
+use rustix::fs::{XattrFlags, fgetxattr, fsetxattr, getxattr, removexattr, setxattr};
 
 use super::folders::make_folder;
 use super::{Hierarchies, Hierarchy};
 
 const NAME: &str = ".cpuherd-lock";
 const STATE_DIR: &str = "trusted.cpuherd.state-dir";
+const ISOLATION: &str = "trusted.cpuherd.isolation";
 const SITE: &str = "trusted.cpuherd.site";
 
 #[derive(Debug)]
@@ -41,9 +42,26 @@ impl Hierarchies {
     /// The site of the cgroups beside the lock. On v1 they may be under another root in each
     /// hierarchy, which a later caller could not work out once the state file is lost.
     pub fn noted_site(&self) -> Option<Site> {
-        let mut json = vec![0; 1 << 16];
-        let length = getxattr(self.home_of_lock()?.root.join(NAME), SITE, &mut json[..]).ok()?;
-        serde_json::from_slice(&json[..length]).ok()
+        serde_json::from_slice(&self.noted(SITE)?).ok()
+    }
+
+    fn noted(&self, name: &str) -> Option<Vec<u8>> {
+        let mut note = vec![0; 1 << 16];
+        let length = getxattr(self.home_of_lock()?.root.join(NAME), name, &mut note[..]).ok()?;
+        note.truncate(length);
+        Some(note)
+    }
+
+    pub fn isolation_note(&self) -> Option<Vec<u8>> {
+        self.noted(ISOLATION)
+    }
+
+    /// No note is better than one that is out of date.
+    pub fn set_isolation_note(&self, note: Option<&[u8]>) {
+        let Some(lock) = self.home_of_lock().map(|home| home.root.join(NAME)) else { return };
+        if note.is_none_or(|note| setxattr(&lock, ISOLATION, note, XattrFlags::empty()).is_err()) {
+            let _ = removexattr(&lock, ISOLATION);
+        }
     }
 
     /// Waits for the lock.

@@ -1,6 +1,7 @@
 //! Cgroup filesystems: where they are mounted, where cpuherd's root is, and their files.
 
 mod control;
+mod cpusets;
 mod folders;
 mod hierarchy;
 mod lock;

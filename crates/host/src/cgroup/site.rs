@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::path::{Component, Path};
 
 use cpuherd_engine::cgroup::{Controller, Layout, Version};
+use cpuherd_engine::isolation::HOST_PEN;
 use cpuherd_model::Driver;
 use cpuherd_node::{Fault, Site};
 
@@ -74,7 +75,7 @@ impl Surroundings {
     /// The top of this node in a hierarchy, under systemd.
     pub(super) fn systemd_top(&self, hierarchy: &str) -> Option<String> {
         let init = self.systemd.as_ref()?;
-        let of = |name| path_in(init, name).map(|path| parent_of("init.scope", path));
+        let of = |name| Some(parent_of(HOST_PEN, parent_of("init.scope", path_in(init, name)?)));
         let own = of(SYSTEMD).or_else(|| of(UNIFIED)).unwrap_or("/");
         // systemd keeps no cgroups in these, so its machine has one only if the host made one.
         let is_unmanaged = Controller::ALL
@@ -122,7 +123,7 @@ pub(crate) fn choose_site(around: &Surroundings, wishes: &SiteWishes) -> Result<
     let root_in = |hierarchy: &str| {
         named.clone().or_else(|| around.systemd_top(hierarchy)).unwrap_or_else(|| {
             // A caller that cpuherd itself has placed belongs to the root that it was placed under.
-            let own = path_in(&around.caller, hierarchy).unwrap_or("/");
+            let own = parent_of(HOST_PEN, path_in(&around.caller, hierarchy).unwrap_or("/"));
             parent_of(Layout::RESIDENTS, parent_of(Layout::cgroupfs().top().name(), own)).to_owned()
         })
     };
@@ -188,6 +189,8 @@ mod tests {
             ),
             (site(V2, ":/ci/job", None, None), "Cgroupfs /ci/job"),
             (site(V2, ":/ci/cpuherd-residents", None, None), "Cgroupfs /ci"),
+            (site(V1, "cpuset:/cpuherd-host memory:/", None, None), "Cgroupfs / /"),
+            (site(V1, ":/", Some("cpuset:/cpuherd-host name=systemd:/"), None), "Systemd / / /"),
             (site(V2, ":/cpuherd/pod-a/app-main", None, None), "Cgroupfs /"),
             (site(V1, "cpuset:/ memory:/job", None, None), "Cgroupfs / /job"),
             (

@@ -112,7 +112,11 @@ impl Systemd {
         self.start_transient(unit, properties)
     }
 
-    fn start_transient(&self, unit: &str, properties: Vec<Property>) -> Result<(), SystemdError> {
+    pub(super) fn start_transient(
+        &self,
+        unit: &str,
+        properties: Vec<Property>,
+    ) -> Result<(), SystemdError> {
         let auxiliary_units: Vec<(&str, Vec<Property>)> = Vec::new();
         self.run_job("StartTransientUnit", &(unit, "replace", properties, auxiliary_units))
     }

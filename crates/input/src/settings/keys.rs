@@ -41,7 +41,7 @@ const KEYS: &[&str] = &[
 ];
 
 /// Those that only cpuherd's own file has.
-const OWN_KEYS: &[&str] = &["kubernetes"];
+const OWN_KEYS: &[&str] = &["isolation", "kubernetes"];
 
 const UNENFORCED: &[&str] = &[
     "evictionMinimumReclaim",

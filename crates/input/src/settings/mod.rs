@@ -7,7 +7,7 @@ mod kubernetes;
 mod policies;
 mod reservations;
 
-use cpuherd_model::{Machine, Settings};
+use cpuherd_model::{Isolation, Machine, Settings};
 
 pub use check::check;
 pub use go::{parse_duration, parse_switch};
@@ -113,6 +113,9 @@ fn report(document: &Node, known_owner: Option<Owner>) -> SettingsReport {
     if let Some(owner) = known_owner.or_else(|| owner(top)) {
         if owner == Owner::Cpuherd {
             settings = Settings::default();
+            set(&mut settings.isolation, top, "isolation", |field| {
+                field.one_of(&Isolation::NAMES).map(Some)
+            });
             kubernetes::read(top, &mut settings.kubernetes);
         }
         keys::check(top, owner);

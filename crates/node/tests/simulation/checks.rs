@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use cpuherd_engine::Workload;
 use cpuherd_engine::cgroup::{Action, Knob, Step, Value, Version};
+use cpuherd_engine::isolation::Change;
 use cpuherd_model::{Container, CpuPolicy, CpuSet, Pid, Resource, Settings};
 use cpuherd_node::Configuration;
 use serde_json::Value as Json;
@@ -55,6 +56,15 @@ pub fn step_is_allowed(model: &Model, step: &Step) {
                 !step.cgroup.is_outside() || is_recorded("borrowed", &is_it),
                 "promise 8: {step:?} is not on record"
             );
+        }
+        Action::Isolate(Change::Set { mask, .. }) => {
+            let is_owned = model.systemd.owns(kernel, path, Knob::Cpus);
+            assert!(step.by_systemd || !is_owned, "promise 6: {step:?} goes behind systemd's back");
+            let name = format!(r#""mask":{}"#, serde_json::json!(mask));
+            let mut records = model.disk.values().chain(&model.outside.note);
+            let is_on_record =
+                records.any(|record| String::from_utf8_lossy(record).contains(&name));
+            assert!(is_on_record, "promise 8: {step:?} is not on record");
         }
         Action::HandDown(controllers) if path.is_empty() => {
             let is_on_record = controllers
@@ -132,6 +142,7 @@ impl World {
     /// Promises 1, 3 and 5, on a node that claims to be settled.
     pub fn check_settled_node(&mut self) {
         let pins = self.check_owners();
+        self.check_isolation();
         for (pid, pin) in &self.pins {
             assert_eq!(pins.get(pid), Some(pin), "promise 3: process {pid} has moved");
         }

@@ -3,11 +3,11 @@
 use cpuherd_engine::cgroup::{Knob, Value, Version};
 use cpuherd_engine::{Ticket, Workload};
 use cpuherd_fixtures::one_in;
-use cpuherd_model::{Pid, Role};
+use cpuherd_model::{Isolation, Pid, Role};
 use cpuherd_node::{Admit, Offer, Request};
 
-use crate::setup;
 use crate::world::World;
+use crate::{residents, setup};
 
 /// What a container adds to its cgroup's path, to make a cpuset of its own.
 pub const OWN_CPUSET: &str = "/own";
@@ -52,7 +52,8 @@ impl World {
 
     pub fn start_workload(&mut self) {
         let machine = self.model().kernel.machine.clone();
-        let (pod, origin) = setup::pod(&mut self.rng, &machine);
+        let (mut pod, origin) = setup::pod(&mut self.rng, &machine);
+        pod.wishes.isolation = residents::level(&mut self.rng);
         let pause = self.spawn();
         let offer = one_in(&mut self.rng, 8).then(|| Offer {
             configuration: setup::configuration(&mut self.rng, &machine),
@@ -84,6 +85,10 @@ impl World {
         let workload = outcome.workload.unwrap();
         if !self.model().trace.has_hotplugged {
             self.check_ready_to_run(&workload, pause);
+            let named = self.ledger.named_isolation(&workload.pod).unwrap_or_default();
+            if named.max(outcome.isolated.level) >= Isolation::Host {
+                self.check_host_keeps_off(&workload.exclusive_cpus(), None);
+            }
         }
         self.clients.push(Client { workload, pause: Some(pause), started: 0, running: Vec::new() });
         if !one_in(&mut self.rng, 4) {

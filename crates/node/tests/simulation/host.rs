@@ -8,14 +8,16 @@ use std::rc::Rc;
 use cpuherd_engine::cgroup::{
     Action, CgroupPath, Controller, Controllers, Knob, Platform, Step, Value, Version,
 };
+use cpuherd_engine::isolation::Change;
 use cpuherd_fixtures::{Rng, one_in};
 use cpuherd_model::{Bytes, CpuId, CpuSet, Machine, Pid};
-use cpuherd_node::{Fault, Host, Presence, Site};
+use cpuherd_node::{Fault, Host, Neighbours, Presence, Site};
 
 use crate::checks;
 use crate::clients::OWN_CPUSET;
 use crate::hierarchy::Errno;
 use crate::kernel::Kernel;
+use crate::neighbours::Outside;
 use crate::systemd::Systemd;
 
 /// The CPUs of each process's container.
@@ -26,6 +28,7 @@ pub struct Model {
     pub kernel: Kernel,
     /// It has no units where it is not PID 1.
     pub systemd: Systemd,
+    pub outside: Outside,
     pub disk: BTreeMap<String, Vec<u8>>,
     pub faults: Faults,
     pub trace: Trace,
@@ -97,7 +100,7 @@ impl Model {
     }
 
     /// One system call that changes something, unless a fault comes first.
-    fn call(
+    pub fn call(
         &mut self,
         what: &str,
         is_broken: bool,
@@ -140,6 +143,7 @@ impl Model {
                     self.call(what, false, |m| m.kernel.hierarchies[at].mkdir(path))
                 })
             }
+            Action::Isolate(change) => self.isolate(path, change, what),
             Action::Remove => self.remove(path, step.by_systemd, what),
             Action::HandDown(which) => self.call(what, false, |m| m.kernel.hand_down(path, which)),
             Action::TakeBack(which) => self.call(what, false, |m| m.kernel.take_back(path, which)),
@@ -285,7 +289,10 @@ impl Host for ModelHost {
 
     fn apply(&mut self, step: &Step) -> Result<(), Fault> {
         let knob = if let Action::Set { knob, .. } = step.action { Some(knob) } else { None };
-        let what = self.locate(&step.cgroup, knob);
+        let what = match &step.action {
+            Action::Isolate(Change::Set { mask, .. }) => self.locate_mask(mask),
+            _ => self.locate(&step.cgroup, knob),
+        };
         let model = &mut *self.model.borrow_mut();
         if model.trace.has_crashed {
             return Err(Fault::new("crashed"));

@@ -14,6 +14,8 @@ pub struct Kernel {
     pub machine: Machine,
     pub root_is_real: bool,
     pub accounts_swap: bool,
+    /// Some CPU has gone offline or come back.
+    pub has_been_toggled: bool,
     /// v2 has one. v1 has two: the controllers that systemd leaves alone, then the others.
     pub hierarchies: Vec<Hierarchy>,
     /// Every live process, and the memory that it cannot give back.
@@ -194,6 +196,7 @@ impl Kernel {
         }
         let cpu = self.machine.cpus.iter_mut().find(|cpu| cpu.id == id).unwrap();
         cpu.online ^= true;
+        self.has_been_toggled = true;
         if cpu.online || self.version == Version::V2 {
             return;
         }

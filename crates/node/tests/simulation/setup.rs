@@ -16,6 +16,8 @@ use cpuherd_node::{Configuration, Site};
 use crate::hierarchy::Hierarchy;
 use crate::host::{Faults, Model, ModelHost, Trace};
 use crate::kernel::Kernel;
+use crate::neighbours::Outside;
+use crate::residents;
 use crate::systemd::Systemd;
 
 /// Someone else's cgroups, which settings may reserve for.
@@ -57,7 +59,8 @@ pub fn host(rng: &mut Rng, tells_history: bool) -> ModelHost {
         pids: 32_768,
     };
     let (disk, faults, trace) = (BTreeMap::new(), Faults::default(), Trace::default());
-    let model = Model { kernel, systemd, disk, faults, trace, tells_history };
+    let model =
+        Model { kernel, systemd, outside: Outside::default(), disk, faults, trace, tells_history };
     ModelHost { model: Rc::new(RefCell::new(model)), site, platform }
 }
 
@@ -84,6 +87,7 @@ fn kernel(rng: &mut Rng) -> Kernel {
         machine,
         root_is_real,
         accounts_swap,
+        has_been_toggled: false,
         hierarchies,
         processes: BTreeMap::new(),
     }
@@ -100,6 +104,7 @@ pub fn configuration(rng: &mut Rng, machine: &Machine) -> Configuration {
         qos_reserved_memory: one_in(rng, 4).then(|| any_of(rng, &[50, 100])),
         swap: any_of(rng, &[SwapBehavior::NoSwap, SwapBehavior::LimitedSwap]),
         single_process_oom_kill: one_in(rng, 4),
+        isolation: residents::level(rng),
         pod_pids_limit: one_in(rng, 4).then_some(500),
         ..fixtures::settings(rng, machine)
     };

@@ -14,6 +14,7 @@ use crate::checks::{self, Pins};
 use crate::clients::Client;
 use crate::hierarchy::Hierarchy;
 use crate::host::{Faults, Mishap, Model, ModelHost, Trace};
+use crate::residents::Residents;
 use crate::setup;
 
 /// Far more than it takes for every backoff and truce to run out.
@@ -25,6 +26,7 @@ pub struct World {
     pub host: ModelHost,
     pub daemon: Option<Node<ModelHost>>,
     pub clients: Vec<Client>,
+    pub residents: Residents,
     pub now: Duration,
     pub last_pid: u32,
     /// What a command or a daemon falls back on, as it would on a settings file.
@@ -43,6 +45,7 @@ pub struct World {
     pub is_settled: bool,
     /// The record of outside changes was lost, so they cannot be undone.
     pub has_forgotten: bool,
+    pub has_been_flaky: bool,
     /// What this daemon has reported, and not yet called over.
     complaints: BTreeSet<String>,
     pristine: Vec<Hierarchy>,
@@ -52,6 +55,8 @@ impl World {
     pub fn new(seed: u64, tells_history: bool) -> Self {
         let mut rng = Rng::with_seed(seed);
         let host = setup::host(&mut rng, tells_history);
+        let has_systemd = host.platform.has_systemd;
+        let residents = Residents::move_in(&mut rng, &mut host.model.borrow_mut(), has_systemd);
         let kernel = host.model.borrow().kernel.clone();
         let mut world = Self {
             fallback: setup::configuration(&mut rng, &kernel.machine),
@@ -59,6 +64,8 @@ impl World {
             host,
             daemon: None,
             clients: Vec::new(),
+            residents,
+            has_been_flaky: false,
             now: Duration::ZERO,
             last_pid: 1,
             ledger: Ledger::default(),
@@ -135,7 +142,8 @@ impl World {
         assert_eq!(self.model().kernel.processes.len(), alive, "promise 9: a process was killed");
         checks::refusals_have_a_cause(&self.model().trace);
         let Trace { has_crashed, has_hotplugged, has_failed_a_write, .. } = self.model().trace;
-        ledger.workloads.iter().for_each(|workload| self.claimed |= &workload.exclusive_cpus());
+        self.claimed |= &ledger.granted_cpus();
+        self.has_been_flaky |= has_failed_a_write;
         if has_hotplugged {
             self.excuse_pins_after_hotplug();
         }
@@ -216,11 +224,16 @@ impl World {
             self.end_workload(0);
         }
         self.calm_down();
+        for unit in self.ledger.units.clone() {
+            self.serve(Request::Unpin { unit: unit.pod.name }, None);
+        }
+        self.check_residents_have_it_all_back();
         let model = self.model();
         for (now, pristine) in model.kernel.hierarchies.iter().zip(&self.pristine) {
             let is_ours = |path: &&String| path.starts_with(self.host.platform.layout.top().name());
             let mut left = now.cgroups.keys().filter(is_ours);
             assert!(left.all(|path| path.contains("residents")), "cgroups are left: {now:?}");
+            let (now, pristine) = (self.essentials(now), self.essentials(pristine));
             assert!(self.has_forgotten || now == pristine, "promise 8: {now:?} was {pristine:?}");
         }
         let mut files = model.disk.values();

@@ -106,8 +106,8 @@ pub fn in_ledger(view: &View, linux: &Linux) -> Vec<Subject> {
     for workload in status::workloads(view, Some(linux), false) {
         let keeper = match view.ledger.workload(&workload.name) {
             Some(_) => Keeper::Run,
-            None if view.ledger.pod_named(&workload.name).is_some() => Keeper::Plugin,
-            None => Keeper::Pin,
+            None if view.ledger.unit(&workload.name).is_some() => Keeper::Pin,
+            None => Keeper::Plugin,
         };
         for (name, container) in workload.containers.iter().filter(|(_, one)| one.exclusive) {
             subjects.extend(container.cgroup.clone().map(|cgroup| Subject {

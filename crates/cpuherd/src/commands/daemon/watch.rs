@@ -47,13 +47,19 @@ pub struct Watch {
 }
 
 #[derive(Debug)]
-struct Folders {
+pub struct Folders {
     inotify: OwnedFd,
     watched: BTreeSet<i32>,
 }
 
+impl AsFd for Folders {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.inotify.as_fd()
+    }
+}
+
 impl Folders {
-    fn new() -> anyhow::Result<Self> {
+    pub fn new() -> anyhow::Result<Self> {
         let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK);
         let inotify = inotify
             .context("cannot watch files; raise the sysctl fs.inotify.max_user_instances")?;
@@ -61,7 +67,10 @@ impl Folders {
     }
 
     /// Watches just these, and says whether any is new. One that cannot be is left to the sweep.
-    fn replace<P: AsRef<Path>>(&mut self, folders: impl Iterator<Item = (P, WatchFlags)>) -> bool {
+    pub fn replace<P: AsRef<Path>>(
+        &mut self,
+        folders: impl Iterator<Item = (P, WatchFlags)>,
+    ) -> bool {
         let add = |(folder, flags): (P, _)| {
             inotify::add_watch(&self.inotify, folder.as_ref(), flags).ok()
         };
@@ -76,7 +85,7 @@ impl Folders {
     }
 
     /// Drains the events, and says whether any was about a name that `matters`.
-    fn has_news(&self, matters: impl Fn(&str) -> bool) -> bool {
+    pub fn has_news(&self, matters: impl Fn(&str) -> bool) -> bool {
         let mut buffer = [MaybeUninit::uninit(); 4096];
         let mut events = inotify::Reader::new(&self.inotify, &mut buffer);
         let mut has_news = false;
@@ -163,8 +172,9 @@ impl Watch {
             linux.state_dir().path().to_owned(),
             WatchFlags::CLOSE_WRITE | WatchFlags::MOVED_TO | WatchFlags::DELETE,
         );
-        let mut has_blind_spot =
-            self.cgroups.replace(managed.chain(root).chain([state])) || has_new_pod;
+        let thresholds = linux.thresholds(node.ledger()).into_iter().map(|one| (one, any_change));
+        let folders = managed.chain(root).chain(thresholds).chain([state]);
+        let mut has_blind_spot = self.cgroups.replace(folders) || has_new_pod;
 
         self.processes.clear();
         for pod in

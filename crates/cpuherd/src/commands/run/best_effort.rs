@@ -3,6 +3,7 @@
 use cpuherd_engine::{Grant, Grants, Ledger, Native, Workload, exclusive_cpus};
 use cpuherd_host::{Root, read_machine};
 use cpuherd_model::{CpuId, CpuSet, Machine, Resource};
+use cpuherd_node::Isolated;
 
 use super::home::Home;
 use super::job::Job;
@@ -87,5 +88,12 @@ pub fn home(job: &Job, live: &Live, why: &str) -> anyhow::Result<Home> {
     ));
 
     let workload = Workload::new(job.pod.clone(), job.origin, grants, &ledger.settings);
-    Ok(Home { workload, settings: ledger.settings, shared_cpus: free, machine, cgroups: None })
+    Ok(Home {
+        workload,
+        settings: ledger.settings,
+        shared_cpus: free,
+        machine,
+        isolated: Isolated::default(),
+        cgroups: None,
+    })
 }

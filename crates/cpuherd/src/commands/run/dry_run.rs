@@ -2,7 +2,7 @@
 
 use cpuherd_engine::{Ledger, Placement, Refusal, Workload};
 use cpuherd_model::{CpuSet, Machine, Pid};
-use cpuherd_node::{Failure, Host, Offer, Outcome};
+use cpuherd_node::{Failure, Host, Isolated, Offer, Outcome};
 use serde::Serialize;
 
 use super::FAILED;
@@ -45,7 +45,7 @@ pub fn execute(
     let setting = Setting { settings, shared_cpus, linux: linux.as_ref(), is_live: false };
     let report = Report {
         admitted: true,
-        workload: WorkloadReport::new(workload, setting),
+        workload: WorkloadReport::new(workload, setting).under(outcome.isolated.level),
         shared_cpus,
         changes,
     };
@@ -80,6 +80,7 @@ fn on_an_empty_node(
     ledger.workloads.push(workload.clone());
     let shared_cpus = ledger.settle(machine).0.shared_cpus();
     Ok(Outcome {
+        isolated: Isolated { level: ledger.isolation_of(&job.pod), ..Isolated::default() },
         workload: Some(workload),
         shared_cpus,
         settings: ledger.settings,

@@ -1,9 +1,10 @@
 //! The one line in which `run` says what it granted, and who can still run there.
 
 use cpuherd_engine::Grant;
-use cpuherd_model::{Container, CpuSet, Resource};
+use cpuherd_model::{Container, Resource};
 
 use super::home::Home;
+use crate::isolation;
 use crate::report::cpus_in_words;
 
 pub fn in_one_line(home: &Home) -> String {
@@ -44,12 +45,5 @@ fn company(home: &Home) -> String {
     if own.is_empty() {
         return "other workloads and the host run there too".to_owned();
     }
-    let cores = home.machine.cores();
-    let siblings = &cores.iter().filter(|core| !core.is_disjoint(&own)).collect::<CpuSet>() - &own;
-    let also = if siblings.is_empty() {
-        String::new()
-    } else {
-        format!(", and others can use sibling {}", cpus_in_words(&siblings))
-    };
-    format!("no other workload runs there, but host processes and interrupts can{also}")
+    isolation::company(&own, &home.isolated, &home.machine)
 }

@@ -1,6 +1,7 @@
 //! Where a job's containers run: in the cgroups that it was granted, or on affinity alone.
 
 use std::cell::RefCell;
+use std::fs::File;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -8,9 +9,10 @@ use anyhow::Context;
 use cpuherd_engine::cgroup::{CgroupPath, Knob, Value};
 use cpuherd_engine::{ContainerLimits, Origin, Workload};
 use cpuherd_host::Linux;
-use cpuherd_model::{Bytes, Container, CpuSet, Machine, QosClass, Settings};
-use cpuherd_node::{Host, Outcome, Request};
+use cpuherd_model::{Bytes, Container, CpuSet, Isolation, Machine, QosClass, Settings};
+use cpuherd_node::{Host, Isolated, Outcome, Request};
 
+use super::newcomers;
 use super::pause::Pause;
 use super::spawn::Confinement;
 use crate::live::Live;
@@ -28,6 +30,7 @@ pub struct Home {
     pub settings: Settings,
     pub shared_cpus: CpuSet,
     pub machine: Machine,
+    pub isolated: Isolated,
     /// `None` under `--best-effort`.
     pub cgroups: Option<Cgroups>,
 }
@@ -36,6 +39,8 @@ pub struct Cgroups {
     live: RefCell<Live>,
     linux: Linux,
     pause: Pause,
+    /// See [`newcomers`].
+    watches: RefCell<Vec<File>>,
 }
 
 impl Home {
@@ -48,12 +53,16 @@ impl Home {
             Ok((found, outcome.workload.context("the workload ended as it was admitted")?))
         }) {
             Ok(((machine, linux), workload)) => {
-                let cgroups = Some(Cgroups { live: live.into(), linux, pause });
+                let is_isolated = outcome.isolated.level >= Isolation::Host;
+                let watches = if is_isolated { newcomers::watch(&linux) } else { Vec::new() };
+                let cgroups =
+                    Some(Cgroups { live: live.into(), linux, pause, watches: watches.into() });
                 Ok(Self {
                     workload,
                     settings: outcome.settings,
                     shared_cpus: outcome.shared_cpus,
                     machine,
+                    isolated: outcome.isolated,
                     cgroups,
                 })
             }
@@ -78,7 +87,7 @@ impl Home {
             linux,
             is_live: true,
         };
-        WorkloadReport::new(&self.workload, setting)
+        WorkloadReport::new(&self.workload, setting).under(self.isolated.level)
     }
 
     pub fn log(&self) -> Option<PathBuf> {
@@ -166,9 +175,18 @@ impl Home {
         }
     }
 
+    /// Has a new top-level cgroup kept off the isolated CPUs.
+    pub fn confine_newcomers(&self) {
+        let Some(cgroups) = &self.cgroups else { return };
+        cgroups.watches.replace(newcomers::watch(&cgroups.linux));
+        if let Some(trouble) = cgroups.live.borrow_mut().trouble_with(&Request::Reconcile) {
+            output::notice(trouble);
+        }
+    }
+
     /// Gives everything back.
     pub fn leave(self) {
-        let Some(Cgroups { live, linux, pause }) = self.cgroups else { return };
+        let Some(Cgroups { live, linux, pause, .. }) = self.cgroups else { return };
         drop(pause);
         // The kernel may count a process a moment longer than its parent does.
         let _ = Doomed::new(&linux, [linux.platform().layout.pod(&self.workload)])

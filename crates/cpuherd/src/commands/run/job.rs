@@ -60,15 +60,8 @@ impl Job {
         check_name(&job.pod.name)?;
         job.pod.wishes.cpus = arguments.cpuset.clone().unwrap_or_default();
         job.pod.wishes.core_type = arguments.core_type;
-        for device in &arguments.near {
-            let nodes = cpuherd_host::device_nodes(&load::root(common)?, device)?;
-            if nodes.is_empty() {
-                output::notice(format_args!(
-                    "the kernel ties {device} to no NUMA node, so every CPU is as near"
-                ));
-            }
-            job.pod.wishes.near |= &nodes;
-        }
+        job.pod.wishes.isolation = arguments.isolation.isolate;
+        job.pod.wishes.near = load::nodes_near(common, &arguments.near)?;
         Ok(job)
     }
 

@@ -7,6 +7,7 @@ mod grant;
 mod home;
 mod job;
 mod kubernetes;
+mod newcomers;
 mod pause;
 mod spawn;
 mod supervise;
@@ -27,6 +28,7 @@ use self::pause::Pause;
 use self::spawn::Spawner;
 use self::supervise::{Ending, supervise};
 use crate::cli::{Common, Status};
+use crate::isolation::IsolateFlag;
 use crate::live::{Checked, Live, checked_settings, explain_barrier, require_this_host};
 use crate::size::SizeFlags;
 use crate::{load, output};
@@ -46,6 +48,7 @@ const OR_BEST_EFFORT: &str = "Or add --best-effort to go ahead on CPU affinity a
 Examples:
   cpuherd run --cpus 1 --memory 256Mi -- ./server
   cpuherd run --name db --cpus 4 --near eth0 --detach -- postgres -D data
+  cpuherd run --cpus 2 --isolate full -- ./benchmark
   cpuherd run -f pod.yaml")]
 pub struct Arguments {
     /// The name to show in `status` [default: the command's, or the pod's]
@@ -70,6 +73,9 @@ pub struct Arguments {
     /// On a hybrid machine, this kind of core; 0 is the fastest
     #[arg(long, value_name = "RANK", value_parser = |rank: &str| rank.parse().map(CoreType))]
     core_type: Option<CoreType>,
+
+    #[command(flatten)]
+    isolation: IsolateFlag,
 
     /// Run the containers of a pod manifest as host processes; - is standard input
     #[arg(short, long, value_name = "POD", conflicts_with_all = ["size", "hugepages"])]
@@ -127,7 +133,7 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
 }
 
 /// The live node, and the settings to offer it.
-fn connect(common: &Common) -> anyhow::Result<(Live, Option<Offer>)> {
+pub fn connect(common: &Common) -> anyhow::Result<(Live, Option<Offer>)> {
     let is_explicit = common.config.is_some();
     let Checked { configuration, notices } = match checked_settings(common) {
         Ok(checked) => checked,

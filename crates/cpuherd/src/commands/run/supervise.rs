@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 use cpuherd_engine::Origin;
 use cpuherd_model::{Container, Pid, Role};
 use nix::libc::{
-    SIGCHLD, SIGHUP, SIGINT, SIGKILL, SIGPIPE, SIGQUIT, SIGSTOP, SIGTERM, SIGTSTP, SIGTTIN, SIGTTOU,
+    SIGCHLD, SIGHUP, SIGINT, SIGIO, SIGKILL, SIGPIPE, SIGQUIT, SIGSTOP, SIGTERM, SIGTSTP, SIGTTIN,
+    SIGTTOU,
 };
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{DumpableBehavior, WaitOptions, WaitStatus, waitpid};
@@ -177,6 +178,7 @@ impl Supervisor<'_> {
                 SIGCHLD => self.reap(),
                 // That is about a write of this process's own.
                 SIGPIPE => {}
+                SIGIO if arrival.is_from_kernel => self.home.confine_newcomers(),
                 _ => self.pass_on(arrival),
             }
         }

@@ -14,6 +14,7 @@ use cpuherd_model::{CpuId, CpuSet, Driver, Machine};
 use cpuherd_node::{Host, Request, View};
 use serde::Serialize;
 
+use super::pin::report::UnitReport;
 use crate::cli::{Common, Status};
 use crate::live::Live;
 use crate::report::{Setting, WorkloadReport};
@@ -46,7 +47,10 @@ struct Report<'a> {
     shared_cpus: &'a CpuSet,
     #[serde(rename = "reservedCPUs")]
     reserved_cpus: &'a CpuSet,
+    #[serde(rename = "idleCPUs")]
+    idle_cpus: &'a CpuSet,
     workloads: Vec<WorkloadReport>,
+    units: Vec<UnitReport>,
     cgroup_root: Option<String>,
     cgroup_version: Option<Version>,
     cgroup_driver: Option<Driver>,
@@ -89,11 +93,19 @@ fn empty_node(common: &Common) -> anyhow::Result<View> {
 
 /// All that the ledger holds. With `is_live`, CPUs are those of the cpusets and not of the grants.
 pub fn workloads(view: &View, linux: Option<&Linux>, is_live: bool) -> Vec<WorkloadReport> {
+    let units = UnitReport::all(&view.ledger, &view.machine, linux);
+    let mut all = commands_and_pods(view, linux, is_live);
+    all.extend(units.into_iter().map(WorkloadReport::from));
+    all
+}
+
+fn commands_and_pods(view: &View, linux: Option<&Linux>, is_live: bool) -> Vec<WorkloadReport> {
     let View { ledger, shared_cpus, .. } = view;
     let setting = Setting { settings: &ledger.settings, shared_cpus, linux, is_live };
-    let pods = ledger.kubernetes.iter().flat_map(|record| WorkloadReport::of_pods(record, setting));
-    let commands = ledger.workloads.iter().map(|workload| WorkloadReport::new(workload, setting));
-    commands.chain(pods).collect()
+    let commands = ledger.workloads.iter().map(|workload| {
+        WorkloadReport::new(workload, setting).under(ledger.isolation_of(&workload.pod))
+    });
+    commands.chain(WorkloadReport::of_pods(ledger, setting)).collect()
 }
 
 fn show(common: &Common, view: &View, linux: Option<&Linux>) -> anyhow::Result<Status> {
@@ -101,7 +113,9 @@ fn show(common: &Common, view: &View, linux: Option<&Linux>) -> anyhow::Result<S
     let report = Report {
         shared_cpus,
         reserved_cpus: &ledger.reserved_cpus,
-        workloads: workloads(view, linux, true),
+        workloads: commands_and_pods(view, linux, true),
+        units: UnitReport::all(ledger, machine, linux),
+        idle_cpus: &ledger.isolation.idle_cpus,
         cgroup_root: linux.map(|linux| linux.cgroup_name(&CgroupPath::ROOT)),
         cgroup_version: linux.map(|linux| linux.platform().version),
         cgroup_driver: linux.map(|linux| linux.platform().driver()),
@@ -149,12 +163,24 @@ fn text(report: &Report<'_>, machine: &Machine) -> String {
                         .map(|limit| limit.to_string()),
                 ),
                 or_dash(container.memory_limit.map(|limit| limit.to_string())),
+                or_dash(
+                    workload.isolation.filter(|_| container.exclusive).map(|it| it.to_string()),
+                ),
             ]);
         }
+    }
+    for (unit, key) in report.units.iter().zip((pinned..).map(letters)) {
+        let own = if unit.degraded { CpuSet::new() } else { &unit.cpus - report.shared_cpus };
+        holders.extend(own.iter().map(|cpu| (cpu, key.clone())));
+        reasons.extend(unit.remarks().map(|remark| map::wrap(&remark)));
+        let cpus = if unit.degraded { "shared".to_owned() } else { unit.cpus.to_string() };
+        let (nodes, level) = (unit.nodes.to_string(), unit.isolation.to_string());
+        rows.push([&key, &unit.name, "unit", &cpus, &nodes, "-", "-", &level].map(String::from));
     }
     let drawing = map::draw(machine, |cpu| {
         let mark = match holders.get(&cpu.id) {
             Some(key) => key,
+            None if report.idle_cpus.contains(cpu.id) => "i",
             None if report.reserved_cpus.contains(cpu.id) => "r",
             None if report.shared_cpus.contains(cpu.id) => ".",
             None => "-",
@@ -164,7 +190,10 @@ fn text(report: &Report<'_>, machine: &Machine) -> String {
     let table = if rows.is_empty() {
         "No workload is running.".to_owned()
     } else {
-        output::table(["", "WORKLOAD", "QOS", "CPUS", "NODES", "CPU LIMIT", "MEMORY"], rows)
+        output::table(
+            ["", "WORKLOAD", "QOS", "CPUS", "NODES", "CPU LIMIT", "MEMORY", "ISOLATION"],
+            rows,
+        )
     };
     let sections = [
         drawing,
@@ -184,9 +213,10 @@ fn text(report: &Report<'_>, machine: &Machine) -> String {
 fn legend(report: &Report<'_>, machine: &Machine, holders: &BTreeMap<CpuId, String>) -> String {
     let exclusive: CpuSet = holders.keys().copied().collect();
     let unused = &(&machine.cpus_where(|cpu| cpu.online) - &exclusive)
-        - &(report.shared_cpus | report.reserved_cpus);
+        - &(&(report.shared_cpus | report.reserved_cpus) | report.idle_cpus);
     let kinds = [
         ("A  exclusive", &exclusive),
+        ("i  idle sibling", report.idle_cpus),
         (".  shared pool", report.shared_cpus),
         ("r  reserved", report.reserved_cpus),
         ("-  kernel-isolated or outside the cgroup root", &unused),

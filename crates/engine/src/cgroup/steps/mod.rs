@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use super::tree::Wanted;
 use super::{CgroupPath, Controllers, Knob, Platform, Snapshot, Tree, Value, Version};
 use crate::Ledger;
+use crate::isolation::Change;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Step {
@@ -44,6 +45,7 @@ pub enum Action {
         from: Value,
         to: Value,
     },
+    Isolate(Change),
 }
 
 impl Step {

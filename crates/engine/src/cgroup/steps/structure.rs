@@ -113,7 +113,7 @@ impl Plan<'_> {
     pub(super) fn restore_root(&mut self, ledger: &Ledger) {
         let (root, top) = (CgroupPath::ROOT, self.platform.layout.top());
         let has_top = self.tree.cgroups.contains_key(&top) || self.snapshot.get(&top).is_some();
-        if has_top || !ledger.borrowed.is_empty() {
+        if has_top || !ledger.owes_no_value() {
             return;
         }
         if !ledger.handed_down.is_empty() {

@@ -17,6 +17,7 @@ use super::{
     CgroupPath, Controller, Controllers, Knob, Layout, Nested, Platform, Snapshot, Value, Values,
     Version,
 };
+use crate::isolation::Mask;
 use crate::{Allocatable, Ledger, Level, Workload};
 
 /// What, beside the ledger, decides the tree.
@@ -38,6 +39,7 @@ pub struct Tree {
     pub(super) controllers: Controllers,
     pub(super) all_cpus: CpuSet,
     pub(super) all_mems: NodeSet,
+    masks: BTreeMap<Mask, Value>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -76,6 +78,10 @@ impl Tree {
 
     pub fn value(&self, cgroup: &CgroupPath, knob: Knob) -> Option<&Value> {
         self.cgroups.get(cgroup)?.values.get(&knob)
+    }
+
+    pub fn mask(&self, mask: &Mask) -> Option<&Value> {
+        self.masks.get(mask)
     }
 
     /// Every cgroup that has a value to keep, parents first.
@@ -120,6 +126,7 @@ impl<'a> Builder<'a> {
             controllers: controllers_in_use(platform, machine),
             all_cpus: machine.usable_cpus(),
             all_mems: all_mems(machine),
+            masks: ledger.isolation.wanted(),
         };
         let settings = &ledger.settings;
         let node = Allocatable::new(machine, settings);

@@ -1,0 +1,110 @@
+//! How `pin` and `status` show a pinned unit.
+
+use cpuherd_engine::{Ledger, PinnedUnit, Pinning, Size};
+use cpuherd_host::{Linux, Root, persistent_pins};
+use cpuherd_model::{Bytes, CpuSet, Isolation, Machine, NodeSet, QosClass};
+use serde::Serialize;
+
+use crate::report::{ContainerReport, WorkloadReport};
+
+/// Less than this is not worth a restart.
+const NOTABLE: Bytes = Bytes(1 << 20);
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct UnitReport {
+    pub name: String,
+    pub cgroup: String,
+    /// What the kernel allows it. For one that is stopped, what is kept for it.
+    pub cpus: CpuSet,
+    /// The NUMA nodes of its CPUs.
+    pub nodes: NodeSet,
+    pub degraded: bool,
+    pub isolation: Isolation,
+    pub running: bool,
+    pub persistent: bool,
+    /// Its own memory on other nodes.
+    pub remote_memory_bytes: Bytes,
+    #[serde(skip)]
+    remote_nodes: NodeSet,
+}
+
+impl UnitReport {
+    pub fn all(ledger: &Ledger, machine: &Machine, linux: Option<&Linux>) -> Vec<Self> {
+        let report = |unit: &PinnedUnit| {
+            Some(Self::new(unit, ledger.isolation_of(&unit.pod), machine, linux?, true))
+        };
+        ledger.units.iter().filter_map(report).collect()
+    }
+
+    /// `is_live` says whether the pin is in force, so that it can be read back.
+    pub fn new(
+        unit: &PinnedUnit,
+        isolation: Isolation,
+        machine: &Machine,
+        linux: &Linux,
+        is_live: bool,
+    ) -> Self {
+        let (granted, cpuset) = (unit.cpus(), linux.cpuset_of_unit(&unit.cgroup));
+        let effective = cpuset.as_ref().filter(|_| is_live).and_then(|it| linux.effective(it));
+        let nodes = machine.nodes_of(&granted);
+        let mut remote = linux.memory_by_node(&unit.cgroup);
+        remote.retain(|&(node, bytes)| bytes.0 > 0 && !nodes.is_empty() && !nodes.contains(node));
+        Self {
+            name: unit.name().to_owned(),
+            cgroup: linux.cgroup_name(&unit.cgroup),
+            degraded: granted.is_empty(),
+            cpus: effective.map_or(granted, |(cpus, _)| cpus),
+            nodes,
+            isolation,
+            running: cpuset.is_some(),
+            persistent: persistent_pins(&Root::host()).contains(unit.name()),
+            remote_memory_bytes: remote.iter().map(|&(_, bytes)| bytes).sum(),
+            remote_nodes: remote.iter().map(|&(node, _)| node).collect(),
+        }
+    }
+
+    /// What to tell if it has memory on a node that its CPUs are not on.
+    pub fn remote_memory(&self) -> Option<String> {
+        let Self { name, nodes, remote_nodes, remote_memory_bytes: bytes, .. } = self;
+        (*bytes >= NOTABLE).then(|| {
+            format!(
+                "{name} has {} of memory on NUMA node {remote_nodes}, and its CPUs are on node {nodes}\n\
+                 Memory stays where it was first used; a restart makes it local.",
+                Bytes(bytes.0 >> 20 << 20)
+            )
+        })
+    }
+
+    /// What `status` says of it below its table.
+    pub fn remarks(&self) -> impl Iterator<Item = String> {
+        let name = &self.name;
+        let degraded = self.degraded.then(|| {
+            format!("{name} is degraded: it runs with the host until there are CPUs for it")
+        });
+        let stopped = (!self.running && !self.degraded)
+            .then(|| format!("{name} is not running, and keeps its CPUs until `cpuherd unpin`"));
+        [degraded, stopped, self.remote_memory()].into_iter().flatten()
+    }
+}
+
+/// For the commands that treat every owner of CPUs alike.
+impl From<UnitReport> for WorkloadReport {
+    fn from(UnitReport { name, cgroup, cpus, nodes, degraded, isolation, .. }: UnitReport) -> Self {
+        let pinning = if degraded { Pinning::Degraded(1) } else { Pinning::Pinned }.code();
+        let container = ContainerReport {
+            exclusive: !degraded,
+            degraded,
+            cpus,
+            mems: nodes,
+            cgroup: Some(cgroup),
+            cpu_limit: None,
+            memory_limit: None,
+            pinning,
+            why: "`cpuherd pin` names it".to_owned(),
+        };
+        let containers = [(Size::CONTAINER.to_owned(), container)].into();
+        Self { name, qos_class: QosClass::Burstable, degraded, isolation: None, containers }
+            .under(isolation)
+    }
+}

@@ -1,0 +1,68 @@
+//! `cpuherd unpin`: gives a service's exclusive CPUs back.
+
+use std::collections::BTreeSet;
+
+use anyhow::bail;
+use clap::Args;
+use cpuherd_host::{Lookup, Root, Services, persistent_pins};
+use cpuherd_node::{Failure, Outcome, Request};
+
+use super::pin::{services, unit_name};
+use crate::cli::{Common, Status};
+use crate::live::Live;
+use crate::report;
+
+/// Give a pinned service's CPUs back, now and in later boots
+#[derive(Debug, Args)]
+#[command(after_help = "Examples:
+  cpuherd unpin --unit redis-server")]
+pub struct Arguments {
+    /// The service, as `cpuherd status` names it
+    #[arg(long, value_name = "NAME", value_parser = unit_name)]
+    unit: String,
+}
+
+pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status> {
+    let mut live = Live::as_it_stands(common)?;
+    let services = services(&live, common)?;
+    let pinned = pinned(&live)?;
+    let unit = match services.look_up(&arguments.unit)? {
+        Lookup::Service(cgroup) if !pinned.contains(&arguments.unit) => cgroup.unit().to_owned(),
+        _ => arguments.unit.clone(),
+    };
+    if !pinned.contains(&unit) {
+        let others = Vec::from_iter(pinned).join(", ");
+        let others = if others.is_empty() {
+            "No unit is.".to_owned()
+        } else {
+            format!("These are: {others}.")
+        };
+        bail!("{unit} is not pinned\n{others}");
+    }
+    let request = Request::Unpin { unit: unit.clone() };
+    let result = release(&mut live, &services, &[unit.clone()].into(), &request)?;
+    report::change(common, result, true, &format!("{unit} is unpinned."))
+}
+
+/// The units that are pinned now, or will be in the next boot.
+pub fn pinned(live: &Live) -> anyhow::Result<BTreeSet<String>> {
+    let units = live.view()?.1.ledger.units.into_iter().map(|unit| unit.pod.name);
+    Ok(units.chain(persistent_pins(&Root::host())).collect())
+}
+
+/// Has `request` let go of `units`, and removes what `pin` made for them beside the ledger.
+pub fn release(
+    live: &mut Live,
+    services: &Services,
+    units: &BTreeSet<String>,
+    request: &Request,
+) -> anyhow::Result<Result<Outcome, Failure>> {
+    units.iter().try_for_each(|unit| services.unpersist(unit))?;
+    let result = live.ask(request);
+    if live.view()?.1.ledger.units.is_empty() {
+        services.stop_watcher()?;
+    }
+    // Files of theirs and of their neighbours are gone, and systemctl would warn of that.
+    services.reload()?;
+    Ok(result)
+}

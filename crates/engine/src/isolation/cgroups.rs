@@ -1,0 +1,114 @@
+//! What each unit, cpuset and pen gets.
+//!
+//! It is enough to narrow the children of the cgroup root, with two exceptions. On v1 a cpuset
+//! cannot let go of a CPU that one below it lists. And on v2 the slices above a pinned unit have to
+//! list its CPUs, so their other children are narrowed in their place.
+
+use std::collections::BTreeMap;
+use std::iter::successors;
+
+use cpuherd_model::CpuSet;
+
+use super::{HOST_PEN, Mask, Narrowed, Plan, pen_of};
+use crate::cgroup::{CgroupPath, Version};
+
+/// What a cgroup allows those below it.
+#[derive(Clone)]
+struct Room {
+    mask: Option<Mask>,
+    /// For all but pinned units.
+    common: CpuSet,
+    in_all: CpuSet,
+}
+
+impl Plan<'_> {
+    pub(super) fn cgroups(&mut self) {
+        let in_all = if self.version == Version::V1 { &self.usable } else { &self.every_cpu };
+        let root =
+            Room { mask: None, common: in_all - &self.claims.from_host, in_all: in_all.clone() };
+        let mut rooms = BTreeMap::<CgroupPath, Room>::new();
+        for (path, cpus) in self.pens(&root) {
+            let (mask, common) = (Some(Mask::Pen(path.clone())), cpus.clone());
+            rooms.insert(path, Room { mask, common, in_all: cpus });
+        }
+        for (mask, now) in &self.survey.masks {
+            let (Mask::Unit(path) | Mask::Cpuset(path)) = mask else { continue };
+            let mut above = successors(path.parent(), CgroupPath::parent);
+            let above = above.find_map(|ancestor| rooms.get(&ancestor)).unwrap_or(&root);
+            let below = match self.version {
+                Version::V1 => self.v1_cpuset(mask, now, above),
+                Version::V2 => self.v2_cpuset(mask, path, now, above),
+            };
+            rooms.insert(path.clone(), below);
+        }
+    }
+
+    /// Enters the pens that exist or are needed, and says what each allows.
+    fn pens(&mut self, root: &Room) -> BTreeMap<CgroupPath, CpuSet> {
+        let mut needed = BTreeMap::new();
+        let host = CgroupPath::ROOT.join(HOST_PEN);
+        let has_inmates = self.survey.masks.contains_key(&Mask::Pen(host.clone()))
+            || self.survey.strays.contains_key(&host);
+        if has_inmates && !self.claims.from_host.is_empty() {
+            needed.insert(host, root.common.clone());
+        }
+        if self.version == Version::V1 {
+            needed.extend(self.claims.units.iter().map(|(unit, pin)| (pen_of(unit), pin.clone())));
+        }
+        let mut given = needed.clone();
+        for mask in self.survey.masks.keys() {
+            if let Mask::Pen(path) = mask
+                && !needed.contains_key(path)
+            {
+                // One in which someone has made a cpuset cannot go, so it only stops confining.
+                let mut others = self.survey.masks.keys().filter(|other| *other != mask);
+                let must_stay = others.any(|one| one.cgroup().is_some_and(|it| it.is_within(path)));
+                given.insert(
+                    path.clone(),
+                    if must_stay { root.common.clone() } else { CpuSet::new() },
+                );
+            }
+        }
+        for (path, cpus) in &given {
+            let mask = Mask::Pen(path.clone());
+            let is_open = self.claims.is_empty()
+                && !cpus.is_empty()
+                && self.survey.masks.get(&mask) == Some(cpus);
+            if !is_open {
+                self.enter(Narrowed { given: cpus.clone(), ..Narrowed::new(&mask, CpuSet::new()) });
+            }
+        }
+        given
+    }
+
+    fn v1_cpuset(&mut self, mask: &Mask, now: &CpuSet, above: &Room) -> Room {
+        let mut entry = self.recognise_or_adopt(mask, now, above.mask.as_ref());
+        if entry.own.is_empty() && !now.is_empty() {
+            // It is a copy of a pen, which stands for all that there is.
+            entry.own = self.every_cpu.clone();
+        }
+        let runs_nothing = entry.own.is_disjoint(&self.usable) && now.is_empty();
+        let given =
+            if runs_nothing { CpuSet::new() } else { self.within(&entry.own, &above.common) };
+        let has_it = self.give(&mut entry, now, given.clone());
+        // Even one that needs no change is noted, or it could later pass for a copy of its parent.
+        if !has_it || !self.claims.is_empty() {
+            self.enter(entry);
+        }
+        Room { mask: Some(mask.clone()), common: given.clone(), in_all: given }
+    }
+
+    fn v2_cpuset(&mut self, mask: &Mask, path: &CgroupPath, now: &CpuSet, above: &Room) -> Room {
+        let mut entry = self.recognise_or_adopt(mask, now, None);
+        let pins = self.claims.pins_within(path);
+        let is_pinned = self.claims.units.contains_key(path);
+        let common = if is_pinned { pins.clone() } else { self.within(&entry.own, &above.common) };
+        let in_all = &common | &pins;
+        let is_right_by_itself = self.within(&entry.own, &above.in_all) == in_all;
+        let given = if is_right_by_itself { entry.own.clone() } else { in_all.clone() };
+        if !self.give(&mut entry, now, given) || !is_right_by_itself {
+            self.enter(entry);
+        }
+        Room { mask: Some(mask.clone()), common, in_all }
+    }
+}

@@ -1,0 +1,83 @@
+//! What the whole ledger withholds, and from whom.
+
+use std::collections::BTreeMap;
+
+use cpuherd_model::{CpuSet, Isolation, Machine, Pod};
+
+use super::Reach;
+use crate::cgroup::CgroupPath;
+use crate::{Ledger, Native};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Claims {
+    /// No process but an owner's may run on these.
+    pub from_host: CpuSet,
+    /// Nor may interrupts and unbound kernel work on these.
+    pub from_kernel: CpuSet,
+    /// The CPUs of each pinned unit that has any, by its cgroup.
+    pub units: BTreeMap<CgroupPath, CpuSet>,
+}
+
+impl Claims {
+    pub fn of(ledger: &Ledger, reach: Reach) -> Self {
+        let idle = &ledger.isolation.idle_cpus;
+        let (mut from_host, mut from_kernel) = (idle.clone(), idle.clone());
+        for (pod, cpus) in ledger.owners() {
+            let level = ledger.isolation_of(pod);
+            if level >= Isolation::Host {
+                from_host |= &cpus;
+            }
+            if level == Isolation::Full {
+                from_kernel |= &cpus;
+            }
+        }
+        let pinned = ledger.units.iter().filter(|unit| !unit.cpus().is_empty());
+        Self {
+            from_host,
+            from_kernel: if reach == Reach::Machine { from_kernel } else { CpuSet::new() },
+            units: pinned.map(|unit| (unit.cgroup.clone(), unit.cpus())).collect(),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.from_host.is_empty() && self.units.is_empty()
+    }
+
+    /// The CPUs of the pinned units at or below a cgroup.
+    pub fn pins_within(&self, cgroup: &CgroupPath) -> CpuSet {
+        self.units.iter().filter(|(unit, _)| unit.is_within(cgroup)).map(|(_, cpus)| cpus).collect()
+    }
+}
+
+impl Ledger {
+    /// The level that someone has named for a pod: its owner, or else the settings.
+    pub fn named_isolation(&self, pod: &Pod) -> Option<Isolation> {
+        pod.wishes.isolation.or(self.settings.isolation)
+    }
+
+    pub fn isolation_of(&self, pod: &Pod) -> Isolation {
+        self.named_isolation(pod).unwrap_or(self.isolation.detected)
+    }
+
+    /// Notes the idle siblings of owners that run. Placement also keeps those of others free.
+    pub fn note_idle_cpus(&mut self, placement: &Native, machine: &Machine) {
+        let mut idle = placement.idle_cpus();
+        if !idle.is_empty() {
+            let full = self.owners().filter(|(pod, _)| self.isolation_of(pod) == Isolation::Full);
+            let cpus: Vec<_> = full.map(|(_, cpus)| cpus).collect();
+            idle &= &machine.with_siblings(&cpus.iter().collect());
+        }
+        self.isolation.idle_cpus = idle;
+    }
+
+    /// Each workload, unit and pod, with the CPUs that it has to itself now.
+    fn owners(&self) -> impl Iterator<Item = (&Pod, CpuSet)> {
+        let workloads = self.workloads.iter().map(|one| (&one.pod, one.exclusive_cpus()));
+        let units = self.units.iter().map(|unit| (&unit.pod, unit.cpus()));
+        let enforced = self.kubernetes.iter().filter(|record| record.is_enforcing());
+        let pods = enforced.flat_map(|record| &record.pods);
+        let pods =
+            pods.map(|one| (&one.pod, one.running().map(|(.., grant)| &grant.cpus).collect()));
+        workloads.chain(units).chain(pods)
+    }
+}

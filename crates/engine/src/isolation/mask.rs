@@ -1,0 +1,94 @@
+//! The things that say where something may run, and the changes to them.
+
+use cpuherd_model::{CpuSet, Pid};
+use serde::{Deserialize, Serialize};
+
+use crate::cgroup::{Action, CgroupPath, Step};
+
+/// A *pen* is a cpuset of cpuherd's for other people's processes. This one takes those of the
+/// cgroup root, whose own cpuset cannot be narrowed. On v1 that is nearly all of them.
+pub const HOST_PEN: &str = "cpuherd-host";
+/// systemd has no v1 cpusets, so there each pinned unit has a pen too.
+const UNIT_PEN: &str = "cpuherd-unit-";
+
+/// The paths start at the cgroup root. A mask sorts after those that it depends on.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Mask {
+    /// A unit's `AllowedCPUs`, on v2. The unit need not be running.
+    Unit(CgroupPath),
+    Pen(CgroupPath),
+    Cpuset(CgroupPath),
+    /// The CPUs that this irqbalance may use. With none, it goes by its own settings.
+    Balancer(Pid),
+    /// What a new IRQ starts with.
+    DefaultIrq,
+    Irq(u32),
+    /// The CPUs of all unbound workqueues.
+    Workqueues,
+    KernelThread(Thread),
+    /// A thread's own affinity, which Linux before 6.2 erases whenever its cpuset changes.
+    Thread(Thread),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Thread {
+    pub id: Pid,
+    /// In clock ticks since boot. It tells the thread from a later one with the same id.
+    pub started: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Change {
+    /// A pen is made when it gets CPUs, and removed when it is to have none.
+    Set { mask: Mask, from: CpuSet, to: CpuSet },
+    /// Moves tasks to the step's cpuset, and leaves them where they are in other hierarchies.
+    Move(Vec<Pid>),
+}
+
+/// The pen of the unit that has this cgroup.
+pub fn pen_of(unit: &CgroupPath) -> CgroupPath {
+    CgroupPath::ROOT.join(&[UNIT_PEN, unit.unit()].concat())
+}
+
+/// Whether a child of the cgroup root is a pen.
+pub fn is_pen(name: &str) -> bool {
+    name == HOST_PEN || name.starts_with(UNIT_PEN)
+}
+
+impl Mask {
+    pub fn cgroup(&self) -> Option<&CgroupPath> {
+        match self {
+            Self::Unit(path) | Self::Pen(path) | Self::Cpuset(path) => Some(path),
+            _ => None,
+        }
+    }
+
+    /// The kernel keeps some of these where they are, and tells only when asked to move them.
+    pub(super) fn may_refuse(&self) -> bool {
+        matches!(self, Self::Irq(_) | Self::KernelThread(_))
+    }
+
+    pub(super) fn set(&self, from: &CpuSet, to: &CpuSet) -> Step {
+        let change = Change::Set { mask: self.clone(), from: from.clone(), to: to.clone() };
+        Step {
+            cgroup: self.cgroup().cloned().unwrap_or_default(),
+            by_systemd: matches!(self, Self::Unit(_)),
+            action: Action::Isolate(change),
+        }
+    }
+}
+
+impl Change {
+    /// Whether, until it is made, a process can run on a CPU that it is to leave.
+    pub fn confines_a_process(&self) -> bool {
+        match self {
+            Self::Set { mask, from, to } => {
+                mask.cgroup().is_some()
+                    && !to.is_empty()
+                    && (from.is_empty() || !from.is_subset(to))
+            }
+            Self::Move(_) => true,
+        }
+    }
+}

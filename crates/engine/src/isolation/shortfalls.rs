@@ -1,0 +1,98 @@
+//! What an owner of isolated CPUs should know: who could not be moved, and who had to be.
+
+use cpuherd_model::{CpuSet, Isolation, Machine, Pod};
+
+use super::{Mask, Narrowed, Reach, Survey};
+use crate::Ledger;
+use crate::kubernetes::Kubernetes;
+
+/// A sentence for each way in which `cpus` are less quiet than the level of `pod` says.
+pub fn shortfalls(
+    (pod, cpus): (&Pod, &CpuSet),
+    ledger: &Ledger,
+    survey: &Survey,
+    machine: &Machine,
+) -> Vec<String> {
+    let level = ledger.isolation_of(pod);
+    if level == Isolation::Workloads || cpus.is_empty() {
+        return Vec::new();
+    }
+    let (is_full, name) = (level == Isolation::Full, &pod.name);
+    let mut lines = Vec::new();
+    let has_free_pods =
+        survey.has_kubelet && !ledger.kubernetes.as_ref().is_some_and(Kubernetes::is_enforcing);
+    if survey.reach == Reach::Subtree {
+        lines.push(format!("processes outside the cgroup root can still run beside {name}"));
+    }
+    if has_free_pods {
+        lines.push(format!("the kubelet's pods are left to it, and can still run beside {name}"));
+    }
+    if is_full && survey.reach != Reach::Machine {
+        lines.push(
+            "interrupts and kernel threads stay where they are: they belong to the whole machine"
+                .to_owned(),
+        );
+    }
+    lines.extend(busy_siblings(name, cpus, is_full, ledger, machine));
+    lines.extend(displaced(cpus, ledger));
+    lines.extend(refusals(cpus, ledger));
+    lines
+}
+
+fn busy_siblings(
+    name: &str,
+    cpus: &CpuSet,
+    is_full: bool,
+    ledger: &Ledger,
+    machine: &Machine,
+) -> Option<String> {
+    let usable = machine.usable_cpus();
+    let cores = machine.with_siblings(cpus);
+    let busy = &(&cores - cpus) - &ledger.isolation.idle_cpus;
+    let is_the_only_core = machine.cores().iter().any(|core| usable.is_subset(core));
+    if is_the_only_core {
+        Some(format!("there is only one core, so {name} shares it with the host, on CPU {busy}"))
+    } else {
+        (is_full && !busy.is_empty()).then(|| {
+            format!(
+                "{name} shares a core with CPU {busy}, which cannot be kept idle: it is reserved, \
+                 another's, or the host's last"
+            )
+        })
+    }
+}
+
+/// Those whose owners allowed them nothing but CPUs that are now withheld.
+fn displaced<'a>(cpus: &'a CpuSet, ledger: &'a Ledger) -> impl Iterator<Item = String> + 'a {
+    ledger.isolation.masks.iter().filter_map(move |Narrowed { mask, own, given, .. }| {
+        let cgroup = mask.cgroup()?;
+        let is_pinned = ledger.units.iter().any(|unit| unit.cgroup == *cgroup);
+        (!is_pinned && !own.is_disjoint(cpus) && own.is_disjoint(given)).then(|| {
+            format!("{cgroup} is limited to CPUs {own}, so it runs on {given} until they are free")
+        })
+    })
+}
+
+fn refusals(cpus: &CpuSet, ledger: &Ledger) -> Option<String> {
+    let entries = ledger.isolation.masks.iter();
+    let (mut irqs, mut threads) = (Vec::new(), Vec::new());
+    for entry in entries.filter(|entry| entry.has_refused() && !entry.own.is_disjoint(cpus)) {
+        match entry.mask {
+            Mask::Irq(number) => irqs.push(number.to_string()),
+            Mask::KernelThread(thread) => threads.push(thread.id.to_string()),
+            _ => {}
+        }
+    }
+    let lists = [("IRQ", irqs), ("kernel thread", threads)];
+    let lists = lists.iter().filter(|(_, ids)| !ids.is_empty()).map(|(kind, ids)| {
+        format!("{kind}{} {}", if ids.len() == 1 { "" } else { "s" }, ids.join(", "))
+    });
+    let lists: Vec<_> = lists.collect();
+    (!lists.is_empty()).then(|| {
+        format!(
+            "the kernel refuses to move {}\n\
+             `cpuherd audit` shows whether that does any harm, and which boot argument helps.",
+            lists.join(" and ")
+        )
+    })
+}

@@ -1,0 +1,162 @@
+//! What the simulation's model lacks: threads, irqbalance, copies of narrowed masks, and siblings.
+
+use cpuherd_model::{CoreId, Cpu, CpuId, MilliCpu, SocketId};
+
+use super::*;
+use crate::{Origin, Placement, Size, Workload};
+
+const THREAD: Thread = Thread { id: Pid(7), started: 1 };
+
+fn cpus(list: &str) -> CpuSet {
+    list.parse().unwrap()
+}
+
+fn path(text: &str) -> CgroupPath {
+    text.to_owned().try_into().unwrap()
+}
+
+/// A v1 node with two threads to a core, on which every step works.
+struct Bench {
+    machine: Machine,
+    ledger: Ledger,
+    survey: Survey,
+}
+
+impl Bench {
+    fn new(count: u32) -> Self {
+        let cpu = |id| Cpu {
+            id: CpuId(id),
+            core: Some(CoreId(id / 2)),
+            socket: Some(SocketId(0)),
+            numa: None,
+            l3: None,
+            online: true,
+            core_type: None,
+            isolated: false,
+        };
+        let machine = Machine { cpus: (0..count).map(cpu).collect(), ..Machine::default() };
+        Self { machine, ledger: Ledger::default(), survey: Survey::default() }
+    }
+
+    /// Admits a workload, and returns its CPUs and the shared pool.
+    fn admit(&mut self, count: u64, named: &str, level: Isolation) -> [String; 2] {
+        let size = Size { cpus: Some(MilliCpu(count * 1000)), memory: None };
+        let mut pod = size.command(&self.ledger.free_name("a"));
+        (pod.wishes.cpus, pod.wishes.isolation) = (cpus(named), Some(level));
+        let grants = self.ledger.settle(&self.machine).0.plan(&pod).unwrap().grants;
+        let workload = Workload::new(pod, Origin::Command, grants, &self.ledger.settings);
+        let own = workload.exclusive_cpus();
+        self.ledger.workloads.push(workload);
+        [own, self.ledger.settle(&self.machine).0.shared_cpus()].map(|cpus| cpus.to_string())
+    }
+
+    fn set(&mut self, mask: &Mask, list: &str) {
+        self.survey.masks.insert(mask.clone(), cpus(list));
+    }
+
+    /// Takes the steps of one pass, and returns the values that they gave to `watched`.
+    fn pass(&mut self, watched: &Mask) -> Vec<String> {
+        let placement = self.ledger.settle(&self.machine).0;
+        self.ledger.note_idle_cpus(&placement, &self.machine);
+        let steps = plan(&mut self.ledger, &self.survey, &self.machine, Version::V1);
+        let mut given = Vec::new();
+        for step in steps.around(Vec::new()) {
+            self.ledger.isolation.note_attempt(&step, false);
+            let Action::Isolate(Change::Set { mask, to, .. }) = step.action else { continue };
+            given.extend((mask == *watched).then(|| to.to_string()));
+            if !matches!(mask, Mask::Balancer(_)) {
+                self.survey.masks.insert(mask, to);
+            }
+        }
+        given
+    }
+
+    fn shortfalls(&self) -> Vec<String> {
+        let owner = self.ledger.workloads.last().unwrap();
+        shortfalls((&owner.pod, &owner.exclusive_cpus()), &self.ledger, &self.survey, &self.machine)
+    }
+}
+
+#[test]
+fn full_isolation_takes_a_core_of_its_own_and_nobody_gets_the_sibling() {
+    let mut bench = Bench::new(8);
+    assert_eq!(bench.admit(1, "", Isolation::Full), ["2", "0-1,4-7"]);
+    assert_eq!(bench.admit(5, "", Isolation::Host), ["1,4-7", "0"]);
+}
+
+#[test]
+fn the_host_keeps_a_cpu_of_the_only_core_and_that_is_said() {
+    let mut bench = Bench::new(2);
+    assert_eq!(bench.admit(1, "", Isolation::Full), ["1", "0"]);
+    assert!(bench.shortfalls()[0].starts_with("there is only one core"));
+}
+
+#[test]
+fn a_copy_of_a_narrowed_mask_gets_what_the_original_had() {
+    let pairs = [
+        (Mask::DefaultIrq, [Mask::Irq(1), Mask::Irq(2)]),
+        (Mask::Cpuset(path("a")), ["a/b", "a/c"].map(|child| Mask::Cpuset(path(child)))),
+    ];
+    for (original, [lookalike, copy]) in pairs {
+        let mut bench = Bench::new(8);
+        bench.set(&original, "0-7");
+        bench.set(&lookalike, "0-5");
+        bench.admit(2, "6-7", Isolation::Full);
+        assert_eq!(bench.pass(&original), ["0-5"]);
+        bench.set(&copy, "0-5");
+        bench.ledger.workloads.clear();
+        assert_eq!(bench.pass(&copy), ["0-7"]);
+        assert_eq!(bench.survey.masks[&lookalike], cpus("0-5"));
+        bench.pass(&copy);
+        assert!(bench.ledger.is_empty());
+    }
+}
+
+#[test]
+fn an_affinity_that_the_kernel_erases_comes_back_and_one_that_its_thread_drops_does_not() {
+    for is_dropped in [false, true] {
+        let (mut bench, thread) = (Bench::new(8), Mask::Thread(THREAD));
+        let erase = |bench: &mut Bench, list| {
+            bench.survey.bounds.insert(THREAD, cpus(list));
+            bench.set(&thread, list);
+        };
+        bench.set(&Mask::Cpuset(path("a")), "0-7");
+        erase(&mut bench, "0-7");
+        bench.set(&thread, "5-6");
+        bench.admit(2, "6-7", Isolation::Host);
+        bench.pass(&thread);
+        erase(&mut bench, "0-5");
+        assert_eq!([bench.pass(&thread), bench.pass(&thread)].concat(), ["5"]);
+        if is_dropped {
+            bench.set(&thread, "0-5");
+        }
+        bench.ledger.workloads.clear();
+        bench.pass(&thread);
+        erase(&mut bench, "0-7");
+        let given = [bench.pass(&thread), bench.pass(&thread)].concat();
+        assert_eq!(given, Vec::from_iter((!is_dropped).then_some("5-6")));
+        assert!(bench.ledger.is_empty());
+    }
+}
+
+#[test]
+fn irqbalance_keeps_its_own_ban_and_is_told_each_change_once() {
+    let (mut bench, balancer) = (Bench::new(8), Mask::Balancer(Pid(5)));
+    bench.set(&balancer, "1-7");
+    bench.admit(2, "6-7", Isolation::Full);
+    assert_eq!([bench.pass(&balancer), bench.pass(&balancer)].concat(), ["1-5"]);
+    bench.ledger.workloads.clear();
+    assert_eq!([bench.pass(&balancer), bench.pass(&balancer)].concat(), [""]);
+    assert!(bench.ledger.is_empty());
+}
+
+#[test]
+fn an_irq_that_refuses_is_asked_once_and_named() {
+    let (mut bench, irq) = (Bench::new(8), Mask::Irq(25));
+    bench.admit(2, "6-7", Isolation::Full);
+    for expected in [&["0-5"][..], &[]] {
+        bench.set(&irq, "7");
+        assert_eq!(bench.pass(&irq), expected);
+    }
+    assert!(bench.shortfalls()[0].starts_with("the kernel refuses to move IRQ 25\n"));
+}

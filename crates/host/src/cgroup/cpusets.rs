@@ -1,0 +1,153 @@
+//! Other people's cpusets and cpuherd's pens, which on v1 exist in the cpuset hierarchy alone.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use cpuherd_engine::cgroup::{CgroupPath, Knob, Value, Version};
+use cpuherd_engine::isolation::Thread;
+use cpuherd_model::{CpuSet, Pid};
+use cpuherd_node::{Affinity, Fault};
+use rustix::io::Errno;
+
+use super::Hierarchy;
+use super::control::{is_gone, read_file, write_file};
+use super::folders::{make_folder, subfolders, subtree};
+use crate::Root;
+use crate::masks::{possible_cpus, threads};
+
+/// What is forked while a pen is being emptied is left in it, and is taken in the next round.
+const MOST_ROUNDS: usize = 200;
+const EXIT_PAUSE: Duration = Duration::from_millis(5);
+
+/// A task of another PID namespace is listed as 0, and is left out.
+fn ids_in(file: &Path) -> Result<BTreeSet<Pid>, Fault> {
+    let listed = read_file(file)?.unwrap_or_default();
+    Ok(listed.lines().filter_map(|line| line.parse().ok()).filter(|&id| id != 0).map(Pid).collect())
+}
+
+impl Hierarchy {
+    /// On v1 the threads of one process may be in several cpusets, so each moves by itself.
+    fn tasks_file(&self) -> &'static str {
+        if self.version == Version::V1 { "tasks" } else { "cgroup.procs" }
+    }
+
+    fn threads_file(&self) -> &'static str {
+        if self.version == Version::V1 { "tasks" } else { "cgroup.threads" }
+    }
+
+    /// Only the kernel's own root has kernel threads.
+    fn user_ids(
+        &self,
+        root: &Root,
+        cgroup: &CgroupPath,
+        file: &str,
+    ) -> Result<BTreeSet<Pid>, Fault> {
+        let ids = ids_in(&self.folder(cgroup).join(file))?;
+        Ok(if *cgroup == CgroupPath::ROOT { &ids - &threads::kernel_threads(root) } else { ids })
+    }
+
+    pub fn tasks(&self, root: &Root, cgroup: &CgroupPath) -> Result<BTreeSet<Pid>, Fault> {
+        self.user_ids(root, cgroup, self.tasks_file())
+    }
+
+    pub fn threads_within(&self, cgroup: &CgroupPath) -> Result<BTreeSet<Pid>, Fault> {
+        let mut threads = BTreeSet::new();
+        for folder in subtree(self.folder(cgroup))? {
+            threads.append(&mut ids_in(&folder.join(self.threads_file()))?);
+        }
+        Ok(threads)
+    }
+
+    /// One task that refuses does not keep the others from moving.
+    pub fn move_tasks(&self, root: &Root, to: &CgroupPath, tasks: &[Pid]) -> Result<(), Fault> {
+        let file = self.folder(to).join(self.tasks_file());
+        let refusal = |&task: &Pid| {
+            let error = write_file(&file, &task.to_string()).err()?;
+            let has_ended = Errno::from_io_error(&error.cause) == Some(Errno::SRCH);
+            (!has_ended && !threads::is_kernels(root, task)).then_some(error)
+        };
+        let refusals: Vec<_> = tasks.iter().filter_map(refusal).collect();
+        refusals.into_iter().next().map_or(Ok(()), |error| Err(error.into()))
+    }
+
+    /// See [`cpuherd_node::Neighbours::read_mask`].
+    pub fn cpus_listed(&self, root: &Root, cgroup: &CgroupPath) -> Result<Option<CpuSet>, Fault> {
+        let Some(Value::Cpus(cpus)) = self.read(cgroup, Knob::Cpus)? else { return Ok(None) };
+        let limits_nothing = self.version == Version::V2
+            && !cpus.is_empty()
+            && possible_cpus(root)?.is_subset(&cpus);
+        Ok(Some(if limits_nothing { CpuSet::new() } else { cpus }))
+    }
+
+    /// A cgroup that has gone meanwhile is no error.
+    pub fn list_cpus(&self, root: &Root, cgroup: &CgroupPath, cpus: &CpuSet) -> Result<(), Fault> {
+        let file = self.file(cgroup, Knob::Cpus);
+        let written = match write_file(&file, &format!("{cpus}\n")) {
+            // A cpuset that has tasks cannot be emptied.
+            Err(_) if cpus.is_empty() => write_file(&file, &possible_cpus(root)?.to_string()),
+            written => written,
+        };
+        written.or_else(|error| if is_gone(&error.cause) { Ok(()) } else { Err(error.into()) })
+    }
+
+    pub fn set_pen(&self, pen: &CgroupPath, cpus: &CpuSet) -> Result<(), Fault> {
+        make_folder(&self.folder(pen), 0o755)?;
+        if self.version == Version::V1
+            && self.read(pen, Knob::Mems)? == Some(Knob::Mems.initial(self.version))
+        {
+            let of_root = self.read(&CgroupPath::ROOT, Knob::Mems)?;
+            of_root.map_or(Ok(()), |nodes| self.write(pen, Knob::Mems, &nodes))?;
+        }
+        self.write(pen, Knob::Cpus, &Value::Cpus(cpus.clone()))
+    }
+
+    pub fn dissolve_pen(&self, root: &Root, pen: &CgroupPath) -> Result<(), Fault> {
+        let (folder, mut rounds) = (self.folder(pen), 0);
+        loop {
+            let tasks: Vec<_> = self.tasks(root, pen)?.into_iter().collect();
+            self.move_tasks(root, &CgroupPath::ROOT, &tasks)?;
+            match fs::remove_dir(&folder) {
+                Err(error) if !is_gone(&error) && rounds == MOST_ROUNDS => {
+                    let folder = folder.display();
+                    return Err(Fault::new(format_args!("cannot remove {folder}: {error}")));
+                }
+                // One that is exiting is no longer listed, and still holds the cpuset.
+                Err(error) if !is_gone(&error) => std::thread::sleep(EXIT_PAUSE),
+                _ => return Ok(()),
+            }
+            rounds += 1;
+        }
+    }
+
+    /// See [`cpuherd_node::Neighbours::affinities`]. What cannot be read is passed over.
+    pub fn affinities(
+        &self,
+        root: &Root,
+        cgroups: &[CgroupPath],
+        known: &BTreeSet<Thread>,
+    ) -> Vec<Affinity> {
+        let known: BTreeSet<_> = known.iter().map(|thread| thread.id).collect();
+        let (mut found, mut cgroups) = (Vec::new(), [cgroups, &[CgroupPath::ROOT]].concat());
+        while let Some(cgroup) = cgroups.pop() {
+            if cgroup != CgroupPath::ROOT {
+                let children = subfolders(&self.folder(&cgroup)).unwrap_or_default();
+                let names = children.iter().filter_map(|child| child.file_name()?.to_str());
+                cgroups.extend(names.map(|name| cgroup.join(name)));
+            }
+            let ids = self.user_ids(root, &cgroup, self.threads_file()).unwrap_or_default();
+            let bound = ids.first().and_then(|_| self.effective(&cgroup, Knob::Cpus));
+            let Some(bound) = bound else { continue };
+            found.extend(ids.into_iter().filter_map(|id| {
+                let is_of_note = |cpus: &CpuSet| {
+                    // One that is not within the cpuset has left it since the list was read.
+                    cpus.is_subset(&bound) && (*cpus != bound || known.contains(&id))
+                };
+                let cpus = threads::affinity(id).filter(is_of_note)?;
+                Some(Affinity { thread: threads::identify(root, id)?, cpus, bound: bound.clone() })
+            }));
+        }
+        found
+    }
+}

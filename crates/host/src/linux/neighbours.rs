@@ -1,0 +1,204 @@
+//! The rest of a live node, as isolation sees and changes it.
+
+use std::collections::BTreeSet;
+use std::iter::successors;
+use std::path::PathBuf;
+
+use cpuherd_engine::Ledger;
+use cpuherd_engine::cgroup::{CgroupPath, Controller, Knob, Version};
+use cpuherd_engine::isolation::{Change, Mask, Reach, Thread};
+use cpuherd_model::{Bytes, CpuSet, NodeId, Pid};
+use cpuherd_node::{Affinity, Fault, Host, Neighbours, Presence};
+
+use super::Linux;
+use crate::cgroup::Hierarchy;
+use crate::masks::{self, possible_cpus, threads};
+use crate::systemd::forget_allowed_cpus;
+
+/// What a kubelet makes at the top of the node under either driver, and under kind.
+const KUBELETS_CGROUPS: [&str; 3] = ["kubepods", "kubepods.slice", "kubelet.slice"];
+/// systemd keeps this link while the unit runs, which covers a kubelet with its cgroups elsewhere.
+const KUBELETS_UNIT: &str = "/run/systemd/units/invocation:kubelet.service";
+
+impl Linux {
+    fn cpusets(&self) -> Result<&Hierarchy, Fault> {
+        let cpusets = self.cgroups.of(Controller::Cpuset);
+        cpusets.ok_or_else(|| self.explain_missing(Controller::Cpuset))
+    }
+
+    pub(super) fn isolate(&self, cgroup: &CgroupPath, change: &Change) -> Result<(), Fault> {
+        let (mask, cpus) = match change {
+            Change::Move(tasks) => return self.cpusets()?.move_tasks(&self.root, cgroup, tasks),
+            Change::Set { mask, to, .. } => (mask, to),
+        };
+        match mask {
+            Mask::Unit(unit) => self.allow(unit, cpus),
+            Mask::Pen(pen) if cpus.is_empty() => self.cpusets()?.dissolve_pen(&self.root, pen),
+            Mask::Pen(pen) => self.cpusets()?.set_pen(pen, cpus),
+            Mask::Cpuset(cpuset) => self.cpusets()?.list_cpus(&self.root, cpuset, cpus),
+            _ => masks::write(&self.root, mask, cpus),
+        }
+    }
+
+    /// With no CPUs, it takes cpuherd's limit off the unit.
+    fn allow(&self, unit: &CgroupPath, cpus: &CpuSet) -> Result<(), Fault> {
+        let name = unit.unit();
+        let is_running = self.is_populated(unit)?;
+        // A cpuset that has tasks cannot be emptied, and systemd would only log that. So it lists
+        // every CPU, until systemd next reads its files.
+        let listed =
+            if cpus.is_empty() && is_running { possible_cpus(&self.root)? } else { cpus.clone() };
+        let told = self.with_systemd(|systemd| {
+            systemd.set_allowed_cpus(name, &listed)?;
+            // systemd makes a stopped unit's cgroup to apply a property, and then forgets it.
+            Ok(cpus.is_empty() && !is_running && systemd.has_no_cgroup(name)?)
+        });
+        if told.map_err(|error| error.to_fault("change", name))? {
+            _ = std::fs::remove_dir(self.cpusets()?.folder(unit));
+        }
+        if cpus.is_empty() {
+            forget_allowed_cpus(&self.root, name);
+        }
+        Ok(())
+    }
+
+    /// The folders in which a new cgroup or a write may call for a cycle.
+    pub fn thresholds(&self, ledger: &Ledger) -> BTreeSet<PathBuf> {
+        let masks = ledger.isolation.masks.iter().filter_map(|entry| entry.mask.cgroup());
+        let root = CgroupPath::ROOT;
+        let masks = masks.chain((!ledger.isolation.masks.is_empty()).then_some(&root));
+        let units = ledger.units.iter().map(|unit| Some(unit.cgroup.clone()));
+        let units = units.flat_map(|unit| successors(unit, CgroupPath::parent));
+        let of_masks = masks.filter_map(|cgroup| Some(self.cpusets().ok()?.folder(cgroup)));
+        let of_units = units.filter_map(|cgroup| Some(self.cgroups.of_units()?.folder(&cgroup)));
+        of_masks.chain(of_units).collect()
+    }
+
+    /// The folder in which a new cgroup would be free to run on isolated CPUs.
+    pub fn top_of_cpusets(&self) -> Option<PathBuf> {
+        Some(self.cpusets().ok()?.root.clone())
+    }
+
+    /// The top-level v1 cpusets that have yet to be given CPUs, as each has when it is made.
+    pub fn blank_cpusets(&self) -> Vec<PathBuf> {
+        let v1 = self.cpusets().ok().filter(|cpusets| cpusets.version == Version::V1);
+        let Some(cpusets) = v1 else { return Vec::new() };
+        let names = self.children(&CgroupPath::ROOT).unwrap_or_default();
+        let is_blank = |cgroup: &CgroupPath| {
+            cpusets.cpus_listed(&self.root, cgroup) == Ok(Some(CpuSet::new()))
+        };
+        let cgroups = names.iter().map(|name| CgroupPath::ROOT.join(name));
+        cgroups.filter(is_blank).map(|cgroup| cpusets.folder(&cgroup)).collect()
+    }
+
+    /// The cpuset that a pinned unit's processes are in, if it has any.
+    pub fn cpuset_of_unit(&self, unit: &CgroupPath) -> Option<CgroupPath> {
+        let is_running = self.tasks_of(unit).is_ok_and(|tasks| !tasks.is_empty());
+        is_running.then(|| match self.platform.version {
+            Version::V1 => cpuherd_engine::isolation::pen_of(unit),
+            Version::V2 => unit.clone(),
+        })
+    }
+
+    /// A unit's own memory, without the page cache, on each NUMA node.
+    pub fn memory_by_node(&self, unit: &CgroupPath) -> Vec<(NodeId, Bytes)> {
+        let (key, size) = match self.platform.version {
+            Version::V1 => ("hierarchical_anon=", self.platform.page_size.0),
+            Version::V2 => ("anon ", 1),
+        };
+        let file = self.cgroups.of(Controller::Memory).map(|memory| memory.folder(unit));
+        let text =
+            file.and_then(|file| std::fs::read_to_string(file.join("memory.numa_stat")).ok());
+        let text = text.unwrap_or_default();
+        let line = text.lines().find(|line| line.starts_with(key)).unwrap_or_default();
+        let amount = |word: &str| {
+            let (node, count) = word.strip_prefix('N')?.split_once('=')?;
+            Some((NodeId(node.parse().ok()?), Bytes(count.parse::<u64>().ok()?.checked_mul(size)?)))
+        };
+        line.split(' ').filter_map(amount).collect()
+    }
+}
+
+impl Neighbours for Linux {
+    fn reach(&self) -> Reach {
+        let Ok(cpusets) = self.cpusets() else { return Reach::Subtree };
+        let is_the_kernels_root = match cpusets.version {
+            Version::V1 => cpusets.root.join("release_agent").exists(),
+            Version::V2 => self.platform.root_is_real,
+        };
+        match is_the_kernels_root {
+            _ if cpusets.root != cpusets.top => Reach::Subtree,
+            true => Reach::Machine,
+            false => Reach::Container,
+        }
+    }
+
+    fn has_kubelet(&self) -> bool {
+        let has = |name| self.presence(&CgroupPath::ROOT.join(name)) != Presence::Absent;
+        KUBELETS_CGROUPS.into_iter().any(has) || self.root.read_link(KUBELETS_UNIT).is_ok()
+    }
+
+    fn has_unit(&self, unit: &CgroupPath) -> bool {
+        self.is_populated(unit).unwrap_or(true)
+            || self.with_systemd(|systemd| systemd.is_loaded(unit.unit())).unwrap_or(true)
+    }
+
+    fn read_mask(&self, mask: &Mask) -> Result<Option<CpuSet>, Fault> {
+        match mask {
+            // Without the file, systemd has had no reason to enable the controller.
+            Mask::Unit(unit) if self.is_populated(unit)? => {
+                Ok(Some(self.cpusets()?.cpus_listed(&self.root, unit)?.unwrap_or_default()))
+            }
+            Mask::Unit(unit) => {
+                let told = self.with_systemd(|systemd| systemd.allowed_cpus(unit.unit()));
+                let cpus = told.map_err(|error| error.to_fault("tell the CPUs of", unit.unit()))?;
+                let possible = possible_cpus(&self.root)?;
+                Ok(cpus.map(|cpus| if possible.is_subset(&cpus) { CpuSet::new() } else { cpus }))
+            }
+            Mask::Pen(pen) => {
+                let cpus = self.cpusets()?.cpus_listed(&self.root, pen)?;
+                let exists = self.cpusets()?.folder(pen).is_dir();
+                Ok(exists.then(|| cpus.unwrap_or_default()))
+            }
+            Mask::Cpuset(cpuset) => self.cpusets()?.cpus_listed(&self.root, cpuset),
+            _ => masks::read(&self.root, mask),
+        }
+    }
+
+    fn kernel_masks(&self) -> Vec<Mask> {
+        masks::list(&self.root)
+    }
+
+    fn affinities(&self, cgroups: &[CgroupPath], known: &BTreeSet<Thread>) -> Vec<Affinity> {
+        let cpusets = self.cpusets().ok();
+        let cpusets = cpusets.filter(|_| {
+            threads::kernel_forgets_affinities() && threads::are_within_reach(&self.root)
+        });
+        cpusets.map(|cpusets| cpusets.affinities(&self.root, cgroups, known)).unwrap_or_default()
+    }
+
+    fn tasks_in(&self, cpuset: &CgroupPath) -> Result<BTreeSet<Pid>, Fault> {
+        self.cpusets()?.tasks(&self.root, cpuset)
+    }
+
+    fn tasks_of(&self, unit: &CgroupPath) -> Result<BTreeSet<Pid>, Fault> {
+        self.cgroups.of_units().map_or(Ok(BTreeSet::new()), |units| units.threads_within(unit))
+    }
+
+    fn locate_mask(&self, mask: &Mask) -> String {
+        match mask {
+            Mask::Unit(unit) => format!("AllowedCPUs of {}", unit.unit()),
+            Mask::Pen(cgroup) | Mask::Cpuset(cgroup) => self.locate(cgroup, Some(Knob::Cpus)),
+            _ => masks::locate(mask),
+        }
+    }
+
+    fn read_note(&self) -> Option<Vec<u8>> {
+        self.cgroups.isolation_note()
+    }
+
+    fn write_note(&mut self, note: Option<&[u8]>) -> Result<(), Fault> {
+        self.cgroups.set_isolation_note(note);
+        Ok(())
+    }
+}

@@ -1,0 +1,104 @@
+//! The masks that are not cgroups: those of interrupts, workqueues and threads.
+
+mod irqbalance;
+pub(crate) mod threads;
+
+use std::path::PathBuf;
+
+use cpuherd_engine::isolation::Mask;
+use cpuherd_model::{CpuId, CpuSet};
+use cpuherd_node::Fault;
+
+use crate::Root;
+
+const IRQS: &str = "/proc/irq";
+const DEFAULT_IRQ: &str = "/proc/irq/default_smp_affinity";
+const WORKQUEUES: &str = "/sys/devices/virtual/workqueue/cpumask";
+
+/// Every CPU that the kernel could ever have, plugged in or not.
+pub(crate) fn possible_cpus(root: &Root) -> Result<CpuSet, Fault> {
+    let list = root.read_text("/sys/devices/system/cpu/possible").map_err(Fault::new)?;
+    list.parse().map_err(Fault::new)
+}
+
+/// A mask as the kernel prints it: hexadecimal, with a comma after every 32 bits.
+fn from_hex(text: &str) -> Option<CpuSet> {
+    let mut cpus = CpuSet::new();
+    for (digit, first) in text.chars().rev().filter(|&c| c != ',').zip((0..).step_by(4)) {
+        let digit = digit.to_digit(16)?;
+        cpus.extend((0..4).filter(|bit| digit >> bit & 1 == 1).map(|bit| CpuId(first + bit)));
+    }
+    Some(cpus)
+}
+
+fn to_hex(cpus: &CpuSet) -> String {
+    let mut words = vec![0_u32];
+    for CpuId(cpu) in cpus.iter() {
+        words.resize(cpu as usize / 32 + 1, 0);
+        words[cpu as usize / 32] |= 1 << (cpu % 32);
+    }
+    words.iter().rev().map(|word| format!("{word:x}")).collect::<Vec<_>>().join(",")
+}
+
+fn file(mask: &Mask) -> Option<PathBuf> {
+    match mask {
+        Mask::DefaultIrq => Some(DEFAULT_IRQ.into()),
+        Mask::Irq(number) => Some(format!("{IRQS}/{number}/smp_affinity").into()),
+        Mask::Workqueues => Some(WORKQUEUES.into()),
+        _ => None,
+    }
+}
+
+pub(crate) fn list(root: &Root) -> Vec<Mask> {
+    let irqs = root.list(IRQS).unwrap_or_default();
+    let irqs = irqs.iter().filter_map(|name| name.parse().ok()).map(Mask::Irq);
+    irqs.chain([Mask::DefaultIrq, Mask::Workqueues])
+        .chain(irqbalance::running(root).into_iter().map(Mask::Balancer))
+        .chain(threads::movable_kernel_threads(root).into_iter().map(Mask::KernelThread))
+        .collect()
+}
+
+pub(crate) fn read(root: &Root, mask: &Mask) -> Result<Option<CpuSet>, Fault> {
+    match *mask {
+        Mask::Balancer(pid) => irqbalance::allowed(root, pid),
+        Mask::KernelThread(thread) | Mask::Thread(thread) => {
+            Ok(threads::affinity(thread.id).filter(|_| threads::is_alive(root, thread)))
+        }
+        // An IRQ can be freed at any moment, and a container may be shown none of these.
+        _ => Ok(file(mask).and_then(|file| from_hex(&root.read_text(file).ok()?))),
+    }
+}
+
+pub(crate) fn write(root: &Root, mask: &Mask, cpus: &CpuSet) -> Result<(), Fault> {
+    match *mask {
+        Mask::Balancer(pid) => irqbalance::allow(root, pid, cpus),
+        Mask::KernelThread(thread) | Mask::Thread(thread) => threads::set_affinity(thread.id, cpus)
+            .map_err(|error| Fault::new(format_args!("cannot set {}: {error}", locate(mask)))),
+        _ => file(mask).map_or(Ok(()), |file| root.write(file, &to_hex(cpus)).map_err(Fault::new)),
+    }
+}
+
+pub(crate) fn locate(mask: &Mask) -> String {
+    match mask {
+        Mask::Balancer(_) => "irqbalance's CPUs".to_owned(),
+        Mask::KernelThread(thread) => format!("the affinity of kernel thread {}", thread.id),
+        Mask::Thread(thread) => format!("the affinity of thread {}", thread.id),
+        _ => file(mask).unwrap_or_default().display().to_string(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mask_is_read_and_written_in_groups_of_32_bits() {
+        let cases =
+            [("0-7", "ff"), ("0,31", "80000001"), ("32", "1,0"), ("4,64-65", "3,0,10"), ("", "0")];
+        for (list, hex) in cases {
+            assert_eq!(to_hex(&list.parse().unwrap()), hex);
+        }
+        assert_eq!(from_hex("03,00000000,00000010"), "4,64-65".parse().ok());
+        assert_eq!(from_hex("0x"), None);
+    }
+}

@@ -1,0 +1,222 @@
+//! What `pin` needs of systemd beside the cycle: finding a service, and units of cpuherd's own.
+
+use std::collections::BTreeSet;
+use std::io::{self, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+use std::{fs, os};
+
+use atomic_write_file::AtomicWriteFile;
+use cpuherd_engine::cgroup::CgroupPath;
+use cpuherd_node::Fault;
+
+use super::{Systemd, SystemdError};
+use crate::Root;
+
+const UNITS: &str = "/etc/systemd/system";
+const BOOT_UNIT: &str = "cpuherd-pin-";
+const WATCHER: &str = "cpuherd-watcher.service";
+
+#[derive(Debug)]
+pub struct Services {
+    root: Root,
+    systemd: Systemd,
+}
+
+/// What systemd says of a name that was given to `pin`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Lookup {
+    /// Its cgroup, which has its real name if the given one was an alias.
+    Service(CgroupPath),
+    /// It runs nothing itself, and only starts, stops or reloads these.
+    StandsFor(BTreeSet<String>),
+    NotAService,
+    /// With its load state, such as `not-found` or `masked`.
+    NotLoaded(String),
+}
+
+fn is_service(name: &str) -> bool {
+    name.rsplit_once('.').is_some_and(|(_, kind)| kind == "service")
+}
+
+/// A slice's name spells out its ancestors. systemd puts `_` before a name that could be a control
+/// file's.
+fn cgroup_of(unit: &str, slice: &str) -> CgroupPath {
+    let stem = slice.strip_suffix(".slice").filter(|&stem| stem != "-").unwrap_or_default();
+    let ends = stem.match_indices('-').map(|(at, _)| at).chain([stem.len()]).filter(|&at| at > 0);
+    let names = ends.map(|end| format!("{}.slice", &stem[..end])).chain([unit.to_owned()]);
+    names.fold(CgroupPath::ROOT, |path, name| {
+        let stem = name.split('.').next().unwrap_or_default();
+        let controllers =
+            ["cgroup", "cpu", "cpuacct", "cpuset", "io", "blkio", "memory", "devices", "pids"];
+        let clashes = name.starts_with(['_', '.']) || controllers.contains(&stem);
+        path.join(&if clashes { format!("_{name}") } else { name })
+    })
+}
+
+/// One word of `ExecStart`, in which systemd expands nothing.
+fn quoted(word: &str) -> String {
+    let escaped = word.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+    format!("\"{}\"", escaped.replace('%', "%%").replace('$', "$$"))
+}
+
+fn fault(action: &str, path: &Path, error: &io::Error) -> Fault {
+    Fault::new(format_args!("cannot {action} {}: {error}", path.display()))
+}
+
+impl Services {
+    pub fn connect(root: &Root) -> Result<Self, Fault> {
+        let systemd =
+            Systemd::connect(root).map_err(|error| error.to_fault("list", "its units"))?;
+        Ok(Self { root: root.clone(), systemd })
+    }
+
+    pub fn look_up(&self, name: &str) -> Result<Lookup, Fault> {
+        self.ask_about(name).map_err(|error| error.to_fault("tell about", name))
+    }
+
+    fn ask_about(&self, name: &str) -> Result<Lookup, SystemdError> {
+        let text = |kind, property| self.systemd.property::<String>(name, kind, property);
+        let state = text("Unit", "LoadState")?;
+        if state != "loaded" {
+            return Ok(Lookup::NotLoaded(state));
+        }
+        let id = text("Unit", "Id")?;
+        let relations: &[_] = match is_service(&id) {
+            true if text("Service", "Type")? != "oneshot" => &[],
+            true => &["ConsistsOf", "PropagatesReloadTo"],
+            false => &["ConsistsOf", "Wants", "Requires", "Triggers"],
+        };
+        let mut real = BTreeSet::new();
+        for relation in relations {
+            real.extend(self.systemd.property::<Vec<String>>(name, "Unit", relation)?);
+        }
+        real.retain(|other| is_service(other) && !other.starts_with(BOOT_UNIT));
+        Ok(match is_service(&id) {
+            _ if !real.is_empty() => Lookup::StandsFor(real),
+            true => Lookup::Service(cgroup_of(&id, &text("Service", "Slice")?)),
+            false => Lookup::NotAService,
+        })
+    }
+
+    /// Starts `command` as the watcher. One that runs already may be about to leave, and is replaced.
+    pub fn start_watcher(&self, command: &[String]) -> Result<(), Fault> {
+        self.stop_watcher()?;
+        let program = command.first().cloned().unwrap_or_default();
+        let arguments: Vec<_> = command.iter().map(|word| word.replace('$', "$$")).collect();
+        let properties = vec![
+            ("Description", "Keeps cpuherd's pinned units on their CPUs".into()),
+            ("ExecStart", vec![(program, arguments, false)].into()),
+            // A persistent pin may be made before the system is up, and holds while it goes down.
+            ("DefaultDependencies", false.into()),
+            ("Restart", "on-failure".into()),
+            ("RestartUSec", 5_000_000_u64.into()),
+            ("CollectMode", "inactive-or-failed".into()),
+        ];
+        match self.systemd.start_transient(WATCHER, properties) {
+            // Another `pin` has just started it.
+            Err(error) if !error.is("UnitExists") => Err(error.to_fault("start", WATCHER)),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn stop_watcher(&self) -> Result<(), Fault> {
+        self.systemd.stop(WATCHER).map_err(|error| error.to_fault("stop", WATCHER))
+    }
+
+    /// Has systemd read its files again.
+    pub fn reload(&self) -> Result<(), Fault> {
+        self.systemd
+            .call("Reload", &())
+            .map(drop)
+            .map_err(|error| error.to_fault("reload", "its units"))
+    }
+
+    /// Has `command` run before `unit` first starts in each boot. Says whether that is a change.
+    pub fn persist(&self, unit: &str, command: &[String]) -> Result<bool, Fault> {
+        let (file, link) = boot_files(&self.root, unit);
+        let words: Vec<_> = command.iter().map(|word| quoted(word)).collect();
+        let content = format!(
+            "# Written by `cpuherd pin --persist`. `cpuherd unpin` removes it.\n\
+             [Unit]\nDescription=Exclusive CPUs for {unit}\nDefaultDependencies=no\n\
+             RequiresMountsFor={}\nBefore={unit}\n\n\
+             [Service]\nType=oneshot\nRemainAfterExit=yes\nSlice=system.slice\nExecStart={}\n",
+            words.first().map_or("", String::as_str),
+            words.join(" ")
+        );
+        if link.exists() && fs::read_to_string(&file).is_ok_and(|old| old == content) {
+            return Ok(false);
+        }
+        let write = || {
+            let mut new = AtomicWriteFile::open(&file)?;
+            new.write_all(content.as_bytes())?;
+            new.commit()?;
+            link.parent().map_or(Ok(()), fs::create_dir_all)?;
+            match os::unix::fs::symlink(&file, &link) {
+                Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
+                _ => Ok(true),
+            }
+        };
+        write().map_err(|error| fault("write", &file, &error))
+    }
+
+    pub fn unpersist(&self, unit: &str) -> Result<(), Fault> {
+        let (file, link) = boot_files(&self.root, unit);
+        // The unit's file goes last, since it is the record of the link.
+        for path in [&link, &file] {
+            match fs::remove_file(path) {
+                Err(error) if error.kind() != ErrorKind::NotFound => {
+                    return Err(fault("remove", path, &error));
+                }
+                _ => {}
+            }
+        }
+        _ = link.parent().map(fs::remove_dir);
+        let name = boot_unit(unit);
+        self.systemd.stop(&name).map_err(|error| error.to_fault("stop", &name))
+    }
+}
+
+/// An instance's `@` is kept, so its boot unit is an instance too, with a file of its own.
+fn boot_unit(unit: &str) -> String {
+    [BOOT_UNIT, unit].concat()
+}
+
+/// The boot unit's file, and the link by which `unit` wants it.
+fn boot_files(root: &Root, unit: &str) -> (PathBuf, PathBuf) {
+    let (folder, name) = (root.shown(UNITS), boot_unit(unit));
+    (folder.join(&name), folder.join(format!("{unit}.wants")).join(name))
+}
+
+/// The units that are pinned again in each boot.
+pub fn persistent_pins(root: &Root) -> BTreeSet<String> {
+    let names = root.list(UNITS).unwrap_or_default();
+    let units = names.iter().filter_map(|name| name.strip_prefix(BOOT_UNIT));
+    units.filter(|unit| is_service(unit)).map(String::from).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_services_cgroup_follows_from_its_slice() {
+        let cases = [
+            ("a.service", "-.slice", "a.service"),
+            ("cpu.service", "system.slice", "system.slice/_cpu.service"),
+            (
+                "p@1-a.service",
+                r"system-p\x2dq.slice",
+                r"system.slice/system-p\x2dq.slice/p@1-a.service",
+            ),
+        ];
+        for (unit, slice, expected) in cases {
+            assert_eq!(cgroup_of(unit, slice).as_str(), expected);
+            assert_eq!(cgroup_of(unit, slice).unit(), unit);
+        }
+    }
+
+    #[test]
+    fn systemd_expands_nothing_in_a_quoted_word() {
+        assert_eq!(quoted("a b\\x2d\"%i$HOME\n"), r#""a b\\x2d\"%%i$$HOME\n""#);
+    }
+}

@@ -1,0 +1,114 @@
+//! Reads any unit's properties, and sets and forgets its `AllowedCPUs`.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+use std::sync::{MutexGuard, PoisonError};
+use std::{fs, io};
+
+use cpuherd_engine::cgroup::{Knob, Value, Version};
+use cpuherd_model::{CpuId, CpuSet};
+use zbus::OwnedVariant;
+
+use super::{PATH, Systemd, SystemdError};
+use crate::Root;
+
+/// Where systemd saves a property that was set at run time, for a transient unit and any other.
+const SAVED_IN: [&str; 2] = ["/run/systemd/transient", "/run/systemd/system.control"];
+
+/// D-Bus allows only letters and digits in a path, and no digit first.
+fn object_path(unit: &str) -> String {
+    let mut path = format!("{PATH}/unit/");
+    for (at, byte) in unit.bytes().enumerate() {
+        if byte.is_ascii_alphabetic() || (byte.is_ascii_digit() && at > 0) {
+            path.push(byte.into());
+        } else {
+            _ = write!(path, "_{byte:02x}");
+        }
+    }
+    path
+}
+
+impl Systemd {
+    /// `kind` is `Unit`, or for what only some units have, a type such as `Service`. Asking loads
+    /// the unit.
+    pub(super) fn property<T>(&self, unit: &str, kind: &str, name: &str) -> Result<T, SystemdError>
+    where
+        T: TryFrom<OwnedVariant>,
+    {
+        let arguments = (format!("org.freedesktop.systemd1.{kind}"), name);
+        let reply =
+            self.call_on(&object_path(unit), "org.freedesktop.DBus.Properties", "Get", &arguments)?;
+        let odd = |_| io::Error::other(format!("{name} has an unexpected type")).into();
+        reply.body::<OwnedVariant>()?.try_into().map_err(odd)
+    }
+
+    pub fn is_loaded(&self, unit: &str) -> Result<bool, SystemdError> {
+        Ok(self.property::<String>(unit, "Unit", "LoadState")? == "loaded")
+    }
+
+    pub fn has_no_cgroup(&self, unit: &str) -> Result<bool, SystemdError> {
+        Ok(self.property::<String>(unit, &kind_of(unit), "ControlGroup")?.is_empty())
+    }
+
+    fn allowed(&self) -> MutexGuard<'_, BTreeMap<String, CpuSet>> {
+        self.allowed.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// `None` if there is no such unit.
+    pub fn allowed_cpus(&self, unit: &str) -> Result<Option<CpuSet>, SystemdError> {
+        if let Some(cpus) = self.allowed().get(unit) {
+            return Ok(Some(cpus.clone()));
+        }
+        let kind = kind_of(unit);
+        // A slice needs no file.
+        if kind != "Slice" && !self.is_loaded(unit)? {
+            return Ok(None);
+        }
+        let bytes: Vec<u8> = self.property(unit, &kind, "AllowedCPUs")?;
+        let bits = bytes.iter().flat_map(|byte| (0..8).map(move |bit| byte >> bit & 1 == 1));
+        let cpus: CpuSet =
+            (0..).zip(bits).filter_map(|(id, is_set)| is_set.then_some(CpuId(id))).collect();
+        self.allowed().insert(unit.to_owned(), cpus.clone());
+        Ok(Some(cpus))
+    }
+
+    /// A unit that is masked, or has gone meanwhile, starts nothing and is no error.
+    pub fn set_allowed_cpus(&self, unit: &str, cpus: &CpuSet) -> Result<(), SystemdError> {
+        match self.set_value(unit, Knob::Cpus, &Value::Cpus(cpus.clone()), Version::V2) {
+            Err(error) if !error.is("NoSuchUnit") && !error.is("UnitMasked") => return Err(error),
+            _ => self.allowed().insert(unit.to_owned(), cpus.clone()),
+        };
+        Ok(())
+    }
+}
+
+/// `Service` for a service, and so on.
+fn kind_of(unit: &str) -> String {
+    let mut kind = unit.rsplit('.').next().unwrap_or_default().to_owned();
+    kind.get_mut(..1).into_iter().for_each(str::make_ascii_uppercase);
+    kind
+}
+
+/// Removes the drop-in in which systemd saved `AllowedCPUs`. It would overrule whatever
+/// the unit's own files come to say, until the next boot.
+pub(crate) fn forget_allowed_cpus(root: &Root, unit: &str) {
+    for folder in SAVED_IN.map(|folder| root.shown(format!("{folder}/{unit}.d"))) {
+        if fs::remove_file(folder.join("50-AllowedCPUs.conf")).is_ok() {
+            // It refuses to go if it has other drop-ins.
+            _ = fs::remove_dir(folder);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_units_path_has_only_letters_and_digits() {
+        assert_eq!(
+            object_path("9p@a-1.service"),
+            "/org/freedesktop/systemd1/unit/_39p_40a_2d1_2eservice"
+        );
+    }
+}

@@ -1,0 +1,120 @@
+//! The cycle's part in isolation: reading other people's masks, and confirming that they yielded.
+
+mod note;
+mod survey;
+
+use std::collections::BTreeSet;
+
+use cpuherd_engine::cgroup::{Action, CgroupPath, Step};
+use cpuherd_engine::isolation::{Change, Mask, Reach, Thread, shortfalls};
+use cpuherd_model::{CpuSet, Isolation, Pid, Pod};
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::note::{keep_note, recall, recall_wishes};
+pub(crate) use self::survey::survey;
+use crate::cycle::{Cycle, Look};
+use crate::{Fault, Host, Outcome};
+
+/// What shares the machine with cpuherd's workloads. Changes to it go through [`Host::apply`].
+pub trait Neighbours {
+    fn reach(&self) -> Reach;
+
+    fn has_kubelet(&self) -> bool;
+
+    /// `false` only if systemd is sure that there is no such unit.
+    fn has_unit(&self, unit: &CgroupPath) -> bool;
+
+    /// `None` if there is no such thing. A v2 cpuset that limits nothing reads as empty.
+    fn read_mask(&self, mask: &Mask) -> Result<Option<CpuSet>, Fault>;
+
+    /// The masks of interrupts, workqueues and the kernel threads that may be moved.
+    fn kernel_masks(&self) -> Vec<Mask>;
+
+    /// The threads in the cgroup root, and in or below `cgroups`, that are `known` or have an
+    /// affinity of their own. There are none where the kernel remembers affinities by itself.
+    fn affinities(&self, cgroups: &[CgroupPath], known: &BTreeSet<Thread>) -> Vec<Affinity>;
+
+    /// The tasks in a cpuset and not below it, other than kernel threads.
+    fn tasks_in(&self, cpuset: &CgroupPath) -> Result<BTreeSet<Pid>, Fault>;
+
+    /// The tasks that systemd counts as a unit's, on v1.
+    fn tasks_of(&self, unit: &CgroupPath) -> Result<BTreeSet<Pid>, Fault>;
+
+    /// A mask's file, or its name, for messages.
+    fn locate_mask(&self, mask: &Mask) -> String;
+
+    /// A few bytes that the kernel keeps with the cgroup root, and so outlive the state file.
+    fn read_note(&self) -> Option<Vec<u8>>;
+
+    /// A kernel that has no place for the note is no fault.
+    fn write_note(&mut self, note: Option<&[u8]>) -> Result<(), Fault>;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Affinity {
+    pub thread: Thread,
+    pub cpus: CpuSet,
+    /// What its cpuset allows.
+    pub bound: CpuSet,
+}
+
+/// What holds for the workload or the unit of an outcome.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Isolated {
+    pub level: Isolation,
+    pub reach: Reach,
+    /// All the node's idle siblings.
+    pub idle_cpus: CpuSet,
+}
+
+pub(crate) fn describe(host: &impl Host, cgroup: &CgroupPath, change: &Change) -> String {
+    match change {
+        Change::Set { mask, to, .. } if to.is_empty() => match mask {
+            Mask::Pen(pen) => format!("remove the cpuset {pen}, and move its tasks back"),
+            _ => format!("lift cpuherd's limit on {}", host.locate_mask(mask)),
+        },
+        Change::Set { mask, to, .. } => format!("set {} to {to}", host.locate_mask(mask)),
+        Change::Move(tasks) if tasks.len() == 1 => format!("move task {} to {cgroup}", tasks[0]),
+        Change::Move(tasks) => format!("move {} tasks to {cgroup}", tasks.len()),
+    }
+}
+
+fn leaves_a_process(step: &Step) -> bool {
+    matches!(&step.action, Action::Isolate(change) if change.confines_a_process())
+}
+
+impl<H: Host> Cycle<'_, H> {
+    /// Whether `pod` must not run while one of isolation's steps has not been taken. A level that
+    /// nobody asked for is no reason to refuse it.
+    pub fn awaits_isolation(&self, step: &Step, pod: &Pod) -> bool {
+        self.ledger.named_isolation(pod) >= Some(Isolation::Host) && leaves_a_process(step)
+    }
+
+    /// Adds to an outcome how well its workload or unit is isolated, with these steps `left`.
+    pub fn vouch<'s>(
+        &self,
+        outcome: &mut Outcome,
+        Look { survey, machine, .. }: &Look,
+        mut left: impl Iterator<Item = &'s Step>,
+    ) {
+        outcome.unit = outcome.unit.take().and_then(|unit| self.ledger.unit(unit.name()).cloned());
+        let workload = outcome.workload.as_ref().map(|one| (&one.pod, one.exclusive_cpus()));
+        let unit = outcome.unit.as_ref().map(|one| (&one.pod, one.cpus()));
+        let Some((pod, cpus)) = workload.or(unit) else { return };
+        if cpus.is_empty() {
+            if pod.wishes.isolation > Some(Isolation::Workloads) {
+                outcome.warnings.push(format!(
+                    "{} has no exclusive CPUs to isolate; ask for a whole number of CPUs",
+                    pod.name
+                ));
+            }
+        } else if !left.any(leaves_a_process) {
+            outcome.isolated = Isolated {
+                level: self.ledger.isolation_of(pod),
+                reach: survey.reach,
+                idle_cpus: self.ledger.isolation.idle_cpus.clone(),
+            };
+            outcome.warnings.extend(shortfalls((pod, &cpus), &self.ledger, survey, machine));
+        }
+    }
+}

@@ -1,0 +1,211 @@
+//! Reads the masks that concern a ledger. A node that isolates nothing reads none.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::iter::successors;
+
+use cpuherd_engine::cgroup::{CgroupPath, Controller, Knob, Version};
+use cpuherd_engine::isolation::{Claims, HOST_PEN, Mask, Reach, Survey, is_pen, pen_of};
+use cpuherd_engine::{Ledger, Native};
+use cpuherd_model::{Driver, Machine};
+
+use crate::{Fault, Host};
+
+/// They start with the first login or virtual machine, and are to be confined from then on.
+const SLICES_TO_COME: [&str; 2] = ["machine.slice", "user.slice"];
+
+/// Also notes in the ledger which siblings are idle.
+pub(crate) fn survey(
+    host: &impl Host,
+    ledger: &mut Ledger,
+    machine: &Machine,
+    placement: &Native,
+) -> Result<Survey, Fault> {
+    let mut survey = Survey::default();
+    let has_owners = !ledger.exclusive_cpus().is_empty();
+    if has_owners || !ledger.isolation.masks.is_empty() {
+        survey.reach = host.reach();
+        survey.has_kubelet = ledger.kubernetes.is_some() || host.has_kubelet();
+    }
+    ledger.note_idle_cpus(placement, machine);
+
+    let claims = Claims::of(ledger, survey.reach);
+    if (claims.is_empty() && ledger.isolation.masks.is_empty())
+        || !host.platform().supports(Knob::Cpus)
+    {
+        return Ok(survey);
+    }
+    let mut surveyor = Surveyor { host, ledger, claims, survey };
+    let cgroups = surveyor.host_cgroups()?;
+    match host.platform().version {
+        Version::V1 => surveyor.cpusets_v1(cgroups.clone())?,
+        Version::V2 => surveyor.cpusets_v2(&cgroups)?,
+    }
+    surveyor.the_rest()?;
+    surveyor.strays()?;
+    surveyor.threads(&cgroups);
+    Ok(surveyor.survey)
+}
+
+struct Surveyor<'a, H> {
+    host: &'a H,
+    ledger: &'a Ledger,
+    claims: Claims,
+    survey: Survey,
+}
+
+impl<H: Host> Surveyor<'_, H> {
+    fn children(&self, parent: &CgroupPath) -> Result<Vec<CgroupPath>, Fault> {
+        Ok(self.host.children(parent)?.iter().map(|name| parent.join(name)).collect())
+    }
+
+    /// The children of the cgroup root, less cpuherd's own and the kubelet's.
+    fn host_cgroups(&self) -> Result<Vec<CgroupPath>, Fault> {
+        let top = self.host.platform().layout.top();
+        let pods = self.ledger.kubernetes.as_ref().and_then(|record| record.top.as_ref());
+        let above_pods = pods.and_then(|pods| pods.as_str().split('/').nth(1));
+        let mut cgroups = self.children(&CgroupPath::ROOT)?;
+        cgroups.retain(|cgroup| {
+            let name = cgroup.name();
+            let is_kubelets = name.starts_with("kubepods") || name == "kubelet.slice";
+            !(*cgroup == top
+                || name.starts_with(".cpuherd")
+                || is_kubelets
+                || Some(name) == above_pods)
+        });
+        Ok(cgroups)
+    }
+
+    /// Says whether it exists.
+    fn read(&mut self, mask: Mask) -> Result<bool, Fault> {
+        if self.survey.masks.contains_key(&mask) {
+            return Ok(true);
+        }
+        let cpus = match self.host.read_mask(&mask) {
+            // Another program has to be asked for these. If it does not tell, the record stands.
+            Err(_) if matches!(mask, Mask::Unit(_) | Mask::Balancer(_)) => {
+                let mut known = self.ledger.isolation.masks.iter();
+                known.find(|entry| entry.mask == mask).map(|entry| entry.given.clone())
+            }
+            cpus => cpus?,
+        };
+        let exists = cpus.is_some();
+        self.survey.masks.extend(cpus.map(|cpus| (mask, cpus)));
+        Ok(exists)
+    }
+
+    /// Their owners choose how deep they go, so this does not recurse.
+    fn cpusets_v1(&mut self, mut cgroups: Vec<CgroupPath>) -> Result<(), Fault> {
+        while let Some(cgroup) = cgroups.pop() {
+            if self.read(direct(cgroup.clone()))? {
+                cgroups.extend(self.children(&cgroup)?);
+            }
+        }
+        Ok(())
+    }
+
+    fn cpusets_v2(&mut self, host_cgroups: &[CgroupPath]) -> Result<(), Fault> {
+        let platform = self.host.platform();
+        let is_systemds_top = platform.has_systemd && self.survey.reach != Reach::Subtree;
+        let has_units = is_systemds_top || platform.driver() == Driver::Systemd;
+        let mut cgroups = BTreeSet::new();
+        if !self.claims.from_host.is_empty() {
+            cgroups.extend(host_cgroups.iter().cloned());
+            let to_come = SLICES_TO_COME.iter().filter(|_| is_systemds_top);
+            cgroups.extend(to_come.map(|name| CgroupPath::ROOT.join(name)));
+        }
+        for unit in self.claims.units.keys() {
+            cgroups.insert(unit.clone());
+            let slices = successors(unit.parent(), CgroupPath::parent);
+            for slice in slices.filter(|slice| *slice != CgroupPath::ROOT) {
+                cgroups.extend(self.children(&slice)?);
+                cgroups.insert(slice);
+            }
+        }
+        for cgroup in cgroups {
+            let is_at_top = cgroup.parent() == Some(CgroupPath::ROOT);
+            let mask = match cgroup.name().rsplit_once('.').filter(|_| has_units) {
+                // Any change through systemd would rebuild a container's device filter.
+                Some((_, "scope")) if !is_at_top => direct(cgroup),
+                // Hardly any of these ever has a process, and each change costs a call.
+                Some((_, "mount" | "socket" | "swap")) if !self.host.is_populated(&cgroup)? => {
+                    continue;
+                }
+                Some((_, "slice" | "service" | "scope" | "mount" | "socket" | "swap")) => {
+                    Mask::Unit(cgroup)
+                }
+                _ => direct(cgroup),
+            };
+            self.read(mask)?;
+        }
+        Ok(())
+    }
+
+    /// The kernel's own masks, and all that are on record.
+    fn the_rest(&mut self) -> Result<(), Fault> {
+        let mut masks: Vec<_> =
+            self.ledger.isolation.masks.iter().map(|entry| entry.mask.clone()).collect();
+        // A new IRQ copies a narrowed default, so it has to be looked for on release as well.
+        if !self.claims.from_kernel.is_empty() || masks.contains(&Mask::DefaultIrq) {
+            masks.extend(self.host.kernel_masks());
+        }
+        masks.retain(|mask| !matches!(mask, Mask::Thread(_)));
+        masks.into_iter().try_for_each(|mask| self.read(mask).map(drop))
+    }
+
+    /// Finds the tasks that belong in a pen and are not in it, and the reverse.
+    fn strays(&mut self) -> Result<(), Fault> {
+        let (root, platform) = (CgroupPath::ROOT, self.host.platform());
+        let is_v1 = platform.version == Version::V1;
+        // Any other v2 root has no processes of its own while it hands controllers down.
+        if !(is_v1
+            || (platform.root_is_real
+                && self.host.hands_down(&root)?.contains(&Controller::Cpuset)))
+        {
+            return Ok(());
+        }
+        let host_pen = root.join(HOST_PEN);
+        let home = if self.claims.from_host.is_empty() { &root } else { &host_pen };
+        let units: Vec<_> = self.claims.units.keys().filter(|_| is_v1).collect();
+        let pens = self.survey.masks.keys().filter(|mask| matches!(mask, Mask::Pen(_)));
+        let mut found = Vec::new();
+        for cpuset in pens.filter_map(Mask::cgroup).chain([&root]) {
+            let fallback = if *cpuset == host_pen { cpuset } else { home };
+            if fallback != cpuset || !units.is_empty() {
+                found.push((cpuset, fallback, self.host.tasks_in(cpuset)?));
+            }
+        }
+        // After the cpusets, or a unit's new child would look like one that has left it.
+        let mut pen_by_task = BTreeMap::new();
+        for unit in units {
+            pen_by_task.extend(self.host.tasks_of(unit)?.into_iter().map(|id| (id, pen_of(unit))));
+        }
+        for (cpuset, fallback, mut tasks) in found {
+            let place = |task: &_| pen_by_task.get(task).unwrap_or(fallback);
+            tasks.retain(|task| place(task) != cpuset);
+            if !tasks.is_empty() {
+                // One that ended between the readings has not strayed.
+                for task in &tasks & &self.host.tasks_in(cpuset)? {
+                    self.survey.strays.entry(place(&task).clone()).or_default().insert(task);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn threads(&mut self, host_cgroups: &[CgroupPath]) {
+        let known = self.ledger.isolation.masks.iter().filter_map(|entry| match entry.mask {
+            Mask::Thread(thread) => Some(thread),
+            _ => None,
+        });
+        for found in self.host.affinities(host_cgroups, &known.collect()) {
+            self.survey.masks.insert(Mask::Thread(found.thread), found.cpus);
+            self.survey.bounds.insert(found.thread, found.bound);
+        }
+    }
+}
+
+/// The mask of a cgroup whose file is written.
+fn direct(cgroup: CgroupPath) -> Mask {
+    let is_at_top = cgroup.parent() == Some(CgroupPath::ROOT);
+    if is_at_top && is_pen(cgroup.name()) { Mask::Pen(cgroup) } else { Mask::Cpuset(cgroup) }
+}

@@ -1,0 +1,74 @@
+//! What `pin` and `unpin` do to the ledger.
+
+use cpuherd_engine::cgroup::Controller;
+use cpuherd_engine::isolation::Reach;
+use cpuherd_engine::{Grant, Move, PinnedUnit, Pinning};
+
+use crate::cycle::{Cycle, Look};
+use crate::{Event, Failure, Fault, Host, Outcome, Pin};
+
+impl<H: Host> Cycle<'_, H> {
+    /// A stopped unit keeps its CPUs. One that systemd no longer knows does not.
+    pub fn drop_vanished_units(&mut self) {
+        let gone = self.ledger.units.extract_if(.., |unit| !self.host.has_unit(&unit.cgroup));
+        self.events.extend(gone.map(|unit| Event::Ended { workload: unit.pod.name }));
+    }
+
+    /// Pinning a unit again changes its size or its level, around the CPUs that it has.
+    pub fn pin(&mut self, pin: Pin, look: &mut Look, outcome: &mut Outcome) -> Result<(), Failure> {
+        let Pin { mut unit, offer } = pin;
+        self.check_can_pin(&unit)?;
+        if let Some(offer) = offer {
+            self.consider(offer, look)?;
+        }
+        let at = self.ledger.units.iter().position(|known| known.name() == unit.name());
+        let old = at.map(|at| self.ledger.units.remove(at));
+        let admission = match &old {
+            Some(old) if unit.wants_the_place_of(old) => {
+                look.placement.resize((&old.pod, &old.grants), &unit.pod)?
+            }
+            _ => self.ledger.settle(&look.machine).0.plan(&unit.pod)?,
+        };
+        unit.grants = admission.grants;
+        for (container, from) in old.into_iter().flat_map(|old| old.grants) {
+            let to = unit.grants.get(&container).filter(|to| to.cpus != from.cpus).cloned();
+            let workload = unit.name().to_owned();
+            outcome.moves.extend(to.map(|to| Move { workload, container, from, to }));
+        }
+        if let Some(container) = unit.pod.containers.first().filter(|_| unit.cpus().is_empty()) {
+            let why = Pinning::of(&unit.pod, container, &self.ledger.settings, &Grant::default());
+            let cause = format!("cannot pin {}: {why}", unit.name());
+            return Err(Failure::Invalid(Fault::new(cause)));
+        }
+        outcome.warnings = admission.warnings;
+        outcome.unit = Some(unit.clone());
+        self.ledger.units.insert(at.unwrap_or(self.ledger.units.len()), unit);
+        Ok(())
+    }
+
+    fn check_can_pin(&self, unit: &PinnedUnit) -> Result<(), Failure> {
+        if !self.host.platform().controllers.contains(&Controller::Cpuset) {
+            return Err(Failure::Unfit(self.host.explain_missing(Controller::Cpuset)));
+        }
+        if self.host.reach() == Reach::Subtree {
+            let cause = format!("cannot pin {} from a ledger for part of the node", unit.name());
+            let remedy = "Leave out --cgroup-root and cgroupRoot.";
+            return Err(Failure::Invalid(Fault::new(cause).with_remedy(remedy)));
+        }
+        Ok(())
+    }
+
+    /// Lets go of one unit, or of all. One that is not pinned is no error, so this can be repeated.
+    pub fn unpin(&mut self, name: Option<&str>, outcome: &mut Outcome) {
+        let is_meant = |unit: &mut PinnedUnit| name.is_none_or(|name| name == unit.name());
+        for PinnedUnit { pod, grants, .. } in self.ledger.units.extract_if(.., is_meant) {
+            let pins = grants.into_iter().filter(|(_, from)| from.is_exclusive());
+            outcome.moves.extend(pins.map(|(container, from)| Move {
+                workload: pod.name.clone(),
+                container,
+                from,
+                to: Grant::default(),
+            }));
+        }
+    }
+}

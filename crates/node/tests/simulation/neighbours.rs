@@ -1,0 +1,129 @@
+//! The rest of the model machine, behind [`Neighbours`]: what isolation reads, and its steps.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use cpuherd_engine::cgroup::{CgroupPath, Knob, Value, Version};
+use cpuherd_engine::isolation::{Change, Mask, Reach, Thread};
+use cpuherd_model::{CpuSet, Pid};
+use cpuherd_node::{Affinity, Fault, Host, Neighbours};
+
+use crate::host::{Model, ModelHost};
+
+/// An interrupt that the kernel manages itself.
+pub const FIXED_IRQ: Mask = Mask::Irq(0);
+
+#[derive(Debug, Default)]
+pub struct Outside {
+    pub has_kubelet: bool,
+    pub kernel_masks: BTreeMap<Mask, CpuSet>,
+    pub note: Option<Vec<u8>>,
+    /// A running unit has been given back, so it lists every CPU and keeps the controller on.
+    pub has_lifted: bool,
+}
+
+impl Model {
+    pub fn every_cpu(&self) -> CpuSet {
+        self.kernel.machine.cpus_where(|_| true)
+    }
+
+    /// What a cpuset is to list, to stop limiting.
+    fn lifted(&self, path: &str, cpus: &CpuSet) -> Value {
+        let cannot_be_empty = cpus.is_empty() && self.kernel.tracking().is_populated(path);
+        Value::Cpus(if cannot_be_empty { self.every_cpu() } else { cpus.clone() })
+    }
+
+    pub fn isolate(&mut self, path: &str, change: &Change, what: &str) -> Result<(), Fault> {
+        let (mask, to) = match change {
+            Change::Move(tasks) => return self.gather(path, tasks, what),
+            Change::Set { mask, to, .. } => (mask, to),
+        };
+        let value = self.lifted(path, to);
+        match mask {
+            Mask::Unit(_) => self.call(what, false, |m| {
+                m.outside.has_lifted |= to.is_empty();
+                m.systemd.set(&mut m.kernel, path, &[(Knob::Cpus, value)])
+            }),
+            Mask::Pen(_) if to.is_empty() => {
+                let tasks: Vec<_> = self.kernel.hierarchies[0].processes_at(path).collect();
+                self.gather("", &tasks, what)?;
+                self.call(what, false, |m| m.kernel.hierarchies[0].rmdir(path))
+            }
+            Mask::Pen(_) => {
+                self.call(what, false, |m| m.kernel.hierarchies[0].mkdir(path))?;
+                if self.kernel.version == Version::V1 {
+                    let nodes = self.kernel.read("", Knob::Mems).unwrap();
+                    self.call(what, false, |m| m.kernel.write(path, Knob::Mems, &nodes))?;
+                }
+                self.call(what, false, |m| m.kernel.write(path, Knob::Cpus, &value))
+            }
+            Mask::Cpuset(_) => self.call(what, false, |m| m.kernel.write(path, Knob::Cpus, &value)),
+            _ if *mask == FIXED_IRQ => Err(Fault::new("it is managed")),
+            _ => self.call(what, false, |m| {
+                m.outside.kernel_masks.insert(mask.clone(), to.clone());
+                Ok(())
+            }),
+        }
+    }
+
+    fn gather(&mut self, path: &str, tasks: &[Pid], what: &str) -> Result<(), Fault> {
+        tasks.iter().try_for_each(|&pid| self.call(what, false, |m| m.kernel.attach(0, path, pid)))
+    }
+}
+
+impl Neighbours for ModelHost {
+    fn reach(&self) -> Reach {
+        if self.platform.root_is_real { Reach::Machine } else { Reach::Container }
+    }
+
+    fn has_kubelet(&self) -> bool {
+        self.model.borrow().outside.has_kubelet
+    }
+
+    fn has_unit(&self, unit: &CgroupPath) -> bool {
+        self.model.borrow().systemd.has(unit.as_str())
+    }
+
+    fn read_mask(&self, mask: &Mask) -> Result<Option<CpuSet>, Fault> {
+        let model = self.model.borrow();
+        let Some(path) = mask.cgroup().map(CgroupPath::as_str) else {
+            return Ok(model.outside.kernel_masks.get(mask).cloned());
+        };
+        let is_unlimited =
+            |cpus: &CpuSet| model.kernel.version == Version::V2 && *cpus == model.every_cpu();
+        let listed = model.kernel.read(path, Knob::Cpus).and_then(|value| value.cpus().cloned());
+        let listed = listed.map(|cpus| if is_unlimited(&cpus) { CpuSet::new() } else { cpus });
+        let exists = !matches!(mask, Mask::Cpuset(_)) && model.kernel.hierarchies[0].has(path);
+        Ok(listed.or(exists.then(CpuSet::new)))
+    }
+
+    fn kernel_masks(&self) -> Vec<Mask> {
+        self.model.borrow().outside.kernel_masks.keys().cloned().collect()
+    }
+
+    fn affinities(&self, _: &[CgroupPath], _: &BTreeSet<Thread>) -> Vec<Affinity> {
+        Vec::new()
+    }
+
+    fn tasks_in(&self, cpuset: &CgroupPath) -> Result<BTreeSet<Pid>, Fault> {
+        Ok(self.model.borrow().kernel.hierarchies[0].processes_at(cpuset.as_str()).collect())
+    }
+
+    fn tasks_of(&self, unit: &CgroupPath) -> Result<BTreeSet<Pid>, Fault> {
+        Ok(self.model.borrow().kernel.tracking().processes_within(unit.as_str()).collect())
+    }
+
+    fn locate_mask(&self, mask: &Mask) -> String {
+        mask.cgroup().map_or(format!("{mask:?}"), |cgroup| self.locate(cgroup, Some(Knob::Cpus)))
+    }
+
+    fn read_note(&self) -> Option<Vec<u8>> {
+        self.model.borrow().outside.note.clone()
+    }
+
+    fn write_note(&mut self, note: Option<&[u8]>) -> Result<(), Fault> {
+        self.model.borrow_mut().call("the disk's note", false, |model| {
+            model.outside.note = note.map(Vec::from);
+            Ok(())
+        })
+    }
+}
