@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use cpuherd_model::{CpuId, CpuSet};
+use cpuherd_model::{CpuId, CpuSet, Isolation};
 
 use crate::noise::Harm;
 use crate::sample::{Holding, Kind};
@@ -120,12 +120,19 @@ impl<'a> Case<'a> {
     }
 
     /// How to have cpuherd isolate it at `level`, or else `by_hand`.
-    pub fn isolate(&self, level: &str, by_hand: &str) -> String {
+    pub fn isolate(&self, level: Isolation, by_hand: &str) -> String {
         match self.subject.keeper {
+            _ if self.subject.isolation >= level => format!(
+                "Its isolation is `{}`, so this was changed since or is out of cpuherd's reach. \
+                 `cpuherd reload` isolates it again, and says what it cannot move.",
+                self.subject.isolation
+            ),
             Keeper::Run => format!("Start it with `cpuherd run --isolate {level}`."),
             Keeper::Pin => format!("Pin it with `cpuherd pin --isolate {level}`."),
             Keeper::Plugin => {
-                format!("Give its pod the isolation `{level}`, or make that the node's default.")
+                format!(
+                    "Annotate its pod with `cpuherd.io/isolate: {level}`, or set `isolation` for the node."
+                )
             }
             Keeper::Kubelet => by_hand.to_owned(),
             Keeper::Nobody => format!("{by_hand} Or use `cpuherd run --isolate {level}`."),

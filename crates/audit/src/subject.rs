@@ -1,7 +1,7 @@
 //! What is audited: some CPUs, and whoever is meant to have them alone.
 
 use cpuherd_doctor::container_id;
-use cpuherd_model::{CpuSet, Machine};
+use cpuherd_model::{CpuSet, Isolation, Machine};
 
 use crate::sample::{Kind, Process};
 
@@ -12,6 +12,8 @@ pub struct Subject {
     pub cpus: CpuSet,
     pub members: Members,
     pub keeper: Keeper,
+    /// What it has been promised.
+    pub isolation: Isolation,
 }
 
 /// Which processes belong on a subject's CPUs.
@@ -37,6 +39,11 @@ pub enum Keeper {
 }
 
 impl Subject {
+    /// One that has only been promised that no other workload runs there.
+    pub fn new(name: String, cpus: CpuSet, members: Members, keeper: Keeper) -> Self {
+        Self { name, cpus, members, keeper, isolation: Isolation::Workloads }
+    }
+
     pub fn owns(&self, process: &Process) -> bool {
         let of = &process.cgroups;
         match &self.members {

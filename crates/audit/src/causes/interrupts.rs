@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use cpuherd_doctor::Code;
-use cpuherd_model::{CpuId, CpuSet};
+use cpuherd_model::{CpuId, CpuSet, Isolation};
 
 use super::{counted, largest_first, named};
 use crate::case::Case;
@@ -92,7 +92,7 @@ pub(super) fn routed(case: &Case) -> Option<Cause> {
             counted(evidence.len(), "IRQ"),
             named(&harm.cpus())
         ),
-        remedy: case.isolate("full", &by_hand),
+        remedy: case.isolate(Isolation::Full, &by_hand),
         evidence,
         harm,
     })

@@ -1,7 +1,7 @@
 //! The kernel's own threads, which no cgroup of the host confines.
 
 use cpuherd_doctor::Code;
-use cpuherd_model::CpuSet;
+use cpuherd_model::{CpuSet, Isolation};
 
 use super::{counted, harm_of, named, visitors};
 use crate::case::Case;
@@ -27,7 +27,7 @@ pub(super) fn unbound_work(case: &Case) -> Option<Cause> {
         grading: Grading::ByHarm,
         summary: format!("unbound workqueues use {}", named(&harm.cpus())),
         evidence: [setting].into_iter().chain(visitors(case.visits_of(Kind::Unbound))).collect(),
-        remedy: case.isolate("full", &format!("Take these CPUs out of {WORKQUEUE_MASK}.")),
+        remedy: case.isolate(Isolation::Full, &format!("Take these CPUs out of {WORKQUEUE_MASK}.")),
         harm,
     })
 }
@@ -39,6 +39,10 @@ pub(super) fn movable_threads(case: &Case) -> Option<Cause> {
     let harm = harm_within(case, Kind::Kernel, &(&reached & &case.subject.cpus));
     let asleep = threads.iter().filter(|run| run.ran == Share::NONE);
     let asleep = asleep.map(|run| format!("{} (pid {}) slept", run.process.name, run.thread.id));
+    let by_hand = format!(
+        "Move each with `taskset -pc {} PID`. Later ones keep off the CPUs in nohz_full=.",
+        case.elsewhere()
+    );
     Some(Cause {
         code: Code::KernelThreads,
         fix: Fix::Now,
@@ -50,10 +54,7 @@ pub(super) fn movable_threads(case: &Case) -> Option<Cause> {
             named(&harm.cpus())
         ),
         evidence: visitors(case.visits_of(Kind::Kernel)).into_iter().chain(asleep).collect(),
-        remedy: format!(
-            "Move each with `taskset -pc {} PID`. Later ones keep off the CPUs in nohz_full=.",
-            case.elsewhere()
-        ),
+        remedy: case.isolate(Isolation::Full, &by_hand),
         harm,
     })
 }

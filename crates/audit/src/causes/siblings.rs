@@ -1,7 +1,7 @@
 //! The other threads of a core, which share its execution units and its caches.
 
 use cpuherd_doctor::Code;
-use cpuherd_model::{CpuId, CpuSet};
+use cpuherd_model::{CpuId, CpuSet, Isolation};
 
 use super::{named, visitors};
 use crate::case::{Case, visits};
@@ -66,6 +66,7 @@ pub(super) fn shared(case: &Case) -> Option<Cause> {
 }
 
 fn remedy(case: &Case) -> String {
-    let isolate = case.isolate("full", "A kubelet insists on that under `full-pcpus-only`.");
+    let isolate =
+        case.isolate(Isolation::Full, "A kubelet insists on that under `full-pcpus-only`.");
     format!("Ask for whole cores. {isolate}")
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use cpuherd_doctor::Code;
-use cpuherd_model::CpuSet;
+use cpuherd_model::{CpuSet, Isolation};
 
 use super::{counted, harm_of, largest_first, named, visitors};
 use crate::case::Case;
@@ -79,5 +79,5 @@ fn remedy(case: &Case) -> String {
          user.slice and init.scope. Leave out any CPU that may yet be given to a workload.",
         case.elsewhere()
     );
-    case.isolate("host", &by_hand)
+    case.isolate(Isolation::Host, &by_hand)
 }

@@ -57,12 +57,8 @@ impl Node {
                 ..Sample::new(Counters { at: start + idle, times, interrupts: [].into() })
             }
         });
-        let db = Subject {
-            name: "db".to_owned(),
-            cpus: cpus("4-6"),
-            members: Members::Cgroup(DB.to_owned()),
-            keeper: Keeper::Run,
-        };
+        let db =
+            Subject::new("db".to_owned(), cpus("4-6"), Members::Cgroup(DB.to_owned()), Keeper::Run);
         let machine = Machine { cpus: all, numa, ..Machine::default() };
         let mut node = Self { machine, subjects: vec![db], before, after };
         node.process("postgres", DB, "4-6", 4, 0);

@@ -2,7 +2,7 @@
 
 use cpuherd_audit::sample::Unseen;
 use cpuherd_audit::{Keeper, Members, Subject, Verdict, audit};
-use cpuherd_model::CpuId;
+use cpuherd_model::{CpuId, Isolation};
 
 use crate::node::{DB, Node, cpus, ms};
 
@@ -101,12 +101,7 @@ fn a_container_is_known_by_its_name_from_any_cgroup_namespace() {
 fn an_init_container_is_no_stranger_to_the_container_that_waits_for_it() {
     let mut node = Node::quiet();
     let members = Members::Cgroup("/cpuherd/app".to_owned());
-    node.subjects.push(Subject {
-        name: "app".to_owned(),
-        cpus: cpus("4-5"),
-        members,
-        keeper: Keeper::Run,
-    });
+    node.subjects.push(Subject::new("app".to_owned(), cpus("4-5"), members, Keeper::Run));
     assert_eq!((node.found(), node.report().holders.len()), (vec![], 1));
 }
 
@@ -121,6 +116,8 @@ fn the_remedy_suits_whoever_gave_the_cpus() {
         let remedy = node.noise("foreign-threads-allowed").finding.remedy;
         assert!(remedy.contains(words), "{remedy}");
     }
+    node.subjects[0].isolation = Isolation::Full;
+    assert!(node.noise("foreign-threads-allowed").finding.remedy.contains("cpuherd reload"));
 }
 
 #[test]

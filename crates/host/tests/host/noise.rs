@@ -20,7 +20,7 @@ const WORKER: u32 = BOUND | 0x20;
 const V2: &str = "1 0 0:2 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw";
 
 fn subject(cpus: CpuSet, members: Members) -> [Subject; 1] {
-    [Subject { name: "db".to_owned(), cpus, members, keeper: Keeper::Run }]
+    [Subject::new("db".to_owned(), cpus, members, Keeper::Run)]
 }
 
 /// Four CPUs on two nodes, with PID 1 and `kthreadd` on the first.

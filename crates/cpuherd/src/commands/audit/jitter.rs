@@ -177,7 +177,7 @@ mod tests {
 
     fn holding(list: &str) -> Holders {
         let (members, keeper) = (Members::Confined, Keeper::Run);
-        let db = Subject { name: "db".to_owned(), cpus: cpus(list), members, keeper };
+        let db = Subject::new("db".to_owned(), cpus(list), members, keeper);
         Holders { all: vec![db], reserved_cpus: cpus("0"), doubts: Vec::new() }
     }
 

@@ -52,7 +52,7 @@ impl Holders {
                 |one: &Subject| one.top_of(&pin.cgroup).is_some() || one.name == pin.name;
             if !self.all.iter().any(is_known) {
                 let (members, keeper) = (Members::Cgroup(pin.cgroup), Keeper::Kubelet);
-                self.all.push(Subject { name: pin.name, cpus: pin.cpus, members, keeper });
+                self.all.push(Subject::new(pin.name, pin.cpus, members, keeper));
             }
         }
     }
@@ -88,13 +88,10 @@ impl Holders {
             let cgroup = cgroup.strip_prefix("/sys/fs/cgroup").unwrap_or(cgroup).trim_matches('/');
             let name = format!("/{cgroup}");
             let members = Members::Cgroup(name.clone());
-            return vec![Subject { name, cpus: cpus.clone(), members, keeper: Keeper::Nobody }];
+            return vec![Subject::new(name, cpus.clone(), members, Keeper::Nobody)];
         }
-        let rest = Some(cpus - &self.cpus()).filter(|rest| !rest.is_empty()).map(|cpus| Subject {
-            name: cpus_in_words(&cpus),
-            cpus,
-            members: Members::Confined,
-            keeper: Keeper::Nobody,
+        let rest = Some(cpus - &self.cpus()).filter(|rest| !rest.is_empty()).map(|cpus| {
+            Subject::new(cpus_in_words(&cpus), cpus, Members::Confined, Keeper::Nobody)
         });
         self.all.iter().filter(|one| !one.cpus.is_disjoint(cpus)).cloned().chain(rest).collect()
     }
@@ -110,12 +107,11 @@ pub fn in_ledger(view: &View, linux: &Linux) -> Vec<Subject> {
             None => Keeper::Plugin,
         };
         for (name, container) in workload.containers.iter().filter(|(_, one)| one.exclusive) {
-            subjects.extend(container.cgroup.clone().map(|cgroup| Subject {
-                name: workload.title(name),
-                cpus: container.cpus.clone(),
-                members: Members::Cgroup(cgroup),
-                keeper,
-            }));
+            let Some(members) = container.cgroup.clone().map(Members::Cgroup) else { continue };
+            subjects.push(Subject {
+                isolation: workload.isolation.unwrap_or_default(),
+                ..Subject::new(workload.title(name), container.cpus.clone(), members, keeper)
+            });
         }
     }
     subjects

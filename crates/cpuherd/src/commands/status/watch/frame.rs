@@ -73,7 +73,7 @@ fn room(size: Size) -> usize {
 }
 
 fn key() -> String {
-    format!("A held  . shared  r reserved  _ idle  1-9 load  ! IRQs over {MANY_IRQS}  # throttled")
+    format!("A held  i idled  . shared  r reserved  _1-9 load  ! IRQs {MANY_IRQS}+  # throttled")
 }
 
 impl Viewpoint {
@@ -155,6 +155,7 @@ mod tests {
             Activity { interrupts: Share(0.3), from_devices: Rate(2e4), ..Activity::default() };
         Scene {
             shared_cpus: &machine.usable_cpus() - &cpus,
+            idle_cpus: CpuSet::new(),
             reserved_cpus: "0".parse().unwrap(),
             tenants: vec![Tenant { name: "db".to_owned(), cpus, throttled: Share::NONE }],
             activity: [(CpuId(1), busy), (CpuId(2), stormy)].into(),

@@ -74,6 +74,7 @@ fn marks(scene: &Scene) -> BTreeMap<CpuId, Marks> {
     let marks = |cpu: CpuId| {
         let (owner, throttled) = match holders.get(&cpu) {
             Some(&held) => held,
+            None if scene.idle_cpus.contains(cpu) => ('i', Share::NONE),
             None if scene.reserved_cpus.contains(cpu) => ('r', Share::NONE),
             None if scene.shared_cpus.contains(cpu) => ('.', Share::NONE),
             None => ('-', Share::NONE),

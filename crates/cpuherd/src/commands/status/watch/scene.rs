@@ -17,6 +17,8 @@ pub struct Scene {
     pub machine: Machine,
     pub shared_cpus: CpuSet,
     pub reserved_cpus: CpuSet,
+    /// The siblings that full isolation keeps idle.
+    pub idle_cpus: CpuSet,
     /// Those with exclusive CPUs, and the others while they are throttled.
     pub tenants: Vec<Tenant>,
     pub activity: BTreeMap<CpuId, Activity>,
@@ -86,6 +88,7 @@ impl<'a> Camera<'a> {
         Ok(Scene {
             machine: view.machine,
             shared_cpus: view.shared_cpus,
+            idle_cpus: view.ledger.isolation.idle_cpus,
             reserved_cpus: view.ledger.reserved_cpus,
             tenants,
             activity,
