@@ -84,6 +84,14 @@ pub struct PodKey {
     pub name: String,
 }
 
+impl Container {
+    /// The first of a device plugin's resources that it asks for.
+    pub fn device(&self) -> Option<&Resource> {
+        let mut limits = self.resources.limits.iter().map(|(resource, _)| resource);
+        limits.find(|resource| matches!(resource, Resource::Other(_)))
+    }
+}
+
 impl Role {
     /// Whether the container runs for as long as its pod does.
     pub fn stays(self) -> bool {

@@ -68,6 +68,9 @@ pub struct ClusterPod {
     pub has_spec: bool,
     pub qos: QosClass,
     pub cgroup: CgroupPath,
+    /// The runtime's id of its sandbox.
+    #[serde(default)]
+    pub sandbox: String,
     /// One for each container that runs, may run again or is planned for.
     pub grants: Grants,
     /// The latest run of each container, by name.

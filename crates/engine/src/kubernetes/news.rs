@@ -48,6 +48,8 @@ pub struct Sighting {
     pub namespace: String,
     pub name: String,
     pub cgroup: PodCgroup,
+    /// The runtime's id of its sandbox.
+    pub sandbox: String,
     pub annotations: BTreeMap<String, String>,
     /// From the API server, if that has it.
     pub spec: Option<Pod>,

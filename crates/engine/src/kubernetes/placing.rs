@@ -70,6 +70,7 @@ impl Desk<'_> {
             pods.push(ClusterPod::new(sighting));
             pods.len() - 1
         });
+        pods[at].sandbox.clone_from(&sighting.sandbox);
         &mut pods[at]
     }
 
@@ -252,6 +253,7 @@ impl ClusterPod {
             has_spec: sighting.spec.is_some(),
             qos: sighting.cgroup.qos,
             cgroup: sighting.cgroup.path.clone(),
+            sandbox: String::new(),
             grants: BTreeMap::new(),
             instances: BTreeMap::new(),
             period: None,
@@ -282,7 +284,15 @@ impl ClusterPod {
             Some(known) => {
                 let differs = known.resources.requests.cpu().to_shares() != request.to_shares();
                 if differs || (occasion == Occasion::Resize && request.0 > 0) {
+                    // Only the spec tells of its devices.
+                    let device = known
+                        .device()
+                        .cloned()
+                        .map(|device| (known.resources.limits.amount(&device), device));
                     known.resources = new.resources.clone();
+                    if let Some((amount, device)) = device {
+                        known.resources.limits.set(device, amount);
+                    }
                 }
             }
             // An ephemeral container, which must not cost the pod its class.

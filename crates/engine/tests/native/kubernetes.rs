@@ -32,6 +32,7 @@ fn pod(name: &str, level: &str, containers: &str, annotations: &[(&str, &str)]) 
         name: name.to_owned(),
         cgroup: PodCgroup::new(&format!("/kubepods/{level}pod{name}")).unwrap(),
         annotations: annotations.iter().map(annotation).collect(),
+        sandbox: String::new(),
         spec: None,
         requested: None,
         devices: [].into(),

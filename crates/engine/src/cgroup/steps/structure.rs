@@ -31,7 +31,7 @@ impl Plan<'_> {
     pub(super) fn create(&mut self) {
         for (path, wanted) in &self.tree.cgroups {
             let observed = self.snapshot.get(path);
-            if matches!(wanted.kind, Kind::Foreign | Kind::Container)
+            if matches!(wanted.kind, Kind::Foreign | Kind::Container { .. })
                 || observed.is_some_and(|observed| !observed.is_partial)
             {
                 continue;
@@ -68,7 +68,7 @@ impl Plan<'_> {
                     home
                 }
                 // Hotplug throws processes out of a v1 cpuset that it empties.
-                (Kind::Leaf | Kind::Container, Version::V1) => path.clone(),
+                (Kind::Leaf | Kind::Container { .. }, Version::V1) => path.clone(),
                 _ => continue,
             };
             if !strays.is_empty() {
@@ -85,7 +85,7 @@ impl Plan<'_> {
             match wanted.kind {
                 Kind::Level => self.hand_down_in(path, wanted.is_unit),
                 Kind::Pod(_) => self.hand_down_in(path, false),
-                Kind::Leaf | Kind::Foreign | Kind::Container => {}
+                Kind::Leaf | Kind::Foreign | Kind::Container { .. } => {}
             }
         }
     }

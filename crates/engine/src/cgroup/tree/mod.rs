@@ -59,9 +59,11 @@ pub(super) enum Kind {
     Leaf,
     /// Someone else's, so it is neither made nor removed.
     Foreign,
-    /// The runtime's. It is written directly, since any change through systemd would make that
-    /// rebuild the container's device filter.
-    Container,
+    /// The runtime's. Any change through systemd makes that rebuild the container's device filter,
+    /// so one that `is_fragile` is written directly.
+    Container {
+        is_fragile: bool,
+    },
 }
 
 impl Tree {
@@ -139,8 +141,8 @@ impl<'a> Builder<'a> {
     fn add(&mut self, path: CgroupPath, kind: Kind, mut values: Values) {
         let is_unit = match kind {
             Kind::Level | Kind::Pod(_) => self.platform.driver() == Driver::Systemd,
-            Kind::Leaf | Kind::Container => false,
-            Kind::Foreign => self.platform.has_systemd && is_unit(&path),
+            Kind::Leaf | Kind::Container { is_fragile: true } => false,
+            Kind::Foreign | Kind::Container { .. } => self.platform.has_systemd && is_unit(&path),
         };
         values.retain(|&knob, _| self.platform.supports(knob));
         self.tree.cgroups.insert(path, Wanted { kind, is_unit, values });

@@ -24,6 +24,14 @@ impl Walk<'_> {
         self.record.pods.iter().any(|pod| pod.is_pinned() && pod.cgroup.is_within(cgroup))
     }
 
+    /// A runtime that gives containers no cgroups of their own runs them all in the sandbox's.
+    fn is_pause(self, leaf: &CgroupPath, pod: &ClusterPod) -> bool {
+        let has_cgroup =
+            |id| self.snapshot.children(&pod.cgroup).any(|(one, _)| is_container(one.name(), id));
+        is_container(leaf.name(), &pod.sandbox)
+            && pod.running().any(|(_, one, _)| has_cgroup(&one.id))
+    }
+
     fn is_lifted(self, cgroup: &CgroupPath) -> bool {
         self.snapshot.value(cgroup, Knob::Quota) == Some(&Value::Max)
     }
@@ -100,6 +108,7 @@ impl Builder<'_> {
             quota.map(|quota| (Knob::Quota, quota)).into_iter().collect(),
         );
 
+        let reserved = &self.ledger.reserved_cpus;
         for (leaf, _) in walk.snapshot.children(path) {
             let tenant = entry.and_then(|pod| {
                 Some((pod, pod.running().find(|(_, one, _)| is_container(leaf.name(), &one.id))?))
@@ -110,6 +119,14 @@ impl Builder<'_> {
                     &grant.cpus | self.inputs.shared_cpus
                 }
                 (Stance::Enforce, Some((.., grant))) => grant.cpus.clone(),
+                // It only sleeps, and there it need not follow the pool.
+                (Stance::Enforce, None)
+                    if !holds_pool
+                        && entry.is_some_and(|pod| walk.is_pause(leaf, pod))
+                        && !reserved.is_empty() =>
+                {
+                    reserved.clone()
+                }
                 (Stance::Enforce, None) => self.shared(holds_pool),
                 // It would spread over the pins until the kubelet got round to it.
                 (Stance::HandOver, None)
@@ -123,12 +140,10 @@ impl Builder<'_> {
                 (Stance::Unpin, _) => self.open(),
             };
             let values = tenant.map(|(pod, tenant)| self.container_values(walk, leaf, pod, tenant));
-            // The runtime gave systemd this pin, and may not be there to take it back.
-            let kind = if stance == Stance::Unpin && pin.is_some() {
-                Kind::Foreign
-            } else {
-                Kind::Container
-            };
+            // The rebuilt filter lacks what a hook has injected. On v1 it denies all for a moment.
+            let is_fragile = self.platform.version == Version::V1
+                || tenant.is_some_and(|(_, (container, ..))| container.device().is_some());
+            let kind = Kind::Container { is_fragile };
             self.add_found(walk, leaf, kind, cpus, values.unwrap_or_default());
         }
     }

@@ -101,6 +101,7 @@ impl KubePod {
             namespace: "default".to_owned(),
             name: self.spec.name.clone(),
             cgroup: PodCgroup::new(&self.cgroup).unwrap(),
+            sandbox: "sandbox".to_owned(),
             annotations: self.annotations.clone(),
             spec: self.is_known.then(|| self.spec.clone()),
             requested: Some(self.spec.requests().cpu()),

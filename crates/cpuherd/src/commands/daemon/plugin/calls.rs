@@ -136,8 +136,10 @@ impl Plugin {
         let confirmed = tell_node(keeper, News::Stirred(sighting.cgroup.clone())).and_then(|()| {
             let Some(wanted) = self.specs(keeper).pinned_cpus(&id) else { return Ok(()) };
             let linux = keeper.node.host();
-            // A container in a virtual machine has no cgroup of its own on the host.
             let Some(cgroup) = linux.container_cgroup(&sighting.cgroup.path, &id) else {
+                let message = "its runtime, as Kata and gVisor do, gives its containers no cgroups, so \
+                               it runs in the shared pool";
+                keeper.tell(Event::Pod(sighting.notice(NoticeKind::NotPinned, message)));
                 return Ok(());
             };
             let allowed = linux.effective(&cgroup).map(|(cpus, _)| cpus).unwrap_or_default();

@@ -8,7 +8,7 @@ use cpuherd_cluster::devices::{self, Listing};
 use cpuherd_cluster::nri::{self, Device};
 use cpuherd_engine::kubernetes::{NoticeKind, Sighting};
 use cpuherd_host::Root;
-use cpuherd_model::{Container, NodeId, NodeSet, PodKey, Resource};
+use cpuherd_model::{NodeId, NodeSet, PodKey};
 use cpuherd_node::Event;
 
 use super::Keeper;
@@ -58,7 +58,7 @@ impl<'a> Devices<'a> {
                 .flat_map(|one| telling(&one.devices));
             let mut nodes: NodeSet = files.filter_map(|device| self.node_of(device)).collect();
             nodes.extend(from_plugins.iter().flat_map(NodeSet::iter));
-            if let Some(device) = asked_device(&container).filter(|_| nodes.is_empty()) {
+            if let Some(device) = container.device().filter(|_| nodes.is_empty()) {
                 let why = from_plugins.map_or_else(
                     |error| error.to_string(),
                     |_| "its device plugin does not say which NUMA node that is on".to_owned(),
@@ -76,9 +76,4 @@ impl<'a> Devices<'a> {
         let file = format!("/sys/dev/char/{}:{}/device/numa_node", device.major, device.minor);
         self.root.read_text(file).ok()?.parse().ok().map(NodeId)
     }
-}
-
-fn asked_device(container: &Container) -> Option<&Resource> {
-    let mut limits = container.resources.limits.iter().map(|(resource, _)| resource);
-    limits.find(|resource| matches!(resource, Resource::Other(_)))
 }

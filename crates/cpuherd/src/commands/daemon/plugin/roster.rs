@@ -51,7 +51,10 @@ impl Roster {
         containers.sort_by_cached_key(|one| (has_begun(one), is_entered(&one.id)));
         for container in containers {
             let sandbox = self.sandboxes.get(&container.sandbox_id);
-            if let Some((_, by_name)) = sandbox.and_then(|one| pods.get_mut(&one.uid)) {
+            if let Some((own, (latest, by_name))) =
+                sandbox.and_then(|one| Some((one, pods.get_mut(&one.uid)?)))
+            {
+                *latest = own;
                 by_name.insert(&container.name, container);
             }
         }
@@ -95,6 +98,7 @@ pub fn sighting(sandbox: &Sandbox, containers: &[&nri::Container]) -> Option<Sig
         namespace: sandbox.namespace.clone(),
         name: sandbox.name.clone(),
         annotations: annotations.map(|(key, value)| (key.clone(), value.clone())).collect(),
+        sandbox: sandbox.id.clone(),
         spec: None,
         requested: request(&sandbox.resources),
         devices: BTreeMap::new(),
