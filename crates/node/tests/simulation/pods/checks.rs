@@ -2,7 +2,7 @@
 
 use cpuherd_engine::Grant;
 use cpuherd_engine::cgroup::{Knob, Value};
-use cpuherd_engine::kubernetes::{Kubernetes, Stance, is_mixed};
+use cpuherd_engine::kubernetes::{ClusterPod, Kubernetes, Stance, is_mixed};
 use cpuherd_model::{CpuSet, Pid, QosClass, Resource};
 use cpuherd_node::Request;
 
@@ -16,6 +16,13 @@ impl Cluster {
 
     pub fn grant(&self, pod: &KubePod, container: &str) -> Option<Grant> {
         self.record()?.pod(&pod.spec.name)?.grants.get(container).cloned()
+    }
+
+    /// A container that could not grow is mixed without any annotation.
+    pub fn has_only_pins_that_a_kubelet_keeps(&self) -> bool {
+        let mut running = self.record().unwrap().pods.iter().flat_map(ClusterPod::running);
+        self.pods.iter().all(|pod| pod.annotations.is_empty())
+            && !running.any(|(container, _, grant)| is_mixed(container, grant))
     }
 
     /// A mixed container's pin is told from the pool only while some level holds that.

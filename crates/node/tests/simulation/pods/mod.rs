@@ -38,7 +38,7 @@ pub fn live(seed: u64, tells_history: bool) {
         cluster.check_settled();
     }
     cluster.come_back();
-    if cluster.pods.iter().all(|pod| pod.annotations.is_empty()) {
+    if cluster.has_only_pins_that_a_kubelet_keeps() {
         let before = cluster.host.model.borrow().affinities();
         cluster.census(Stance::HandOver);
         let during = std::mem::take(&mut cluster.host.model.borrow_mut().trace.affinities);

@@ -178,10 +178,9 @@ impl Node {
         sh(repair);
     }
 
-    #[expect(clippy::unused_self, reason = "it means something only while a node is up")]
     pub fn restart_kubelet(&self, settings: &str) {
         write("/tmp/next.yaml", settings);
-        sh("node service /tmp/next.yaml");
+        sh(&format!("DRIVER={} node service /tmp/next.yaml", self.driver.name()));
     }
 
     /// Restarts containerd with NRI on or off. It is on again when the test ends.
