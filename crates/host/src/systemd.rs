@@ -21,7 +21,7 @@ use zbus::{DynamicType, OwnedObjectPath};
 
 use self::connection::{Connection, Message};
 pub use self::pinning::{Lookup, Services, persistent_pins};
-pub(crate) use self::properties::forget_allowed_cpus;
+pub(crate) use self::properties::{forget_allowed_cpus, saved_allowed_cpus};
 pub use self::service::{Service, ServiceState};
 use crate::Root;
 

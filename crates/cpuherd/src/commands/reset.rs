@@ -2,7 +2,6 @@
 
 use anyhow::bail;
 use clap::Args;
-use cpuherd_host::{Root, persistent_pins};
 use cpuherd_node::{Host, Request};
 
 use super::{pin, unpin};
@@ -34,8 +33,8 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
     }
     let units = unpin::pinned(&live)?;
     let result = if !arguments.yes {
+        let persistent = unpin::pinned_at_boot(&live)?.into_iter();
         live.rehearse(Request::Reset).map(|mut outcome| {
-            let persistent = persistent_pins(&Root::host()).into_iter();
             outcome.changes.extend(persistent.map(|unit| format!("stop pinning {unit} at boot")));
             outcome
         })

@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 
 use anyhow::bail;
 use clap::Args;
+use cpuherd_engine::isolation::Reach;
 use cpuherd_host::{Lookup, Root, Services, persistent_pins};
-use cpuherd_node::{Failure, Outcome, Request};
+use cpuherd_node::{Failure, Neighbours, Outcome, Request};
 
 use super::pin::{services, unit_name};
 use crate::cli::{Common, Status};
@@ -47,7 +48,14 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
 /// The units that are pinned now, or will be in the next boot.
 pub fn pinned(live: &Live) -> anyhow::Result<BTreeSet<String>> {
     let units = live.view()?.1.ledger.units.into_iter().map(|unit| unit.pod.name);
-    Ok(units.chain(persistent_pins(&Root::host())).collect())
+    Ok(units.chain(pinned_at_boot(live)?).collect())
+}
+
+/// A ledger for part of the node pins no units, so the host's are not its to end.
+pub fn pinned_at_boot(live: &Live) -> anyhow::Result<BTreeSet<String>> {
+    let units = persistent_pins(&Root::host());
+    let are_anothers = !units.is_empty() && live.open()?.reach() == Reach::Subtree;
+    Ok(if are_anothers { BTreeSet::new() } else { units })
 }
 
 /// Has `request` let go of `units`, and removes what `pin` made for them beside the ledger.

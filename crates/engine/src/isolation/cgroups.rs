@@ -104,7 +104,11 @@ impl Plan<'_> {
         let is_pinned = self.claims.units.contains_key(path);
         let common = if is_pinned { pins.clone() } else { self.within(&entry.own, &above.common) };
         let in_all = &common | &pins;
-        let is_right_by_itself = self.within(&entry.own, &above.in_all) == in_all;
+        let is_a_partition = above.mask.is_none()
+            && pins.is_empty()
+            && entry.own.is_disjoint(&self.usable)
+            && !entry.own.is_disjoint(&self.partitioned);
+        let is_right_by_itself = is_a_partition || self.within(&entry.own, &above.in_all) == in_all;
         let given = if is_right_by_itself { entry.own.clone() } else { in_all.clone() };
         if !self.give(&mut entry, now, given) || !is_right_by_itself {
             self.enter(entry);

@@ -106,12 +106,17 @@ pub fn plan(ledger: &mut Ledger, survey: &Survey, machine: &Machine, version: Ve
     }
     let claims = Claims::of(ledger, survey.reach);
     let known = std::mem::take(&mut ledger.isolation.masks);
+    let usable = machine.usable_cpus();
+    let may_have_partitions = version == Version::V2 && survey.reach == Reach::Machine;
+    let partitioned =
+        machine.cpus_where(|cpu| may_have_partitions && cpu.online && !usable.contains(cpu.id));
     let mut plan = Plan {
         claims,
         survey,
         version,
-        every_cpu: machine.cpus_where(|_| true),
-        usable: machine.usable_cpus(),
+        every_cpu: &machine.cpus_where(|_| true) - &partitioned,
+        usable,
+        partitioned,
         known: known.into_iter().map(|entry| (entry.mask.clone(), entry)).collect(),
         entries: BTreeMap::new(),
         steps: Steps::default(),
@@ -131,6 +136,8 @@ struct Plan<'a> {
     /// Offline ones too, so that a CPU that comes back is the host's at once.
     every_cpu: CpuSet,
     usable: CpuSet,
+    /// Those of other people's cpuset partitions, which a sibling invalidates by listing one.
+    partitioned: CpuSet,
     /// The record as it was, and as it is to be.
     known: BTreeMap<Mask, Narrowed>,
     entries: BTreeMap<Mask, Narrowed>,
@@ -162,7 +169,11 @@ impl Plan<'_> {
     fn recognise_or_adopt(&self, mask: &Mask, now: &CpuSet, model: Option<&Mask>) -> Narrowed {
         self.recognise(mask, now).unwrap_or_else(|| {
             let copied = model.filter(|model| self.survey.masks.get(model) == Some(now));
-            let original = copied.and_then(|model| self.recognise(model, now));
+            // A cpuset's parent may be a new copy itself, which only this plan has entered.
+            let entered = copied.filter(|model| matches!(model, Mask::Cpuset(_)));
+            let original = copied
+                .and_then(|model| self.recognise(model, now))
+                .or_else(|| self.entries.get(entered?).cloned());
             Narrowed::new(mask, original.map_or_else(|| now.clone(), |model| model.own))
         })
     }

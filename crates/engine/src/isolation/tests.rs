@@ -15,11 +15,12 @@ fn path(text: &str) -> CgroupPath {
     text.to_owned().try_into().unwrap()
 }
 
-/// A v1 node with two threads to a core, on which every step works.
+/// A node, at first on v1, with two threads to a core, on which every step works.
 struct Bench {
     machine: Machine,
     ledger: Ledger,
     survey: Survey,
+    version: Version,
 }
 
 impl Bench {
@@ -35,7 +36,7 @@ impl Bench {
             isolated: false,
         };
         let machine = Machine { cpus: (0..count).map(cpu).collect(), ..Machine::default() };
-        Self { machine, ledger: Ledger::default(), survey: Survey::default() }
+        Self { machine, ledger: Ledger::default(), survey: Survey::default(), version: Version::V1 }
     }
 
     /// Admits a workload, and returns its CPUs and the shared pool.
@@ -58,7 +59,7 @@ impl Bench {
     fn pass(&mut self, watched: &Mask) -> Vec<String> {
         let placement = self.ledger.settle(&self.machine).0;
         self.ledger.note_idle_cpus(&placement, &self.machine);
-        let steps = plan(&mut self.ledger, &self.survey, &self.machine, Version::V1);
+        let steps = plan(&mut self.ledger, &self.survey, &self.machine, self.version);
         let mut given = Vec::new();
         for step in steps.around(Vec::new()) {
             self.ledger.isolation.note_attempt(&step, false);
@@ -109,6 +110,40 @@ fn a_copy_of_a_narrowed_mask_gets_what_the_original_had() {
         assert_eq!(bench.survey.masks[&lookalike], cpus("0-5"));
         bench.pass(&copy);
         assert!(bench.ledger.is_empty());
+    }
+}
+
+#[test]
+fn a_copy_of_a_new_copy_gets_what_the_original_had() {
+    let mut bench = Bench::new(8);
+    let [original, copy, inner] = ["a", "a/b", "a/b/c"].map(|name| Mask::Cpuset(path(name)));
+    bench.set(&original, "1-7");
+    bench.admit(2, "6-7", Isolation::Host);
+    assert_eq!(bench.pass(&original), ["1-5"]);
+    bench.set(&copy, "1-5");
+    bench.set(&inner, "1-5");
+    bench.ledger.workloads.clear();
+    assert_eq!(bench.pass(&inner), ["1-7"]);
+}
+
+#[test]
+fn a_partition_is_left_alone_and_no_sibling_is_given_its_cpus() {
+    // In a container, CPUs out of bounds are no partition's, and to list only those limits nothing.
+    for (reach, of_host, of_rt) in
+        [(Reach::Machine, "0-3", "6-7"), (Reach::Container, "0-3,6-7", "0-3,6-7")]
+    {
+        let mut bench = Bench::new(8);
+        (bench.version, bench.survey.reach) = (Version::V2, reach);
+        bench.machine.bounds.cpus = Some(cpus("0-5"));
+        let (host, rt) = (Mask::Unit(path("system.slice")), Mask::Cpuset(path("rt")));
+        bench.set(&host, "");
+        bench.set(&rt, "6-7");
+        bench.admit(2, "4-5", Isolation::Host);
+        assert_eq!(bench.pass(&host), [of_host]);
+        assert_eq!(bench.survey.masks[&rt], cpus(of_rt));
+        bench.ledger.workloads.clear();
+        assert_eq!(bench.pass(&host), [""]);
+        assert_eq!(bench.survey.masks[&rt], cpus("6-7"));
     }
 }
 

@@ -17,6 +17,7 @@ use super::folders::{make_folder, subfolders, subtree};
 use crate::Root;
 use crate::masks::{possible_cpus, threads};
 
+const ONLINE: &str = "/sys/devices/system/cpu/online";
 /// What is forked while a pen is being emptied is left in it, and is taken in the next round.
 const MOST_ROUNDS: usize = 200;
 const EXIT_PAUSE: Duration = Duration::from_millis(5);
@@ -72,12 +73,26 @@ impl Hierarchy {
         refusals.into_iter().next().map_or(Ok(()), |error| Err(error.into()))
     }
 
+    /// What a cpuset lists to limit nothing: every possible CPU but those of partitions, which a
+    /// sibling invalidates by listing one.
+    pub fn open_cpus(&self, root: &Root) -> Result<CpuSet, Fault> {
+        let possible = possible_cpus(root)?;
+        // Only the kernel's own root has no type, and it lacks only the CPUs of partitions.
+        if self.version == Version::V1 || self.root.join("cgroup.type").exists() {
+            return Ok(possible);
+        }
+        let left = self.effective(&CgroupPath::ROOT, Knob::Cpus).filter(|cpus| !cpus.is_empty());
+        let online = root.read_text(ONLINE).ok().and_then(|list| list.parse::<CpuSet>().ok());
+        let partitioned = online.zip(left).map(|(online, left)| &online - &left);
+        Ok(&possible - &partitioned.unwrap_or_default())
+    }
+
     /// See [`cpuherd_node::Neighbours::read_mask`].
     pub fn cpus_listed(&self, root: &Root, cgroup: &CgroupPath) -> Result<Option<CpuSet>, Fault> {
         let Some(Value::Cpus(cpus)) = self.read(cgroup, Knob::Cpus)? else { return Ok(None) };
         let limits_nothing = self.version == Version::V2
             && !cpus.is_empty()
-            && possible_cpus(root)?.is_subset(&cpus);
+            && self.open_cpus(root)?.is_subset(&cpus);
         Ok(Some(if limits_nothing { CpuSet::new() } else { cpus }))
     }
 
@@ -86,7 +101,7 @@ impl Hierarchy {
         let file = self.file(cgroup, Knob::Cpus);
         let written = match write_file(&file, &format!("{cpus}\n")) {
             // A cpuset that has tasks cannot be emptied.
-            Err(_) if cpus.is_empty() => write_file(&file, &possible_cpus(root)?.to_string()),
+            Err(_) if cpus.is_empty() => write_file(&file, &self.open_cpus(root)?.to_string()),
             written => written,
         };
         written.or_else(|error| if is_gone(&error.cause) { Ok(()) } else { Err(error.into()) })

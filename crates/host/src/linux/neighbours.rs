@@ -1,6 +1,6 @@
 //! The rest of a live node, as isolation sees and changes it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::iter::successors;
 use std::path::PathBuf;
 
@@ -12,8 +12,9 @@ use cpuherd_node::{Affinity, Fault, Host, Neighbours, Presence};
 
 use super::Linux;
 use crate::cgroup::Hierarchy;
-use crate::masks::{self, possible_cpus, threads};
-use crate::systemd::forget_allowed_cpus;
+use crate::masks::{self, threads};
+use crate::noise::add_node_counts;
+use crate::systemd::{forget_allowed_cpus, saved_allowed_cpus};
 
 /// What a kubelet makes at the top of the node under either driver, and under kind.
 const KUBELETS_CGROUPS: [&str; 3] = ["kubepods", "kubepods.slice", "kubelet.slice"];
@@ -44,10 +45,21 @@ impl Linux {
     fn allow(&self, unit: &CgroupPath, cpus: &CpuSet) -> Result<(), Fault> {
         let name = unit.unit();
         let is_running = self.is_populated(unit)?;
+        if !is_running && saved_allowed_cpus(&self.root, name).is_some() {
+            let is_loaded = self.with_systemd(|systemd| systemd.is_loaded(name));
+            if !is_loaded.map_err(|error| error.to_fault("change", name))? {
+                // systemd changes no unit that is masked or removed, and keeps its drop-in.
+                forget_allowed_cpus(&self.root, name);
+                return Ok(());
+            }
+        }
         // A cpuset that has tasks cannot be emptied, and systemd would only log that. So it lists
         // every CPU, until systemd next reads its files.
-        let listed =
-            if cpus.is_empty() && is_running { possible_cpus(&self.root)? } else { cpus.clone() };
+        let listed = if cpus.is_empty() && is_running {
+            self.cpusets()?.open_cpus(&self.root)?
+        } else {
+            cpus.clone()
+        };
         let told = self.with_systemd(|systemd| {
             systemd.set_allowed_cpus(name, &listed)?;
             // systemd makes a stopped unit's cgroup to apply a property, and then forgets it.
@@ -111,11 +123,9 @@ impl Linux {
             file.and_then(|file| std::fs::read_to_string(file.join("memory.numa_stat")).ok());
         let text = text.unwrap_or_default();
         let line = text.lines().find(|line| line.starts_with(key)).unwrap_or_default();
-        let amount = |word: &str| {
-            let (node, count) = word.strip_prefix('N')?.split_once('=')?;
-            Some((NodeId(node.parse().ok()?), Bytes(count.parse::<u64>().ok()?.checked_mul(size)?)))
-        };
-        line.split(' ').filter_map(amount).collect()
+        let mut memory = BTreeMap::new();
+        add_node_counts(&mut memory, line, size);
+        memory.into_iter().collect()
     }
 }
 
@@ -152,8 +162,10 @@ impl Neighbours for Linux {
             Mask::Unit(unit) => {
                 let told = self.with_systemd(|systemd| systemd.allowed_cpus(unit.unit()));
                 let cpus = told.map_err(|error| error.to_fault("tell the CPUs of", unit.unit()))?;
-                let possible = possible_cpus(&self.root)?;
-                Ok(cpus.map(|cpus| if possible.is_subset(&cpus) { CpuSet::new() } else { cpus }))
+                // The drop-in of a masked or removed unit would hold again when the unit is back.
+                let cpus = cpus.or_else(|| saved_allowed_cpus(&self.root, unit.unit()));
+                let open = self.cpusets()?.open_cpus(&self.root)?;
+                Ok(cpus.map(|cpus| if open.is_subset(&cpus) { CpuSet::new() } else { cpus }))
             }
             Mask::Pen(pen) => {
                 let cpus = self.cpusets()?.cpus_listed(&self.root, pen)?;

@@ -5,10 +5,12 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::time::Duration;
 
 use cpuherd_model::{CpuSet, Pid};
 use cpuherd_node::Fault;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use super::{from_hex, possible_cpus};
 use crate::Root;
@@ -24,11 +26,21 @@ pub(super) fn running(root: &Root) -> Vec<Pid> {
     root.list(FOLDER).unwrap_or_default().iter().filter_map(pid).map(Pid).collect()
 }
 
+/// Its backlog is 1, so once it is stuck a blocking `connect` would wait for ever.
+fn connect(socket: &Path) -> io::Result<UnixStream> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let end = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+    net::connect(&end, &SocketAddrUnix::new(socket)?)?;
+    let stream = UnixStream::from(end);
+    stream.set_nonblocking(false)?;
+    Ok(stream)
+}
+
 /// It takes one message for each connection. `None` if it no longer listens.
 fn ask(root: &Root, pid: Pid, message: &str) -> Result<Option<String>, Fault> {
     let socket = root.shown(format!("{FOLDER}/irqbalance{pid}.sock"));
     let exchange = || -> io::Result<String> {
-        let mut stream = UnixStream::connect(&socket)?;
+        let mut stream = connect(&socket)?;
         stream.set_read_timeout(Some(PATIENCE))?;
         stream.write_all(message.as_bytes())?;
         let mut answer = String::new();
@@ -62,4 +74,24 @@ pub(super) fn allow(root: &Root, pid: Pid, cpus: &CpuSet) -> Result<(), Fault> {
     let is_lifted = cpus.is_empty() || banned.is_empty();
     let list = if is_lifted { "NULL".to_owned() } else { banned.to_string() };
     ask(root, pid, &format!("settings cpus {list}")).map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixListener;
+
+    use super::*;
+
+    #[test]
+    fn a_full_backlog_is_an_error_and_not_a_wait() {
+        let folder = tempfile::tempdir().unwrap();
+        let socket = folder.path().join("stuck.sock");
+        assert_eq!(connect(&socket).unwrap_err().kind(), ErrorKind::NotFound);
+        let listener = UnixListener::bind(&socket).unwrap();
+        net::listen(&listener, 1).unwrap();
+        let tries: Vec<_> =
+            (0..4).map(|_| connect(&socket).map_err(|error| error.kind())).collect();
+        assert!(tries[0].is_ok());
+        assert_eq!(tries[3].as_ref().err(), Some(&ErrorKind::WouldBlock));
+    }
 }

@@ -96,7 +96,10 @@ impl<'a> Holdings<'a> {
             let is_wanted = |line: &&str| {
                 line.split([' ', '=']).next().is_some_and(|kind| kinds.contains(&kind))
             };
-            table.lines().filter(is_wanted).for_each(|line| add(&mut memory, line, unit));
+            table
+                .lines()
+                .filter(is_wanted)
+                .for_each(|line| add_node_counts(&mut memory, line, unit));
         };
         add_lines(&folder.text("memory.numa_stat")?, kinds, unit);
         if let Some(folder) = self.folder("hugetlb", cgroup) {
@@ -175,7 +178,7 @@ fn counter(table: &str, name: &str) -> Option<u64> {
 }
 
 /// Adds up the words of the form `N1=42`, each a count of `unit` bytes.
-fn add(memory: &mut Memory, line: &str, unit: u64) {
+pub(crate) fn add_node_counts(memory: &mut Memory, line: &str, unit: u64) {
     let amount = |word: &str| {
         let (node, count) = word.strip_prefix('N')?.split_once('=')?;
         Some((NodeId(node.parse().ok()?), count.parse::<u64>().ok()?))
@@ -194,7 +197,7 @@ fn add_mappings(root: &Root, pid: Pid, memory: &mut Memory) -> Result<(), FileEr
             [" huge", " file=/dev/shm/", " file=/dev/zero", " file=/SYSV", " file=/memfd:"];
         if !line.contains(" file=") || is_data.iter().any(|mark| line.contains(mark)) {
             let page = line.rsplit_once("kernelpagesize_kB=").and_then(|(_, kib)| kib.parse().ok());
-            add(memory, &line, page.unwrap_or(4_u64).saturating_mul(1024));
+            add_node_counts(memory, &line, page.unwrap_or(4_u64).saturating_mul(1024));
         }
     }
     Ok(())

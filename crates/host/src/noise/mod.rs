@@ -15,6 +15,7 @@ use cpuherd_model::{CpuSet, Machine};
 
 pub use self::affinity::{own_cpus, step_aside};
 pub use self::counters::counters;
+pub(crate) use self::holdings::add_node_counts;
 pub use self::holdings::quotas;
 use self::holdings::{Holdings, Owner};
 pub use self::spin::{SpinError, spin};

@@ -135,12 +135,16 @@ impl Services {
     pub fn persist(&self, unit: &str, command: &[String]) -> Result<bool, Fault> {
         let (file, link) = boot_files(&self.root, unit);
         let words: Vec<_> = command.iter().map(|word| quoted(word)).collect();
+        let paths = command.iter().filter_map(|word| {
+            word.strip_prefix("--config=").or_else(|| word.strip_prefix("--state-dir="))
+        });
+        let needed: Vec<_> = words.first().cloned().into_iter().chain(paths.map(quoted)).collect();
         let content = format!(
             "# Written by `cpuherd pin --persist`. `cpuherd unpin` removes it.\n\
              [Unit]\nDescription=Exclusive CPUs for {unit}\nDefaultDependencies=no\n\
              RequiresMountsFor={}\nBefore={unit}\n\n\
              [Service]\nType=oneshot\nRemainAfterExit=yes\nSlice=system.slice\nExecStart={}\n",
-            words.first().map_or("", String::as_str),
+            needed.join(" "),
             words.join(" ")
         );
         if link.exists() && fs::read_to_string(&file).is_ok_and(|old| old == content) {

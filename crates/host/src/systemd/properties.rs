@@ -14,6 +14,7 @@ use crate::Root;
 
 /// Where systemd saves a property that was set at run time, for a transient unit and any other.
 const SAVED_IN: [&str; 2] = ["/run/systemd/transient", "/run/systemd/system.control"];
+const DROP_IN: &str = "50-AllowedCPUs.conf";
 
 /// D-Bus allows only letters and digits in a path, and no digit first.
 fn object_path(unit: &str) -> String {
@@ -89,11 +90,19 @@ fn kind_of(unit: &str) -> String {
     kind
 }
 
+/// The `AllowedCPUs` that systemd saved at run time, which outlive a unit's own files.
+pub(crate) fn saved_allowed_cpus(root: &Root, unit: &str) -> Option<CpuSet> {
+    let read = |folder| root.read_text(format!("{folder}/{unit}.d/{DROP_IN}")).ok();
+    let text = SAVED_IN.into_iter().find_map(read)?;
+    let list = text.lines().rev().find_map(|line| line.strip_prefix("AllowedCPUs="))?;
+    list.trim().replace(' ', ",").parse().ok()
+}
+
 /// Removes the drop-in in which systemd saved `AllowedCPUs`. It would overrule whatever
 /// the unit's own files come to say, until the next boot.
 pub(crate) fn forget_allowed_cpus(root: &Root, unit: &str) {
     for folder in SAVED_IN.map(|folder| root.shown(format!("{folder}/{unit}.d"))) {
-        if fs::remove_file(folder.join("50-AllowedCPUs.conf")).is_ok() {
+        if fs::remove_file(folder.join(DROP_IN)).is_ok() {
             // It refuses to go if it has other drop-ins.
             _ = fs::remove_dir(folder);
         }
@@ -103,6 +112,19 @@ pub(crate) fn forget_allowed_cpus(root: &Root, unit: &str) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_drop_in_is_read_until_it_is_forgotten() {
+        let top = tempfile::tempdir().unwrap();
+        let folder = top.path().join("run/systemd/system.control/a.service.d");
+        fs::create_dir_all(&folder).unwrap();
+        fs::write(folder.join(DROP_IN), "# Do not edit.\n[Service]\nAllowedCPUs=0-1 4-7\n")
+            .unwrap();
+        let root = Root::new(top.path()).unwrap();
+        assert_eq!(saved_allowed_cpus(&root, "a.service"), Some("0-1,4-7".parse().unwrap()));
+        forget_allowed_cpus(&root, "a.service");
+        assert_eq!(saved_allowed_cpus(&root, "a.service"), None);
+    }
 
     #[test]
     fn a_units_path_has_only_letters_and_digits() {

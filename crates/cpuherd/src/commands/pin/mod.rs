@@ -119,8 +119,13 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
         outcome.unit.as_ref().with_context(|| format!("{name} went away as it was pinned"))?;
     if !arguments.dry_run {
         services.start_watcher(&own_command(common, ["pin", "--watch"].map(String::from))?)?;
-        if arguments.persist || persistent_pins(&Root::host()).contains(unit.name()) {
-            services.persist(unit.name(), &own_command(common, again(arguments, unit, count))?)?;
+        let was_persistent = persistent_pins(&Root::host()).contains(unit.name());
+        if arguments.persist || was_persistent {
+            let command = own_command(common, again(arguments, unit, count))?;
+            // systemd may have loaded the old command, and would run it when the service restarts.
+            if services.persist(unit.name(), &command)? && was_persistent {
+                services.reload()?;
+            }
         }
     }
     show(arguments, unit, &outcome, &live, common)?;
