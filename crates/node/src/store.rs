@@ -36,6 +36,8 @@ struct Header {
 pub(crate) struct Store {
     /// See [`Stored::beside`].
     beside: Option<u64>,
+    /// The file beside is still there, although the newer one has gone.
+    has_leftover: bool,
     content: Option<Vec<u8>>,
     /// What `content` was encoded from, if it was. Comparing costs far less than encoding.
     source: Option<(Site, Ledger)>,
@@ -112,19 +114,19 @@ impl Store {
     ) -> Result<Option<Ledger>, Fault> {
         let mut content = host.read_state(FILE)?;
         if content.is_some() && content == self.content {
+            self.remove_leftover(host, may_write);
             return Ok(None);
         }
         self.source = None;
         let newer = newer_format(content.as_deref());
         self.beside = newer.and(content.as_deref()).map(digest);
+        self.has_leftover = newer.is_none() && host.read_state(FILE_BESIDE_NEWER)?.is_some();
+        self.remove_leftover(host, may_write);
         if let Some(format) = newer {
             content = host.read_state(FILE_BESIDE_NEWER)?;
             if content.is_none() && may_write {
                 events.push(Event::StateIsNewer { format, beside: FILE_BESIDE_NEWER.to_owned() });
             }
-        } else if may_write && host.read_state(FILE_BESIDE_NEWER)?.is_some() {
-            // Nothing reads it any more, so if it cannot go now, it can go next time.
-            _ = host.remove_state(FILE_BESIDE_NEWER);
         }
         let is_news = content != self.content;
         let decoded = content
@@ -146,6 +148,13 @@ impl Store {
                 }
                 Ok(None)
             }
+        }
+    }
+
+    /// Nothing reads it any more, so if it cannot go now, it can go next time.
+    fn remove_leftover(&mut self, host: &mut impl Host, may_write: bool) {
+        if self.has_leftover && may_write {
+            self.has_leftover = host.remove_state(FILE_BESIDE_NEWER).is_err();
         }
     }
 
