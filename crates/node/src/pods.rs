@@ -22,8 +22,7 @@ impl<H: Host> Reader<'_, H> {
         let mut pods = Vec::new();
         for child in self.found(top, CPUSET, true)? {
             if is_level(child.name()) {
-                let is_open =
-                    record.pods.iter().any(|pod| pod.is_pinned() && pod.cgroup.is_within(&child));
+                let is_open = record.has_pin_within(&child);
                 pods.extend(self.found(&child, CPUSET, is_deep || is_open)?);
             } else {
                 pods.push(child);

@@ -111,6 +111,10 @@ impl Kubernetes {
         self.pods.iter().find(|pod| pod.uid == uid)
     }
 
+    pub fn has_pin_within(&self, cgroup: &CgroupPath) -> bool {
+        self.pods.iter().any(|pod| pod.is_pinned() && pod.cgroup.is_within(cgroup))
+    }
+
     /// The pod in which the container `id` runs.
     pub fn pod_running(&self, id: &str) -> Option<&ClusterPod> {
         self.pods.iter().find(|pod| pod.running().any(|(_, instance, _)| instance.id == id))

@@ -20,10 +20,6 @@ struct Walk<'a> {
 }
 
 impl Walk<'_> {
-    fn has_pin_within(self, cgroup: &CgroupPath) -> bool {
-        self.record.pods.iter().any(|pod| pod.is_pinned() && pod.cgroup.is_within(cgroup))
-    }
-
     /// A runtime that gives containers no cgroups of their own runs them all in the sandbox's.
     fn is_pause(self, leaf: &CgroupPath, pod: &ClusterPod) -> bool {
         let has_cgroup =
@@ -53,7 +49,7 @@ impl Builder<'_> {
                 self.pod(walk, child, false);
                 continue;
             }
-            let holds_pool = record.is_enforcing() && !walk.has_pin_within(child);
+            let holds_pool = record.is_enforcing() && !record.has_pin_within(child);
             let cpus = if holds_pool { self.inputs.shared_cpus.clone() } else { self.open() };
             self.add_found(walk, child, Kind::Foreign, cpus, Values::new());
             for (pod, _) in snapshot.children(child) {

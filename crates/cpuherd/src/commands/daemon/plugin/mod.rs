@@ -160,7 +160,6 @@ impl Plugin {
         Specs {
             record: Self::record(keeper),
             shared_cpus: &keeper.outcome.shared_cpus,
-            all_cpus: &Self::record(keeper).all_cpus,
             all_mems: &self.all_mems,
             inherits: keeper.node.host().platform().version == Version::V2,
         }

@@ -13,7 +13,6 @@ use cpuherd_model::{Container, CpuSet, NodeSet};
 pub struct Specs<'a> {
     pub record: &'a Kubernetes,
     pub shared_cpus: &'a CpuSet,
-    pub all_cpus: &'a CpuSet,
     pub all_mems: &'a NodeSet,
     /// Whether a container that lists every CPU gets only its parent's, as on cgroup v2.
     pub inherits: bool,
@@ -93,12 +92,12 @@ impl<'a> Specs<'a> {
     /// a spec is cleared by naming everything.
     pub fn undoing(self, container: &nri::Container) -> Change {
         let (has, tenant) = (&container.resources, self.tenant(&container.id));
-        let is_narrow = !has.cpus.is_empty() && !self.all_cpus.is_subset(&has.cpus);
+        let is_narrow = !has.cpus.is_empty() && !self.record.all_cpus.is_subset(&has.cpus);
         let had_mems =
             tenant.is_some_and(|(.., grant)| !grant.mems.is_empty()) && !has.mems.is_empty();
         let quota = tenant.and_then(|(pod, container, _)| pod.quota_of(container));
         Change {
-            cpus: if is_narrow { self.all_cpus.clone() } else { CpuSet::new() },
+            cpus: if is_narrow { self.record.all_cpus.clone() } else { CpuSet::new() },
             mems: if had_mems && has.mems != *self.all_mems {
                 self.all_mems.clone()
             } else {
