@@ -194,7 +194,7 @@ impl Container<'_> {
 /// Runtimes turn shares into a weight in two ways: runc from 1.3.2 on, and crun, use a curve.
 #[expect(clippy::cast_precision_loss, reason = "shares and weights are below a million")]
 fn is_weight_of(weight: Weight, cpus: usize) -> bool {
-    let shares: Shares = MilliCpu(cpus as u64 * 1000).to_shares();
+    let shares: Shares = MilliCpu::from_cpus(cpus).to_shares();
     match weight {
         Weight::V1(found) => found == shares,
         Weight::V2(found) => {

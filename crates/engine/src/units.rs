@@ -22,7 +22,7 @@ pub struct PinnedUnit {
 impl PinnedUnit {
     /// One that has not been placed yet.
     pub fn new(cgroup: CgroupPath, cpus: u32, wishes: Wishes) -> Self {
-        let size = Size { cpus: Some(MilliCpu(u64::from(cpus) * 1000)), memory: None };
+        let size = Size { cpus: Some(MilliCpu::from_cpus(cpus as usize)), memory: None };
         let pod = Pod {
             namespace: NAMESPACE.to_owned(),
             wishes: Wishes { exclusive: true, ..wishes },

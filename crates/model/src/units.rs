@@ -40,6 +40,11 @@ unit!(
 );
 
 impl MilliCpu {
+    /// That many whole CPUs.
+    pub fn from_cpus(count: usize) -> Self {
+        Self((count as u64).saturating_mul(1000))
+    }
+
     /// The CPU count, if this is a positive whole number of CPUs.
     pub fn whole(self) -> Option<usize> {
         usize::try_from(self.0 / 1000).ok().filter(|&cpus| cpus > 0 && self.0.is_multiple_of(1000))

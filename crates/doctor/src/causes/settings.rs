@@ -5,7 +5,7 @@ use cpuherd_kubelet::configuration::{
     Configuration, Distribution, Fault, FaultKind, is_about_resources,
 };
 use cpuherd_kubelet::startup::{Objection, Topic, flag_removed_in, type_objection};
-use cpuherd_model::{Enforcement, Resource};
+use cpuherd_model::{Enforcement, MilliCpu, Resource};
 
 use crate::case::Case;
 use crate::node::Weight;
@@ -207,9 +207,11 @@ fn without_weight(case: &Case) -> Option<Finding> {
     let (system, pods) = (weight("/system.slice")?, weight(&case.pods_cgroup())?);
     let reserved = case.settings.kube_reserved.amount(&Resource::Cpu)
         + case.settings.system_reserved.amount(&Resource::Cpu);
-    let reserved = reserved.to_millis().0.max(case.settings.reserved_cpus.len() as u64 * 1000);
-    let share =
-        system.saturating_mul(cpus as u64 * 1000).checked_div(system.saturating_add(pods))?;
+    let reserved =
+        reserved.to_millis().max(MilliCpu::from_cpus(case.settings.reserved_cpus.len())).0;
+    let share = system
+        .saturating_mul(MilliCpu::from_cpus(cpus).0)
+        .checked_div(system.saturating_add(pods))?;
     (share.saturating_mul(10) < reserved.saturating_mul(9)).then(|| {
         Finding::info(
             Code::ReservationWithoutWeight,

@@ -113,7 +113,7 @@ fn resources(
 ) -> Requirements {
     let number = |knob| snapshot.value(leaf, knob).and_then(Value::number);
     let cpu_limit = match snapshot.value(leaf, Knob::Quota) {
-        _ if !pin.is_empty() => Some(MilliCpu(pin.len() as u64 * 1000)),
+        _ if !pin.is_empty() => Some(MilliCpu::from_cpus(pin.len())),
         Some(&Value::Bandwidth { quota, period }) => {
             Some(MilliCpu(quota.0.saturating_mul(1000).div_ceil(period.0.max(1))))
         }

@@ -40,8 +40,8 @@ impl Bench {
     }
 
     /// Admits a workload, and returns its CPUs and the shared pool.
-    fn admit(&mut self, count: u64, named: &str, level: Isolation) -> [String; 2] {
-        let size = Size { cpus: Some(MilliCpu(count * 1000)), memory: None };
+    fn admit(&mut self, count: usize, named: &str, level: Isolation) -> [String; 2] {
+        let size = Size { cpus: Some(MilliCpu::from_cpus(count)), memory: None };
         let mut pod = size.command(&self.ledger.free_name("a"));
         (pod.wishes.cpus, pod.wishes.isolation) = (cpus(named), Some(level));
         let grants = self.ledger.settle(&self.machine).0.plan(&pod).unwrap().grants;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use cpuherd_model::{
-    Container, CoreType, Isolation, KubernetesSettings, Machine, TopologyPolicy, Wishes,
+    Container, CoreType, Isolation, KubernetesSettings, Machine, MilliCpu, TopologyPolicy, Wishes,
 };
 
 use super::Sighting;
@@ -71,7 +71,7 @@ impl Annotations {
     pub fn count(&self, container: &Container) -> Result<Option<usize>, String> {
         let request = container.resources.requests.cpu();
         match (self.counts.get(&container.name), self.exclusive) {
-            (Some(&count), _) if (count as u64).saturating_mul(1000) > request.0 => Err(format!(
+            (Some(&count), _) if MilliCpu::from_cpus(count) > request => Err(format!(
                 "{PREFIX}exclusive-cpus asks for {} for container {}, which requests only {request}; \
                  raise its CPU request",
                 counted(count, "exclusive CPU"),

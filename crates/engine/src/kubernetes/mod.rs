@@ -162,5 +162,6 @@ impl ClusterPod {
 
 /// Whether a container has the shared pool as well, because it requests more than its own CPUs.
 pub fn is_mixed(container: &Container, grant: &Grant) -> bool {
-    grant.is_exclusive() && container.resources.requests.cpu().0 > grant.cpus.len() as u64 * 1000
+    grant.is_exclusive()
+        && container.resources.requests.cpu() > MilliCpu::from_cpus(grant.cpus.len())
 }

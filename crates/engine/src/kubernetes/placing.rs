@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use cpuherd_model::{Container, CpuSet, Machine, NodeSet, Pod, QosClass, Resource, Role, Wishes};
+use cpuherd_model::{
+    Container, CpuSet, Machine, MilliCpu, NodeSet, Pod, QosClass, Resource, Role, Wishes,
+};
 
 use super::annotations::Annotations;
 use super::{ClusterPod, Instance, Kubernetes, News, Notice, NoticeKind, Seen, Sighting};
@@ -233,7 +235,7 @@ impl Desk<'_> {
         let held: CpuSet = entry.grants.values().map(|grant| &grant.cpus).collect();
         let more =
             pod.container(name).map_or(0, |one| exclusive_cpus(pod, one, &self.ledger.settings));
-        if more == 0 || (held.len() + more) as u64 * 1000 <= requested.0 {
+        if more == 0 || MilliCpu::from_cpus(held.len() + more) <= requested {
             return Ok(());
         }
         let message = format!(
@@ -307,7 +309,8 @@ impl ClusterPod {
     fn make_do(&self, pod: &mut Pod, seen: &Seen) -> Admission {
         let (name, request) = (&seen.container.name, seen.container.resources.requests.cpu());
         let mut grants = self.grants.clone();
-        let kept = grants.remove(name).filter(|grant| grant.cpus.len() as u64 * 1000 <= request.0);
+        let kept =
+            grants.remove(name).filter(|grant| MilliCpu::from_cpus(grant.cpus.len()) <= request);
         let kept = kept.unwrap_or_default();
         // Otherwise it would get the rest as soon as any CPUs were free, whatever the rules.
         pod.wishes.counts.insert(name.clone(), kept.cpus.len());

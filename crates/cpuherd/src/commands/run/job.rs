@@ -69,7 +69,7 @@ impl Job {
         let mut size = Size::from(arguments.size);
         if let Some(cpuset) = &arguments.cpuset {
             ensure!(!cpuset.is_empty(), "--cpuset names no CPU; write a list such as 2-3,8");
-            let cpus = *size.cpus.get_or_insert(MilliCpu(cpuset.len() as u64 * 1000));
+            let cpus = *size.cpus.get_or_insert(MilliCpu::from_cpus(cpuset.len()));
             ensure!(
                 cpus.whole().is_some_and(|count| count <= cpuset.len()),
                 "--cpus {cpus} cannot be taken from --cpuset {cpuset}; give a whole number up to {}",

@@ -3,7 +3,7 @@
 use cpuherd_engine::Grant;
 use cpuherd_engine::cgroup::{Knob, Value};
 use cpuherd_engine::kubernetes::{ClusterPod, Kubernetes, Stance, is_mixed};
-use cpuherd_model::{CpuSet, Pid, QosClass, Resource};
+use cpuherd_model::{CpuSet, MilliCpu, Pid, QosClass, Resource};
 use cpuherd_node::Request;
 
 use super::Cluster;
@@ -58,7 +58,7 @@ impl Cluster {
             let booked: CpuSet =
                 entry.iter().flat_map(|one| one.grants.values()).map(|grant| &grant.cpus).collect();
             assert!(
-                booked.len() as u64 * 1000 <= pod.spec.requests().cpu().0,
+                MilliCpu::from_cpus(booked.len()) <= pod.spec.requests().cpu(),
                 "{} has {booked}",
                 pod.cgroup
             );
@@ -73,7 +73,9 @@ impl Cluster {
                     (kernel.cpus_of(pid), kernel.read(&pod.leaf(pid), Knob::Quota))
                 });
                 assert_eq!(allowed, Some(expected), "the CPUs of {pid}");
-                assert!(grant.cpus.len() as u64 * 1000 <= container.resources.requests.cpu().0);
+                assert!(
+                    MilliCpu::from_cpus(grant.cpus.len()) <= container.resources.requests.cpu()
+                );
                 assert!(grant.cpus.is_disjoint(&outcome.settings.reserved_cpus));
                 let own =
                     container.resources.limit(&Resource::Cpu).filter(|_| !grant.is_exclusive());
