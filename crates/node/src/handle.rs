@@ -91,18 +91,26 @@ impl<H: Host> Cycle<'_, H> {
         workload: &Workload,
         left: &[(Step, Option<Fault>)],
     ) -> Result<(), Fault> {
-        let Some((step, _)) = left.iter().find(|(step, _)| self.stands_in_the_way(step, workload))
-        else {
-            if self.newcomer.is_some() {
-                let (workload, cpus) = (workload.name().to_owned(), workload.exclusive_cpus());
-                self.events.push(Event::Admitted { workload, cpus });
-            }
-            return Ok(());
-        };
+        self.require_none(left, |step| self.stands_in_the_way(step, workload))?;
+        if self.newcomer.is_some() {
+            let (workload, cpus) = (workload.name().to_owned(), workload.exclusive_cpus());
+            self.events.push(Event::Admitted { workload, cpus });
+        }
+        Ok(())
+    }
+
+    /// Fails, with the cause, if a step that is `left` is in the way.
+    pub fn require_none(
+        &self,
+        left: &[(Step, Option<Fault>)],
+        is_in_the_way: impl Fn(&Step) -> bool,
+    ) -> Result<(), Fault> {
+        let in_the_way: Vec<_> = left.iter().filter(|(step, _)| is_in_the_way(step)).collect();
+        let Some(&(first, _)) = in_the_way.first() else { return Ok(()) };
         // A step that only waits does so for an earlier one, which has the cause.
-        let in_the_way = left.iter().filter(|(step, _)| self.stands_in_the_way(step, workload));
-        let fault = in_the_way.chain(left).find_map(|(_, fault)| fault.clone());
-        Err(fault
-            .unwrap_or_else(|| Fault::new(format_args!("could not {}", describe(self.host, step)))))
+        let fault = in_the_way.into_iter().chain(left).find_map(|(_, fault)| fault.clone());
+        Err(fault.unwrap_or_else(|| {
+            Fault::new(format_args!("could not {}", describe(self.host, first)))
+        }))
     }
 }

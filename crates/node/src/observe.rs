@@ -42,7 +42,12 @@ pub(crate) struct Reader<'a, H> {
     pub snapshot: Snapshot,
 }
 
-impl<H: Host> Reader<'_, H> {
+impl<'a, H: Host> Reader<'a, H> {
+    /// One that adds cgroups of the kubelet's to `snapshot`.
+    pub fn resume(host: &'a H, snapshot: Snapshot) -> Self {
+        Self { host, version: host.platform().version, knobs: Vec::new(), snapshot }
+    }
+
     fn values(&self, cgroup: &CgroupPath, knobs: &[Knob]) -> Result<Values, Fault> {
         let mut values = Values::new();
         for &knob in knobs.iter().filter(|&&knob| self.host.platform().supports(knob)) {

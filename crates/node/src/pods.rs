@@ -1,45 +1,83 @@
 //! The cycle's part in the kubelet's pods: reading their cgroups, and entering news of them.
 
+use std::collections::BTreeSet;
+
 use cpuherd_engine::cgroup::{Action, CgroupPath, Knob, Step, Version};
-use cpuherd_engine::kubernetes::{Kubernetes, News, Stance, is_level};
+use cpuherd_engine::kubernetes::{ClusterPod, Kubernetes, News, Stance, is_level};
 use cpuherd_model::Machine;
 
-use crate::apply::describe;
 use crate::cycle::{Cycle, Look};
-use crate::observe::{Reader, observe};
+use crate::observe::Reader;
 use crate::{Event, Failure, Fault, Host, Outcome, Presence, Stay};
 
 const CPUSET: &[Knob] = &[Knob::Cpus];
 const OF_PINNED: &[Knob] = &[Knob::Cpus, Knob::Mems, Knob::Quota];
 
-impl<H: Host> Reader<'_, H> {
-    /// Reads no further down than the pool is set, so a crowded node costs no more than another.
-    pub fn kubelets_tree(&mut self, record: &Kubernetes) -> Result<(), Fault> {
-        let is_needed = record.stance != Stance::Observe;
-        let Some(top) = record.top.as_ref().filter(|_| is_needed) else { return Ok(()) };
-        let is_entered = |cgroup: &CgroupPath| record.pods.iter().any(|pod| pod.cgroup == *cgroup);
+/// How much of the kubelet's tree is read: no further down than the pool is set, so that a crowded
+/// node costs no more than another.
+struct Extent {
+    top: CgroupPath,
+    /// Every container is read.
+    is_deep: bool,
+    /// The cgroups that have a pinned pod in them, and so leave the pool to their other pods.
+    open: BTreeSet<CgroupPath>,
+    /// The pods whose quotas and containers are read.
+    close: BTreeSet<CgroupPath>,
+}
+
+impl Extent {
+    /// `None` if nothing is to be read.
+    fn of(record: &Kubernetes) -> Option<Self> {
+        let top = record.top.clone().filter(|_| record.stance != Stance::Observe)?;
         let is_deep = !(record.inherits && record.is_enforcing());
-        let mut pods = Vec::new();
-        for child in self.found(top, CPUSET, true)? {
+        let pinned = record.pods.iter().filter(|pod| pod.is_pinned());
+        let open: BTreeSet<_> =
+            pinned.filter_map(|pod| pod.cgroup.parent()).chain([top.clone()]).collect();
+        let is_close = |pod: &&ClusterPod| {
+            is_deep || pod.is_lifted || pod.cgroup.parent().is_some_and(|up| open.contains(&up))
+        };
+        let close = record.pods.iter().filter(is_close).map(|pod| pod.cgroup.clone()).collect();
+        Some(Self { top, is_deep, open, close })
+    }
+
+    /// Whether it reaches all that `other` does, apart from the pods that are read closely.
+    fn reaches(&self, other: &Self) -> bool {
+        self.top == other.top
+            && (self.is_deep || (!other.is_deep && other.open.is_subset(&self.open)))
+    }
+}
+
+impl<H: Host> Reader<'_, H> {
+    pub fn kubelets_tree(&mut self, record: &Kubernetes) -> Result<(), Fault> {
+        Extent::of(record).map_or(Ok(()), |extent| self.extend(None, &extent))
+    }
+
+    /// Reads what is `wanted` and has not been `read`.
+    fn extend(&mut self, read: Option<&Extent>, wanted: &Extent) -> Result<(), Fault> {
+        if let Some(read) = read.filter(|read| read.reaches(wanted)) {
+            let mut unread = wanted.close.difference(&read.close);
+            return unread.try_for_each(|pod| self.kubelets_pod(pod, wanted));
+        }
+        let mut pods = wanted.close.clone();
+        for child in self.found(&wanted.top, CPUSET, true)? {
             if is_level(child.name()) {
-                let is_open = record.has_pin_within(&child);
-                pods.extend(self.found(&child, CPUSET, is_deep || is_open)?);
+                let is_open = wanted.is_deep || wanted.open.contains(&child);
+                pods.extend(self.found(&child, CPUSET, is_open)?);
             } else {
-                pods.push(child);
+                pods.insert(child);
             }
         }
-        let unread = record.pods.iter().filter(|pod| pod.is_lifted && !pods.contains(&pod.cgroup));
-        pods.extend(unread.map(|pod| pod.cgroup.clone()).collect::<Vec<_>>());
-        for pod in pods {
-            let (is_entered, is_v1) = (is_entered(&pod), self.version == Version::V1);
-            let knobs = if is_entered { OF_PINNED } else { CPUSET };
-            for leaf in self.found(&pod, knobs, is_deep || is_entered)? {
-                self.found(&leaf, if is_deep { OF_PINNED } else { knobs }, false)?;
-                if is_v1 {
-                    self.nested(&leaf)?;
-                }
-                if let Some(observed) =
-                    self.snapshot.0.get_mut(&leaf).filter(|one| is_v1 && !one.is_partial)
+        pods.iter().try_for_each(|pod| self.kubelets_pod(pod, wanted))
+    }
+
+    fn kubelets_pod(&mut self, pod: &CgroupPath, extent: &Extent) -> Result<(), Fault> {
+        let is_close = extent.close.contains(pod);
+        let knobs = if is_close { OF_PINNED } else { CPUSET };
+        for leaf in self.found(pod, knobs, extent.is_deep || is_close)? {
+            self.found(&leaf, OF_PINNED, false)?;
+            if self.version == Version::V1 {
+                self.nested(&leaf)?;
+                if let Some(observed) = self.snapshot.0.get_mut(&leaf).filter(|one| !one.is_partial)
                 {
                     observed.strays = self.host.strays(&leaf)?;
                 }
@@ -91,19 +129,15 @@ impl<H: Host> Cycle<'_, H> {
         look: &mut Look,
         outcome: &mut Outcome,
     ) -> Result<(), Failure> {
+        let mut read = self.ledger.kubernetes.as_ref().and_then(Extent::of);
         if let News::Census { pods, .. } = news {
             let record = self.ledger.kubernetes.get_or_insert_default();
-            record.top = pods
-                .iter()
-                .flatten()
-                .next()
-                .map(|pod| pod.cgroup.top.clone())
-                .or(record.top.take());
-            record.inherits = false;
+            let shown = pods.iter().flatten().next().map(|pod| pod.cgroup.top.clone());
+            (record.top, record.inherits) = (shown.or(record.top.take()), false);
             // Pins are adopted from what the containers have, even by one who only observes.
-            let mut whole = self.ledger.clone();
-            whole.kubernetes.get_or_insert_default().stance = Stance::Enforce;
-            look.snapshot = observe(self.host, &whole, &look.machine)?;
+            let whole = Extent::of(&Kubernetes { stance: Stance::Enforce, ..record.clone() });
+            self.read_more(look, read.as_ref(), whole.as_ref())?;
+            read = whole;
         }
         if let News::Resizing(pod) = news {
             self.troubles.excuse(&pod.cgroup.path);
@@ -111,8 +145,21 @@ impl<H: Host> Cycle<'_, H> {
         let (notices, moves) = self.ledger.hear(news, &look.machine, &look.snapshot)?;
         outcome.moves = moves;
         self.events.extend(notices.into_iter().map(Event::Pod));
-        // A pod that is now in the ledger is read more closely.
-        look.snapshot = observe(self.host, &self.ledger, &look.machine)?;
+        let wanted = self.ledger.kubernetes.as_ref().and_then(Extent::of);
+        Ok(self.read_more(look, read.as_ref(), wanted.as_ref())?)
+    }
+
+    /// The runtime is waiting, so nothing is read twice. Most news calls for no more at all.
+    fn read_more(
+        &self,
+        look: &mut Look,
+        read: Option<&Extent>,
+        wanted: Option<&Extent>,
+    ) -> Result<(), Fault> {
+        let Some(wanted) = wanted else { return Ok(()) };
+        let mut reader = Reader::resume(&*self.host, std::mem::take(&mut look.snapshot));
+        reader.extend(read, wanted)?;
+        look.snapshot = reader.snapshot;
         Ok(())
     }
 
@@ -124,18 +171,12 @@ impl<H: Host> Cycle<'_, H> {
             return Ok(());
         };
         let cpus = pod.running().map(|(.., grant)| &grant.cpus).collect();
-        let is_in_the_way = |step: &Step| {
+        self.require_none(left, |step| {
             let is_cpuset = matches!(step.action, Action::Set { knob: Knob::Cpus, .. });
             step.cgroup.is_within(&pod.cgroup)
                 || (is_cpuset && pod.cgroup.is_within(&step.cgroup))
                 || !step.vacates().is_disjoint(&cpus)
                 || self.awaits_isolation(step, &pod.pod)
-        };
-        let Some((step, fault)) = left.iter().find(|(step, _)| is_in_the_way(step)) else {
-            return Ok(());
-        };
-        let fault = fault.clone().or_else(|| left.iter().find_map(|(_, fault)| fault.clone()));
-        Err(fault
-            .unwrap_or_else(|| Fault::new(format_args!("could not {}", describe(self.host, step)))))
+        })
     }
 }

@@ -165,3 +165,8 @@ pub fn is_mixed(container: &Container, grant: &Grant) -> bool {
     grant.is_exclusive()
         && container.resources.requests.cpu() > MilliCpu::from_cpus(grant.cpus.len())
 }
+
+/// The cpuset of a container that has exclusive CPUs.
+pub fn pinned_cpuset(container: &Container, grant: &Grant, shared_cpus: &CpuSet) -> CpuSet {
+    if is_mixed(container, grant) { &grant.cpus | shared_cpus } else { grant.cpus.clone() }
+}

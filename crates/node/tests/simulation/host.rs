@@ -60,6 +60,7 @@ pub enum Mishap {
 /// What one request did.
 #[derive(Debug, Default)]
 pub struct Trace {
+    pub reads: usize,
     pub writes: usize,
     pub has_crashed: bool,
     pub has_hotplugged: bool,
@@ -257,6 +258,7 @@ impl Host for ModelHost {
     }
 
     fn read(&self, cgroup: &CgroupPath, knob: Knob) -> Result<Option<Value>, Fault> {
+        self.model.borrow_mut().trace.reads += 1;
         Ok(self.model.borrow().kernel.read(folder(cgroup), knob))
     }
 

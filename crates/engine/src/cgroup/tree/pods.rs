@@ -9,7 +9,7 @@ use super::{Builder, Kind};
 use crate::Grant;
 use crate::cgroup::{CgroupPath, Knob, Snapshot, Value, Values, Version};
 use crate::kubernetes::{
-    ClusterPod, Instance, Kubernetes, Stance, is_container, is_level, is_mixed,
+    ClusterPod, Instance, Kubernetes, Stance, is_container, is_level, pinned_cpuset,
 };
 
 /// What is needed at every step down the kubelet's tree.
@@ -111,10 +111,9 @@ impl Builder<'_> {
             });
             let pin = tenant.map(|(_, tenant)| tenant).filter(|(.., grant)| grant.is_exclusive());
             let cpus = match (stance, pin) {
-                (Stance::Enforce, Some((container, _, grant))) if is_mixed(container, grant) => {
-                    &grant.cpus | self.inputs.shared_cpus
+                (Stance::Enforce, Some((container, _, grant))) => {
+                    pinned_cpuset(container, grant, self.inputs.shared_cpus)
                 }
-                (Stance::Enforce, Some((.., grant))) => grant.cpus.clone(),
                 // It only sleeps, and there it need not follow the pool.
                 (Stance::Enforce, None)
                     if !holds_pool

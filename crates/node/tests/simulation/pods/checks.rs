@@ -2,7 +2,7 @@
 
 use cpuherd_engine::Grant;
 use cpuherd_engine::cgroup::{Knob, Value};
-use cpuherd_engine::kubernetes::{ClusterPod, Kubernetes, Stance, is_mixed};
+use cpuherd_engine::kubernetes::{ClusterPod, Kubernetes, News, Stance, is_mixed};
 use cpuherd_model::{CpuSet, MilliCpu, Pid, QosClass, Resource};
 use cpuherd_node::Request;
 
@@ -53,6 +53,7 @@ impl Cluster {
         assert!(outcome.is_settled);
         self.ask(Request::Reconcile);
         assert_eq!(self.host.model.borrow().trace.writes, 0, "a settled node was written to");
+        self.check_that_nothing_is_read_twice();
         for pod in self.pods.clone() {
             let entry = self.record().unwrap().pod(&pod.spec.name);
             let booked: CpuSet =
@@ -92,6 +93,13 @@ impl Cluster {
             let limit = self.kernel(|kernel| kernel.read(&pod.cgroup, Knob::Quota));
             assert!(holds == 0 || limit == Some(Value::Max), "{} is throttled", pod.cgroup);
         }
+    }
+
+    /// Right after a sweep of a settled node.
+    fn check_that_nothing_is_read_twice(&mut self) {
+        let of_sweep = self.host.model.borrow().trace.reads;
+        self.hear(News::Stopped { uid: String::new(), id: String::new() });
+        assert_eq!(self.host.model.borrow().trace.reads, of_sweep, "news cost more than a sweep");
     }
 
     pub fn check_unpinned(&mut self) {

@@ -5,7 +5,7 @@
 
 use cpuherd_cluster::nri::{self, Change, Quota};
 use cpuherd_engine::Grant;
-use cpuherd_engine::kubernetes::{ClusterPod, Kubernetes, is_mixed};
+use cpuherd_engine::kubernetes::{ClusterPod, Kubernetes, is_mixed, pinned_cpuset};
 use cpuherd_model::{Container, CpuSet, NodeSet};
 
 /// The node, as far as specs depend on it.
@@ -31,11 +31,7 @@ impl<'a> Specs<'a> {
     /// The CPUs that a pinned container may use.
     pub fn pinned_cpus(self, id: &str) -> Option<CpuSet> {
         let (_, container, grant) = self.tenant(id).filter(|(.., grant)| grant.is_exclusive())?;
-        Some(if is_mixed(container, grant) {
-            &grant.cpus | self.shared_cpus
-        } else {
-            grant.cpus.clone()
-        })
+        Some(pinned_cpuset(container, grant, self.shared_cpus))
     }
 
     pub fn at_creation(self, id: &str) -> Change {
