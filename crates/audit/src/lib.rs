@@ -14,7 +14,7 @@ mod subject;
 mod units;
 mod window;
 
-use cpuherd_model::Machine;
+use cpuherd_model::{CpuSet, Machine};
 
 pub use activity::Activity;
 use case::Case;
@@ -26,8 +26,16 @@ pub use units::{Rate, Share};
 use window::Window;
 
 /// With the same sample twice, it finds what may happen and nothing that did.
-pub fn audit(machine: &Machine, subjects: &[Subject], before: &Sample, after: &Sample) -> Report {
-    let held = subjects.iter().map(|subject| &subject.cpus).collect();
+///
+/// `also_held` are the CPUs of holders that are not audited. Remedies allow for them.
+pub fn audit(
+    machine: &Machine,
+    subjects: &[Subject],
+    also_held: &CpuSet,
+    before: &Sample,
+    after: &Sample,
+) -> Report {
+    let held = subjects.iter().map(|subject| &subject.cpus).chain([also_held]).collect();
     let window = Window::new(machine, &held, before, after);
     let cases: Vec<_> = subjects.iter().map(|subject| Case::new(subject, &window)).collect();
     // An init container runs on the CPUs of a container that has yet to start.

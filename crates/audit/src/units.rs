@@ -17,9 +17,9 @@ pub struct Rate(pub f64);
 
 impl Share {
     pub const NONE: Self = Self(0.0);
-    pub const ALL: Self = Self(1.0);
+    pub(crate) const ALL: Self = Self(1.0);
 
-    pub fn of(part: Duration, whole: Duration) -> Self {
+    pub(crate) fn of(part: Duration, whole: Duration) -> Self {
         Self(quotient(part.as_secs_f64(), whole.as_secs_f64()))
     }
 
@@ -38,7 +38,7 @@ impl Share {
 }
 
 impl Rate {
-    pub fn of(count: u64, time: Duration) -> Self {
+    pub(crate) fn of(count: u64, time: Duration) -> Self {
         Self(quotient(real(count), time.as_secs_f64()))
     }
 
@@ -86,7 +86,7 @@ macro_rules! figure {
 figure!(Share);
 figure!(Rate);
 
-/// It stops at nothing.
+/// It never goes below zero.
 impl Sub for Share {
     type Output = Self;
 

@@ -14,7 +14,9 @@ pub(crate) struct Window<'a> {
     pub before: &'a Sample,
     pub after: &'a Sample,
     pub length: Duration,
-    /// The online CPUs that are no subject's.
+    /// Those of every holder. A boot argument has to name them all.
+    pub held_cpus: &'a CpuSet,
+    /// The online CPUs that nobody holds.
     pub spare_cpus: CpuSet,
     cores: Vec<CpuSet>,
     /// Those of `after`, with what each of their threads did.
@@ -35,7 +37,12 @@ pub(crate) struct Run<'a> {
 }
 
 impl<'a> Window<'a> {
-    pub fn new(machine: &'a Machine, held: &CpuSet, before: &'a Sample, after: &'a Sample) -> Self {
+    pub fn new(
+        machine: &'a Machine,
+        held: &'a CpuSet,
+        before: &'a Sample,
+        after: &'a Sample,
+    ) -> Self {
         let length = after.counters.at.saturating_duration_since(before.counters.at);
         let threads = before.processes.iter().flat_map(|process| &process.threads);
         let earlier: HashMap<_, _> = threads.map(|one| ((one.id, one.started), one)).collect();
@@ -64,6 +71,7 @@ impl<'a> Window<'a> {
             before,
             after,
             length,
+            held_cpus: held,
             spare_cpus: &machine.cpus_where(|cpu| cpu.online) - held,
             cores: machine.cores(),
             processes: after.processes.iter().map(runs).collect(),

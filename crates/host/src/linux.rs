@@ -123,6 +123,10 @@ impl Linux {
         (self.site.driver, &self.site.roots) == (other.site.driver, &other.site.roots)
     }
 
+    pub fn root(&self) -> &Root {
+        &self.root
+    }
+
     pub fn state_dir(&self) -> &StateDir {
         &self.state
     }

@@ -113,7 +113,7 @@ pub(super) fn managed(case: &Case) -> Option<Cause> {
         remedy: format!(
             "Boot with isolcpus=managed_irq,{}. A queue that serves only these CPUs stays, and \
              fires only for I/O that is started on them.",
-            case.subject.cpus
+            case.window.held_cpus
         ),
         evidence,
         harm,
@@ -147,7 +147,7 @@ pub(super) fn tick(case: &Case) -> Option<Cause> {
                       CPU timer or a perf event. Give each busy thread a CPU to itself.";
         (Fix::Immovable, advice.to_owned())
     } else {
-        let all = cpus | tickless;
+        let all = case.window.held_cpus | tickless;
         (Fix::Boot, format!("Boot with nohz_full={all}. System calls there become slower."))
     };
     Some(Cause {

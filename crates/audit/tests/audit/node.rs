@@ -134,7 +134,7 @@ impl Node {
     }
 
     pub fn report(&self) -> Report {
-        audit(&self.machine, &self.subjects, &self.before, &self.after)
+        audit(&self.machine, &self.subjects, &CpuSet::new(), &self.before, &self.after)
     }
 
     /// Each finding in its order, as `severity code cpus harm`.

@@ -2,7 +2,7 @@
 
 use cpuherd_audit::sample::Unseen;
 use cpuherd_audit::{Keeper, Members, Subject, Verdict, audit};
-use cpuherd_model::{CpuId, Isolation};
+use cpuherd_model::{CpuId, CpuSet, Isolation};
 
 use crate::node::{DB, Node, cpus, ms};
 
@@ -135,7 +135,7 @@ fn a_window_of_no_length_or_a_negative_one_measures_nothing() {
     let mut node = Node::quiet();
     node.process("cron", CRON, "0-7", 5, 500);
     for (before, after) in [(&node.after, &node.after), (&node.after, &node.before)] {
-        let report = audit(&node.machine, &node.subjects, before, after);
+        let report = audit(&node.machine, &node.subjects, &CpuSet::new(), before, after);
         assert_eq!(report.verdict, Verdict::Exposed);
         assert!(report.findings.iter().all(|noise| noise.harm.0 == 0.0), "{report:#?}");
     }

@@ -62,6 +62,16 @@ fn a_cgroup_can_be_named_as_the_owner_of_any_cpus() {
 }
 
 #[test]
+fn remedies_allow_for_the_holders_that_are_not_audited() {
+    let node = node();
+    thread(&node, 60, "cron", "/system.slice/cron.service", "0-7");
+    let report = node.json(&format!("audit {QUICKLY} --cpuset 6-7"));
+    for remedy in ["AllowedCPUs=0-1,4-5`", "nohz_full=2-3,6-7."] {
+        assert!(report.to_string().contains(remedy), "{report:#}");
+    }
+}
+
+#[test]
 fn bad_usage_is_refused_with_the_reason() {
     let node = node();
     let cases = [

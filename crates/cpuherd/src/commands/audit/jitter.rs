@@ -5,13 +5,14 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{anyhow, bail, ensure};
-use cpuherd_audit::jitter::{Bucket, Jitter};
+use cpuherd_audit::jitter::Jitter;
 use cpuherd_audit::with_siblings;
 use cpuherd_host::{Root, noise};
 use cpuherd_model::{CpuSet, Machine};
 use serde::Serialize;
 
 use super::Arguments;
+use super::histogram::histogram;
 use super::subjects::Holders;
 use crate::cli::{Common, Status};
 use crate::output;
@@ -21,7 +22,6 @@ use crate::report::cpus_in_words;
 const MOST_BY_DEFAULT: usize = 4;
 /// How often a long run looks whether a workload has been given its CPUs.
 const VIGIL: Duration = Duration::from_secs(2);
-const BAR_WIDTH: u32 = 48;
 
 #[derive(Serialize)]
 struct Report {
@@ -112,45 +112,8 @@ fn measure(
     })
 }
 
-/// A gap to three figures, in the unit that suits it.
-fn shown(nanos: u128) -> String {
-    let (unit, size) = if nanos < 1_000_000 { ("us", 1000) } else { ("ms", 1_000_000) };
-    match (nanos / size, nanos * 10 / size % 10) {
-        (whole @ ..100, tenth @ 1..) => format!("{whole}.{tenth} {unit}"),
-        (whole, _) => format!("{whole} {unit}"),
-    }
-}
-
-/// The bars are logarithmic, so that the one long gap shows beside a thousand short ones.
-fn histogram(jitter: &Jitter) -> String {
-    let Jitter { cpu, seconds, gaps, lost, buckets, .. } = jitter;
-    let (least, longest) = (shown(jitter.threshold_nanos), shown(jitter.longest_nanos));
-    let is_used = |bucket: &Bucket| bucket.count > 0;
-    let Some((top, bottom)) =
-        buckets.iter().position(is_used).zip(buckets.iter().rposition(is_used))
-    else {
-        return format!("CPU {cpu}: no gap of {least} or more in {seconds:.1} s");
-    };
-    let bits = |count: u64| u64::BITS - count.leading_zeros();
-    let most = buckets.iter().map(|bucket| bits(bucket.count)).max().unwrap_or(1);
-    let row = |&Bucket { from_micros, count }: &Bucket| {
-        let from = shown((u128::from(from_micros) * 1000).max(jitter.threshold_nanos));
-        let bar = "#".repeat((bits(count) * BAR_WIDTH).div_ceil(most) as usize);
-        format!("  >= {from:>7} {count:>9}  {bar}").trim_end().to_owned()
-    };
-    let heading = format!(
-        "CPU {cpu}: gaps took {lost} of {seconds:.1} s; there were {gaps}, and the longest was {longest}"
-    );
-    [heading]
-        .into_iter()
-        .chain(buckets[top..=bottom].iter().map(row))
-        .collect::<Vec<_>>()
-        .join("\n")
-}
-
 #[cfg(test)]
 mod tests {
-    use cpuherd_audit::jitter::Histogram;
     use cpuherd_audit::{Keeper, Members, Subject};
     use cpuherd_model::{CoreId, Cpu, CpuId};
 
@@ -199,19 +162,5 @@ mod tests {
         assert_eq!(["2", "3", "4"].map(|list| is_let(list, &db)), [false, false, true]);
         let doubtful = Holders { doubts: vec!["the kubelet's pins".to_owned()], ..holding("2") };
         assert!(!is_let("4", &doubtful));
-    }
-
-    #[test]
-    fn one_long_gap_shows_beside_many_short_ones() {
-        let mut gaps = Histogram::new(Duration::ZERO);
-        (0..2000).for_each(|_| gaps.record(Duration::from_micros(3)));
-        gaps.record(Duration::from_nanos(12_500));
-        assert_eq!(
-            histogram(&gaps.finish(CpuId(6), Duration::from_secs(2))),
-            "CPU 6: gaps took 0.3% of 2.0 s; there were 2001, and the longest was 12.5 us
-  >=    2 us      2000  ################################################
-  >=    5 us         0
-  >=   10 us         1  #####"
-        );
     }
 }

@@ -1,5 +1,6 @@
 //! `cpuherd audit`: are exclusive CPUs quiet, and if not, what disturbs them?
 
+mod histogram;
 mod jitter;
 pub mod subjects;
 mod text;
@@ -32,15 +33,15 @@ pub struct Arguments {
     #[arg(value_name = "NAME", conflicts_with_all = ["cpus", "jitter"])]
     names: Vec<String>,
 
-    /// These CPUs, such as 4-7, whether or not a workload holds them
-    #[arg(long, value_name = "LIST")]
+    /// These CPUs by number, such as 4-7, whether or not a workload holds them
+    #[arg(long, visible_alias = "cpuset", value_name = "LIST")]
     cpus: Option<CpuSet>,
 
     /// The cgroup that belongs on --cpus [default: the processes that may run nowhere else]
     #[arg(long, value_name = "PATH", requires = "cpus", conflicts_with = "jitter")]
     cgroup: Option<String>,
 
-    /// How long to measure
+    /// How long to measure, such as 500ms or 1m
     #[arg(long, value_name = "TIME", default_value = "2s", value_parser = duration::parse)]
     duration: Duration,
 
@@ -81,7 +82,8 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
         None => holders.named(&arguments.names)?,
     };
     let cpus: CpuSet = subjects.iter().map(|subject| &subject.cpus).collect();
-    noise::step_aside(&[&with_siblings(&machine, &cpus), &cpus]);
+    let (cores, held) = (with_siblings(&machine, &cpus), holders.cpus());
+    noise::step_aside(&[&(&cores | &held), &(&cpus | &held), &cpus]);
     let take = || {
         noise::sample(&root, &machine, &subjects, Observer::Command)
             .context("audit needs the node's /proc")
@@ -103,7 +105,7 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
     let mut after = take()?;
     // CPUs that were asked for by number are audited whoever else holds some.
     after.unseen.extend(holders.unseen(arguments.cpus.is_none()));
-    let report = cpuherd_audit::audit(&machine, &subjects, &before, &after);
+    let report = cpuherd_audit::audit(&machine, &subjects, &held, &before, &after);
     output::answer(common.output, &report, || text::report(&report, arguments.all))?;
     Ok(if report.has_errors() { Status::NO } else { Status::YES })
 }

@@ -68,10 +68,9 @@ impl Holders {
     /// Those that have one of `names` or are part of it. No names means all.
     pub fn named(&self, names: &[String]) -> anyhow::Result<Vec<Subject>> {
         let is = |subject: &Subject, name: &String| {
-            subject
-                .name
-                .strip_prefix(name)
-                .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+            // A service goes by its short name too, as it does for `pin`.
+            let rest = subject.name.strip_prefix(name);
+            rest.is_some_and(|rest| matches!(rest, "" | ".service") || rest.starts_with('/'))
         };
         if let Some(name) = names.iter().find(|name| !self.all.iter().any(|one| is(one, name))) {
             let known: Vec<_> = self.all.iter().map(|one| one.name.as_str()).collect();
@@ -100,7 +99,7 @@ impl Holders {
 /// Each container with CPUs of its own, under the name that `status` gives it.
 pub fn in_ledger(view: &View, linux: &Linux) -> Vec<Subject> {
     let mut subjects = Vec::new();
-    for workload in status::workloads(view, Some(linux), false) {
+    for workload in status::as_granted(view, linux) {
         let keeper = match view.ledger.workload(&workload.name) {
             Some(_) => Keeper::Run,
             None if view.ledger.unit(&workload.name).is_some() => Keeper::Pin,

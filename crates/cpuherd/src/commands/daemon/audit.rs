@@ -10,9 +10,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use cpuherd_audit::sample::Sample;
-use cpuherd_audit::{CpuReport, HolderReport, Report, Verdict};
+use cpuherd_audit::{CpuReport, HolderReport, Report, Verdict, audit};
 use cpuherd_host::Root;
 use cpuherd_host::noise::{self, Observer};
+use cpuherd_model::CpuSet;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::DescriptorEncoder;
 use prometheus_client::metrics::MetricType;
@@ -114,7 +115,8 @@ impl Sampler {
         }
         let after = noise::sample(&self.root, &view.machine, &subjects, Observer::Daemon)?;
         let after = self.last.insert(after);
-        Ok(before.map(|before| cpuherd_audit::audit(&view.machine, &subjects, &before, after)))
+        let compare = |before| audit(&view.machine, &subjects, &CpuSet::new(), &before, after);
+        Ok(before.map(compare))
     }
 }
 

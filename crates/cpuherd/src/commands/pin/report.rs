@@ -1,7 +1,7 @@
 //! How `pin` and `status` show a pinned unit.
 
 use cpuherd_engine::{Ledger, PinnedUnit, Pinning, Size};
-use cpuherd_host::{Linux, Root, persistent_pins};
+use cpuherd_host::{Linux, persistent_pins};
 use cpuherd_model::{Bytes, CpuSet, Isolation, Machine, NodeSet, QosClass};
 use serde::Serialize;
 
@@ -30,9 +30,14 @@ pub struct UnitReport {
 }
 
 impl UnitReport {
-    pub fn all(ledger: &Ledger, machine: &Machine, linux: Option<&Linux>) -> Vec<Self> {
+    pub fn all(
+        ledger: &Ledger,
+        machine: &Machine,
+        linux: Option<&Linux>,
+        is_live: bool,
+    ) -> Vec<Self> {
         let report = |unit: &PinnedUnit| {
-            Some(Self::new(unit, ledger.isolation_of(&unit.pod), machine, linux?, true))
+            Some(Self::new(unit, ledger.isolation_of(&unit.pod), machine, linux?, is_live))
         };
         ledger.units.iter().filter_map(report).collect()
     }
@@ -58,7 +63,7 @@ impl UnitReport {
             nodes,
             isolation,
             running: cpuset.is_some(),
-            persistent: persistent_pins(&Root::host()).contains(unit.name()),
+            persistent: persistent_pins(linux.root()).contains(unit.name()),
             remote_memory_bytes: remote.iter().map(|&(_, bytes)| bytes).sum(),
             remote_nodes: remote.iter().map(|&(node, _)| node).collect(),
         }

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use anyhow::Context;
 use cpuherd_audit::sample::{Counters, Quota};
-use cpuherd_audit::{Activity, Share};
+use cpuherd_audit::{Activity, Rate, Share};
 use cpuherd_host::{CgroupMounts, Root, noise};
 use cpuherd_model::{CpuId, CpuSet, Machine};
 
 use crate::cli::Common;
-use crate::commands::status::{empty_node, workloads};
+use crate::commands::status::{as_granted, empty_node};
 use crate::live::Live;
 use crate::load;
 
@@ -55,7 +55,7 @@ impl<'a> Camera<'a> {
     pub fn next(&mut self) -> anyhow::Result<Scene> {
         let (view, workloads, trouble) = match self.live.view() {
             Ok((node, view)) => {
-                let workloads = workloads(&view, Some(node.host()), false);
+                let workloads = as_granted(&view, node.host());
                 (view, workloads, None)
             }
             Err(fault) => (empty_node(self.common)?, Vec::new(), Some(fault.cause)),
@@ -112,7 +112,7 @@ impl Scene {
     pub fn totals(&self, cpus: &CpuSet) -> [String; 2] {
         let all = || cpus.iter().filter_map(|cpu| self.activity.get(&cpu));
         let load = all().map(Activity::busy).sum::<Share>().each_of(cpus.len());
-        let irqs: cpuherd_audit::Rate = all().map(|one| one.from_devices).sum();
+        let irqs: Rate = all().map(|one| one.from_devices).sum();
         [load.to_string(), irqs.to_string()]
     }
 }

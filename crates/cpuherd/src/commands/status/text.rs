@@ -1,0 +1,122 @@
+//! The map, its key, a row for each container, and why some are not pinned.
+
+use std::collections::BTreeMap;
+
+use cpuherd_model::{CpuId, CpuSet, Machine};
+
+use super::{Report, mark};
+use crate::{map, output};
+
+/// A, B… Z, AA, AB…, as a spreadsheet names its columns.
+fn letters(index: usize) -> String {
+    let letter = ('A'..='Z').cycle().nth(index % 26).unwrap_or('A');
+    let before = (index >= 26).then(|| letters(index / 26 - 1));
+    format!("{}{letter}", before.unwrap_or_default())
+}
+
+pub(super) fn report(report: &Report<'_>, machine: &Machine) -> String {
+    let mut holders = BTreeMap::<CpuId, String>::new();
+    let (mut rows, mut reasons, mut pinned) = (Vec::new(), Vec::new(), 0);
+    for workload in &report.workloads {
+        for (name, container) in &workload.containers {
+            let title = workload.title(name);
+            let mut key = ".".to_owned();
+            if container.exclusive {
+                key = letters(pinned);
+                pinned += 1;
+                holders.extend(
+                    (&container.cpus - report.shared_cpus).iter().map(|cpu| (cpu, key.clone())),
+                );
+            } else {
+                reasons.push(map::wrap(&format!("{title} is not pinned: {}", container.why)));
+            }
+            let or_dash = |value: Option<String>| value.unwrap_or_else(|| "-".to_owned());
+            rows.push([
+                key,
+                title,
+                workload.qos_class.to_string(),
+                if container.exclusive { container.cpus.to_string() } else { "shared".to_owned() },
+                container.mems.to_string(),
+                or_dash(
+                    container
+                        .cpu_limit
+                        .filter(|_| !container.exclusive)
+                        .map(|limit| limit.to_string()),
+                ),
+                or_dash(container.memory_limit.map(|limit| limit.to_string())),
+                or_dash(
+                    workload.isolation.filter(|_| container.exclusive).map(|it| it.to_string()),
+                ),
+            ]);
+        }
+    }
+    for (unit, key) in report.units.iter().zip((pinned..).map(letters)) {
+        let own = if unit.degraded { CpuSet::new() } else { &unit.cpus - report.shared_cpus };
+        holders.extend(own.iter().map(|cpu| (cpu, key.clone())));
+        reasons.extend(unit.remarks().map(|remark| map::wrap(&remark)));
+        let cpus = if unit.degraded { "shared".to_owned() } else { unit.cpus.to_string() };
+        let (nodes, level) = (unit.nodes.to_string(), unit.isolation.to_string());
+        rows.push([&key, &unit.name, "unit", &cpus, &nodes, "-", "-", &level].map(String::from));
+    }
+    let drawing = map::draw(machine, |cpu| {
+        let unheld = mark(cpu.id, report.idle_cpus, report.reserved_cpus, report.shared_cpus);
+        format!("{}:{}", cpu.id, holders.get(&cpu.id).unwrap_or(&unheld.into()))
+    });
+    let table = if rows.is_empty() {
+        "No workload is running.".to_owned()
+    } else {
+        output::table(
+            ["", "WORKLOAD", "QOS", "CPUS", "NODES", "CPU LIMIT", "MEMORY", "ISOLATION"],
+            rows,
+        )
+    };
+    let sections = [
+        drawing,
+        legend(report, machine, &holders),
+        table,
+        reasons.join("\n"),
+        differences(report),
+    ];
+    sections
+        .iter()
+        .map(|section| section.trim_end())
+        .filter(|section| !section.is_empty())
+        .collect::<Vec<_>>()
+        .join("\n\n")
+}
+
+fn legend(report: &Report<'_>, machine: &Machine, holders: &BTreeMap<CpuId, String>) -> String {
+    let exclusive: CpuSet = holders.keys().copied().collect();
+    let unused = &(&machine.cpus_where(|cpu| cpu.online) - &exclusive)
+        - &(&(report.shared_cpus | report.reserved_cpus) | report.idle_cpus);
+    let kinds = [
+        ("A  exclusive", &exclusive),
+        ("i  idle sibling", report.idle_cpus),
+        (".  shared pool", report.shared_cpus),
+        ("r  reserved", report.reserved_cpus),
+        ("-  kernel-isolated or outside the cgroup root", &unused),
+        ("   offline", &machine.cpus_where(|cpu| !cpu.online)),
+    ];
+    let present = kinds.iter().filter(|(_, cpus)| !cpus.is_empty());
+    present.map(|(kind, cpus)| map::wrap(&format!("{kind}: {cpus}"))).collect::<Vec<_>>().join("\n")
+}
+
+fn differences(report: &Report<'_>) -> String {
+    if report.differences.is_empty() {
+        return String::new();
+    }
+    format!(
+        "The kernel differs from the ledger. `cpuherd reload` will try to:\n  {}",
+        report.differences.join("\n  ")
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keys_do_not_run_out() {
+        assert_eq!([0, 25, 26, 27, 701, 702].map(letters), ["A", "Z", "AA", "AB", "ZZ", "AAA"]);
+    }
+}
