@@ -56,13 +56,13 @@ impl Command {
             Self::Reset(arguments) => commands::reset::execute(&arguments, common),
             Self::Daemon(arguments) => commands::daemon::execute(&arguments, common),
             Self::Plan(arguments) => commands::plan::execute(&arguments, common),
+            Self::Topology(arguments) => commands::topology::execute(&arguments, common),
             Self::Config(arguments) => commands::config::execute(&arguments, common),
             Self::Doctor(arguments) => commands::doctor::execute(&arguments, common),
             Self::Repair(arguments) => commands::repair::execute(&arguments, common),
             Self::Snapshot(arguments) => commands::snapshot::execute(&arguments, common),
             Self::Completions(arguments) => commands::completions::execute(&arguments),
             Self::Manual(arguments) => commands::manual::execute(&arguments),
-            Self::Topology(arguments) => commands::topology::execute(&arguments, common),
         }
     }
 
@@ -79,11 +79,11 @@ pub struct Common {
     #[arg(short, long, global = true, value_name = "FORMAT", default_value = "text")]
     pub output: Format,
 
-    /// The settings file: cpuherd's own, or a kubelet's
+    /// The settings [default: /etc/cpuherd/config.yaml; for doctor, repair and config, the kubelet's]
     #[arg(long, global = true, value_name = "FILE")]
     pub config: Option<PathBuf>,
 
-    /// Where the ledger is kept [default: /run/cpuherd]
+    /// Where the record of who holds what is kept [default: /run/cpuherd]
     #[arg(long, global = true, value_name = "DIR")]
     pub state_dir: Option<PathBuf>,
 
@@ -118,25 +118,4 @@ impl Status {
 }
 
 #[cfg(test)]
-mod tests {
-    use clap::CommandFactory;
-
-    use super::*;
-
-    #[test]
-    fn every_help_has_examples_that_parse() {
-        let program = Cli::command();
-        for command in program.get_subcommands().chain([&program]) {
-            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
-            let help = help.replace("\\\n", "");
-            let lines = help.lines().skip_while(|line| !line.starts_with("Example"));
-            let calls: Vec<_> =
-                lines.filter_map(|line| Some(&line[line.find("cpuherd ")?..])).collect();
-            assert!(!calls.is_empty(), "{} has no example", command.get_name());
-            for call in calls {
-                let words = shlex::split(call.split(['|', '>', ')']).next().unwrap()).unwrap();
-                assert!(Cli::try_parse_from(words).is_ok(), "{call}");
-            }
-        }
-    }
-}
+mod tests;

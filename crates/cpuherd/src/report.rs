@@ -217,6 +217,27 @@ struct MoveReport<'a> {
     to_mems: &'a NodeSet,
 }
 
+impl<'a> ChangeReport<'a> {
+    fn new(outcome: &'a Outcome, applied: bool) -> Self {
+        let Outcome { moves, changes, shared_cpus, .. } = outcome;
+        let moves = moves.iter().map(|Move { workload, container, from, to }| MoveReport {
+            workload,
+            container,
+            from_cpus: &from.cpus,
+            to_cpus: &to.cpus,
+            from_mems: &from.mems,
+            to_mems: &to.mems,
+        });
+        Self { applied, moves: moves.collect(), changes, shared_cpus }
+    }
+}
+
+/// The answer of `stop`.
+#[derive(Debug, Serialize)]
+pub struct StopReport<'a> {
+    pub stopped: Vec<&'a str>,
+}
+
 /// Prints what a request changed, or in a dry run would. `closing` is the text's last line.
 pub fn change(
     common: &Common,
@@ -231,21 +252,7 @@ pub fn change(
         }
         result => result?,
     };
-    let moves = outcome.moves.iter().map(|Move { workload, container, from, to }| MoveReport {
-        workload,
-        container,
-        from_cpus: &from.cpus,
-        to_cpus: &to.cpus,
-        from_mems: &from.mems,
-        to_mems: &to.mems,
-    });
-    let report = ChangeReport {
-        applied,
-        moves: moves.collect(),
-        changes: &outcome.changes,
-        shared_cpus: &outcome.shared_cpus,
-    };
-    output::answer(common.output, &report, || {
+    output::answer(common.output, &ChangeReport::new(&outcome, applied), || {
         let mut lines: Vec<_> = outcome.moves.iter().map(ToString::to_string).collect();
         if lines.is_empty() {
             lines.push("No running workload moves.".to_owned());
@@ -257,4 +264,26 @@ pub fn change(
         lines.join("\n")
     })?;
     Ok(if applied && !outcome.is_settled { Status::NO } else { Status::YES })
+}
+
+#[cfg(test)]
+mod tests {
+    use cpuherd_fixtures::releases::Release;
+    use serde_json::json;
+
+    use super::*;
+
+    /// `run --detach` and `pin` print parts of what `status` does, which needs no live node.
+    #[test]
+    fn the_answers_of_commands_that_change_a_node_keep_each_releases_shape() {
+        for release in Release::all() {
+            let outcome = release.json("socket.json")[0]["reply"]["result"]["Ok"].take();
+            let outcome = serde_json::from_value(outcome).unwrap();
+            let answers = json!({
+                "resize, reload, reset, unpin": ChangeReport::new(&outcome, true),
+                "stop": StopReport { stopped: vec!["db"] },
+            });
+            release.assert_shape_kept("live-changes.json", &answers);
+        }
+    }
 }

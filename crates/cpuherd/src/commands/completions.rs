@@ -11,6 +11,7 @@ use crate::output;
 #[command(after_help = "Example:
   source <(cpuherd completions bash)")]
 pub struct Arguments {
+    /// The shell to write it for
     shell: Shell,
 }
 

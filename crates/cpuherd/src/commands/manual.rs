@@ -13,6 +13,7 @@ use crate::cli::{Cli, Status};
   cpuherd manual ~/.local/share/man/man1")]
 pub struct Arguments {
     /// Where they go; it is created if need be
+    #[arg(value_name = "DIR")]
     folder: PathBuf,
 }
 

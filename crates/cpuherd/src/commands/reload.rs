@@ -14,7 +14,7 @@ use crate::{output, report};
 
 Examples:
   cpuherd reload --config new.yaml --dry-run    # who would move?
-  cpuherd reload")]
+  sudo cpuherd reload")]
 pub struct Arguments {
     /// Show who would move, and change nothing
     #[arg(long)]

@@ -13,11 +13,15 @@ use crate::report;
 #[derive(Debug, Args)]
 #[command(after_help = "Examples:
   cpuherd reset          # show what it would do
-  cpuherd reset --yes")]
+  sudo cpuherd reset --yes")]
 pub struct Arguments {
-    /// Apply the changes, in place of showing them
-    #[arg(long)]
+    /// Make the changes
+    #[arg(short, long)]
     yes: bool,
+
+    /// Only show the changes, as it does without --yes
+    #[arg(long, conflicts_with = "yes")]
+    dry_run: bool,
 }
 
 pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status> {

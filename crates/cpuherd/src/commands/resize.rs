@@ -11,7 +11,7 @@ use crate::size::SizeFlags;
 /// Grow or shrink a running workload, around the CPUs that it has
 #[derive(Debug, Args)]
 #[command(mut_group("size", |group| group.required(true)), after_help = "Examples:
-  cpuherd resize db --cpus 4 --memory 8Gi
+  sudo cpuherd resize db --cpus 4 --memory 8Gi
   cpuherd resize web --container cache --memory 1Gi --dry-run")]
 pub struct Arguments {
     /// The workload, as `cpuherd status` names it

@@ -9,12 +9,12 @@ use cpuherd_engine::cgroup::Layout;
 use cpuherd_host::Linux;
 use cpuherd_model::{Container, Role};
 use cpuherd_node::{Fault, Host, Request};
-use serde_json::json;
 
 use crate::cli::{Common, Format, Status};
 use crate::live::Live;
-use crate::output;
+use crate::report::StopReport;
 use crate::terminate::Doomed;
+use crate::{duration, output};
 
 /// Time for a workload's `run` to read how it ended, before its cgroups go.
 const FAREWELL: Duration = Duration::from_secs(2);
@@ -22,8 +22,8 @@ const FAREWELL: Duration = Duration::from_secs(2);
 /// End workloads and take back their CPUs and memory
 #[derive(Debug, Args)]
 #[command(after_help = "Examples:
-  cpuherd stop db
-  cpuherd stop --all --grace 5")]
+  sudo cpuherd stop db
+  sudo cpuherd stop --all --grace 5")]
 pub struct Arguments {
     /// The workloads, as `cpuherd status` names them
     #[arg(value_name = "NAME", required_unless_present = "all", conflicts_with = "all")]
@@ -33,9 +33,9 @@ pub struct Arguments {
     #[arg(long)]
     all: bool,
 
-    /// Seconds between SIGTERM and SIGKILL [default: the pod's own, or 30]
-    #[arg(long, value_name = "SECONDS")]
-    grace: Option<u32>,
+    /// The time from SIGTERM to SIGKILL, such as 5s or 2m [default: the pod's own, or 30s]
+    #[arg(long, value_name = "TIME", value_parser = duration::parse_any)]
+    grace: Option<Duration>,
 }
 
 pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status> {
@@ -56,18 +56,18 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
     }
     let linux = node.host();
     let stopped = std::thread::scope(|scope| {
-        let grace = |workload: &Workload| arguments.grace.map_or(workload.grace_seconds, u64::from);
-        let spawn = |&workload| {
-            scope.spawn(move || stop(linux, workload, Duration::from_secs(grace(workload))))
+        let grace = |workload: &Workload| {
+            arguments.grace.unwrap_or(Duration::from_secs(workload.grace_seconds))
         };
+        let spawn = |&workload| scope.spawn(move || stop(linux, workload, grace(workload)));
         let threads: Vec<_> = chosen.iter().map(spawn).collect();
         threads.into_iter().filter_map(|thread| thread.join().ok()).collect::<Result<(), Fault>>()
     });
     live.ask(&Request::Reconcile)?;
     stopped?;
     if common.output == Format::Json {
-        let names: Vec<_> = chosen.iter().map(|workload| workload.name()).collect();
-        output::answer(common.output, &json!({ "stopped": names }), String::new)?;
+        let stopped = chosen.iter().map(|workload| workload.name()).collect();
+        output::answer(common.output, &StopReport { stopped }, String::new)?;
     }
     Ok(Status::YES)
 }

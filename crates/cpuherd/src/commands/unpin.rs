@@ -16,7 +16,7 @@ use crate::report;
 /// Give a pinned service's CPUs back, now and in later boots
 #[derive(Debug, Args)]
 #[command(after_help = "Examples:
-  cpuherd unpin --unit redis-server")]
+  sudo cpuherd unpin --unit redis-server")]
 pub struct Arguments {
     /// The service, as `cpuherd status` names it
     #[arg(long, value_name = "NAME", value_parser = unit_name)]

@@ -81,3 +81,24 @@ pub fn answer(stream: &UnixStream, serve: impl FnOnce(Request) -> Reply) -> io::
     };
     send(stream, &reply)
 }
+
+#[cfg(test)]
+mod tests {
+    use cpuherd_fixtures::releases::Release;
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    /// An upgrade restarts the daemon, but not the `run` of a workload.
+    #[test]
+    fn each_releases_calls_and_replies_are_understood_and_written_alike() {
+        let again = |exchange: &Value| {
+            let call = Call::<Request>::deserialize(&exchange["call"]).unwrap();
+            json!({"call": call, "reply": Reply::deserialize(&exchange["reply"]).unwrap()})
+        };
+        for release in Release::all() {
+            let now = release.json("socket.json").as_array().unwrap().iter().map(again).collect();
+            release.assert_values_kept("socket.json", &now);
+        }
+    }
+}

@@ -7,14 +7,17 @@ mod config;
 mod doctor;
 mod doctor_logs;
 mod hand_over;
+mod manual;
 mod node;
 mod parity;
 mod plan;
+mod releases;
 mod repair;
 mod snapshot;
 mod topology;
 
 use std::io::Write;
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 struct Outcome {
@@ -36,7 +39,12 @@ fn data(name: &str) -> String {
 }
 
 fn cpuherd(arguments: &[&str], input: &str) -> Outcome {
+    cpuherd_in(Path::new("."), arguments, input)
+}
+
+fn cpuherd_in(folder: &Path, arguments: &[&str], input: &str) -> Outcome {
     let mut command = Command::new(env!("CARGO_BIN_EXE_cpuherd"));
+    command.current_dir(folder);
     command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = command.spawn().unwrap();
     // A command that fails early never reads it.

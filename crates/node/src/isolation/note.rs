@@ -63,3 +63,18 @@ pub(crate) fn recall_wishes(host: &impl Host, rebuilt: &mut [Workload]) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use cpuherd_fixtures::releases::Release;
+
+    use super::*;
+
+    #[test]
+    fn each_releases_note_is_read_whole() {
+        for release in Release::all() {
+            let note = Note::deserialize(release.json("note.json")).unwrap();
+            release.assert_values_kept("note.json", &serde_json::json!(note));
+        }
+    }
+}

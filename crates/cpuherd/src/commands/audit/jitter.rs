@@ -114,7 +114,9 @@ fn measure(
 
 #[cfg(test)]
 mod tests {
+    use cpuherd_audit::jitter::Histogram;
     use cpuherd_audit::{Keeper, Members, Subject};
+    use cpuherd_fixtures::releases::Release;
     use cpuherd_model::{CoreId, Cpu, CpuId};
 
     use super::*;
@@ -142,6 +144,15 @@ mod tests {
         let (members, keeper) = (Members::Confined, Keeper::Run);
         let db = Subject::new("db".to_owned(), cpus(list), members, keeper);
         Holders { all: vec![db], reserved_cpus: cpus("0"), doubts: Vec::new() }
+    }
+
+    #[test]
+    fn the_answer_keeps_each_releases_shape() {
+        let jitter = Histogram::new(Duration::ZERO).finish(CpuId(6), Duration::from_secs(2));
+        let now = serde_json::json!(Report { jitter: vec![jitter] });
+        for release in Release::all() {
+            release.assert_shape_kept("live-jitter.json", &now);
+        }
     }
 
     #[test]

@@ -244,6 +244,7 @@ mod tests {
         let page = page_after_sampling("cpu3 0 0 0 300 0 0 0 100");
         let stolen = "\ncpuherd_audit_stolen_ratio{holder=\"db\",cpu=\"3\"} 0.25\n";
         assert!(page.contains(stolen) && page.contains("_failed 0.0"), "{page}");
+        super::super::metrics::tests::assert_kept_and_documented(&page, "audit", "Metrics");
         put("proc/stat", "cpu3 0 0 0 900 0 0 0 100");
         assert_eq!(scrape(), page);
 

@@ -198,3 +198,6 @@ impl Metrics {
         self.differences.set(outcome.differences.try_into().unwrap_or(i64::MAX));
     }
 }
+
+#[cfg(test)]
+pub(super) mod tests;

@@ -44,9 +44,9 @@ const AFTER_HOTPLUG: Duration = Duration::from_millis(500);
     after_help = "Workloads keep running, where they are, when the daemon stops or is killed.
 
 Examples:
-  systemctl enable --now cpuherd
-  cpuherd daemon --config ./config.yaml
-  cpuherd daemon --nri --listen 127.0.0.1:9773"
+  sudo systemctl enable --now cpuherd
+  sudo cpuherd daemon --config ./config.yaml
+  sudo cpuherd daemon --nri --listen 127.0.0.1:9773"
 )]
 pub struct Arguments {
     /// Serve /metrics, /healthz and /readyz here; :PORT is every address

@@ -33,7 +33,7 @@ pub struct Arguments {
     log: Vec<PathBuf>,
 
     /// Judge for this kubelet, such as 1.35 [default: the one installed]
-    #[arg(long, value_name = "V")]
+    #[arg(long, value_name = "VERSION")]
     kubelet_version: Option<Version>,
 
     /// Say what these settings would do, in place of the kubelet's file or as a .conf drop-in

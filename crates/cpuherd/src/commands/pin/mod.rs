@@ -27,8 +27,8 @@ use crate::{load, output};
 #[command(after_help = "Pinning a service again changes its size, around the CPUs that it has.
 
 Examples:
-  cpuherd pin --unit redis-server --cpus 2
-  cpuherd pin --unit postgresql@17-main --cpus 4 --isolate full --persist")]
+  sudo cpuherd pin --unit redis-server --cpus 2
+  sudo cpuherd pin --unit postgresql@17-main --cpus 4 --isolate full --persist")]
 pub struct Arguments {
     /// The service; it need not be running
     #[arg(long, value_name = "NAME", value_parser = unit_name, required_unless_present = "watch")]

@@ -33,8 +33,12 @@ const BEFORE_START_LIMIT: Duration = Duration::from_secs(45);
 #[expect(clippy::struct_excessive_bools, reason = "each is a flag")]
 pub struct Arguments {
     /// Make the changes
-    #[arg(long)]
+    #[arg(short, long)]
     yes: bool,
+
+    /// Only show the changes, as it does without --yes
+    #[arg(long, conflicts_with = "yes")]
+    dry_run: bool,
 
     /// Also when that takes CPUs or memory from a running container
     #[arg(long)]
@@ -57,7 +61,7 @@ pub struct Arguments {
     before_start: bool,
 
     /// Write for this kubelet, such as 1.35 [default: the one installed]
-    #[arg(long, value_name = "V")]
+    #[arg(long, value_name = "VERSION")]
     kubelet_version: Option<Version>,
 }
 

@@ -46,10 +46,10 @@ const OR_BEST_EFFORT: &str = "Or add --best-effort to go ahead on CPU affinity a
 #[command(after_help = "It exits as the command did, or with 125 if cpuherd failed or refused.
 
 Examples:
-  cpuherd run --cpus 1 --memory 256Mi -- ./server
-  cpuherd run --name db --cpus 4 --near eth0 --detach -- postgres -D data
-  cpuherd run --cpus 2 --isolate full -- ./benchmark
-  cpuherd run -f pod.yaml")]
+  sudo cpuherd run --cpus 1 --memory 256Mi -- ./server
+  sudo cpuherd run --name db --cpus 4 --near eth0 --detach -- postgres -D data
+  sudo cpuherd run --cpus 2 --isolate full -- ./benchmark
+  sudo cpuherd run -f pod.yaml")]
 pub struct Arguments {
     /// The name to show in `status` [default: the command's, or the pod's]
     #[arg(long)]

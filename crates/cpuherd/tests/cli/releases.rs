@@ -1,0 +1,145 @@
+//! What earlier releases printed, stored and accepted still holds.
+//!
+//! Flags, metrics, the socket and the lock's note are private, and are checked beside their code.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use cpuherd_doctor::Code;
+use cpuherd_engine::Ledger;
+use cpuherd_engine::cgroup::Snapshot;
+use cpuherd_engine::kubernetes::{Kubernetes, News, NoticeKind, Stance};
+use cpuherd_fixtures::manual::{Page, first_column};
+use cpuherd_fixtures::releases::Release;
+use serde_json::{Value, from_value, json};
+
+use crate::node::Node;
+use crate::{cpuherd, cpuherd_in};
+
+/// A copy of the release's inputs, with its node laid out in `node`.
+fn workplace(release: &Release) -> Node {
+    let place = Node::empty();
+    for (path, text) in release.json("node.json").as_object().unwrap() {
+        place.put(&format!("node/{path}"), text.as_str().unwrap());
+    }
+    place.put("node/run/cpuherd/state.json", &release.text("state.json"));
+    if release.is_being_recorded() {
+        let [archive, node] = [release.path("inputs/snapshot.tar.gz"), place.path("node")];
+        let command = ["snapshot", archive.to_str().unwrap(), "--root", node.to_str().unwrap()];
+        assert_eq!(cpuherd(&command, "").status, 0);
+    }
+    for file in release.files("inputs") {
+        fs::copy(release.path(&file), place.path(file.trim_start_matches("inputs/"))).unwrap();
+    }
+    place
+}
+
+#[test]
+fn each_command_still_takes_its_inputs_and_answers_in_the_same_shape() {
+    for release in Release::all() {
+        let place = workplace(&release);
+        for file in release.files("answers") {
+            let then = release.json(&file);
+            let command = then["command"].as_str().unwrap();
+            let words: Vec<_> = command.split(' ').chain(["-o", "json"]).collect();
+            let now = cpuherd_in(&place.path(""), &words, "");
+            assert!(!now.stderr.contains("unknown"), "{command}: {}", now.stderr);
+            assert_eq!(now.status, then["status"], "{command}: {}", now.stderr);
+            let now = json!({"command": command, "status": now.status, "answer": now.json()});
+            release.assert_shape_kept(&file, &now);
+        }
+    }
+}
+
+#[test]
+fn a_pinned_unit_is_found_again_and_is_audited_on_its_grant() {
+    for release in Release::all() {
+        let place = workplace(&release);
+        place.put("node/sys/fs/cgroup/system.slice/redis.service/cpuset.cpus.effective", "0-7");
+        place.put("node/sys/fs/cgroup/system.slice/redis.service/cpuset.mems.effective", "0-1");
+        let answer = |command: &str| {
+            let words: Vec<_> = command.split(' ').chain(["--root=node", "-ojson"]).collect();
+            cpuherd_in(&place.path(""), &words, "").json()
+        };
+        let unit = &answer("status")["units"][0];
+        assert_eq!((&unit["persistent"], &unit["cpus"]), (&json!(true), &json!("0-7")));
+        assert_eq!(answer("audit redis --duration 100ms")["holders"][0]["cpus"][0]["cpu"], 6);
+    }
+}
+
+#[test]
+fn each_state_file_is_read_whole() {
+    for release in Release::all() {
+        let (site, ledger) =
+            cpuherd_node::recorded_ledger(|file| fs::read(release.path(file)).ok()).unwrap();
+        let format = &release.json("state.json")["format"];
+        let now = json!({"format": format, "site": site, "ledger": ledger});
+        release.assert_values_kept("state.json", &now);
+    }
+}
+
+/// A key that was no longer acted on would be passed over in silence, as the kubelet's others are.
+#[test]
+fn each_settings_file_means_the_same_and_so_does_its_stored_form() {
+    for release in Release::all() {
+        let files = release.files("inputs").into_iter().filter(|file| file.contains("settings"));
+        let read = |file: String| {
+            let loaded = cpuherd_input::settings(&file, release.text(&file).as_bytes()).unwrap();
+            assert_eq!(loaded.notices, [""; 0]);
+            (file, json!(loaded.settings))
+        };
+        release.assert_values_kept("settings.json", &files.map(read).collect());
+
+        let mut stored = release.json("settings.json");
+        for settings in stored.as_object_mut().unwrap().values_mut() {
+            *settings = json!(from_value::<cpuherd_model::Settings>(settings.take()).unwrap());
+        }
+        release.assert_values_kept("settings.json", &stored);
+    }
+}
+
+/// What a Burstable pod that requests two CPUs wishes for with an annotation, `KEY=VALUE`.
+fn wishes(release: &Release, annotation: &str) -> Result<Value, String> {
+    let (key, value) = annotation.split_once('=').unwrap();
+    let container = json!({"name": "app", "resources": {"requests": {"cpu": "2"}}});
+    let pod = json!({
+        "uid": "1", "namespace": "shop", "name": "db", "sandbox": "s", "devices": {},
+        "cgroup": {"path": "/kubepods/burstable/pod1", "top": "/kubepods", "qos": "Burstable"},
+        "annotations": {key: value}, "containers": [{"id": "c", "container": container}],
+    });
+    let kubernetes = Kubernetes { stance: Stance::Enforce, ..Kubernetes::default() };
+    let mut ledger = Ledger { kubernetes: Some(kubernetes), ..Ledger::default() };
+    ledger.settings.kubernetes.annotation_namespaces.insert("shop".into());
+    let machine = from_value(release.json("inputs/machine.json")).unwrap();
+    let news = News::Starting(from_value(pod).unwrap());
+    let (notices, _) = ledger.hear(&news, &machine, &Snapshot::default()).unwrap();
+    match notices.into_iter().find(|notice| notice.kind == NoticeKind::AnnotationIgnored) {
+        Some(notice) => Err(notice.message),
+        None => Ok(json!(ledger.kubernetes.unwrap().pods[0].pod.wishes)),
+    }
+}
+
+#[test]
+fn each_annotation_means_the_same() {
+    for release in Release::all() {
+        let then = release.json("annotations.json");
+        let now = then.as_object().unwrap().keys().map(|one| (one, wishes(&release, one).unwrap()));
+        release.assert_values_kept("annotations.json", &now.collect());
+    }
+}
+
+#[test]
+fn the_manual_lists_the_annotations_that_there_are() {
+    let complaint = wishes(&Release::all()[0], "cpuherd.io/nonsense=1").unwrap_err();
+    let known = complaint.split_once("; use ").unwrap().1.replace(" or ", ", ");
+    let documented = first_column(&Page::named("docs/kubernetes.md").section("Annotations"));
+    assert_eq!(documented, known.split(", ").map(String::from).collect());
+}
+
+#[test]
+fn each_finding_code_is_still_there() {
+    let now: BTreeSet<_> = Code::ALL.iter().map(ToString::to_string).collect();
+    for release in Release::all() {
+        release.assert_names_kept("findings.txt", &now);
+    }
+}

@@ -1,0 +1,22 @@
+numa: [{id: 0, memoryBytes: 33198622361}]
+cpus:
+  - {cpu: 0, core: 0, socket: 0, numa: 0, l3: 0, coreType: 0}
+  - {cpu: 1, core: 0, socket: 0, numa: 0, l3: 0, coreType: 0}
+  - {cpu: 2, core: 1, socket: 0, numa: 0, l3: 0, coreType: 0}
+  - {cpu: 3, core: 1, socket: 0, numa: 0, l3: 0, coreType: 0}
+  - {cpu: 4, core: 2, socket: 0, numa: 0, l3: 0, coreType: 0}
+  - {cpu: 5, core: 2, socket: 0, numa: 0, l3: 0, coreType: 0}
+  - {cpu: 6, core: 3, socket: 0, numa: 0, l3: 0, coreType: 0}
+  - {cpu: 7, core: 3, socket: 0, numa: 0, l3: 0, coreType: 0}
+  - {cpu: 8, core: 4, socket: 0, numa: 0, l3: 0, coreType: 0}
+  - {cpu: 9, core: 4, socket: 0, numa: 0, l3: 0, coreType: 0}
+  - {cpu: 10, core: 5, socket: 0, numa: 0, l3: 0, coreType: 0}
+  - {cpu: 11, core: 5, socket: 0, numa: 0, l3: 0, coreType: 0}
+  - {cpu: 12, core: 6, socket: 0, numa: 0, l3: 0, coreType: 1}
+  - {cpu: 13, core: 7, socket: 0, numa: 0, l3: 0, coreType: 1}
+  - {cpu: 14, core: 8, socket: 0, numa: 0, l3: 0, coreType: 1}
+  - {cpu: 15, core: 9, socket: 0, numa: 0, l3: 0, coreType: 1}
+  - {cpu: 16, core: 10, socket: 0, numa: 0, l3: 0, coreType: 1}
+  - {cpu: 17, core: 11, socket: 0, numa: 0, l3: 0, coreType: 1}
+  - {cpu: 18, core: 12, socket: 0, numa: 0, l3: 0, coreType: 1}
+  - {cpu: 19, core: 13, socket: 0, numa: 0, l3: 0, coreType: 1}
