@@ -1,7 +1,7 @@
 //! What is audited: some CPUs, and whoever is meant to have them alone.
 
 use cpuherd_doctor::container_id;
-use cpuherd_model::{CpuSet, Isolation, Machine};
+use cpuherd_model::{CpuSet, Isolation};
 
 use crate::sample::{Kind, Process};
 
@@ -69,9 +69,4 @@ impl Subject {
         let (top, below) = cgroup.split_at(end);
         (below.is_empty() || below.starts_with('/')).then_some(top)
     }
-}
-
-/// `cpus`, and the other threads of their cores.
-pub fn with_siblings(machine: &Machine, cpus: &CpuSet) -> CpuSet {
-    machine.cores().iter().filter(|core| !core.is_disjoint(cpus)).chain([cpus]).collect()
 }

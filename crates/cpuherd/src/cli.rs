@@ -83,7 +83,7 @@ pub struct Common {
     #[arg(long, global = true, value_name = "FILE")]
     pub config: Option<PathBuf>,
 
-    /// Where the record of who holds what is kept [default: /run/cpuherd]
+    /// The folder of the state file and the daemon's socket [default: /run/cpuherd]
     #[arg(long, global = true, value_name = "DIR")]
     pub state_dir: Option<PathBuf>,
 

@@ -59,8 +59,10 @@ fn assert_examples_run(page: &str, host: &str, machine: Option<&str>) {
     examples.retain(is_offline);
     assert!(!examples.is_empty(), "{page} has no example");
     for Example { line, output } in examples {
-        let script =
-            format!("{PRELUDE}{}", line.replace(" /host", " host").replace(" / ", " host "));
+        let line = line.replace(" /host", " host").replace(" / ", " host ");
+        let is_absolute = |word: &String| word.starts_with('/') || word.contains("=/");
+        assert!(!calls(&line).concat().iter().any(is_absolute), "{line} would use this machine");
+        let script = format!("{PRELUDE}{line}");
         let mut shell = Command::new("bash");
         shell.args(["-c", &script]).current_dir(place.path(""));
         shell.env("PROGRAM", env!("CARGO_BIN_EXE_cpuherd"));

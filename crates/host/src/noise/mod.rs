@@ -9,8 +9,8 @@ mod threads;
 
 use std::time::Duration;
 
+use cpuherd_audit::Subject;
 use cpuherd_audit::sample::{Sample, Unseen};
-use cpuherd_audit::{Subject, with_siblings};
 use cpuherd_model::{CpuSet, Machine};
 
 pub use self::affinity::{own_cpus, step_aside};
@@ -41,7 +41,7 @@ pub fn sample(
     observer: Observer,
 ) -> Result<Sample, FileError> {
     let cpus: CpuSet = subjects.iter().map(|subject| &subject.cpus).collect();
-    let watched = with_siblings(machine, &cpus);
+    let watched = machine.with_siblings(&cpus);
     let uptime = uptime(root).unwrap_or(Duration::MAX);
     let mut threads = Threads::new(root, observer);
     let processes = threads.on(&watched);

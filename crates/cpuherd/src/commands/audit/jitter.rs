@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{anyhow, bail, ensure};
 use cpuherd_audit::jitter::Jitter;
-use cpuherd_audit::with_siblings;
 use cpuherd_host::{Root, noise};
 use cpuherd_model::{CpuSet, Machine};
 use serde::Serialize;
@@ -49,7 +48,7 @@ pub fn execute(
         }
         require_free(&cpus, machine, &Holders::find(common, root, machine)?)
     };
-    let cores = with_siblings(machine, &cpus);
+    let cores = machine.with_siblings(&cpus);
     let held = holders.cpus();
     noise::step_aside(&[&(&cores | &held), &(&cpus | &held)]);
     let report = Report { jitter: measure(&cpus, arguments.duration, still_free)? };
@@ -61,7 +60,7 @@ pub fn execute(
 
 /// One thread each of the last few cores that nobody holds, and never more than half of those.
 fn free_cpus(machine: &Machine, holders: &Holders, own: Option<&CpuSet>) -> anyhow::Result<CpuSet> {
-    let taken = &with_siblings(machine, &holders.cpus()) | &holders.reserved_cpus;
+    let taken = &machine.with_siblings(&holders.cpus()) | &holders.reserved_cpus;
     let is_free = |&cpu: &_| !taken.contains(cpu) && own.is_none_or(|own| own.contains(cpu));
     let free: Vec<_> =
         machine.cores().iter().filter_map(|core| core.iter().find(is_free)).collect();
@@ -73,7 +72,7 @@ fn free_cpus(machine: &Machine, holders: &Holders, own: Option<&CpuSet>) -> anyh
 /// A sibling counts too: spinning there slows the holder.
 fn require_free(cpus: &CpuSet, machine: &Machine, holders: &Holders) -> anyhow::Result<()> {
     const OVERRIDE: &str = "Add --even-if-held, with --cpus, to spin there all the same.";
-    let cores = with_siblings(machine, cpus);
+    let cores = machine.with_siblings(cpus);
     if let Some(holder) = holders.all.iter().find(|one| !one.cpus.is_disjoint(&cores)) {
         let (held, asked) = (cpus_in_words(&(&holder.cpus & &cores)), cpus_in_words(cpus));
         bail!("{} holds {held}, and spinning on {asked} would slow it\n{OVERRIDE}", holder.name);

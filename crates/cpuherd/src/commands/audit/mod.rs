@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 use clap::Args;
-use cpuherd_audit::with_siblings;
 use cpuherd_host::noise::{self, Observer};
 use cpuherd_model::CpuSet;
 
@@ -82,7 +81,7 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
         None => holders.named(&arguments.names)?,
     };
     let cpus: CpuSet = subjects.iter().map(|subject| &subject.cpus).collect();
-    let (cores, held) = (with_siblings(&machine, &cpus), holders.cpus());
+    let (cores, held) = (machine.with_siblings(&cpus), holders.cpus());
     noise::step_aside(&[&(&cores | &held), &(&cpus | &held), &cpus]);
     let take = || {
         noise::sample(&root, &machine, &subjects, Observer::Command)

@@ -35,7 +35,7 @@ pub struct Arguments {
     #[arg(long, value_name = "TIME", default_value = "1s", value_parser = duration::parse, requires = "watch")]
     interval: Duration,
 
-    /// Print this many maps one below the other, as --watch does without end into a pipe
+    /// Print this many maps, one below the other, and exit
     #[arg(long, value_name = "N", requires = "watch")]
     count: Option<NonZeroUsize>,
 }
