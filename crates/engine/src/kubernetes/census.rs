@@ -1,9 +1,10 @@
 //! Brings the ledger into line with all that the runtime has, moving nothing that can stay.
 
-use cpuherd_model::{Container, CpuSet, Machine, MemoryPolicy, QosClass};
+use cpuherd_model::{Container, CpuSet, Machine, MemoryPolicy};
 
-use super::placing::{Desk, Occasion};
-use super::{ClusterPod, NoticeKind, Seen, Sighting, Stance, is_container, is_level, is_mixed};
+use super::desk::Desk;
+use super::placing::Occasion;
+use super::{ClusterPod, NoticeKind, Seen, Sighting, Stance, is_container, is_level};
 use crate::cgroup::{CgroupPath, Knob, Snapshot, Value};
 use crate::pinning::pins_memory;
 use crate::{Grant, Refusal, exclusive_cpus};
@@ -135,22 +136,4 @@ fn written_pool(pod: &Sighting, snapshot: &Snapshot, machine: &Machine) -> CpuSe
     let levels = snapshot.children(&pod.cgroup.top).filter(|(level, _)| is_level(level.name()));
     let sets = levels.filter_map(|(level, _)| snapshot.cpus(level)).filter(|cpus| !cpus.is_empty());
     sets.min_by_key(|cpus| cpus.len()).cloned().unwrap_or_else(|| machine.usable_cpus())
-}
-
-impl ClusterPod {
-    /// The static policy pins neither Burstable pods nor parts of a request.
-    fn keep_what_a_kubelet_can(&mut self) {
-        for container in &self.pod.containers {
-            if let Some(grant) = self.grants.get_mut(&container.name)
-                && (self.qos != QosClass::Guaranteed || is_mixed(container, grant))
-            {
-                let cpus = std::mem::take(grant).cpus;
-                if let Some(instance) = self.instances.get_mut(&container.name) {
-                    instance.last_cpus = cpus;
-                }
-                // Or else it would be given others at once.
-                self.pod.wishes.counts.insert(container.name.clone(), 0);
-            }
-        }
-    }
 }

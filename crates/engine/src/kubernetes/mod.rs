@@ -6,6 +6,8 @@
 
 mod annotations;
 mod census;
+mod desk;
+mod entry;
 mod names;
 mod news;
 mod placing;
@@ -121,7 +123,7 @@ impl Kubernetes {
     }
 
     /// The exclusive CPUs that a container is running on.
-    pub fn busy_cpus(&self) -> CpuSet {
+    fn busy_cpus(&self) -> CpuSet {
         let running = self.pods.iter().flat_map(ClusterPod::running);
         let are_real = matches!(self.stance, Stance::Enforce | Stance::HandOver);
         let pinned = running.filter(|(_, instance, _)| are_real || instance.is_adopted);

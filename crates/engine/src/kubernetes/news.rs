@@ -124,6 +124,11 @@ impl Sighting {
         count.map_or(true, |count| count.map_or_else(by_class, |count| count > 0))
     }
 
+    /// Whether one of those that the runtime has [is entitled](Self::is_entitled).
+    pub fn has_entitled(&self, settings: &KubernetesSettings) -> bool {
+        self.containers.iter().any(|seen| self.is_entitled(&seen.container, settings))
+    }
+
     /// Those that the runtime has, and those of the spec.
     pub fn known_containers(&self) -> impl Iterator<Item = &Container> {
         let of_spec = self.spec.iter().flat_map(|spec| &spec.containers);

@@ -1,23 +1,14 @@
-//! What the start, the resize and the end of a container do to the ledger.
+//! Gives a container its CPUs when it starts, is resized or is found running.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use cpuherd_model::{
-    Container, CpuSet, Machine, MilliCpu, NodeSet, Pod, QosClass, Resource, Role, Wishes,
-};
+use cpuherd_model::{Container, CpuSet, MilliCpu, NodeSet, Pod, Wishes};
 
 use super::annotations::Annotations;
-use super::{ClusterPod, Instance, Kubernetes, News, Notice, NoticeKind, Seen, Sighting};
-use crate::cgroup::{Knob, Snapshot};
-use crate::{Admission, Grant, Ledger, Move, Reason, Refusal, exclusive_cpus};
-
-/// The ledger, while news of pods is being entered.
-pub(super) struct Desk<'a> {
-    pub ledger: &'a mut Ledger,
-    pub machine: &'a Machine,
-    pub notices: Vec<Notice>,
-    pub moves: Vec<Move>,
-}
+use super::desk::Desk;
+use super::{ClusterPod, NoticeKind, Seen, Sighting};
+use crate::cgroup::Knob;
+use crate::{Admission, Grant, Reason, Refusal, exclusive_cpus};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Occasion {
@@ -27,60 +18,8 @@ pub(super) enum Occasion {
     Found,
 }
 
-impl Ledger {
-    /// Enters news of pods. On a refusal the ledger is to be discarded.
-    pub fn hear(
-        &mut self,
-        news: &News,
-        machine: &Machine,
-        snapshot: &Snapshot,
-    ) -> Result<(Vec<Notice>, Vec<Move>), Refusal> {
-        let mut desk = Desk { ledger: self, machine, notices: Vec::new(), moves: Vec::new() };
-        match news {
-            News::Census { stance, why_not, label, pods } => {
-                desk.turn(*stance);
-                pods.as_ref().map_or(Ok(()), |pods| desk.census(pods, snapshot))?;
-                desk.record().why_not.clone_from(why_not);
-                desk.record().label = *label;
-            }
-            News::Stirred(cgroup) => desk.record().top = Some(cgroup.top.clone()),
-            News::Starting(pod) => desk.place_each(pod, Occasion::Start)?,
-            News::Resizing(pod) => desk.place_each(pod, Occasion::Resize)?,
-            News::Stopped { uid, id } => desk.known(uid).into_iter().for_each(|pod| pod.stop(id)),
-            News::Ended { uid } => desk.known(uid).into_iter().for_each(|pod| {
-                pod.instances.values_mut().for_each(|instance| instance.is_running = false);
-                pod.release(|_, _| true);
-            }),
-        }
-        Ok((desk.notices, desk.moves))
-    }
-}
-
 impl Desk<'_> {
-    pub fn record(&mut self) -> &mut Kubernetes {
-        self.ledger.kubernetes.get_or_insert_default()
-    }
-
-    pub fn known(&mut self, uid: &str) -> Option<&mut ClusterPod> {
-        self.record().pods.iter_mut().find(|pod| pod.uid == uid)
-    }
-
-    /// The pod's entry, which is made if there is none.
-    pub fn entry(&mut self, sighting: &Sighting) -> &mut ClusterPod {
-        let pods = &mut self.record().pods;
-        let at = pods.iter().position(|pod| pod.uid == sighting.uid).unwrap_or_else(|| {
-            pods.push(ClusterPod::new(sighting));
-            pods.len() - 1
-        });
-        pods[at].sandbox.clone_from(&sighting.sandbox);
-        &mut pods[at]
-    }
-
-    pub fn annotations(&self, sighting: &Sighting) -> Annotations {
-        Annotations::read(sighting, &self.ledger.settings.kubernetes, self.machine)
-    }
-
-    fn place_each(&mut self, sighting: &Sighting, occasion: Occasion) -> Result<(), Refusal> {
+    pub fn place_each(&mut self, sighting: &Sighting, occasion: Occasion) -> Result<(), Refusal> {
         self.record().top = Some(sighting.cgroup.top.clone());
         if !self.ledger.is_concerned_with(sighting) {
             return Ok(());
@@ -134,25 +73,12 @@ impl Desk<'_> {
         }
 
         let is_news = before.is_none_or(|before| before.cpus != grant.cpus);
-        let mut tell = |kind, message: String| self.notices.push(sighting.notice(kind, message));
-        let (has, runs) = if is_enforcing { ("has", "runs") } else { ("would get", "would run") };
-        if let Some(why) = refusal {
-            let only = if grant.is_exclusive() {
-                format!(" and on CPUs {}", grant.cpus)
-            } else {
-                String::new()
-            };
-            tell(
-                NoticeKind::NotPinned,
-                format!("container {name} {runs} in the shared pool{only}: {why}"),
-            );
-        } else if is_news && grant.is_exclusive() {
-            let kind = if is_enforcing { NoticeKind::Pinned } else { NoticeKind::WouldPin };
-            tell(kind, format!("container {name} {has} exclusive CPUs {}", grant.cpus));
+        if is_news || refusal.is_some() {
+            let verdict = verdict(name, &grant, refusal.as_deref(), is_enforcing);
+            self.notices.extend(verdict.map(|(kind, message)| sighting.notice(kind, message)));
         }
-        for warning in admission.warnings.into_iter().filter(|_| is_news) {
-            tell(NoticeKind::Placement, warning);
-        }
+        let warnings = admission.warnings.iter().filter(|_| is_news);
+        self.notices.extend(warnings.map(|why| sighting.notice(NoticeKind::Placement, why)));
         Ok(())
     }
 
@@ -246,116 +172,25 @@ impl Desk<'_> {
     }
 }
 
-impl ClusterPod {
-    fn new(sighting: &Sighting) -> Self {
-        let (name, namespace) = (sighting.name.clone(), sighting.namespace.clone());
-        Self {
-            uid: sighting.uid.clone(),
-            pod: Pod { name, namespace, ..sighting.spec.clone().unwrap_or_default() },
-            has_spec: sighting.spec.is_some(),
-            qos: sighting.cgroup.qos,
-            cgroup: sighting.cgroup.path.clone(),
-            sandbox: String::new(),
-            grants: BTreeMap::new(),
-            instances: BTreeMap::new(),
-            period: None,
-            // If it has a limit and no quota, that was lifted under a ledger that is lost.
-            is_lifted: sighting.cgroup.qos == QosClass::Guaranteed
-                || sighting.spec.as_ref().is_some_and(|spec| spec.limit(&Resource::Cpu).is_some()),
-            quota: None,
-            requested: sighting.requested,
-        }
-    }
-
-    /// The pod, once what the runtime says of one container is taken in. The runtime is ahead of
-    /// the API server in a resize, and knows less otherwise.
-    pub(super) fn pod_with(
-        &self,
-        sighting: &Sighting,
-        seen: &Seen,
-        occasion: Occasion,
-        annotations: &Annotations,
-    ) -> Pod {
-        let mut pod = self.pod.clone();
-        let Wishes { counts, near, .. } = pod.wishes;
-        pod.wishes = Wishes { counts, near, ..annotations.wishes.clone() };
-        let (new, request) = (&seen.container, seen.container.resources.requests.cpu());
-        let is_pod_level = !pod.resources.is_empty();
-        match pod.containers.iter_mut().find(|known| known.name == new.name) {
-            Some(_) if is_pod_level => {}
-            Some(known) => {
-                let differs = known.resources.requests.cpu().to_shares() != request.to_shares();
-                if differs || (occasion == Occasion::Resize && request.0 > 0) {
-                    // Only the spec tells of its devices.
-                    let device = known
-                        .device()
-                        .cloned()
-                        .map(|device| (known.resources.limits.amount(&device), device));
-                    known.resources = new.resources.clone();
-                    if let Some((amount, device)) = device {
-                        known.resources.limits.set(device, amount);
-                    }
-                }
-            }
-            // An ephemeral container, which must not cost the pod its class.
-            None if sighting.cgroup.qos == QosClass::Guaranteed && request.0 == 0 => {}
-            None => pod.containers.push(new.clone()),
-        }
-        pod
-    }
-
-    /// The grants when `seen` cannot have what `pod` entitles it to. One that could not grow keeps
-    /// what it has.
-    fn make_do(&self, pod: &mut Pod, seen: &Seen) -> Admission {
-        let (name, request) = (&seen.container.name, seen.container.resources.requests.cpu());
-        let mut grants = self.grants.clone();
-        let kept =
-            grants.remove(name).filter(|grant| MilliCpu::from_cpus(grant.cpus.len()) <= request);
-        let kept = kept.unwrap_or_default();
-        // Otherwise it would get the rest as soon as any CPUs were free, whatever the rules.
-        pod.wishes.counts.insert(name.clone(), kept.cpus.len());
-        grants.insert(name.clone(), kept);
-        Admission { grants, warnings: Vec::new() }
-    }
-
-    /// Notes that `seen` is the container's latest run.
-    pub(super) fn run(&mut self, seen: &Seen) -> &mut Instance {
-        self.period = seen.period.or(self.period);
-        let instance = self.instances.entry(seen.container.name.clone()).or_default();
-        if instance.id != seen.id {
-            let last_cpus = std::mem::take(&mut instance.last_cpus);
-            *instance = Instance { id: seen.id.clone(), last_cpus, ..Instance::default() };
-        }
-        instance.is_running = true;
-        instance
-    }
-
-    /// A container that stops keeps its claim, since it may be started again.
-    pub(super) fn stop(&mut self, id: &str) {
-        let stopped = self.instances.values_mut().filter(|instance| instance.id == id);
-        stopped.for_each(|instance| instance.is_running = false);
-    }
-
-    /// Frees the init containers that are done, as the start of `next` shows. Without the pod's
-    /// spec, one that has stopped before another first starts is taken for one.
-    pub(super) fn free_finished(&mut self, next: &str) {
-        let is_first_start = !self.instances.contains_key(next) || !self.grants.contains_key(next);
-        let has_spec = self.has_spec;
-        self.release(|role, has_stopped| {
-            has_stopped && is_first_start && (role == Role::Init || !has_spec)
-        });
-    }
-
-    /// Drops the grants of those containers that are `done`, given their role and whether they have
-    /// run and stopped.
-    pub(super) fn release(&mut self, done: impl Fn(Role, bool) -> bool) {
-        for container in &self.pod.containers {
-            let instance = self.instances.get_mut(&container.name);
-            if done(container.role, instance.as_ref().is_some_and(|one| !one.is_running))
-                && let Some((grant, instance)) = self.grants.remove(&container.name).zip(instance)
-            {
-                instance.last_cpus = grant.cpus;
-            }
-        }
-    }
+/// What the pod's owner is told of a container's `grant`. Nothing, if it only asked to share.
+fn verdict(
+    name: &str,
+    grant: &Grant,
+    refusal: Option<&str>,
+    is_enforcing: bool,
+) -> Option<(NoticeKind, String)> {
+    let (pinned, has, runs) = if is_enforcing {
+        (NoticeKind::Pinned, "has", "runs")
+    } else {
+        (NoticeKind::WouldPin, "would get", "would run")
+    };
+    let cpus = Some(&grant.cpus).filter(|_| grant.is_exclusive());
+    let Some(why) = refusal else {
+        return cpus.map(|cpus| (pinned, format!("container {name} {has} exclusive CPUs {cpus}")));
+    };
+    let kept = cpus.map(|cpus| format!(" and on CPUs {cpus}")).unwrap_or_default();
+    Some((
+        NoticeKind::NotPinned,
+        format!("container {name} {runs} in the shared pool{kept}: {why}"),
+    ))
 }

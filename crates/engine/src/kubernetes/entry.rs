@@ -1,0 +1,146 @@
+//! How a pod's entry in the ledger follows its containers.
+
+use std::collections::BTreeMap;
+
+use cpuherd_model::{MilliCpu, Pod, QosClass, Resource, Role, Wishes};
+
+use super::annotations::Annotations;
+use super::placing::Occasion;
+use super::{ClusterPod, Instance, Seen, Sighting, is_mixed};
+use crate::Admission;
+
+impl ClusterPod {
+    pub(super) fn new(sighting: &Sighting) -> Self {
+        let (name, namespace) = (sighting.name.clone(), sighting.namespace.clone());
+        Self {
+            uid: sighting.uid.clone(),
+            pod: Pod { name, namespace, ..sighting.spec.clone().unwrap_or_default() },
+            has_spec: sighting.spec.is_some(),
+            qos: sighting.cgroup.qos,
+            cgroup: sighting.cgroup.path.clone(),
+            sandbox: String::new(),
+            grants: BTreeMap::new(),
+            instances: BTreeMap::new(),
+            period: None,
+            // If it has a limit and no quota, that was lifted under a ledger that is lost.
+            is_lifted: sighting.cgroup.qos == QosClass::Guaranteed
+                || sighting.spec.as_ref().is_some_and(|spec| spec.limit(&Resource::Cpu).is_some()),
+            quota: None,
+            requested: sighting.requested,
+        }
+    }
+
+    /// The pod, once what the runtime says of one container is taken in. The runtime is ahead of
+    /// the API server in a resize, and knows less otherwise.
+    pub(super) fn pod_with(
+        &self,
+        sighting: &Sighting,
+        seen: &Seen,
+        occasion: Occasion,
+        annotations: &Annotations,
+    ) -> Pod {
+        let mut pod = self.pod.clone();
+        let Wishes { counts, near, .. } = pod.wishes;
+        pod.wishes = Wishes { counts, near, ..annotations.wishes.clone() };
+        let (new, request) = (&seen.container, seen.container.resources.requests.cpu());
+        let is_pod_level = !pod.resources.is_empty();
+        match pod.containers.iter_mut().find(|known| known.name == new.name) {
+            Some(_) if is_pod_level => {}
+            Some(known) => {
+                let differs = known.resources.requests.cpu().to_shares() != request.to_shares();
+                if differs || (occasion == Occasion::Resize && request.0 > 0) {
+                    // Only the spec tells of its devices.
+                    let device = known
+                        .device()
+                        .cloned()
+                        .map(|device| (known.resources.limits.amount(&device), device));
+                    known.resources = new.resources.clone();
+                    if let Some((amount, device)) = device {
+                        known.resources.limits.set(device, amount);
+                    }
+                }
+            }
+            // An ephemeral container, which must not cost the pod its class.
+            None if sighting.cgroup.qos == QosClass::Guaranteed && request.0 == 0 => {}
+            None => pod.containers.push(new.clone()),
+        }
+        pod
+    }
+
+    /// The grants when `seen` cannot have what `pod` entitles it to. One that could not grow keeps
+    /// what it has.
+    pub(super) fn make_do(&self, pod: &mut Pod, seen: &Seen) -> Admission {
+        let (name, request) = (&seen.container.name, seen.container.resources.requests.cpu());
+        let mut grants = self.grants.clone();
+        let kept =
+            grants.remove(name).filter(|grant| MilliCpu::from_cpus(grant.cpus.len()) <= request);
+        let kept = kept.unwrap_or_default();
+        // Otherwise it would get the rest as soon as any CPUs were free, whatever the rules.
+        pod.wishes.counts.insert(name.clone(), kept.cpus.len());
+        grants.insert(name.clone(), kept);
+        Admission { grants, warnings: Vec::new() }
+    }
+
+    /// Notes that `seen` is the container's latest run.
+    pub(super) fn run(&mut self, seen: &Seen) -> &mut Instance {
+        self.period = seen.period.or(self.period);
+        let instance = self.instances.entry(seen.container.name.clone()).or_default();
+        if instance.id != seen.id {
+            let last_cpus = std::mem::take(&mut instance.last_cpus);
+            *instance = Instance { id: seen.id.clone(), last_cpus, ..Instance::default() };
+        }
+        instance.is_running = true;
+        instance
+    }
+
+    /// A container that stops keeps its claim, since it may be started again.
+    pub(super) fn stop(&mut self, id: &str) {
+        let stopped = self.instances.values_mut().filter(|instance| instance.id == id);
+        stopped.for_each(|instance| instance.is_running = false);
+    }
+
+    /// Its sandbox has stopped.
+    pub(super) fn end(&mut self) {
+        self.instances.values_mut().for_each(|instance| instance.is_running = false);
+        self.release(|_, _| true);
+    }
+
+    /// Frees the init containers that are done, as the start of `next` shows. Without the pod's
+    /// spec, one that has stopped before another first starts is taken for one.
+    pub(super) fn free_finished(&mut self, next: &str) {
+        let is_first_start = !self.instances.contains_key(next) || !self.grants.contains_key(next);
+        let has_spec = self.has_spec;
+        self.release(|role, has_stopped| {
+            has_stopped && is_first_start && (role == Role::Init || !has_spec)
+        });
+    }
+
+    /// Drops the grants of those containers that are `done`, given their role and whether they have
+    /// run and stopped.
+    pub(super) fn release(&mut self, done: impl Fn(Role, bool) -> bool) {
+        for container in &self.pod.containers {
+            let instance = self.instances.get_mut(&container.name);
+            if done(container.role, instance.as_ref().is_some_and(|one| !one.is_running))
+                && let Some((grant, instance)) = self.grants.remove(&container.name).zip(instance)
+            {
+                instance.last_cpus = grant.cpus;
+            }
+        }
+    }
+
+    /// The static policy pins neither Burstable pods nor parts of a request.
+    pub(super) fn keep_what_a_kubelet_can(&mut self) {
+        for container in &self.pod.containers {
+            if let Some(grant) = self.grants.get_mut(&container.name)
+                && (self.qos != QosClass::Guaranteed || is_mixed(container, grant))
+            {
+                let cpus = std::mem::take(grant).cpus;
+                if let Some(instance) = self.instances.get_mut(&container.name) {
+                    instance.last_cpus = cpus;
+                }
+                // Or else it would be given others at once.
+                self.pod.wishes.counts.insert(container.name.clone(), 0);
+            }
+        }
+    }
+}
