@@ -12,6 +12,9 @@ const LIST: &str = "http://localhost/v1.PodResourcesLister/List";
 /// A gRPC message starts with a flag for compression and a length. These say: no, and none.
 const EMPTY_MESSAGE: [u8; 5] = [0; 5];
 const LARGEST_REPLY: usize = 4 << 20;
+/// gRPC's status for a call over the kubelet's limit, which all its clients share: 100 a second.
+const RESOURCE_EXHAUSTED: &str = "8";
+const NEXT_TURN: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
@@ -34,7 +37,7 @@ pub fn list(socket: &Path, patience: Duration) -> Result<Listing, Error> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     runtime
         .map_err(|error| failed(error.to_string()))?
-        .block_on(async { tokio::time::timeout(patience, call(socket)).await })
+        .block_on(async { tokio::time::timeout(patience, call_in_turn(socket)).await })
         .map_err(|_| Error::Late(patience))?
         .map(Listing)
         .map_err(|error| failed(error.to_string()))
@@ -57,7 +60,27 @@ impl Listing {
     }
 }
 
-async fn call(socket: &Path) -> Result<ListPodResourcesResponse, Box<dyn std::error::Error>> {
+type Answer = Result<ListPodResourcesResponse, Box<dyn std::error::Error>>;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{message} (status {code})")]
+struct Refusal {
+    code: String,
+    message: String,
+}
+
+async fn call_in_turn(socket: &Path) -> Answer {
+    loop {
+        let answer = call(socket).await;
+        let refusal = answer.as_ref().err().and_then(|error| error.downcast_ref::<Refusal>());
+        if refusal.is_none_or(|refusal| refusal.code != RESOURCE_EXHAUSTED) {
+            return answer;
+        }
+        tokio::time::sleep(NEXT_TURN).await;
+    }
+}
+
+async fn call(socket: &Path) -> Answer {
     let stream = tokio::net::UnixStream::connect(socket).await?;
     let (client, connection) = h2::client::handshake(stream).await?;
     tokio::spawn(connection);
@@ -91,11 +114,14 @@ async fn call(socket: &Path) -> Result<ListPodResourcesResponse, Box<dyn std::er
 }
 
 /// The status comes after the body, or in the first headers if there is to be no body.
-fn succeeded(headers: &http::HeaderMap) -> Result<(), String> {
+fn succeeded(headers: &http::HeaderMap) -> Result<(), Refusal> {
     let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
     match text("grpc-status") {
         None | Some("0") => Ok(()),
-        Some(code) => Err(format!("{} (status {code})", text("grpc-message").unwrap_or("refused"))),
+        Some(code) => {
+            let message = text("grpc-message").unwrap_or("refused").to_owned();
+            Err(Refusal { code: code.to_owned(), message })
+        }
     }
 }
 

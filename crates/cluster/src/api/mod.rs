@@ -103,7 +103,12 @@ impl Cluster {
 
     /// Patches what differs, now and whenever the Node drifts. Of a burst, only the last counts.
     pub fn publish(&self, report: NodeReport) {
-        self.shared().change(|state| state.publication.want(report));
+        let shared = self.shared();
+        // The daemon repeats its report whenever it wakes, which must wake no other thread.
+        let is_new = !shared.state().publication.wants(&report);
+        if is_new {
+            shared.change(|state| state.publication.want(report));
+        }
     }
 
     /// Waits until all that was told and published has reached the server, or for `patience`.

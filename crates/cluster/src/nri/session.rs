@@ -13,7 +13,7 @@ use super::{Census, Change, Disconnect, Event, Runtime, convert};
 
 /// Late among plugins, so that cpuherd sees the resources and devices that others add.
 const INDEX: &str = "90";
-/// The runtime takes plugins one at a time, and each waits for the calls that are under way.
+/// The runtime takes plugins one at a time.
 const TURN: Duration = Duration::from_secs(30);
 
 /// gRPC's status codes.
@@ -24,6 +24,8 @@ const UNIMPLEMENTED: i32 = 12;
 pub struct Session {
     link: Link,
     events: i32,
+    /// When `Synchronize` is given up, if ever.
+    turn_ends: Option<Instant>,
 }
 
 /// A call from the runtime, which awaits its reply.
@@ -51,7 +53,7 @@ impl Session {
             timeout_nano: 0,
         };
         link.send(Channel::Runtime, 1, &request.encode_to_vec())?;
-        Ok(Self { link, events: Kind::mask(events) })
+        Ok(Self { link, events: Kind::mask(events), turn_ends: Some(Instant::now() + TURN) })
     }
 
     /// Serves calls up to the last part of `Synchronize`, whose reply carries `updates`.
@@ -59,11 +61,10 @@ impl Session {
         &mut self,
         updates: impl FnOnce(&Census) -> Vec<(String, Change)>,
     ) -> Result<Census, Disconnect> {
-        let turn_ends = Instant::now() + TURN;
         let mut census = Census::default();
         let mut clock = None;
         let last = loop {
-            let (mut call, payload) = self.next_call(Some(turn_ends))?;
+            let (mut call, payload) = self.next_call(self.turn_ends)?;
             match call.method.as_str() {
                 "Configure" => census.runtime = self.configure(call, decode(payload)?)?,
                 "Synchronize" => {
@@ -107,10 +108,13 @@ impl Session {
         mut call: Call,
         request: messages::ConfigureRequest,
     ) -> Result<Runtime, Disconnect> {
-        self.link.timeout = match u64::try_from(request.request_timeout_ms) {
-            Ok(millis @ 1..) => Duration::from_millis(millis),
-            _ => call.limit,
-        };
+        self.link.timeout = call.limit;
+        if let Ok(millis @ 1..) = u64::try_from(request.request_timeout_ms) {
+            self.link.timeout = Duration::from_millis(millis);
+            // A runtime this new hangs up if it fails. It may first wait out a container's grace
+            // period, and the starts that queue meanwhile would pass a plugin that had left.
+            self.turn_ends = None;
+        }
         call.limit = call.limit.max(self.link.timeout);
         self.succeed(call, &messages::ConfigureResponse { events: self.events })?;
         Ok(Runtime { name: request.runtime_name, version: request.runtime_version })
@@ -202,4 +206,29 @@ impl Session {
 
 fn decode<T: Message + Default>(bytes: Bytes) -> Result<T, Disconnect> {
     T::decode(bytes).map_err(Disconnect::malformed)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixListener;
+
+    use cpuherd_fixtures::nri::{Proto, Runtime, frame};
+
+    use super::*;
+
+    #[test]
+    fn only_a_runtime_that_would_not_hang_up_is_given_up() {
+        let folder = tempfile::tempdir().unwrap();
+        let socket = folder.path().join("nri.sock");
+        let listener = UnixListener::bind(&socket).unwrap();
+        let cases = [("NRI 0.6", Proto::new(), true), ("0.7", Proto::new().number(5, 2000), false)];
+        for (version, configure, has_deadline) in cases {
+            let mut session = Session::open(&socket, "test", &Kind::ALL).unwrap();
+            let mut runtime = Runtime::accept(&listener);
+            let request = runtime.request("Configure", &configure);
+            runtime.send(&[frame(1, &request), frame(7, b"ends the wait")].concat());
+            assert!(matches!(session.synchronize(|_| Vec::new()), Err(Disconnect::Malformed(_))));
+            assert_eq!(session.turn_ends.is_some(), has_deadline, "{version}");
+        }
+    }
 }

@@ -10,6 +10,18 @@ pub struct Runtime {
     pub version: String,
 }
 
+impl Runtime {
+    /// Whether it finishes the calls that are under way before it synchronizes a plugin, so that no
+    /// container slips by. It begins no other meanwhile, and a graceful stop is such a call.
+    pub fn is_fenced(&self) -> bool {
+        let parts = self.version.trim_start_matches('v').split(|c: char| !c.is_ascii_digit());
+        let version: Vec<u32> = parts.take(3).map_while(|part| part.parse().ok()).collect();
+        let first = if version.first() == Some(&1) { [1, 7, 26] } else { [2, 0, 3] };
+        // 2.0 gives the end of its Go module's path for its name.
+        matches!(&*self.name, "containerd" | "v2") && version.len() == 3 && version[..] >= first[..]
+    }
+}
+
 /// As the runtime has them on record, which need not be what the cgroup holds.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Resources {
@@ -24,6 +36,20 @@ pub struct Resources {
     /// Empty if unset, or not a plain list.
     pub cpus: CpuSet,
     pub mems: NodeSet,
+}
+
+impl Resources {
+    /// Takes in an update as the runtime does: what it leaves out stays as it is.
+    pub fn update(&mut self, new: &Self) {
+        (self.shares, self.quota) = (new.shares.or(self.shares), new.quota.or(self.quota));
+        (self.period, self.memory) = (new.period.or(self.period), new.memory.or(self.memory));
+        if !new.cpus.is_empty() {
+            self.cpus = new.cpus.clone();
+        }
+        if !new.mems.is_empty() {
+            self.mems = new.mems.clone();
+        }
+    }
 }
 
 /// A pod. All of it is empty in an event for a container whose pod the runtime has forgotten.
@@ -60,6 +86,12 @@ pub struct Container {
     pub devices: Vec<Device>,
 }
 
+impl Container {
+    pub fn has_begun(&self) -> bool {
+        matches!(self.state, State::Running | State::Paused)
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Device {
     /// Inside the container.
@@ -75,7 +107,9 @@ pub enum Event {
     StopPod(Sandbox),
     RemovePod(Sandbox),
     Create(Sandbox, Container),
+    /// CRI-O starts it even if this is refused.
     Start(Sandbox, Container),
+    /// It can come after the `Stop` of a container that ends at once.
     Started(Sandbox, Container),
     /// The container as it is, and the resources that it is about to get.
     Update(Sandbox, Container, Resources),

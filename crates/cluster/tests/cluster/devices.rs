@@ -6,24 +6,31 @@ use cpuherd_cluster::devices::{Error, list};
 use cpuherd_fixtures::nri::Proto;
 use cpuherd_model::{NodeSet, PodKey};
 
-/// Asks a kubelet that ends its reply with `status`, or never replies.
-fn ask(container: &str, status: Option<&'static str>) -> Result<NodeSet, Error> {
+/// Asks a kubelet that ends each reply with the next of `statuses`, or with none never replies.
+fn ask(container: &str, statuses: &'static [&str]) -> Result<NodeSet, Error> {
     let folder = tempfile::tempdir().unwrap();
     let socket = folder.path().join("kubelet.sock");
     let listener = UnixListener::bind(&socket).unwrap();
     let pod = PodKey { namespace: "ml".into(), name: "train".into() };
-    let Some(status) = status else {
+    if statuses.is_empty() {
         return list(&socket, Duration::from_millis(20))?.nodes(&pod, container);
-    };
+    }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    thread::spawn(move || runtime.block_on(kubelet(listener, status)));
+    thread::spawn(move || {
+        runtime.block_on(async {
+            listener.set_nonblocking(true).unwrap();
+            let listener = tokio::net::UnixListener::from_std(listener).unwrap();
+            let mut last = None;
+            for status in statuses {
+                last = Some(tokio::spawn(kubelet(listener.accept().await.unwrap().0, status)));
+            }
+            last.unwrap().await.unwrap();
+        });
+    });
     list(&socket, Duration::from_mins(1))?.nodes(&pod, container)
 }
 
-async fn kubelet(listener: UnixListener, status: &'static str) {
-    let (stream, _) = listener.accept().unwrap();
-    stream.set_nonblocking(true).unwrap();
-    let stream = tokio::net::UnixStream::from_std(stream).unwrap();
+async fn kubelet(stream: tokio::net::UnixStream, status: &'static str) {
     let mut connection = h2::server::handshake(stream).await.unwrap();
     let (request, mut respond) = connection.accept().await.unwrap().unwrap();
     assert_eq!(request.uri().path(), "/v1.PodResourcesLister/List");
@@ -46,12 +53,17 @@ async fn kubelet(listener: UnixListener, status: &'static str) {
 
 #[test]
 fn the_nodes_are_those_of_the_container_asked_for() {
-    assert_eq!(ask("main", Some("0")).unwrap().to_string(), "0,2");
-    assert_eq!(ask("init", Some("0")), Err(Error::NotListed));
+    assert_eq!(ask("main", &["0"]).unwrap().to_string(), "0,2");
+    assert_eq!(ask("init", &["0"]), Err(Error::NotListed));
 }
 
 #[test]
 fn a_refusal_and_a_silence_are_errors() {
-    assert!(ask("main", Some("8")).unwrap_err().to_string().ends_with("(status 8)"));
-    assert!(matches!(ask("main", None), Err(Error::Late(_))));
+    assert!(ask("main", &["2"]).unwrap_err().to_string().ends_with("(status 2)"));
+    assert!(matches!(ask("main", &[]), Err(Error::Late(_))));
+}
+
+#[test]
+fn a_call_over_the_kubelets_rate_limit_is_made_again() {
+    assert_eq!(ask("main", &["8", "8", "0"]).unwrap().to_string(), "0,2");
 }

@@ -271,3 +271,21 @@ fn fuzzed_cuts_change_nothing_and_fuzzed_damage_ends_cleanly() {
         assert!(!end(&heard).remedy().is_empty());
     }
 }
+
+#[test]
+fn a_runtime_is_fenced_by_its_name_and_version() {
+    let cases = [
+        ("containerd", "1.7.24~ds1", false),
+        ("containerd", "v1.7.26", true),
+        ("v2", "v2.0.2-k3s2", false),
+        ("v2", "2.0.3+unknown", true),
+        ("containerd", "v2.1.4", true),
+        ("containerd", "0123abc.m", false),
+        ("containerd", "", false),
+        ("cri-o", "1.35.0", false),
+    ];
+    for (name, version, expected) in cases {
+        let runtime = nri::Runtime { name: name.into(), version: version.into() };
+        assert_eq!(runtime.is_fenced(), expected, "{name} {version}");
+    }
+}

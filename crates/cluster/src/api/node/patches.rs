@@ -18,6 +18,10 @@ pub struct Publication {
 }
 
 impl Publication {
+    pub fn wants(&self, report: &NodeReport) -> bool {
+        self.report.as_ref() == Some(report)
+    }
+
     pub fn want(&mut self, report: NodeReport) {
         self.keys.extend(report.annotations.keys().cloned());
         self.report = Some(report);

@@ -7,7 +7,8 @@ use cpuherd_model::QosClass;
 use cpuherd_node::{Event, Failure, Fault, Request};
 
 use super::devices::Devices;
-use super::{Keeper, Plugin, roster};
+use super::sighting::sighting;
+use super::{Keeper, Plugin};
 
 pub fn name(call: &Call) -> &'static str {
     match call {
@@ -45,22 +46,13 @@ impl Plugin {
             Call::Update(sandbox, container, new) => {
                 return self.update(&sandbox, container, &new, keeper);
             }
-            Call::Started(sandbox, container) if Self::is_enforcing(keeper) => {
-                self.note(sandbox, container);
-            }
-            Call::Started(sandbox, container) | Call::Updated(sandbox, container) => {
-                self.look_again(sandbox, container, keeper);
-            }
+            Call::Started(sandbox, container) => self.started(&sandbox, &container, keeper),
+            Call::Updated(sandbox, container) => self.updated(&sandbox, &container, keeper),
             Call::Stop(_, container) | Call::Remove(_, container) => {
                 self.end_container(container.id, keeper);
             }
         }
         Ok(Change::default())
-    }
-
-    fn note(&mut self, sandbox: Sandbox, container: Container) {
-        self.roster.note_sandbox(sandbox);
-        self.roster.note_container(container);
     }
 
     /// A new pod has every CPU, unless the cgroup above it holds the pool.
@@ -75,9 +67,9 @@ impl Plugin {
     }
 
     fn end_pod(&mut self, sandbox: &Sandbox, keeper: &mut Keeper) {
-        self.roster.remove_sandbox(&sandbox.id);
         // A sandbox that was replaced is cleared away while its successor runs.
-        if self.roster.has_containers_of(&sandbox.uid) {
+        let lives_on = self.roster.remove_sandbox(sandbox);
+        if lives_on {
             return;
         }
         keeper.log.forget(|notice| notice.uid == sandbox.uid);
@@ -96,12 +88,12 @@ impl Plugin {
         if !container.resources.cpus.is_empty() {
             self.follow_kubelet(keeper);
         }
-        if !self.roster.sandboxes.contains_key(&sandbox.id) {
+        if !self.roster.has_sandbox(sandbox) {
             self.run_pod(sandbox.clone(), keeper);
         }
         self.place(sandbox, &container, keeper)?;
         let change = self.specs(keeper).at_creation(&container.id);
-        self.roster.note_container(container);
+        self.roster.note_container(&sandbox.uid, container);
         Ok(change)
     }
 
@@ -123,37 +115,54 @@ impl Plugin {
         container: Container,
         keeper: &mut Keeper,
     ) -> Result<(), String> {
+        let id = container.id.clone();
         // Its creation may have been missed, while cpuherd was connecting.
-        if Self::record(keeper).pod_running(&container.id).is_none() {
-            self.place(&sandbox, &container, keeper)?;
-        }
+        let is_placed = Self::record(keeper).pod_running(&id).is_some();
+        let placed = if is_placed { Ok(()) } else { self.place(&sandbox, &container, keeper) };
         let is_entered =
             Self::is_enforcing(keeper) && Self::record(keeper).pod(&sandbox.uid).is_some();
-        let sighting = roster::sighting(&sandbox, &[&container]).filter(|_| is_entered);
-        let id = container.id.clone();
-        self.note(sandbox, container);
-        let Some(sighting) = sighting else { return Ok(()) };
-        let confirmed = tell_node(keeper, News::Stirred(sighting.cgroup.clone())).and_then(|()| {
-            let Some(wanted) = self.specs(keeper).pinned_cpus(&id) else { return Ok(()) };
-            let linux = keeper.node.host();
-            let Some(cgroup) = linux.container_cgroup(&sighting.cgroup.path, &id) else {
-                let message = "its runtime, as Kata and gVisor do, gives its containers no cgroups, so \
-                               it runs in the shared pool";
-                keeper.tell(Event::Pod(sighting.notice(NoticeKind::NotPinned, message)));
-                return Ok(());
-            };
-            let allowed = linux.effective(&cgroup).map(|(cpus, _)| cpus).unwrap_or_default();
-            if allowed == wanted {
-                return Ok(());
-            }
-            let fault = Fault::new(format_args!(
-                "the kernel allows {cgroup} CPUs {allowed}, and not {wanted}"
-            ));
-            Err(fault
-                .with_remedy("Look for another program that sets cpusets in or above it.")
-                .into())
-        });
-        confirmed.or_else(|failure| Self::cannot_pin(&sighting, &failure, keeper))
+        let pod = sighting(&sandbox, &[&container]).filter(|_| is_entered);
+        // Whatever the answer, since CRI-O starts it even so.
+        let uid = sandbox.uid.clone();
+        self.roster.note_sandbox(sandbox);
+        self.roster.note_container(&uid, container);
+        placed?;
+        let Some(pod) = pod else { return Ok(()) };
+        self.confirm(&pod, &id, keeper).or_else(|failure| Self::cannot_pin(&pod, &failure, keeper))
+    }
+
+    /// Fails unless the kernel gives the container `id` of an entered pod just what it is to have.
+    fn confirm(&self, pod: &Sighting, id: &str, keeper: &mut Keeper) -> Result<(), Failure> {
+        tell_node(keeper, News::Stirred(pod.cgroup.clone()))?;
+        let Some(wanted) = self.specs(keeper).pinned_cpus(id) else { return Ok(()) };
+        let linux = keeper.node.host();
+        let Some(cgroup) = linux.container_cgroup(&pod.cgroup.path, id) else {
+            let message = "its runtime, as Kata and gVisor do, gives its containers no cgroups, so \
+                           it runs in the shared pool";
+            keeper.tell(Event::Pod(pod.notice(NoticeKind::NotPinned, message)));
+            return Ok(());
+        };
+        let allowed = linux.effective(&cgroup).map(|(cpus, _)| cpus).unwrap_or_default();
+        if allowed == wanted {
+            return Ok(());
+        }
+        let fault =
+            Fault::new(format_args!("the kernel allows {cgroup} CPUs {allowed}, and not {wanted}"));
+        Err(fault.with_remedy("Look for another program that sets cpusets in or above it.").into())
+    }
+
+    /// A census enters what the ledger lacks, with the CPUs that it has, once the runtime has its
+    /// answer. That is every container while pods are only observed, and else one whose refusal
+    /// the runtime did not heed.
+    fn started(&mut self, sandbox: &Sandbox, container: &Container, keeper: &Keeper) {
+        let is_here = self.roster.note_start(&container.id);
+        let Some(pod) = sighting(sandbox, &[container]).filter(|_| is_here) else { return };
+        self.is_behind |= if Self::is_enforcing(keeper) {
+            Self::record(keeper).pod_running(&container.id).is_none()
+                && pod.has_entitled(&keeper.ledger().settings.kubernetes)
+        } else {
+            keeper.ledger().is_concerned_with(&pod)
+        };
     }
 
     fn update(
@@ -166,37 +175,36 @@ impl Plugin {
         if !new.cpus.is_empty() {
             self.follow_kubelet(keeper);
         }
-        if !Self::is_enforcing(keeper) {
+        // containerd also updates a container that has exited, which must not get its CPUs back.
+        if !Self::is_enforcing(keeper) || self.roster.container(&container.id).is_none() {
             return Ok(Change::default());
         }
-        // What an update leaves out stays as it is.
-        let has = &mut container.resources;
-        (has.shares, has.quota) = (new.shares.or(has.shares), new.quota.or(has.quota));
-        (has.period, has.memory) = (new.period.or(has.period), new.memory.or(has.memory));
-        if let Some(sighting) = self.sighting_to_place(sandbox, &container, keeper)
-            && let Err(failure) = tell_node(keeper, News::Resizing(sighting.clone()))
+        container.resources.update(new);
+        if let Some(pod) = self.sighting_to_place(sandbox, &container, keeper)
+            && let Err(failure) = tell_node(keeper, News::Resizing(pod.clone()))
         {
-            Self::cannot_pin(&sighting, &failure, keeper)?;
+            Self::cannot_pin(&pod, &failure, keeper)?;
         }
         self.recount.spare(&container.id, keeper);
         Ok(self.specs(keeper).at_update(&container))
     }
 
     /// The runtime has written to the container's cgroup.
-    fn look_again(&mut self, sandbox: Sandbox, container: Container, keeper: &mut Keeper) {
-        let sighting = roster::sighting(&sandbox, &[&container]);
-        self.note(sandbox, container);
-        match sighting {
-            Some(pod) if Self::is_enforcing(keeper) => mention(keeper, News::Stirred(pod.cgroup)),
-            // One who observes can take its time, and enters containers with what they have.
-            Some(pod) => self.is_behind |= keeper.ledger().is_concerned_with(&pod),
-            None => {}
+    fn updated(&mut self, sandbox: &Sandbox, container: &Container, keeper: &mut Keeper) {
+        let is_here = self
+            .roster
+            .revise(&container.id, |known| known.resources = container.resources.clone());
+        let Some(pod) = sighting(sandbox, &[container]).filter(|_| is_here) else { return };
+        if Self::is_enforcing(keeper) {
+            mention(keeper, News::Stirred(pod.cgroup));
+        } else {
+            self.is_behind |= keeper.ledger().is_concerned_with(&pod);
         }
     }
 
     /// The runtime may have forgotten its pod by now.
     fn end_container(&mut self, id: String, keeper: &mut Keeper) {
-        self.roster.containers.remove(&id);
+        self.roster.remove_container(&id);
         if let Some(uid) = Self::record(keeper).pod_running(&id).map(|pod| pod.uid.clone()) {
             mention(keeper, News::Stopped { uid, id });
         }
@@ -209,8 +217,7 @@ impl Plugin {
         container: &Container,
         keeper: &mut Keeper,
     ) -> Option<Sighting> {
-        let mut pod =
-            roster::sighting(sandbox, &[container]).filter(|_| Self::is_enforcing(keeper))?;
+        let mut pod = sighting(sandbox, &[container]).filter(|_| Self::is_enforcing(keeper))?;
         pod.spec = self.cluster.as_ref().and_then(|cluster| cluster.pod(&pod.uid));
         if !keeper.ledger().is_concerned_with(&pod) {
             return None;
@@ -225,9 +232,7 @@ impl Plugin {
             pod.containers.iter().map(|seen| seen.container.name.as_str()).collect();
         let (name, why) = (names.join(", "), failure.to_string().replace('\n', "; "));
         let settings = &keeper.ledger().settings.kubernetes;
-        let is_entitled = matches!(failure, Failure::Refused(_))
-            || pod.containers.iter().any(|seen| pod.is_entitled(&seen.container, settings));
-        if !is_entitled {
+        if !matches!(failure, Failure::Refused(_)) && !pod.has_entitled(settings) {
             return Ok(());
         }
         if !pod.may_be_refused(settings) {

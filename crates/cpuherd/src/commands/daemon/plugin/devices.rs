@@ -30,6 +30,12 @@ fn telling(devices: &[Device]) -> impl Iterator<Item = &Device> {
     })
 }
 
+/// The kubelet lists all of its pods when it is asked, so it is not where the spec tells.
+fn may_have_device(pod: &Sighting, name: &str) -> bool {
+    let container = pod.spec.as_ref().and_then(|spec| spec.container(name));
+    container.is_none_or(|container| container.device().is_some())
+}
+
 /// One occasion of looking for devices, which asks the kubelet at most once.
 pub struct Devices<'a> {
     root: &'a Root,
@@ -49,9 +55,13 @@ impl<'a> Devices<'a> {
         let entitled = pod.known_containers().filter(|one| pod.is_entitled(one, settings));
         for container in entitled.cloned().collect::<Vec<_>>() {
             let name = &container.name;
-            let listing = self.listing.get_or_init(|| devices::list(&self.pod_resources, PATIENCE));
-            let from_plugins =
-                listing.as_ref().map_err(Clone::clone).and_then(|all| all.nodes(&key, name));
+            let from_plugins = if may_have_device(pod, name) {
+                let list = || devices::list(&self.pod_resources, PATIENCE);
+                let listing = self.listing.get_or_init(list).as_ref();
+                listing.map_err(Clone::clone).and_then(|all| all.nodes(&key, name))
+            } else {
+                Ok(NodeSet::new())
+            };
             let files = containers
                 .iter()
                 .filter(|one| one.name == *name)
@@ -75,5 +85,28 @@ impl<'a> Devices<'a> {
     fn node_of(&self, device: &Device) -> Option<NodeId> {
         let file = format!("/sys/dev/char/{}:{}/device/numa_node", device.major, device.minor);
         self.root.read_text(file).ok()?.parse().ok().map(NodeId)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use cpuherd_model::{Container, Pod, Requirements};
+
+    use super::super::sighting::sighting;
+    use super::*;
+
+    #[test]
+    fn the_kubelet_is_asked_unless_the_spec_rules_a_device_out() {
+        let spec = |limits: &str| {
+            let resources = Requirements::exactly(limits.parse().unwrap());
+            let container = Container { name: "app".into(), resources, ..Container::default() };
+            Pod { containers: vec![container], ..Pod::default() }
+        };
+        let sandbox = nri::Sandbox { cgroup_parent: "/kubepods/pod1".into(), ..Default::default() };
+        let cases = [(None, true), (Some("cpu=1"), false), (Some("cpu=1,example.com/gpu=1"), true)];
+        for (limits, expected) in cases {
+            let pod = Sighting { spec: limits.map(spec), ..sighting(&sandbox, &[]).unwrap() };
+            assert_eq!(may_have_device(&pod, "app"), expected, "{limits:?}");
+        }
     }
 }

@@ -8,8 +8,9 @@ use cpuherd_node::{Configuration, Host, Reply, Request, Severity};
 
 use super::devices::Devices;
 use super::kubelet::Kubelet;
+use super::sighting::sighting;
 use super::verdict::{MODE_LABEL, Verdict};
-use super::{Keeper, Plugin, SWEEP, publish, roster};
+use super::{Keeper, Plugin, SWEEP, publish};
 
 impl Plugin {
     /// Puts `own` settings in force, with the kubelet's reservations.
@@ -102,6 +103,7 @@ impl Plugin {
                 &occasion,
             )));
             self.is_undoing = false;
+            self.strangers.stir();
         }
         (self.verdict, self.is_behind) = (Some(verdict), false);
         self.is_undoing |= next == Stance::Unpin;
@@ -124,10 +126,10 @@ impl Plugin {
     fn sightings(&self, keeper: &mut Keeper) -> Vec<Sighting> {
         let devices = Devices::new(&self.root, self.kubelet.pod_resources());
         let mut pods = Vec::new();
-        for (sandbox, containers) in
-            self.roster.pods(|id| Self::record(keeper).pod_running(id).is_some())
-        {
-            let Some(mut pod) = roster::sighting(sandbox, &containers) else { continue };
+        for pod in self.roster.pods() {
+            let latest = pod.latest(|id| Self::record(keeper).pod_running(id).is_some());
+            let Some((sandbox, containers)) = latest else { continue };
+            let Some(mut pod) = sighting(sandbox, &containers) else { continue };
             pod.spec = self.cluster.as_ref().and_then(|cluster| cluster.pod(&pod.uid));
             let record = Self::record(keeper);
             if !record.is_enforcing()

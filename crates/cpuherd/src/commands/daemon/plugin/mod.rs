@@ -11,7 +11,9 @@ mod kubelet;
 mod publish;
 mod recount;
 mod roster;
+mod sighting;
 mod specs;
+mod strangers;
 mod verdict;
 
 use std::os::fd::{AsFd, BorrowedFd};
@@ -23,7 +25,6 @@ use anyhow::Context;
 use clap::Args;
 use cpuherd_cluster::api::{self, Client, Cluster};
 use cpuherd_cluster::nri::{self, Census};
-use cpuherd_engine::cgroup::Version;
 use cpuherd_engine::kubernetes::Kubernetes;
 use cpuherd_host::Root;
 use cpuherd_model::{Mode, NodeSet};
@@ -34,6 +35,7 @@ use self::kubelet::Kubelet;
 use self::recount::{Recount, SECOND_LOOK};
 use self::roster::Roster;
 use self::specs::Specs;
+use self::strangers::Strangers;
 use self::verdict::{MODE_LABEL, Verdict};
 use super::keeper::{Keeper, SWEEP};
 
@@ -79,6 +81,7 @@ pub struct Plugin {
     outage: Option<(Duration, Fault)>,
     roster: Roster,
     recount: Recount,
+    strangers: Strangers,
     /// The ledger has yet to be told of something on the roster.
     is_behind: bool,
     /// When it may next be told, after it could not be recorded.
@@ -118,6 +121,7 @@ impl Plugin {
             outage: None,
             roster: Roster::default(),
             recount: Recount::default(),
+            strangers: Strangers::default(),
             is_behind: false,
             next_attempt: Duration::ZERO,
             is_undoing: false,
@@ -157,12 +161,8 @@ impl Plugin {
     }
 
     fn specs<'a>(&'a self, keeper: &'a Keeper) -> Specs<'a> {
-        Specs {
-            record: Self::record(keeper),
-            shared_cpus: &keeper.outcome.shared_cpus,
-            all_mems: &self.all_mems,
-            inherits: keeper.node.host().platform().version == Version::V2,
-        }
+        let version = keeper.node.host().platform().version;
+        Specs::new(Self::record(keeper), &keeper.outcome.shared_cpus, &self.all_mems, version)
     }
 
     /// The files to watch, for [`Plugin::follow_kubelet`].
@@ -178,8 +178,7 @@ impl Plugin {
         if keeper.now() >= self.last_sweep + SWEEP {
             self.last_sweep = keeper.now();
             self.follow_kubelet(keeper);
-            self.forget_ended_pods(keeper);
-            self.look_for_strangers(keeper);
+            self.compare_with_kernel(keeper);
         }
         self.judge(keeper);
     }
@@ -192,6 +191,7 @@ impl Plugin {
                 let name = calls::name(&event);
                 let _ = answer.send(self.answer(event, keeper));
                 keeper.log.metrics.answered(name, since.elapsed());
+                self.strangers.stir();
             }
             Message::Disconnected(why) => self.disconnected(why, keeper),
             Message::Counted(census) => self.counted(census, keeper),
@@ -225,8 +225,10 @@ impl Plugin {
         let (runtime, count) = (&census.runtime, census.containers.len());
         let message =
             format!("synchronized with {} {}; containers: {count}", runtime.name, runtime.version);
+        let is_fenced = runtime.is_fenced();
         (self.roster, self.connection, self.is_behind) = (Roster::new(census), Ok(()), true);
-        self.recount.due = Some(keeper.now() + SECOND_LOOK);
+        self.strangers = Strangers::new(is_fenced);
+        self.recount.due = (!is_fenced).then(|| keeper.now() + SECOND_LOOK);
         self.follow_kubelet(keeper);
         self.judge(keeper);
         keeper.log.say(Severity::Routine, "synchronized", message);

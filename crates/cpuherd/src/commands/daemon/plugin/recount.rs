@@ -1,17 +1,18 @@
-//! Finds the containers that the runtime never announced, and has it correct their specs.
+//! Enters the containers that the runtime never announced, and has it correct specs.
 //!
 //! Both go through a census: a second connection, on which the runtime lists what it has.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use cpuherd_cluster::nri::{Census, Change, Container, Sandbox, State};
-use cpuherd_engine::kubernetes::{PodCgroup, Sighting, is_level};
-use cpuherd_node::{Host, Presence};
+use cpuherd_cluster::nri::{Census, Change, Container, State};
+use cpuherd_engine::kubernetes::PodCgroup;
+use cpuherd_node::Host;
 
-use super::{Keeper, Plugin, SWEEP, roster, specs};
+use super::roster::Pod;
+use super::{Keeper, Plugin, SWEEP, specs};
 
-/// A container that was being created during `Synchronize` is listed by then.
+/// A container that an unfenced runtime was creating during `Synchronize` is listed by then.
 pub const SECOND_LOOK: Duration = Duration::from_secs(2);
 /// The runtime starts no container while it makes changes, and runs a program for each.
 const MOST_CHANGES: usize = 8;
@@ -22,8 +23,6 @@ pub struct Recount {
     pub due: Option<Duration>,
     /// The changes that the census under way carries.
     under_way: Option<Vec<(String, Change)>>,
-    /// Cgroups that a census has not explained, and that another would not either.
-    strangers: BTreeSet<String>,
     /// Containers whose specs are left as they are until then.
     spared: BTreeMap<String, Duration>,
 }
@@ -37,30 +36,22 @@ impl Recount {
 }
 
 impl Plugin {
-    pub(super) fn corrections<'a>(
-        &'a self,
-        keeper: &'a Keeper,
-    ) -> impl Iterator<Item = (String, Change)> {
+    /// This runs after every call, so it passes over the containers that merely share the pool.
+    fn corrections<'a>(&'a self, keeper: &'a Keeper) -> impl Iterator<Item = (String, Change)> {
         let (specs, is_enforcing) = (self.specs(keeper), Self::is_enforcing(keeper));
-        let is_the_kubelets = |container: &&Container| {
-            let sandbox = self.roster.sandboxes.get(&container.sandbox_id);
-            sandbox.and_then(|sandbox| PodCgroup::new(&sandbox.cgroup_parent)).is_some()
+        let mut ids = BTreeSet::new();
+        if is_enforcing || self.is_undoing {
+            ids.extend(specs.tenants().chain(self.roster.confined()));
+        }
+        let is_spared = move |id: &str| {
+            is_enforcing && self.recount.spared.get(id).is_some_and(|&until| until > keeper.now())
         };
-        let containers =
-            self.roster.containers.values().filter(move |_| is_enforcing || self.is_undoing);
-        containers
-            .filter(|container| roster::has_begun(container))
-            .filter(move |one| {
-                !is_enforcing
-                    || self.recount.spared.get(&one.id).is_none_or(|&until| until <= keeper.now())
-            })
-            .map(move |one| {
-                (one, if is_enforcing { specs.correction(one) } else { specs.undoing(one) })
-            })
-            .filter(move |(container, change)| {
-                *change != Change::default() && is_the_kubelets(container)
-            })
-            .map(|(container, change)| (container.id.clone(), change))
+        ids.into_iter().filter(move |id| !is_spared(id)).filter_map(move |id| {
+            let container = self.roster.container(id).filter(|one| one.has_begun())?;
+            let change =
+                if is_enforcing { specs.correction(container) } else { specs.undoing(container) };
+            (change != Change::default()).then(|| (id.to_owned(), change))
+        })
     }
 
     pub(super) fn has_specs_to_correct(&self, keeper: &Keeper) -> bool {
@@ -85,38 +76,6 @@ impl Plugin {
         self.recount.due.filter(|_| self.recount.under_way.is_none() && self.connection.is_ok())
     }
 
-    /// A runtime that has restarted does not say when the pods from before that end.
-    pub(super) fn forget_ended_pods(&mut self, keeper: &mut Keeper) {
-        let linux = keeper.node.host();
-        let has_ended = |sandbox: &&Sandbox| {
-            let pod = PodCgroup::new(&sandbox.cgroup_parent);
-            pod.is_none_or(|pod| linux.presence(&pod.path) == Presence::Absent)
-        };
-        let ended: Vec<_> = self.roster.sandboxes.values().filter(has_ended).cloned().collect();
-        for sandbox in ended {
-            self.roster.remove_sandbox(&sandbox.id);
-            keeper.log.forget(|notice| notice.uid == sandbox.uid);
-        }
-    }
-
-    /// Asks for a census if a pod that could be pinned has a cgroup that is not on the roster.
-    pub(super) fn look_for_strangers(&mut self, keeper: &Keeper) {
-        let (linux, record) = (keeper.node.host(), Self::record(keeper));
-        let Some(top) = record.top.as_ref().filter(|_| record.is_enforcing()) else { return };
-        let children = |cgroup| linux.children(cgroup).unwrap_or_default();
-        let guaranteed =
-            children(top).into_iter().filter(|name| !is_level(name)).map(|name| top.join(&name));
-        let known = self.roster.sandboxes.values().filter_map(|one| roster::sighting(one, &[]));
-        let annotated = known.filter(Sighting::is_annotated).map(|pod| pod.cgroup.path);
-        let pods: BTreeSet<_> = guaranteed.chain(annotated).collect();
-        let strangers: BTreeSet<_> =
-            pods.iter().flat_map(children).filter(|name| !self.roster.explains(name)).collect();
-        if !strangers.is_subset(&self.recount.strangers) {
-            self.recount.due = Some(keeper.now());
-        }
-        self.recount.strangers = strangers;
-    }
-
     /// Events may have overtaken the census, so the kernel has the last word on what runs.
     pub(super) fn counted(&mut self, census: Option<Census>, keeper: &Keeper) {
         let changes = self.recount.under_way.take().unwrap_or_default();
@@ -125,30 +84,40 @@ impl Plugin {
             return;
         };
         let (linux, roster) = (keeper.node.host(), &mut self.roster);
+        let sandboxes: BTreeMap<_, _> = census.pods.iter().map(|one| (&one.id, one)).collect();
         let runs = |container: &Container| {
-            let sandbox = census.pods.iter().find(|sandbox| sandbox.id == container.sandbox_id);
+            let sandbox = sandboxes.get(&container.sandbox_id);
             let pod = sandbox.and_then(|sandbox| PodCgroup::new(&sandbox.cgroup_parent));
             let cgroup = pod.and_then(|pod| linux.container_cgroup(&pod.path, &container.id));
             cgroup.is_some_and(|cgroup| linux.is_populated(&cgroup) == Ok(true))
         };
         let listed: BTreeSet<_> = census.containers.iter().map(|container| &container.id).collect();
-        let is_gone = |one: &Container| {
-            let has_its_pod = census.pods.iter().any(|sandbox| sandbox.id == one.sandbox_id);
+        let is_gone = |one: &&Container| {
+            let has_its_pod = sandboxes.contains_key(&one.sandbox_id);
             one.state == State::Running && has_its_pod && !listed.contains(&one.id) && !runs(one)
         };
-        self.is_behind |= roster.containers.extract_if(.., |_, one| is_gone(one)).count() > 0;
+        let gone = roster.pods().flat_map(Pod::containers).filter(is_gone);
+        for id in gone.map(|container| container.id.clone()).collect::<Vec<_>>() {
+            roster.remove_container(&id);
+            self.is_behind = true;
+        }
         for container in &census.containers {
-            if !roster.containers.contains_key(&container.id) && runs(container) {
-                let sandbox = census.pods.iter().find(|sandbox| sandbox.id == container.sandbox_id);
-                let Some(sandbox) = sandbox else { continue };
+            // Its start may have gone untold, during `Synchronize`.
+            if container.has_begun() && roster.note_start(&container.id) {
+                continue;
+            }
+            if roster.container(&container.id).is_none()
+                && runs(container)
+                && let Some(&sandbox) = sandboxes.get(&container.sandbox_id)
+            {
                 roster.note_sandbox(sandbox.clone());
-                roster.note_container(container.clone());
+                roster.note_container(&sandbox.uid, container.clone());
                 self.is_behind = true;
             }
         }
         // Each is tried once. The cgroup is right whatever the runtime made of it.
         for (id, change) in changes {
-            roster.containers.entry(id).and_modify(|container| specs::apply(container, &change));
+            roster.revise(&id, |container| specs::apply(container, &change));
         }
     }
 }

@@ -1,188 +1,214 @@
-//! The runtime's pods and containers, and what they say in the engine's terms.
+//! The kubelet's pods and containers, as the runtime has told of them.
+//!
+//! Each of the runtime's calls touches one pod, however many there are.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use cpuherd_cluster::nri::{self, Census, Resources, Sandbox, State};
-use cpuherd_engine::kubernetes::{PodCgroup, Seen, Sighting, is_container, is_relevant_annotation};
-use cpuherd_model::{Container, MilliCpu, QosClass, Requirements, Resource, ResourceList, Shares};
+use cpuherd_cluster::nri::{Census, Container, Sandbox, State};
+use cpuherd_engine::kubernetes::{PodCgroup, is_container, is_relevant_annotation};
 
-/// Both by the runtime's id. A container that has stopped is left out.
+use super::devices::keep_telling_ones;
+
 #[derive(Debug, Default)]
 pub struct Roster {
-    pub sandboxes: BTreeMap<String, Sandbox>,
-    pub containers: BTreeMap<String, nri::Container>,
+    /// By UID.
+    pods: BTreeMap<String, Pod>,
+    /// The UID of each container's pod, by the container's id.
+    owners: BTreeMap<String, String>,
+    /// The ids of the containers whose specs name CPUs.
+    confined: BTreeSet<String>,
+}
+
+#[derive(Debug)]
+pub struct Pod {
+    pub cgroup: PodCgroup,
+    /// Several if one had to be made again.
+    sandboxes: Vec<Sandbox>,
+    /// Less those that have stopped.
+    containers: Vec<Container>,
 }
 
 impl Roster {
     pub fn new(census: Census) -> Self {
+        let uids: BTreeMap<_, _> =
+            census.pods.iter().map(|sandbox| (sandbox.id.clone(), sandbox.uid.clone())).collect();
         let mut roster = Self::default();
         census.pods.into_iter().for_each(|sandbox| roster.note_sandbox(sandbox));
-        census.containers.into_iter().for_each(|container| roster.note_container(container));
+        for container in census.containers {
+            if let Some(uid) = uids.get(&container.sandbox_id) {
+                roster.note_container(uid, container);
+            }
+        }
         roster
     }
 
+    /// One that is not the kubelet's is left out, and so are its containers.
     pub fn note_sandbox(&mut self, mut sandbox: Sandbox) {
+        let Some(cgroup) = PodCgroup::new(&sandbox.cgroup_parent) else { return };
         sandbox.annotations.retain(|key, _| is_relevant_annotation(key));
-        self.sandboxes.insert(sandbox.id.clone(), sandbox);
+        let new = || Pod { cgroup, sandboxes: Vec::new(), containers: Vec::new() };
+        let sandboxes = &mut self.pods.entry(sandbox.uid.clone()).or_insert_with(new).sandboxes;
+        sandboxes.retain(|known| known.id != sandbox.id);
+        sandboxes.reserve_exact(1);
+        sandboxes.push(sandbox);
     }
 
-    pub fn note_container(&mut self, mut container: nri::Container) {
-        super::devices::keep_telling_ones(&mut container.devices);
-        if container.state != State::Stopped {
-            self.containers.insert(container.id.clone(), container);
+    pub fn note_container(&mut self, uid: &str, mut container: Container) {
+        self.remove_container(&container.id);
+        let Some(pod) = self.pods.get_mut(uid).filter(|_| container.state != State::Stopped) else {
+            return;
+        };
+        keep_telling_ones(&mut container.devices);
+        self.owners.insert(container.id.clone(), uid.to_owned());
+        self.confined.extend((!container.resources.cpus.is_empty()).then(|| container.id.clone()));
+        pod.containers.reserve_exact(1);
+        pod.containers.push(container);
+    }
+
+    /// Changes a container, and says whether it is here. News of one can come after its stop, and
+    /// must not bring it back.
+    pub fn revise(&mut self, id: &str, change: impl FnOnce(&mut Container)) -> bool {
+        let Some((uid, mut container)) = self.remove_container(id) else { return false };
+        change(&mut container);
+        self.note_container(&uid, container);
+        true
+    }
+
+    /// CRI-O still calls it created when it tells of its start.
+    pub fn note_start(&mut self, id: &str) -> bool {
+        self.revise(id, |container| container.state = State::Running)
+    }
+
+    /// Gives it back, with the UID of its pod.
+    pub fn remove_container(&mut self, id: &str) -> Option<(String, Container)> {
+        let uid = self.owners.remove(id)?;
+        self.confined.remove(id);
+        let containers = &mut self.pods.get_mut(&uid)?.containers;
+        let at = containers.iter().position(|container| container.id == id)?;
+        Some((uid, containers.remove(at)))
+    }
+
+    /// Says whether its pod still has containers, in another sandbox.
+    pub fn remove_sandbox(&mut self, sandbox: &Sandbox) -> bool {
+        let Some(pod) = self.pods.get_mut(&sandbox.uid) else { return false };
+        pod.sandboxes.retain(|known| known.id != sandbox.id);
+        for container in pod.containers.extract_if(.., |one| one.sandbox_id == sandbox.id) {
+            self.owners.remove(&container.id);
+            self.confined.remove(&container.id);
         }
+        let has_containers = !pod.containers.is_empty();
+        if pod.sandboxes.is_empty() {
+            self.pods.remove(&sandbox.uid);
+        }
+        has_containers
     }
 
-    pub fn remove_sandbox(&mut self, id: &str) {
-        self.sandboxes.remove(id);
-        self.containers.retain(|_, container| container.sandbox_id != id);
+    pub fn has_sandbox(&self, sandbox: &Sandbox) -> bool {
+        let pod = self.pods.get(&sandbox.uid);
+        pod.is_some_and(|pod| pod.sandboxes.iter().any(|known| known.id == sandbox.id))
     }
 
-    /// The containers of each pod, which has several sandboxes if one had to be made again.
+    pub fn container(&self, id: &str) -> Option<&Container> {
+        self.pods.get(self.owners.get(id)?)?.containers.iter().find(|one| one.id == id)
+    }
+
+    /// The ids of the containers whose specs name CPUs.
+    pub fn confined(&self) -> impl Iterator<Item = &str> {
+        self.confined.iter().map(String::as_str)
+    }
+
+    pub fn pods(&self) -> impl Iterator<Item = &Pod> {
+        self.pods.values()
+    }
+}
+
+impl Pod {
+    pub fn sandboxes(&self) -> &[Sandbox] {
+        &self.sandboxes
+    }
+
+    pub fn containers(&self) -> &[Container] {
+        &self.containers
+    }
+
+    /// Its containers, and the sandbox that they are in.
     ///
     /// One that was created and never started lingers beside its successor. Of such namesakes this
     /// gives the one that runs, or else the one that `is_entered`.
-    pub fn pods(&self, is_entered: impl Fn(&str) -> bool) -> Vec<(&Sandbox, Vec<&nri::Container>)> {
-        let mut pods = BTreeMap::new();
-        for sandbox in self.sandboxes.values() {
-            pods.insert(&sandbox.uid, (sandbox, BTreeMap::new()));
-        }
-        let mut containers: Vec<_> = self.containers.values().collect();
-        containers.sort_by_cached_key(|one| (has_begun(one), is_entered(&one.id)));
-        for container in containers {
-            let sandbox = self.sandboxes.get(&container.sandbox_id);
-            if let Some((own, (latest, by_name))) =
-                sandbox.and_then(|one| Some((one, pods.get_mut(&one.uid)?)))
-            {
-                *latest = own;
-                by_name.insert(&container.name, container);
-            }
-        }
-        pods.into_values()
-            .map(|(sandbox, by_name)| (sandbox, by_name.into_values().collect()))
-            .collect()
+    pub fn latest(&self, is_entered: impl Fn(&str) -> bool) -> Option<(&Sandbox, Vec<&Container>)> {
+        let mut containers: Vec<_> = self.containers.iter().collect();
+        containers.sort_by_cached_key(|one| (one.has_begun(), is_entered(&one.id)));
+        let is_in_use = |sandbox: &&Sandbox| {
+            containers.last().is_none_or(|latest| latest.sandbox_id == sandbox.id)
+        };
+        let sandbox = self.sandboxes.iter().rfind(is_in_use)?;
+        let by_name: BTreeMap<_, _> = containers.into_iter().map(|one| (&one.name, one)).collect();
+        Some((sandbox, by_name.into_values().collect()))
     }
 
-    pub fn has_containers_of(&self, uid: &str) -> bool {
-        let mut sandboxes =
-            self.containers.values().filter_map(|one| self.sandboxes.get(&one.sandbox_id));
-        sandboxes.any(|sandbox| sandbox.uid == uid)
-    }
-
-    /// Whether a folder in a pod's cgroup is that of a container, a sandbox or a monitor of either.
+    /// Whether a folder in its cgroup is that of a container, a sandbox or a monitor of either.
     pub fn explains(&self, folder: &str) -> bool {
-        let mut ids = self.containers.keys().chain(self.sandboxes.keys());
+        let containers = self.containers.iter().map(|container| &container.id);
+        let mut ids = containers.chain(self.sandboxes.iter().map(|sandbox| &sandbox.id));
         folder.contains("conmon") || ids.any(|id| is_container(folder, id))
     }
 }
 
-pub fn has_begun(container: &nri::Container) -> bool {
-    matches!(container.state, State::Running | State::Paused)
-}
-
-/// `None` for a sandbox that is not the kubelet's.
-pub fn sighting(sandbox: &Sandbox, containers: &[&nri::Container]) -> Option<Sighting> {
-    let cgroup = PodCgroup::new(&sandbox.cgroup_parent)?;
-    let seen = |container: &&nri::Container| Seen {
-        id: container.id.clone(),
-        container: Container {
-            name: container.name.clone(),
-            resources: requirements(&container.resources, cgroup.qos),
-            ..Container::default()
-        },
-        period: container.resources.period,
-    };
-    let annotations = sandbox.annotations.iter().filter(|(key, _)| is_relevant_annotation(key));
-    Some(Sighting {
-        uid: sandbox.uid.clone(),
-        namespace: sandbox.namespace.clone(),
-        name: sandbox.name.clone(),
-        annotations: annotations.map(|(key, value)| (key.clone(), value.clone())).collect(),
-        sandbox: sandbox.id.clone(),
-        spec: None,
-        requested: request(&sandbox.resources),
-        devices: BTreeMap::new(),
-        containers: containers.iter().map(seen).collect(),
-        cgroup,
-    })
-}
-
-/// The least shares stand for no request.
-fn request(resources: &Resources) -> Option<MilliCpu> {
-    resources.shares.filter(|&shares| shares > Shares::MIN).map(Shares::to_request)
-}
-
-/// The runtime knows no memory request. In a Guaranteed pod that is the limit, and the CPU limit is
-/// the request whether or not a quota enforces it.
-fn requirements(resources: &Resources, qos: QosClass) -> Requirements {
-    let mut pages = ResourceList::default();
-    for &(size, limit) in resources.huge_pages.iter().filter(|(_, limit)| limit.0 > 0) {
-        pages.set(Resource::HugePages(size), limit);
-    }
-    let Requirements { mut requests, mut limits } = Requirements::exactly(pages);
-    if let Some(memory) = resources.memory {
-        limits.set(Resource::Memory, memory);
-    }
-    if let Some((quota, period)) = resources.quota.zip(resources.period) {
-        limits.set(Resource::Cpu, MilliCpu(quota.0.saturating_mul(1000) / period.0.max(1)));
-    }
-    if let Some(cpu) = request(resources) {
-        requests.set(Resource::Cpu, cpu);
-        if qos == QosClass::Guaranteed {
-            limits.set(Resource::Cpu, cpu);
-            return Requirements::exactly(limits);
-        }
-    }
-    Requirements { requests, limits }
-}
-
 #[cfg(test)]
 mod tests {
-    use cpuherd_model::{Bytes, Micros, Pod};
-
     use super::*;
+
+    fn sandbox(id: &str, cgroup_parent: &str) -> Sandbox {
+        let (id, uid, cgroup_parent) = (id.into(), cgroup_parent.into(), cgroup_parent.into());
+        Sandbox { id, uid, cgroup_parent, ..Sandbox::default() }
+    }
+
+    /// Each container is given as its id, its sandbox and its state, and has a cpuset.
+    fn roster(containers: &[(&str, &str, State)]) -> Roster {
+        let container = |&(id, sandbox, state): &(&str, &str, State)| {
+            let mut container = Container { id: id.into(), state, ..Container::default() };
+            (container.sandbox_id, container.resources.cpus) =
+                (sandbox.into(), "1".parse().unwrap());
+            container
+        };
+        let pods = [("old", "/kubepods/pod1"), ("new", "/kubepods/pod1"), ("other", "/ci/job")];
+        Roster::new(Census {
+            pods: pods.map(|(id, parent)| sandbox(id, parent)).into(),
+            containers: containers.iter().map(container).collect(),
+            ..Census::default()
+        })
+    }
 
     #[test]
     fn a_container_that_never_started_does_not_stand_for_its_successor() {
-        let container =
-            |(id, state): (&str, _)| nri::Container { id: id.into(), state, ..Default::default() };
-        let containers = [("a", State::Created), ("b", State::Running), ("c", State::Created)]
-            .map(container)
-            .into();
-        let roster =
-            Roster::new(Census { pods: vec![Sandbox::default()], containers, ..Census::default() });
-        let ids: Vec<_> =
-            roster.pods(|id| id == "a")[0].1.iter().map(|one| one.id.as_str()).collect();
-        assert_eq!(ids, ["b"]);
+        use State::{Created, Running};
+        let roster = roster(&[("a", "new", Created), ("b", "old", Running), ("c", "new", Created)]);
+        let (sandbox, containers) = roster.pods().next().unwrap().latest(|id| id == "a").unwrap();
+        let ids: Vec<_> = containers.iter().map(|one| one.id.as_str()).collect();
+        assert_eq!((sandbox.id.as_str(), ids), ("old", vec!["b"]));
     }
 
     #[test]
-    fn a_containers_resources_give_its_pod_the_class_of_its_cgroup() {
-        let equal = Resources {
-            shares: Some(Shares(2048)),
-            quota: Some(Micros(200_000)),
-            period: Some(Micros(100_000)),
-            memory: Some(Bytes(1 << 30)),
-            ..Resources::default()
-        };
-        let cases = [
-            ("limits equal requests", equal.clone(), QosClass::Guaranteed),
-            ("a lifted quota", Resources { quota: None, ..equal.clone() }, QosClass::Guaranteed),
-            ("another container has no limit", equal, QosClass::Burstable),
-            (
-                "nothing",
-                Resources { shares: Some(Shares::MIN), ..Resources::default() },
-                QosClass::BestEffort,
-            ),
-        ];
-        for (why, resources, qos) in cases {
-            let container =
-                Container { resources: requirements(&resources, qos), ..Container::default() };
-            assert_eq!(
-                Pod { containers: vec![container], ..Pod::default() }.qos_class(),
-                qos,
-                "{why}"
-            );
-        }
+    fn a_start_makes_a_container_run_unless_its_stop_came_first() {
+        let mut roster =
+            roster(&[("lasts", "new", State::Created), ("brief", "new", State::Created)]);
+        roster.remove_container("brief");
+        assert_eq!([roster.note_start("lasts"), roster.note_start("brief")], [true, false]);
+        assert!(roster.container("lasts").unwrap().has_begun());
+        assert_eq!(roster.confined().collect::<Vec<_>>(), ["lasts"]);
+    }
+
+    #[test]
+    fn a_container_that_is_not_the_kubelets_is_left_out() {
+        assert_eq!(roster(&[("a", "other", State::Running)]).container("a"), None);
+    }
+
+    #[test]
+    fn a_pod_goes_with_its_last_sandbox_and_leaves_nothing() {
+        let mut roster = roster(&[("a", "old", State::Created), ("b", "new", State::Running)]);
+        let remains =
+            ["old", "new"].map(|id| roster.remove_sandbox(&sandbox(id, "/kubepods/pod1")));
+        assert_eq!(remains, [true, false]);
+        assert!(roster.pods.is_empty() && roster.owners.is_empty() && roster.confined.is_empty());
     }
 }

@@ -3,38 +3,58 @@
 //! The runtime writes the spec to the cgroup at the start and at every update, and tells it to
 //! systemd. So a spec names CPUs only where they do not change with the pool: an exclusive pin.
 
+use std::collections::BTreeMap;
+
 use cpuherd_cluster::nri::{self, Change, Quota};
 use cpuherd_engine::Grant;
+use cpuherd_engine::cgroup::Version;
 use cpuherd_engine::kubernetes::{ClusterPod, Kubernetes, is_mixed, pinned_cpuset};
 use cpuherd_model::{Container, CpuSet, NodeSet};
 
 /// The node, as far as specs depend on it.
-#[derive(Clone, Copy)]
 pub struct Specs<'a> {
-    pub record: &'a Kubernetes,
-    pub shared_cpus: &'a CpuSet,
-    pub all_mems: &'a NodeSet,
+    /// The running containers that are in the ledger, by id.
+    tenants: BTreeMap<&'a str, Tenant<'a>>,
+    all_cpus: &'a CpuSet,
+    shared_cpus: &'a CpuSet,
+    all_mems: &'a NodeSet,
     /// Whether a container that lists every CPU gets only its parent's, as on cgroup v2.
-    pub inherits: bool,
+    inherits: bool,
 }
 
 type Tenant<'a> = (&'a ClusterPod, &'a Container, &'a Grant);
 
 impl<'a> Specs<'a> {
-    fn tenant(self, id: &str) -> Option<Tenant<'a>> {
-        self.record.pods.iter().find_map(|pod| {
-            let (container, _, grant) = pod.running().find(|(_, instance, _)| instance.id == id)?;
-            Some((pod, container, grant))
-        })
+    pub fn new(
+        record: &'a Kubernetes,
+        shared_cpus: &'a CpuSet,
+        all_mems: &'a NodeSet,
+        version: Version,
+    ) -> Self {
+        let tenants = record.pods.iter().flat_map(|pod| {
+            pod.running().map(move |(container, run, grant)| (&*run.id, (pod, container, grant)))
+        });
+        let (all_cpus, inherits) = (&record.all_cpus, version == Version::V2);
+        Self { tenants: tenants.collect(), all_cpus, shared_cpus, all_mems, inherits }
+    }
+
+    /// The ids of the containers that are in the ledger. The spec of any other can be wrong only
+    /// by naming CPUs.
+    pub fn tenants(&self) -> impl Iterator<Item = &'a str> {
+        self.tenants.keys().copied()
+    }
+
+    fn tenant(&self, id: &str) -> Option<Tenant<'a>> {
+        self.tenants.get(id).copied()
     }
 
     /// The CPUs that a pinned container may use.
-    pub fn pinned_cpus(self, id: &str) -> Option<CpuSet> {
+    pub fn pinned_cpus(&self, id: &str) -> Option<CpuSet> {
         let (_, container, grant) = self.tenant(id).filter(|(.., grant)| grant.is_exclusive())?;
         Some(pinned_cpuset(container, grant, self.shared_cpus))
     }
 
-    pub fn at_creation(self, id: &str) -> Change {
+    pub fn at_creation(&self, id: &str) -> Change {
         let Some((_, container, grant)) = self.tenant(id) else { return Change::default() };
         let mut change = Change { mems: grant.mems.clone(), ..Change::default() };
         if grant.is_exclusive() {
@@ -51,7 +71,7 @@ impl<'a> Specs<'a> {
 
     /// What must go along with an update, so that it undoes nothing. The kubelet's quota is let
     /// through and lifted afterwards, since the pod's status takes its new limit from there.
-    pub fn at_update(self, container: &nri::Container) -> Change {
+    pub fn at_update(&self, container: &nri::Container) -> Change {
         let mut change = Change { quota: None, ..self.correction(container) };
         let listed = &container.resources.cpus;
         if change.cpus.is_empty() && !listed.is_empty() && !self.may_list_all(container) {
@@ -62,12 +82,12 @@ impl<'a> Specs<'a> {
     }
 
     /// Whether the container is in a pod that confines it to the pool.
-    fn may_list_all(self, container: &nri::Container) -> bool {
+    fn may_list_all(&self, container: &nri::Container) -> bool {
         self.inherits && self.tenant(&container.id).is_none_or(|(pod, ..)| !pod.is_pinned())
     }
 
     /// What is wrong with a spec, while pods are being pinned.
-    pub fn correction(self, container: &nri::Container) -> Change {
+    pub fn correction(&self, container: &nri::Container) -> Change {
         let (has, wanted) = (&container.resources, self.at_creation(&container.id));
         if wanted.quota.is_none() && wanted.mems.is_empty() {
             let unpinned = self.undoing(container);
@@ -86,14 +106,14 @@ impl<'a> Specs<'a> {
 
     /// What is wrong with a spec, once pods are not to be pinned. An empty set means no change, so
     /// a spec is cleared by naming everything.
-    pub fn undoing(self, container: &nri::Container) -> Change {
+    pub fn undoing(&self, container: &nri::Container) -> Change {
         let (has, tenant) = (&container.resources, self.tenant(&container.id));
-        let is_narrow = !has.cpus.is_empty() && !self.record.all_cpus.is_subset(&has.cpus);
+        let is_narrow = !has.cpus.is_empty() && !self.all_cpus.is_subset(&has.cpus);
         let had_mems =
             tenant.is_some_and(|(.., grant)| !grant.mems.is_empty()) && !has.mems.is_empty();
         let quota = tenant.and_then(|(pod, container, _)| pod.quota_of(container));
         Change {
-            cpus: if is_narrow { self.record.all_cpus.clone() } else { CpuSet::new() },
+            cpus: if is_narrow { self.all_cpus.clone() } else { CpuSet::new() },
             mems: if had_mems && has.mems != *self.all_mems {
                 self.all_mems.clone()
             } else {
@@ -118,5 +138,46 @@ pub fn apply(container: &mut nri::Container, change: &Change) {
         Some(Quota::Lifted) => has.quota = None,
         Some(Quota::PerPeriod(quota)) => has.quota = Some(quota),
         None => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use cpuherd_cluster::nri::{Resources, Sandbox};
+    use cpuherd_engine::Ledger;
+    use cpuherd_engine::cgroup::Snapshot;
+    use cpuherd_engine::kubernetes::{News, Stance};
+    use cpuherd_fixtures::Hardware;
+    use cpuherd_model::{Bytes, Micros, Shares};
+
+    use super::super::sighting::sighting;
+    use super::*;
+
+    #[test]
+    fn an_update_takes_no_container_off_its_cpus() {
+        let resources = Resources {
+            shares: Some(Shares(1024)),
+            memory: Some(Bytes(1 << 30)),
+            ..Resources::default()
+        };
+        let mut container = nri::Container { id: "a".into(), resources, ..Default::default() };
+        let sandbox = Sandbox { cgroup_parent: "/kubepods/pod1".into(), ..Sandbox::default() };
+        let record = Kubernetes { stance: Stance::Enforce, ..Kubernetes::default() };
+        let mut ledger = Ledger { kubernetes: Some(record), ..Ledger::default() };
+        let news = News::Starting(sighting(&sandbox, &[&container]).unwrap());
+        ledger.hear(&news, &Hardware::default().build(), &Snapshot::default()).unwrap();
+        let (record, pool, mems) = (ledger.kubernetes.unwrap(), CpuSet::new(), NodeSet::new());
+        let specs = Specs::new(&record, &pool, &mems, Version::V2);
+        apply(&mut container, &specs.at_creation("a"));
+        let pin = container.resources.cpus.clone();
+        assert_eq!(pin.len(), 1);
+
+        let new_limit = Resources { quota: Some(Micros(100_000)), ..Resources::default() };
+        let other_cpus = Resources { cpus: "0-3".parse().unwrap(), ..Resources::default() };
+        let cases = [("a new limit", new_limit, CpuSet::new()), ("other CPUs", other_cpus, pin)];
+        for (why, new, cpus) in cases {
+            container.resources.update(&new);
+            assert_eq!(specs.at_update(&container), Change { cpus, ..Change::default() }, "{why}");
+        }
     }
 }
