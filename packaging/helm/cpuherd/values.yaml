@@ -16,7 +16,7 @@ settings: {}
 #  topologyManagerPolicy: single-numa-node
 
 image:
-  # Where you pushed or imported the image.
+  # Where you pushed or imported the image, without its tag.
   repository: localhost/cpuherd
   # The chart's appVersion if empty.
   tag: ""

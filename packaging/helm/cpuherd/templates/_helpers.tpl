@@ -22,6 +22,9 @@ namespace: {{ .Release.Namespace | quote }}
 
 {{- define "cpuherd.image" -}}
 {{- with .Values.image -}}
+{{- if regexMatch "[:@][^/]*$" .repository }}
+{{- fail "image.repository ends in a tag or a digest; give that as image.tag or image.digest" }}
+{{- end -}}
 {{ .repository }}{{ if .digest }}@{{ .digest }}{{ else }}:{{ .tag | default $.Chart.AppVersion }}{{ end }}
 {{- end }}
 {{- end }}
