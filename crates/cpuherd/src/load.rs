@@ -117,15 +117,20 @@ pub fn name(path: &Path) -> String {
     if path == "-" { "standard input".into() } else { path.display().to_string() }
 }
 
+/// Says so first if it would wait for somebody to type.
+pub fn standard_input() -> io::StdinLock<'static> {
+    if io::stdin().is_terminal() {
+        output::notice("reading standard input; end it with Ctrl-D");
+    }
+    io::stdin().lock()
+}
+
 /// The content of a path from the command line, which may be a pipe or `-`.
 pub fn bytes(path: &Path, largest: usize) -> anyhow::Result<Vec<u8>> {
     let read = || -> anyhow::Result<Vec<u8>> {
         let (mut bytes, limit) = (Vec::new(), largest as u64);
         let size = if path == "-" {
-            if io::stdin().is_terminal() {
-                crate::output::notice("reading standard input; end it with Ctrl-D");
-            }
-            io::stdin().take(limit + 1).read_to_end(&mut bytes)? as u64
+            standard_input().take(limit + 1).read_to_end(&mut bytes)? as u64
         } else {
             let file = File::open(path)?;
             match file.metadata()?.len() {

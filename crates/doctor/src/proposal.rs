@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use cpuherd_kubelet::Version;
 use cpuherd_kubelet::checkpoint::{CPU_FILE, MEMORY_FILE};
-use cpuherd_kubelet::configuration::{comparable, leaves};
+use cpuherd_kubelet::configuration::differences;
 use cpuherd_model::{Driver, QosClass};
 use serde::Serialize;
 use serde_json::Value;
@@ -69,22 +69,17 @@ pub fn propose(node: &Node, next: &Node) -> (Report, Vec<SettingChange>) {
     let safe =
         |(key, from, to)| SettingChange { key, from, to, effect: Effect::Safe, moves: Vec::new() };
     let mut changes: Vec<_> = different.into_iter().map(safe).collect();
+    // No value in a file takes effect if the kubelet cannot read the file.
+    let faults = |case: &Case| case.configuration.map_or(0, |found| found.faults.len());
+    if faults(&new) > faults(&old) {
+        for change in changes.iter_mut().filter(|change| change.key != VERSION) {
+            change.effect = Effect::Refused;
+        }
+    }
     for consequence in consequences(&old, &new, &findings) {
         consequence.blame(&mut changes);
     }
     (Report::new(&new, findings), changes)
-}
-
-/// Each setting that means something else in `new`, with both values.
-pub(crate) fn differences(old: &Value, new: &Value) -> Vec<(String, Value, Value)> {
-    let (old, new) = (leaves(old), leaves(new));
-    let keys: BTreeSet<_> = old.keys().chain(new.keys()).collect();
-    let differs = |key: &String| {
-        let [from, to] = [&old, &new].map(|side| side.get(key).copied().unwrap_or(&Value::Null));
-        (comparable(key, from) != comparable(key, to))
-            .then(|| (key.clone(), from.clone(), to.clone()))
-    };
-    keys.into_iter().filter_map(differs).collect()
 }
 
 struct Consequence {

@@ -119,7 +119,7 @@ fn without_logins(text: &str) -> String {
     parts.fold(first, |clean, part| {
         let authority = &part[..part.find(['/', ' ', '\n', '\0', '"', '\'']).unwrap_or(part.len())];
         match authority.rfind('@') {
-            Some(at) => format!("{clean}://{HIDDEN}{}", &part[at..]),
+            Some(at) => clean + "://" + HIDDEN + &part[at..],
             None => clean + "://" + part,
         }
     })

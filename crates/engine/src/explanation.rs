@@ -80,7 +80,8 @@ impl NodeRoom {
         let online = machine.cpus.iter().filter(|cpu| cpu.online);
         let mut threads: Vec<_> =
             online.map(|cpu| ((cpu.numa, cpu.socket, cpu.core.ok_or(cpu.id)), cpu.id)).collect();
-        threads.sort_unstable();
+        // They come as one sorted run for each thread of a core, which a stable sort only merges.
+        threads.sort_by_key(|&(core, _)| core);
         for core in threads.chunk_by(|a, b| a.0 == b.0) {
             let ((node, ..), _) = core[0];
             let room = rooms.entry(node).or_default();

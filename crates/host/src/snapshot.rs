@@ -98,6 +98,21 @@ impl Snapshot {
         archive.into_inner()?.finish()?.flush()
     }
 
+    /// Whether `path` is an archive that [`Snapshot::write`] made, and not just any other.
+    pub fn is_one(path: &Path) -> bool {
+        let look = || -> io::Result<bool> {
+            let bytes = GzDecoder::new(BufReader::new(File::open(path)?)).take(MOST_BYTES);
+            for entry in tar::Archive::new(bytes).entries()? {
+                if Path::new("/").join(entry?.path()?) == Path::new(FACTS) {
+                    return Ok(true);
+                }
+            }
+            Ok(false)
+        };
+        // What was read from a pipe could not be read again.
+        path.is_file() && look().unwrap_or(false)
+    }
+
     /// Unpacks files, folders and links into `folder`, and nothing outside it.
     pub fn unpack(archive: &Path, folder: &Path) -> io::Result<()> {
         let too_large =

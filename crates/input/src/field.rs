@@ -156,10 +156,13 @@ impl<'a> Field<'a> {
 
     pub fn text(self) -> Option<&'a str> {
         self.node.text().or_else(|| {
-// To YAML, `{{ .Values.cpu }}` is a mapping whose key is a mapping.
-let is_template = matches!(self.value(), Value::Map(entries) if entries.iter().any(|(key, _)| key.is_empty()));
-self.mismatch("a single value", if is_template { RENDER_FIRST } else { "check its indentation" })
-})
+            let remedy = match self.value() {
+                // To YAML, `{{ .Values.cpu }}` is a mapping whose key is a mapping.
+                Value::Map(pairs) if pairs.iter().any(|(key, _)| key.is_empty()) => RENDER_FIRST,
+                _ => "check its indentation",
+            };
+            self.mismatch("a single value", remedy)
+        })
     }
 
     /// For types whose errors say what to write.

@@ -17,7 +17,7 @@ pub use machine::machine;
 pub use manifests::{Change, Manifests, PodEvent, Runnable, manifests, runnable};
 pub use problem::{InputError, Problem};
 pub use settings::{
-    LoadedSettings, SettingsReport, check, merged_settings, parse_duration, parse_switch, settings,
+    LoadedSettings, SettingsReport, merged_settings, parse_duration, parse_switch, settings,
     settings_on,
 };
 

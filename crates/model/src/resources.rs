@@ -5,7 +5,7 @@ use std::fmt;
 use std::ops::{AddAssign, SubAssign};
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::{Bytes, MilliCpu, Quantity, QuantityError, serde_as_text};
 
@@ -64,9 +64,17 @@ impl fmt::Display for Resource {
 serde_as_text!(Resource);
 
 /// An amount for each of some resources. Subtraction stops at zero.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(transparent)]
-pub struct ResourceList(BTreeMap<Resource, Quantity>);
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ResourceList(
+    /// In order of resource. Most lists have two entries, for which a map would take 450 bytes.
+    Vec<(Resource, Quantity)>,
+);
+
+impl<'de> Deserialize<'de> for ResourceList {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Ok(BTreeMap::<Resource, Quantity>::deserialize(deserializer)?.into_iter().collect())
+    }
+}
 
 /// What is counted is written without a binary suffix: 4096 pods, and not `4Ki`.
 impl Serialize for ResourceList {
@@ -91,7 +99,7 @@ impl ResourceList {
 
     /// The amount, if one is listed. A listed zero is not the same as none.
     pub fn get(&self, resource: &Resource) -> Option<Quantity> {
-        self.0.get(resource).copied()
+        self.position(resource).ok().map(|at| self.0[at].1)
     }
 
     /// The amount, or zero.
@@ -108,11 +116,14 @@ impl ResourceList {
     }
 
     pub fn set(&mut self, resource: Resource, amount: impl Into<Quantity>) {
-        self.0.insert(resource, amount.into());
+        match self.position(&resource) {
+            Ok(at) => self.0[at].1 = amount.into(),
+            Err(at) => self.0.insert(at, (resource, amount.into())),
+        }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&Resource, Quantity)> {
-        self.0.iter().map(|(resource, &amount)| (resource, amount))
+        self.0.iter().map(|(resource, amount)| (resource, *amount))
     }
 
     /// Raises each amount to at least the one in `other`.
@@ -121,12 +132,16 @@ impl ResourceList {
             self.set(resource.clone(), self.amount(resource).max(amount));
         }
     }
+
+    fn position(&self, resource: &Resource) -> Result<usize, usize> {
+        self.0.binary_search_by(|(listed, _)| listed.cmp(resource))
+    }
 }
 
 impl AddAssign<&Self> for ResourceList {
     fn add_assign(&mut self, other: &Self) {
         for (resource, amount) in other.iter() {
-            *self.0.entry(resource.clone()).or_default() += amount;
+            self.set(resource.clone(), self.amount(resource) + amount);
         }
     }
 }
@@ -141,7 +156,11 @@ impl SubAssign<&Self> for ResourceList {
 
 impl FromIterator<(Resource, Quantity)> for ResourceList {
     fn from_iter<I: IntoIterator<Item = (Resource, Quantity)>>(amounts: I) -> Self {
-        Self(amounts.into_iter().collect())
+        let mut list = Self::default();
+        for (resource, amount) in amounts {
+            list.set(resource, amount);
+        }
+        list
     }
 }
 
@@ -187,6 +206,13 @@ impl Requirements {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_list_is_the_same_in_any_order_and_the_last_amount_counts() {
+        let list: ResourceList = "pods=1,cpu=3,memory=1,cpu=2".parse().unwrap();
+        assert_eq!(list, "cpu=2,memory=1,pods=1".parse().unwrap());
+        assert_eq!(list, serde_json::from_str(r#"{"memory":"1","pods":"1","cpu":"2"}"#).unwrap());
+    }
 
     #[test]
     fn only_sizes_are_written_with_binary_suffixes() {

@@ -2,7 +2,7 @@
 
 use std::fs::{File, Permissions};
 use std::io::{self, BufWriter, IsTerminal};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
@@ -12,6 +12,9 @@ use serde_json::json;
 
 use crate::cli::{Common, Status};
 use crate::{load, output};
+
+/// Logs and the names of pods are not for every user of the node.
+const PRIVATE: u32 = 0o600;
 
 /// Save this node in one small archive that --root accepts
 ///
@@ -43,15 +46,15 @@ pub fn execute(Arguments { file }: &Arguments, common: &Common) -> anyhow::Resul
             .context("cannot write to standard output")?;
         return Ok(Status::YES);
     }
-    if file.exists() && !load::is_snapshot(file) && file.metadata()?.len() > 0 {
+    if file.exists() && !Snapshot::is_one(file) && file.metadata()?.len() > 0 {
         bail!("{} exists and is not a snapshot; name another file", file.display());
     }
     let write = || {
-        let archive = File::create(file)?;
-        let about = archive.metadata()?;
-        // Logs and the names of pods are not for every user of the node.
-        if about.is_file() {
-            archive.set_permissions(Permissions::from_mode(0o600))?;
+        let mut options = File::options();
+        let archive = options.write(true).create(true).truncate(true).mode(PRIVATE).open(file)?;
+        // One that was there already has kept its mode.
+        if archive.metadata()?.is_file() {
+            archive.set_permissions(Permissions::from_mode(PRIVATE))?;
         }
         snapshot.write(BufWriter::new(&archive))?;
         archive.metadata()

@@ -9,6 +9,7 @@ mod doctor_logs;
 mod hand_over;
 mod manual;
 mod node;
+mod on_call;
 mod parity;
 mod plan;
 mod releases;

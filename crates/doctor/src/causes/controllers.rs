@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use cpuherd_kubelet::startup::pods_path;
 use cpuherd_model::Driver;
 
 use crate::case::Case;
@@ -47,7 +46,7 @@ pub(super) fn stops(cgroups: &Cgroups, path: &str, controllers: &[&str]) -> Vec<
     controllers.iter().map(stop).collect()
 }
 
-pub(super) fn words<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
+fn words<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
     names.into_iter().map(String::as_str).collect::<Vec<_>>().join(" ")
 }
 
@@ -69,10 +68,10 @@ fn unavailable(case: &Case, cgroups: &Cgroups) -> Option<Finding> {
     let names = vital.join(" ");
     let finding = if cgroups.is_namespaced() {
         Finding::fatal(Code::ControllerNotDelegated, format_args!("this node is a container that was not given {names}"))
-            .remedy(format_args!(
+            .remedy(
                 "On the outer host, delegate them to this container's unit (rootless: Delegate=cpu cpuset io memory \
-                 pids in a drop-in for user@.service), and start the container again."
-            ))
+                 pids in a drop-in for user@.service), and start the container again.",
+            )
     } else if cgroups.unified {
         Finding::fatal(Code::ControllerUnavailable, format_args!("the kernel does not offer {names} on cgroup v2"))
             .remedy("Remove cgroup_disable= from the kernel's command line (on a Raspberry Pi add cgroup_enable=memory), unmount any v1 hierarchy that holds them, and reboot.")
@@ -117,7 +116,7 @@ fn realtime(case: &Case, cgroups: &Cgroups) -> Option<Finding> {
 }
 
 fn not_handed_down(case: &Case, cgroups: &Cgroups) -> Option<Finding> {
-    let path = pods_path(case.cgroup_root(), case.driver);
+    let path = case.pods_cgroup();
     let lacking = lacking(cgroups, &path)
         .filter(|lacking| !lacking.is_empty() && case.settings.cgroups_per_qos)?;
     let summary = format!("the pods' cgroup {path} lacks {}", lacking.join(" "));

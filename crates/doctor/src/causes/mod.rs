@@ -53,30 +53,41 @@ pub(crate) fn all(case: &Case) -> Vec<Finding> {
 pub(crate) fn skipped(case: &Case) -> Option<Finding> {
     let node = case.node;
     let assumed = format!("the kubelet's version is not known, so {} is assumed", case.version);
+    // Whether each is missing, what that means, and the flag that stands in for it.
     let gaps = [
         (
             node.machine.is_none(),
             "no sysfs: CPUs and memory were not compared with settings or checkpoints",
+            Some("--topology"),
         ),
         (
             node.state.is_none(),
             "no access to the kubelet's folder: its checkpoints were not checked",
+            None,
         ),
         (
             node.cgroups.is_none(),
             "no cgroups: controllers, drivers and running containers were not checked",
+            None,
         ),
-        (node.processes.is_none(), "no /proc: running programs were not checked"),
+        (node.processes.is_none(), "no /proc: running programs were not checked", None),
         (
             node.log.as_ref().is_none_or(Log::is_empty),
             "no log of the kubelet: causes that show only there were not checked",
+            Some("--log"),
         ),
-        (node.version.is_none(), assumed.as_str()),
+        (node.version.is_none(), assumed.as_str(), Some("--kubelet-version")),
     ];
-    let gaps = gaps.into_iter().filter(|&(missing, _)| missing).map(|(_, gap)| gap);
+    let gaps = gaps.iter().filter(|(missing, ..)| *missing);
+    let flags: Vec<_> = gaps.clone().filter_map(|&(.., flag)| flag).collect();
+    let on_the_node = "Run as root on the node or on a `cpuherd snapshot`";
+    let remedy = match flags[..] {
+        [] => format!("{on_the_node}."),
+        _ => format!("{on_the_node}, or add {}.", flags.join(" and ")),
+    };
     Finding::info(Code::ChecksSkipped, "some checks lacked evidence")
-        .remedy("Run as root on the node or on a `cpuherd snapshot`, or add --log, --topology or --kubelet-version.")
-        .if_seen(gaps.chain(node.unread.iter().map(String::as_str)))
+        .remedy(remedy)
+        .if_seen(gaps.map(|&(_, gap, _)| gap).chain(node.unread.iter().map(String::as_str)))
 }
 
 pub(crate) fn not_running(case: &Case) -> Option<Finding> {

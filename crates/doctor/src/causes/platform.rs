@@ -94,6 +94,6 @@ fn shifting_totals(case: &Case) -> Option<Finding> {
         let summary = "a reboot can shift memory between NUMA nodes, and the kubelet then refuses its checkpoint";
         Finding::info(Code::MemoryTotalsMayShift, summary)
             .seen_in(case.setting("memoryManagerPolicy"))
-            .remedy("The drop-in packaging/systemd/kubelet.service.d/20-cpuherd-repair.conf mends that before each start.")
+            .remedy("Add cpuherd's drop-in, 20-cpuherd-repair.conf, to the kubelet's unit: it mends that before each start. The package puts it in /usr/share/cpuherd.")
     })
 }

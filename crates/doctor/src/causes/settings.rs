@@ -2,14 +2,13 @@
 
 use cpuherd_input::Problem;
 use cpuherd_kubelet::configuration::{
-    Configuration, Distribution, Fault, FaultKind, is_about_resources,
+    Configuration, Distribution, Fault, FaultKind, differences, is_about_resources,
 };
 use cpuherd_kubelet::startup::{Objection, Topic, flag_removed_in, type_objection};
 use cpuherd_model::{Enforcement, MilliCpu, Resource};
 
 use crate::case::Case;
 use crate::node::Weight;
-use crate::proposal::differences;
 use crate::{Code, Finding, Severity};
 
 pub(super) fn findings(case: &Case) -> Vec<Finding> {

@@ -3,6 +3,9 @@
 //! No format is parsed. Glog, klog, JSON, events and lines nested in another program's all carry
 //! the same phrases, so one vectorised search for those finds the few lines worth a closer look.
 
+mod lines;
+mod meanings;
+mod pieces;
 mod signatures;
 
 use std::collections::BTreeMap;
@@ -13,11 +16,12 @@ use aho_corasick::{AhoCorasick, AhoCorasickKind, Input, MatchKind};
 use cpuherd_kubelet::Version;
 use memchr::{memchr, memmem, memrchr};
 
-use signatures::{COMMAND_FAILED, HARMLESS, HEARSAY, LAST_WORDS, MESSAGE, SIGNATURES};
+use lines::{has_level, is_exit, is_fatal, is_hearsay, is_newest_first, version_in};
+pub(crate) use meanings::meaning;
+use pieces::Pieces;
+use signatures::{HARMLESS, LAST_WORDS, SIGNATURES};
 pub(crate) use signatures::{Impact, Signature};
 
-/// Small enough to stay in the cache. A longer line is read as several.
-const BUFFER: usize = 256 << 10;
 /// What a finding quotes of one line.
 const LONGEST_QUOTE: usize = 700;
 /// How far above an indented line its heading is looked for. A probe's output is cut off at 10 KiB.
@@ -54,37 +58,71 @@ pub(crate) struct Sighting {
 static SEARCH: LazyLock<AhoCorasick> = LazyLock::new(|| {
     let mut builder = AhoCorasick::builder();
     builder.match_kind(MatchKind::LeftmostFirst).kind(Some(AhoCorasickKind::DFA));
-    builder.build(cues()).expect("the phrases can be searched for")
+    builder.build(Log::cues()).expect("the phrases can be searched for")
 });
 
-fn cues() -> Vec<&'static str> {
-    let of_signatures = SIGNATURES.iter().flat_map(|signature| signature.cues).copied();
-    let markers = [STARTED, DRIVER_FROM_RUNTIME].into_iter().chain(VERSION).chain(LAST_WORDS);
-    let mut cues: Vec<_> = of_signatures.chain(markers).collect();
-    cues.sort_unstable();
-    cues.dedup();
-    cues
-}
-
 impl Log {
-    /// Adds a log that is newer than those read before.
-    pub fn read(&mut self, mut source: impl Read) -> io::Result<()> {
-        let (mut buffer, mut previous) = (Vec::with_capacity(BUFFER), Vec::with_capacity(BUFFER));
-        loop {
-            let room = BUFFER - buffer.len();
-            if source.by_ref().take(room as u64).read_to_end(&mut buffer)? < room {
-                break;
+    /// The phrases that are searched for.
+    pub fn cues() -> Vec<&'static str> {
+        let of_signatures = SIGNATURES.iter().flat_map(|signature| signature.cues).copied();
+        let markers = [STARTED, DRIVER_FROM_RUNTIME].into_iter().chain(VERSION).chain(LAST_WORDS);
+        let mut cues: Vec<_> = of_signatures.chain(markers).collect();
+        cues.sort_unstable();
+        cues.dedup();
+        cues
+    }
+
+    /// Adds a log that is newer than those read before. Its lines may run either way in time.
+    pub fn read(&mut self, source: impl Read) -> io::Result<()> {
+        let mut pieces = Pieces::new(source);
+        let mut piece = pieces.next()?.unwrap_or_default();
+        let (mut log, mut ending) = (Self::default(), Vec::new());
+        if is_newest_first(&piece) {
+            let mut next = Some(piece);
+            while let Some(piece) = next {
+                let lines = piece.strip_suffix(b"\n").unwrap_or(&piece).rsplit(|&b| b == b'\n');
+                let in_order = lines.collect::<Vec<_>>().join(&b'\n');
+                let mut older = Self::default();
+                older.search(&in_order);
+                older.append(log);
+                log = older;
+                if ending.is_empty() {
+                    ending = in_order;
+                }
+                next = pieces.next()?;
             }
-            let whole = memrchr(b'\n', &buffer).map_or(BUFFER, |end| end + 1);
-            self.search(&buffer[..whole]);
-            previous.clear();
-            previous.extend(buffer.drain(whole..));
-            std::mem::swap(&mut buffer, &mut previous);
+        } else {
+            log.search(&piece);
+            while let Some(next) = pieces.next()? {
+                log.search(&next);
+                ending = std::mem::replace(&mut piece, next);
+            }
+            ending.append(&mut piece);
         }
-        self.search(&buffer);
-        previous.append(&mut buffer);
-        self.read_ending(&String::from_utf8_lossy(&previous));
+        self.append(log);
+        self.read_ending(&String::from_utf8_lossy(&ending));
         Ok(())
+    }
+
+    /// Goes on with what a search of the lines after these has found.
+    fn append(&mut self, newer: Self) {
+        let before = self.period;
+        let follow = |earlier: &mut Sighting, later: Sighting| {
+            let (count, period) = (earlier.count + later.count, before + later.period);
+            *earlier = Sighting { line: later.line, count, period };
+        };
+        for (position, sighting) in newer.sightings {
+            follow(self.sightings.entry(position).or_default(), sighting);
+        }
+        if newer.running_since > 0 {
+            (self.running_since, self.last_exit) = (before + newer.running_since, None);
+        }
+        if let Some(exit) = newer.last_exit {
+            follow(self.last_exit.get_or_insert_default(), exit);
+        }
+        self.period += newer.period;
+        self.version = newer.version.or(self.version);
+        self.driver_from_runtime |= newer.driver_from_runtime;
     }
 
     /// The version that the kubelet last announced.
@@ -207,54 +245,17 @@ impl Sighting {
     }
 }
 
-fn is_exit(line: &[u8]) -> bool {
-    LAST_WORDS.into_iter().any(|words| {
-        let Some(at) = memmem::find(line, words.as_bytes()) else { return false };
-        let before = line[..at].strip_suffix(b"\\").unwrap_or(&line[..at]);
-        words != COMMAND_FAILED
-            || before.is_empty()
-            || MESSAGE.iter().any(|sign| before.ends_with(sign.as_bytes()))
-    })
-}
-
-/// klog puts a value of several lines below its own line, indented by a tab.
-fn is_hearsay(line: &[u8], above: &[u8]) -> bool {
-    let is_indented =
-        |line: &[u8]| line.starts_with(b"\t") || memmem::find(line, b": \t").is_some();
-    let lines = std::iter::once(line).chain(above.rsplit(|&byte| byte == b'\n').skip(1));
-    let heading = lines.into_iter().find(|line| !is_indented(line)).unwrap_or(line);
-    HEARSAY.iter().any(|words| memmem::find(heading, words.as_bytes()).is_some())
-}
-
-fn version_in(line: &str) -> Option<Version> {
-    let words = line.split(|c: char| !c.is_ascii_alphanumeric() && c != '.');
-    words.filter(|word| word.starts_with("v1.")).find_map(|word| word.parse().ok())
-}
-
-fn is_fatal(line: &str) -> bool {
-    let marks = ["level=fatal", "\"level\":\"fatal\"", "fatal error: "];
-    // The kubelet quotes the output of probes and runtimes, inside its lines or indented below them.
-    let is_quoted = line.contains('\t') || b"IWE".iter().any(|&level| has_level(line, level));
-    let is_marked = has_level(line, b'F') || marks.iter().any(|mark| line.contains(mark));
-    !is_quoted && (is_marked || line.starts_with("panic: ") || line.contains("]: panic: "))
-}
-
-/// Whether the line has a klog header, such as `E1225 11:15:29`, of this level.
-fn has_level(line: &str, level: u8) -> bool {
-    line.as_bytes().windows(9).any(|header| {
-        let digits = [1, 2, 3, 4, 6, 7].iter().all(|&at| header[at].is_ascii_digit());
-        header[0] == level && digits && header[5] == b' ' && header[8] == b':'
-    })
-}
-
 #[cfg(test)]
 mod tests {
+    use super::pieces::BUFFER;
     use super::*;
+    use crate::Code;
 
     #[test]
     fn the_cues_are_few_and_long_enough_for_the_vectorised_search() {
-        assert!(cues().len() <= 64, "{} cues", cues().len());
-        assert!(cues().iter().all(|cue| cue.len() >= 4));
+        let cues = Log::cues();
+        assert!(cues.len() <= 64, "{} cues", cues.len());
+        assert!(cues.iter().all(|cue| cue.len() >= 4));
     }
 
     #[test]
@@ -266,6 +267,61 @@ mod tests {
             log.read(text.as_bytes()).unwrap();
             let quotes: Vec<_> = log.causes().map(|(_, seen, _)| seen.quote()).collect();
             assert_eq!(quotes, [line.trim()], "{before}");
+        }
+    }
+
+    /// The codes that belong to the present, with their counts, and the last exit.
+    fn present(lines: impl Iterator<Item = String>) -> (Vec<(Code, u64)>, Option<String>) {
+        let mut log = Log::default();
+        log.read(lines.collect::<String>().as_bytes()).unwrap();
+        let current = log.causes().filter(|&(.., is_current)| is_current);
+        let codes = current.map(|(signature, seen, _)| (signature.code, seen.count)).collect();
+        let message = |exit: &Sighting| exit.quote().rsplit("] ").next().unwrap().to_owned();
+        (codes, log.last_exit().map(message))
+    }
+
+    #[test]
+    fn a_log_means_the_same_with_its_newest_line_first() {
+        const SWAP: &str = "run Kubelet: with swap on";
+        const FLAG: &str = "run Kubelet: unknown flag: -x";
+        const UP: &str = "Starting Kubelet Plugin Manager";
+        const PANIC: &str = "\npanic: the moon";
+        let stories: [(&[&str], &[_], _); 5] = [
+            (&[SWAP, UP], &[], None),
+            (&[UP, SWAP], &[(Code::SwapOn, 1)], Some(SWAP)),
+            (&[FLAG, SWAP, FLAG], &[(Code::FlagRemoved, 2)], Some(FLAG)),
+            (&[SWAP, UP, "SMTAlignmentError"], &[(Code::SmtAlignmentRejected, 1)], None),
+            (&[SWAP, UP, PANIC], &[], Some(PANIC.trim())),
+        ];
+        let forms: [fn(usize, &str) -> String; 2] = [
+            |at, text| format!("Dec 25 n kubelet[1]: I1225 11:15:29.{at:06} 1 a.go:1] {text}\n"),
+            |at, text| format!("{{\"ts\":1766661329.{at:06},\"caller\":\"a\"}}] {text}\n"),
+        ];
+        for (story, codes, exit) in stories {
+            // With the longer gap, each event is in another piece.
+            for (form, gap) in forms.into_iter().flat_map(|form| [(form, 2), (form, BUFFER / 40)]) {
+                let events =
+                    story.iter().flat_map(|&event| vec!["idle"; gap].into_iter().chain([event]));
+                let text: String = events.enumerate().map(|(at, text)| form(at, text)).collect();
+                let lines = || text.split_inclusive('\n').map(str::to_owned);
+                let expected = (codes.to_vec(), exit.map(str::to_owned));
+                assert_eq!(present(lines()), expected, "{story:?}");
+                assert_eq!(present(lines().rev()), expected, "{story:?}, newest first");
+            }
+        }
+    }
+
+    #[test]
+    fn a_clock_that_is_set_back_does_not_turn_a_log_round() {
+        let cases = [
+            ("one step", ["1225 11", "1225 09", "1225 09"], false),
+            ("a new year", ["1231 23", "0101 01", "0101 00"], false),
+            ("midnight", ["1224 23", "1225 08", "1226 01"], false),
+            ("midnight, newest first", ["1226 01", "1225 08", "1224 23"], true),
+        ];
+        for (why, hours, expected) in cases {
+            let text = hours.map(|hour| format!("I{hour}:00:00.000000 1 a.go:1] idle\n")).concat();
+            assert_eq!(is_newest_first(text.as_bytes()), expected, "{why}");
         }
     }
 

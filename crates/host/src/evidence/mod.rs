@@ -2,6 +2,7 @@
 //!
 //! A snapshot holds exactly what was read here, so it gives the same findings as its node.
 
+mod age;
 mod cgroups;
 mod facts;
 mod log;
@@ -17,6 +18,7 @@ use cpuherd_kubelet::Version;
 use cpuherd_kubelet::configuration::{self, Configuration};
 use cpuherd_model::Machine;
 
+pub use age::started_at;
 pub use facts::FACTS;
 pub(crate) use facts::Facts;
 pub(crate) use log::KEPT_LOG;
@@ -24,8 +26,6 @@ pub(crate) use own::keep_cgroups;
 pub(crate) use source::{Entry, Source};
 
 use crate::Root;
-
-const DEFAULT_FOLDER: &str = "/var/lib/kubelet";
 
 /// What the caller already knows, and so is not looked for.
 #[derive(Default)]
@@ -92,7 +92,9 @@ pub(crate) fn gather_from(source: &Source, given: Given) -> (Node, Facts, Option
 
 /// The kubelet's `--root-dir`.
 pub fn kubelet_folder(configuration: Option<&Configuration>) -> PathBuf {
-    configuration.map_or(Path::new(DEFAULT_FOLDER), |found| &found.root_dir).to_owned()
+    configuration
+        .map_or(Path::new(configuration::DEFAULT_ROOT_DIR), |found| &found.root_dir)
+        .to_owned()
 }
 
 /// `None` if any is there and cannot be read.

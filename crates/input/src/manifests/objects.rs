@@ -79,8 +79,10 @@ impl<T: Clone> Collector<T> {
     pub fn finish(mut self) -> (Found<T>, Vec<Problem>) {
         let mut remarks = Vec::new();
         if !self.skipped_kinds.is_empty() {
+            let has_settings = self.skipped_kinds.contains("KubeletConfiguration");
+            let remedy = if has_settings { "give settings with --config" } else { "" };
             let kinds = Vec::from_iter(self.skipped_kinds).join(", ");
-            remarks.push(Problem::of_file(format!("skipped other kinds: {kinds}"), ""));
+            remarks.push(Problem::of_file(format!("skipped other kinds: {kinds}"), remedy));
         }
         // `kubectl get all` lists a Deployment, its ReplicaSet and their pods, which count once.
         self.controllers.retain(|(identity, _)| self.owners.contains(identity));

@@ -21,11 +21,8 @@ const OPTIONS: &str = "cpuManagerPolicyOptions";
 const ENFORCE: &str = "enforceNodeAllocatable";
 
 /// Every contradiction, each with the value that would be right.
-pub fn check(settings: &Settings, machine: &Machine) -> Vec<Problem> {
-    contradictions(settings, Some(machine), &[])
-}
-
-/// Leaves out the checks that rest on an `unread` key: they would judge a default.
+///
+/// It leaves out the checks that rest on an `unread` key: they would judge a default.
 pub fn contradictions(
     settings: &Settings,
     machine: Option<&Machine>,

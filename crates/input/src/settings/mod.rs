@@ -9,7 +9,6 @@ mod reservations;
 
 use cpuherd_model::{Isolation, Machine, Settings};
 
-pub use check::check;
 pub use go::{parse_duration, parse_switch};
 
 use crate::document::{lines, with_document};

@@ -1,6 +1,6 @@
 //! Defaults, values and contradictions.
 
-use cpuherd_input::{check, machine, settings, settings_on};
+use cpuherd_input::{machine, settings, settings_on};
 use cpuherd_model::{CpuPolicy, Machine, Micros, MilliCpu, Settings, Threshold};
 
 const KUBELET: &str = "kind: KubeletConfiguration\n";
@@ -163,12 +163,13 @@ fn others_load_and_are_marked_as_the_machines_doing() {
         (memory(0, "") + "\nevictionHard: {memory.available: 25%}", "add up to 256Mi"),
     ];
     for (text, expected) in cases {
-        let problems = check(&own(&text), &small_machine());
+        assert!(settings("f", text.as_bytes()).is_ok(), "{text}");
+        let problems = settings_on("f", text.as_bytes(), &small_machine()).unwrap_err().problems;
         assert_eq!(problems.len(), 1, "{text}: {problems:?}");
         assert!(
             problems[0].depends_on_machine && problems[0].to_string().contains(expected),
             "{problems:?}"
         );
     }
-    assert_eq!(check(&Settings::default(), &small_machine()), []);
+    assert_eq!(settings_on("f", b"", &small_machine()).unwrap().settings, Settings::default());
 }

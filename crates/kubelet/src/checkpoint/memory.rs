@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use cpuherd_model::{Bytes, NodeId, NodeSet};
+use cpuherd_model::{Bytes, NodeId};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -50,12 +50,6 @@ pub struct Block {
     #[serde(rename = "type")]
     pub resource: String,
     pub size: Bytes,
-}
-
-impl Block {
-    pub fn node_set(&self) -> NodeSet {
-        self.nodes.iter().copied().collect()
-    }
 }
 
 impl MemoryState {

@@ -1,17 +1,18 @@
 //! Compares settings by what they mean, and not by how they are spelt.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use cpuherd_input::{merged_settings, parse_duration, parse_switch};
 use cpuherd_model::{CpuPolicy, CpuSet, MemoryPolicy, Quantity, Resource};
 use serde_json::{Value, json};
 
 /// How the keys of resource settings begin.
-const RESOURCE_PREFIXES: [&str; 17] = [
+const RESOURCE_PREFIXES: [&str; 18] = [
     "cgroup",
     "cpu",
     "enforceNodeAllocatable",
     "evictionHard",
+    "failCgroupV1",
     "failSwapOn",
     "featureGates",
     "kubeReserved",
@@ -89,6 +90,18 @@ pub fn comparable(key: &str, value: &Value) -> Option<String> {
         _ => parse_duration(&text).map(|duration| format!("{duration:?}")),
     };
     Some(meaning.unwrap_or(text)).filter(|text| !text.is_empty())
+}
+
+/// Each setting that means something else in `new`, with both values.
+pub fn differences(old: &Value, new: &Value) -> Vec<(String, Value, Value)> {
+    let (old, new) = (leaves(old), leaves(new));
+    let keys: BTreeSet<_> = old.keys().chain(new.keys()).collect();
+    let differs = |key: &String| {
+        let [from, to] = [&old, &new].map(|side| side.get(key).copied().unwrap_or(&Value::Null));
+        (comparable(key, from) != comparable(key, to))
+            .then(|| (key.clone(), from.clone(), to.clone()))
+    };
+    keys.into_iter().filter_map(differs).collect()
 }
 
 /// A hash of just those settings that a plain restart of the kubelet cannot change: the ones that

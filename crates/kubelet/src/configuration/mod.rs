@@ -25,12 +25,13 @@ use cpuherd_model::{Files, Pid};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub use compare::{comparable, is_about_resources, leaves, restart_hash};
+pub use compare::{comparable, differences, is_about_resources, leaves, restart_hash};
 pub use distribution::Distribution;
 pub(crate) use flag_keys::{Form, form_of};
 use reader::Reader;
 
-const DEFAULT_ROOT_DIR: &str = "/var/lib/kubelet";
+/// Where the kubelet keeps its state, unless `--root-dir` says otherwise.
+pub const DEFAULT_ROOT_DIR: &str = "/var/lib/kubelet";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -154,6 +155,18 @@ impl Configuration {
     /// Where to change the setting at `key` so that the change lasts, as an instruction.
     pub fn how_to_change(&self, key: &str) -> String {
         self.distribution.how_to_change(self, key)
+    }
+
+    /// The same settings, with `name` as the origin of whatever is written in `file`.
+    pub fn with_file_called(mut self, file: &Path, name: &str) -> Self {
+        let lost = self.overridden.iter_mut().flat_map(|lost| [&mut lost.origin, &mut lost.by]);
+        let faults = self.faults.iter_mut().map(|fault| &mut fault.origin);
+        for origin in self.origins.values_mut().chain(lost).chain(faults) {
+            if origin.file.as_deref() == Some(file) {
+                origin.file = Some(name.into());
+            }
+        }
+        self
     }
 
     /// The value of the last flag called `name`.

@@ -88,6 +88,9 @@ impl<'a> Packing<'a> {
     /// half-used core among those few spoils the sum, and the cache is passed over.
     fn rest_within(&self, cache: &CpuSet) -> Option<CpuSet> {
         let (threads, here) = (self.layout.average(Tier::Core), cache & &self.free);
+        if here.len() < self.missing {
+            return None;
+        }
         let cores = self.layout.touched(Tier::Core, &here).take(self.missing.div_ceil(threads));
         let mut cpus = &cores.collect::<CpuSet>() & &self.free;
         if self.missing % 2 == 1 && threads > 1 && cpus.len() > self.missing {

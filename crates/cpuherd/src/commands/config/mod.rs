@@ -116,10 +116,10 @@ fn complete(configuration: Configuration) -> anyhow::Result<Configuration> {
 }
 
 /// A value for a table: text without its quotes, and anything else as JSON.
-fn shown(value: &Value) -> String {
+pub fn shown(value: &Value) -> String {
     match value {
         Value::Null => "(not set)".into(),
-        Value::String(text) if !text.is_empty() => text.clone(),
+        Value::String(text) if !text.is_empty() && !text.contains('\n') => text.clone(),
         other => other.to_string(),
     }
 }

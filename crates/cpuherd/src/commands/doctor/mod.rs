@@ -1,15 +1,18 @@
 //! `cpuherd doctor`: will this kubelet start, and what is wrong with this node?
 
 pub mod evidence;
+mod logs;
+mod proposed;
 pub mod text;
 
 use std::path::PathBuf;
 
 use clap::Args;
-use cpuherd_doctor::{Node, Report, SettingChange};
+use cpuherd_doctor::{Log, Node, Report, SettingChange};
 use cpuherd_host::Given;
 use cpuherd_kubelet::Version;
 use serde::Serialize;
+use serde_json::json;
 
 use crate::cli::{Common, Status};
 use crate::output;
@@ -24,6 +27,7 @@ const CANNOT_TELL: Status = Status(3);
 #[command(after_help = "Examples:
   sudo cpuherd doctor
   cpuherd doctor --root /host                       # from a debug pod
+  cpuherd doctor --root worker-3.tar.gz             # from `cpuherd snapshot`
   kubectl describe node worker-3 | cpuherd doctor --log -
   sudo cpuherd doctor --proposed new.yaml --kubelet-version 1.35")]
 pub struct Arguments {
@@ -39,6 +43,10 @@ pub struct Arguments {
     /// Say what these settings would do, in place of the kubelet's file or as a .conf drop-in
     #[arg(long, value_name = "FILE")]
     proposed: Option<PathBuf>,
+
+    /// Only print the phrases that logs are searched for, as `grep -F -f` takes them
+    #[arg(long, conflicts_with_all = ["log", "kubelet_version", "proposed"])]
+    signatures: bool,
 }
 
 #[derive(Serialize)]
@@ -50,17 +58,22 @@ struct Answer {
 }
 
 pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status> {
+    if arguments.signatures {
+        let cues = Log::cues();
+        output::answer(common.output, &json!({"signatures": cues}), || cues.join("\n"))?;
+        return Ok(Status::YES);
+    }
     let root = evidence::root(common)?;
     let root = root.as_ref();
     let (configuration, log) =
-        (evidence::configuration(common, root)?, evidence::logs(&arguments.log)?);
+        (evidence::configuration(common, root)?, logs::read(&arguments.log)?);
     // Where there is no kubelet, a log is another machine's, and this one's state is beside the point.
     let is_elsewhere = log.is_some() && configuration.is_none() && common.root.is_none();
     let root = root.filter(|_| !is_elsewhere);
     let proposed = arguments
         .proposed
         .as_ref()
-        .map(|path| evidence::proposed(path, root, configuration.as_ref()))
+        .map(|path| proposed::settings(path, root, configuration.as_ref()))
         .transpose()?;
     // With a proposal, the version that is given is proposed too.
     let version = arguments.kubelet_version.filter(|_| proposed.is_none());

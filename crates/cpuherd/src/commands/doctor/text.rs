@@ -2,9 +2,13 @@
 
 use cpuherd_doctor::node::ProcessRole;
 use cpuherd_doctor::{Effect, Finding, Node, Report, SettingChange, Severity};
-use serde_json::Value;
 
+use crate::commands::config::shown;
 use crate::output;
+
+const WIDTH: usize = 100;
+/// For the rest of a line that is folded.
+const INDENT: &str = "    ";
 
 pub fn diagnosis(report: &Report, node: &Node) -> String {
     let is_running = node.processes_in(ProcessRole::Kubelet).next().is_some();
@@ -17,7 +21,7 @@ pub fn diagnosis(report: &Report, node: &Node) -> String {
         }
         Some(true) => "No check that could run found anything wrong.",
         None if report.has_errors() => {
-            "Something is wrong, though the kubelet's settings were not found."
+            "Something is wrong. Without the kubelet's settings, whether it starts now is not known."
         }
         None => "There is too little evidence to tell whether the kubelet starts.",
     };
@@ -55,22 +59,48 @@ pub fn proposal(report: &Report, changes: &[SettingChange]) -> String {
     format!("{verdict}\n\n{table}{}\n{}", moves.collect::<String>(), findings(&report.findings))
 }
 
-fn shown(value: &Value) -> String {
-    match value {
-        Value::Null => "-".to_owned(),
-        Value::String(text) if !text.contains('\n') => text.clone(),
-        other => other.to_string(),
+pub fn findings(findings: &[Finding]) -> String {
+    let mut text = String::new();
+    for Finding { severity, code, summary, evidence, remedy, .. } in findings {
+        text.push('\n');
+        text += &folded(&format!("{severity} [{code}] {summary}"));
+        text.extend(evidence.iter().map(|line| folded(&format!("  - {line}"))));
+        text += &folded(&format!("  Remedy: {remedy}"));
     }
+    text
 }
 
-pub fn findings(findings: &[Finding]) -> String {
-    let lines = findings.iter().flat_map(
-        |Finding { severity, code, summary, evidence, remedy, .. }| {
-            let evidence = evidence.iter().map(|line| format!("  - {line}\n"));
-            std::iter::once(format!("\n{severity} [{code}] {summary}\n"))
-                .chain(evidence)
-                .chain([format!("  Remedy: {remedy}\n")])
-        },
-    );
-    lines.collect()
+/// Breaks a long line between words, but not inside a `command`, which is there to be copied.
+fn folded(line: &str) -> String {
+    let mut in_command = false;
+    let words = line.split_inclusive(|c| {
+        in_command ^= c == '`';
+        c == ' ' && !in_command
+    });
+    let (mut text, mut row) = (String::new(), String::new());
+    for word in words {
+        // A path that fits no row stays beside its dash.
+        if row.len() > INDENT.len() && row.len() + word.trim_end().len() > WIDTH {
+            text.extend([row.trim_end(), "\n"]);
+            INDENT.clone_into(&mut row);
+        }
+        row.push_str(word);
+    }
+    text + row.trim_end() + "\n"
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_line_is_folded_and_its_commands_stay_whole() {
+        let start = "word ".repeat(18);
+        assert_eq!(
+            folded(&format!("{start}run `cpuherd repair --yes` now")),
+            format!("{start}run\n    `cpuherd repair --yes` now\n")
+        );
+        let path = format!("  - {}", "/folder".repeat(20));
+        assert_eq!(folded(&path), path + "\n");
+    }
 }

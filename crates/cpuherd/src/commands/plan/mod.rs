@@ -30,9 +30,9 @@ pub struct Arguments {
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
 
-    /// Whose decisions to predict
-    #[arg(long, value_name = "NAME", default_value = "native")]
-    placement: Kind,
+    /// Whose decisions to predict [default: native]
+    #[arg(long, value_name = "NAME")]
+    placement: Option<Kind>,
 
     /// Set both placements side by side
     #[arg(long, conflicts_with = "placement")]
@@ -42,7 +42,7 @@ pub struct Arguments {
     #[arg(long, value_name = "NAME")]
     node: Option<String>,
 
-    /// The kubelet's version: it decides which settings are valid [default: the node's, or 1.34]
+    /// Judge the settings for this kubelet, such as 1.35 [default: the one installed, or 1.34]
     #[arg(long, value_name = "VERSION")]
     kubelet_version: Option<Version>,
 }
@@ -64,24 +64,25 @@ struct Comparison<'a> {
 
 pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status> {
     let machine = load::machine(common)?;
-    let for_kubelet = arguments.compare || arguments.placement == Kind::Kubelet;
+    let for_kubelet = arguments.compare || arguments.placement == Some(Kind::Kubelet);
     let loaded = if for_kubelet {
         settings::for_kubelet(common, &machine, arguments.kubelet_version)?
     } else {
         settings::from_file(common, &machine, None)?
     };
-    let events = pods::load(&arguments.files, arguments.node.as_deref())?;
+    // Freeing a long stream pod by pod would only delay the exit.
+    let events: &[_] = pods::load(&arguments.files, arguments.node.as_deref())?.leak();
     let settings = &loaded.settings;
 
     let native = || {
         let allocatable = Allocatable::new(&machine, settings);
-        Plan::new(Kind::Native, allocatable, Native::new(&machine, settings), settings, &events)
+        Plan::new(Kind::Native, allocatable, Native::new(&machine, settings), settings, events)
     };
     let kubelet = || {
         let kubelet = Kubelet::new(&machine, settings);
         let allocatable = kubelet.allocatable().clone();
-        let mut plan = Plan::new(Kind::Kubelet, allocatable, kubelet, settings, &events);
-        plan.notes.extend(notes::on_kubelet(&machine, &loaded, &events));
+        let mut plan = Plan::new(Kind::Kubelet, allocatable, kubelet, settings, events);
+        plan.notes.extend(notes::on_kubelet(&machine, &loaded, events));
         plan.kubelet_starts = Some(loaded.objections.is_empty());
         plan
     };
@@ -95,5 +96,11 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
         output::answer(common.output, &plan, || text::plan(&plan))?;
         plan.is_a_yes()
     };
+    let is_unasked = !for_kubelet && arguments.placement.is_none() && loaded.defaulted;
+    if is_unasked && settings::has_kubelet(common)? {
+        output::notice(
+            "this is cpuherd's plan; for that of the node's kubelet, add --placement kubelet",
+        );
+    }
     Ok(if all_is_well { Status::YES } else { Status::NO })
 }

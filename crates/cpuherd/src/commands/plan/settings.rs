@@ -21,6 +21,10 @@ pub struct Loaded {
     pub version: Version,
 }
 
+pub fn has_kubelet(common: &Common) -> anyhow::Result<bool> {
+    Ok(evidence::root(common)?.is_some_and(|root| discover(&root).is_some()))
+}
+
 /// Those of the node's own kubelet, if it has one and `--config` names no others.
 pub fn for_kubelet(
     common: &Common,

@@ -28,8 +28,8 @@ const BEFORE_START_LIMIT: Duration = Duration::from_secs(45);
 #[derive(Debug, Args)]
 #[command(after_help = "Examples:
   sudo cpuherd repair                     # show what would change
-  sudo cpuherd repair --undo --yes --restart
-  sudo cpuherd repair --yes --restart")]
+  sudo cpuherd repair --yes --restart     # stop the kubelet, repair, and start it
+  sudo cpuherd repair --undo --yes --restart")]
 #[expect(clippy::struct_excessive_bools, reason = "each is a flag")]
 pub struct Arguments {
     /// Make the changes

@@ -39,13 +39,16 @@ fn conclusion(outcome: &Outcome, arguments: &Arguments) -> String {
     };
     let done = match &outcome.refusal {
         Some(reason) => format!("Nothing was changed. {reason}"),
+        None if outcome.changes.is_empty() && !outcome.remaining.is_empty() => {
+            "Nothing was changed. Mend what is above, and then run this again.".to_owned()
+        }
         None if outcome.changes.is_empty() => "There is nothing to change.".to_owned(),
         None if outcome.applied && arguments.undo => format!("Undone.{kept}"),
         None if outcome.applied => format!("Repaired; `cpuherd repair --undo` goes back.{kept}"),
         None => {
             let consent = if outcome.moves.is_empty() { "" } else { " --allow-moves" };
             format!(
-                "Nothing was changed. Add --yes{consent} to do this, and --restart if the kubelet is running or crash-looping."
+                "Nothing was changed. Add --yes{consent} to do this,\nand --restart if the kubelet is running or crash-looping."
             )
         }
     };
