@@ -10,7 +10,8 @@ use crate::report::cpus_in_words;
 #[derive(Clone, Copy, Debug, Args)]
 pub struct IsolateFlag {
     /// Who is kept off its CPUs: other `workloads`, the whole `host`, or with `full` also interrupts
-    /// and sibling threads [default: the settings' `isolation`, or workloads]
+    /// and sibling threads [default: the settings' `isolation`; else host under systemd with no
+    /// kubelet, and workloads elsewhere]
     #[arg(long, value_name = "LEVEL")]
     pub isolate: Option<Isolation>,
 }

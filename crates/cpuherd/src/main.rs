@@ -3,6 +3,7 @@
 mod cli;
 mod commands;
 mod duration;
+mod folders;
 mod isolation;
 mod live;
 mod load;

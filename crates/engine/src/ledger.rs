@@ -43,6 +43,10 @@ pub struct Ledger {
     pub isolation: isolation::Record,
     /// The controllers that cpuherd enabled in the cgroup root.
     pub handed_down: Controllers,
+    /// A digest of the settings and the hardware under which the shared workloads' own cgroups
+    /// were last found right. While it matches, a `run` does not read them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub found_right: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

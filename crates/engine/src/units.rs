@@ -42,7 +42,11 @@ impl PinnedUnit {
 
     /// Whether the two differ at most in their size and their isolation.
     pub fn wants_the_place_of(&self, other: &Self) -> bool {
-        let place = |unit: &Self| Wishes { isolation: None, ..unit.pod.wishes.clone() };
+        let place = |unit: &Self| Wishes {
+            isolation: None,
+            default_isolation: None,
+            ..unit.pod.wishes.clone()
+        };
         place(self) == place(other)
     }
 }

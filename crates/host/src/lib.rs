@@ -1,5 +1,6 @@
 //! Linux under a given root.
 
+mod affinity;
 mod cgroup;
 mod devices;
 mod evidence;

@@ -1,29 +1,34 @@
 //! A live Linux node, as the cycle and the commands see it.
 
 mod neighbours;
+mod open;
+mod recent;
+mod units;
 
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use cpuherd_engine::cgroup::{
     Action, CgroupPath, Controller, Controllers, Knob, Platform, Step, Value,
 };
-use cpuherd_engine::kubernetes::is_container;
+use cpuherd_engine::kubernetes::{KUBELETS_TOPS, is_container};
 use cpuherd_model::{Bytes, CpuSet, Machine, NodeSet, Pid};
 use cpuherd_node::{Fault, Host, Presence, Site};
 use rustix::fs::Access;
 use rustix::io::Errno;
 
-use crate::cgroup::{Hierarchies, Hierarchy, Lock, SiteWishes, Surroundings, choose_site};
-use crate::systemd::{Systemd, SystemdError};
-use crate::{Root, StateDir, read_machine};
+use self::recent::Recent;
+use crate::cgroup::{Hierarchies, Hierarchy, Lock, SiteWishes, Surroundings};
+use crate::systemd::Systemd;
+use crate::{Root, StateDir};
 
 #[derive(Debug)]
 pub struct Linux {
     root: Root,
+    around: Arc<Surroundings>,
     state: StateDir,
     site: Site,
     /// What the wishes would have given, had the site not been settled already.
@@ -31,6 +36,7 @@ pub struct Linux {
     platform: Platform,
     cgroups: Hierarchies,
     systemd: Mutex<Option<Systemd>>,
+    recent: Mutex<Recent>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -46,43 +52,6 @@ pub enum Barrier {
 }
 
 impl Linux {
-    /// Finds the node. A site that `state` records, or that live cgroups show, wins over `wishes`.
-    pub fn open(root: &Root, state: &StateDir, wishes: &SiteWishes) -> Result<Self, Fault> {
-        let around = Surroundings::read(root)?;
-        let at = |site: Site| -> Result<Self, Fault> {
-            let cgroups = Hierarchies::new(root, &around, &site)?;
-            let platform = cgroups.platform(root, &around, &site);
-            Ok(Self {
-                root: root.clone(),
-                state: state.clone(),
-                site,
-                wished: None,
-                platform,
-                cgroups,
-                systemd: Mutex::default(),
-            })
-        };
-        let chosen = choose_site(&around, wishes);
-        let recorded = state.recorded_site().filter(|site| site.boot_id == around.boot_id);
-        if let Some(linux) = recorded.and_then(|site| at(site).ok()).filter(Self::root_exists) {
-            return Ok(Self { wished: chosen.ok(), ..linux });
-        }
-        let fresh = at(chosen?)?;
-        let noted = fresh.cgroups.noted_site().and_then(|site| at(site).ok());
-        if let Some(linux) = noted.filter(Self::is_in_use) {
-            return Ok(Self { wished: Some(fresh.site), ..linux });
-        }
-        if !fresh.is_in_use() {
-            let other = SiteWishes { driver: Some(fresh.site.driver.other()), ..wishes.clone() };
-            if let Some(linux) =
-                choose_site(&around, &other).and_then(at).ok().filter(Self::is_in_use)
-            {
-                return Ok(Self { wished: Some(fresh.site), ..linux });
-            }
-        }
-        Ok(fresh)
-    }
-
     fn root_exists(&self) -> bool {
         self.presence(&CgroupPath::ROOT) != Presence::Absent
     }
@@ -94,18 +63,15 @@ impl Linux {
 
     /// Whether a kubelet runs pods here. They outlive it, so its cgroup tells better than its process.
     pub fn has_pods(&self) -> bool {
-        let tops = [
-            "/kubepods",
-            "/kubepods.slice",
-            "/kubelet/kubepods",
-            "/kubelet.slice/kubelet-kubepods.slice",
-        ];
-        let mut tops = tops.into_iter().filter_map(|top| CgroupPath::try_from(top.to_owned()).ok());
-        tops.any(|top| {
-            self.presence(&top) != Presence::Absent
-                && (self.is_populated(&top) == Ok(true)
-                    || cpuherd_kubelet::configuration::running(&self.root).is_some())
+        self.kubelets_tops().any(|top| {
+            self.is_populated(&top) == Ok(true)
+                || cpuherd_kubelet::configuration::running(&self.root).is_some()
         })
+    }
+
+    fn kubelets_tops(&self) -> impl Iterator<Item = CgroupPath> {
+        let tops = KUBELETS_TOPS.into_iter().filter_map(|top| top.to_owned().try_into().ok());
+        tops.filter(|top| self.presence(top) != Presence::Absent)
     }
 
     /// Whether `wishes` name another root or driver than the one in force.
@@ -117,10 +83,6 @@ impl Linux {
     pub fn overrules_root(&self, wishes: &SiteWishes) -> bool {
         wishes.root.is_some()
             && self.wished.as_ref().is_some_and(|wished| wished.roots != self.site.roots)
-    }
-
-    pub fn is_same_site(&self, other: &Self) -> bool {
-        (self.site.driver, &self.site.roots) == (other.site.driver, &other.site.roots)
     }
 
     pub fn root(&self) -> &Root {
@@ -175,9 +137,10 @@ impl Linux {
         Some(self.cgroups.tracking()?.folder(cgroup).metadata().ok()?.ino())
     }
 
-    /// Hangs up on systemd, which would otherwise go on sending news of every unit.
+    /// Hangs up on systemd, which would otherwise go on sending news of every unit, and forgets the
+    /// machine. Whoever keeps a node calls this between requests.
     pub fn rest(&mut self) {
-        self.systemd = Mutex::default();
+        (self.systemd, self.recent) = Default::default();
     }
 
     /// A cgroup as `/proc/PID/cgroup` names it; on v1, in the cpuset hierarchy.
@@ -240,45 +203,6 @@ impl Linux {
     pub fn oom_kills(&self, cgroup: &CgroupPath) -> u64 {
         self.cgroups.oom_kills(cgroup).unwrap_or(0)
     }
-
-    fn tell_systemd(&self, step: &Step) -> Result<(), Fault> {
-        let (unit, platform) = (step.cgroup.unit(), &self.platform);
-        let verb = match step.action {
-            Action::Create { .. } => "start",
-            Action::Remove => "stop",
-            _ => "change",
-        };
-        let tell = |systemd: &Systemd| match &step.action {
-            Action::Create { values, first: Some(first) } => {
-                let slice = step.cgroup.parent().unwrap_or_default();
-                systemd.start_scope(unit, slice.name(), *first, values, platform)
-            }
-            Action::Create { values, first: None } => systemd.start_slice(unit, values, platform),
-            Action::Remove => systemd.stop(unit),
-            Action::Set { knob, to, .. } => systemd.set_value(unit, *knob, to, platform.version),
-            Action::HandDown(_) | Action::TakeBack(_) | Action::Attach(_) | Action::Isolate(_) => {
-                Ok(())
-            }
-        };
-        self.with_systemd(tell).map_err(|error| error.to_fault(verb, unit))
-    }
-
-    fn with_systemd<T>(
-        &self,
-        talk: impl FnOnce(&Systemd) -> Result<T, SystemdError>,
-    ) -> Result<T, SystemdError> {
-        let mut kept = self.systemd.lock().unwrap_or_else(PoisonError::into_inner);
-        let systemd = kept.take().map_or_else(|| Systemd::connect(&self.root), Ok)?;
-        let answer = talk(&systemd);
-        // After `daemon-reexec` the old connection is dead, and the next step makes a new one.
-        *kept = (!matches!(answer, Err(SystemdError::Connection(_)))).then_some(systemd);
-        answer
-    }
-
-    /// Whether systemd has made a unit's cgroup, in the hierarchy that it tracks units by.
-    fn is_started(&self, unit: &CgroupPath) -> bool {
-        self.cgroups.of_units().is_some_and(|hierarchy| hierarchy.folder(unit).is_dir())
-    }
 }
 
 impl Host for Linux {
@@ -291,10 +215,7 @@ impl Host for Linux {
     }
 
     fn machine(&self) -> Result<Machine, Fault> {
-        Ok(Machine {
-            bounds: self.cgroups.bounds(),
-            ..read_machine(&self.root).map_err(Fault::new)?
-        })
+        self.recent_machine()
     }
 
     fn presence(&self, cgroup: &CgroupPath) -> Presence {

@@ -8,6 +8,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Component, Path, PathBuf};
 
 use cpuherd_model::Files;
+use cpuherd_node::Fault;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
@@ -27,6 +28,11 @@ pub struct FileError {
     /// As the caller can open it: with the root in front.
     pub path: PathBuf,
     pub cause: io::Error,
+}
+
+/// A [`FileError`]'s words, for a path that is not under a [`Root`].
+pub(crate) fn fault(action: &str, path: &Path, error: &io::Error) -> Fault {
+    Fault::new(format_args!("cannot {action} {}: {error}", path.display()))
 }
 
 impl FileError {
@@ -56,8 +62,13 @@ impl Root {
 
     /// Whether it is the running host's `/`, perhaps as a pod with the host's processes mounts it.
     pub fn is_live(&self) -> bool {
+        self.is_host() || self.has_our_processes()
+    }
+
+    /// Whether the ids in its `/proc` mean the same threads to this process's system calls.
+    pub(crate) fn has_our_processes(&self) -> bool {
         let own = PathBuf::from(std::process::id().to_string());
-        self.is_host() || self.read_link("/proc/self").is_ok_and(|process| process == own)
+        self.read_link("/proc/self").is_ok_and(|process| process == own)
     }
 
     /// `path` with the root in front, for messages. To open it, use [`Root::resolve`].
@@ -81,7 +92,12 @@ impl Root {
 
     /// Opens a regular file for reading. A pipe or a device, which could block, is refused.
     pub fn open(&self, path: impl AsRef<Path>) -> Result<File, FileError> {
-        self.attempt("read", path.as_ref(), |real| match fs::metadata(&real)?.file_type() {
+        let path = path.as_ref();
+        // This host's kernel has neither in these folders, from which a command reads hundreds.
+        if self.is_host() && (path.starts_with("/sys") || path.starts_with("/proc/sys")) {
+            return self.attempt("read", path, File::open);
+        }
+        self.attempt("read", path, |real| match fs::metadata(&real)?.file_type() {
             kind if kind.is_file() => File::open(real),
             kind if kind.is_dir() => Err(Errno::ISDIR.into()),
             _ => Err(io::Error::other("it is not a regular file")),

@@ -21,7 +21,7 @@ use zbus::{DynamicType, OwnedObjectPath};
 
 use self::connection::{Connection, Message};
 pub use self::pinning::{Lookup, Services, persistent_pins};
-pub(crate) use self::properties::{forget_allowed_cpus, saved_allowed_cpus};
+pub(crate) use self::properties::{forget_value, saved_allowed_cpus};
 pub use self::service::{Service, ServiceState};
 use crate::Root;
 
@@ -30,6 +30,8 @@ const PATH: &str = "/org/freedesktop/systemd1";
 const MANAGER: &str = "org.freedesktop.systemd1.Manager";
 /// systemd answers nothing while it reloads, which on a crowded node takes many seconds.
 const PATIENCE: Duration = Duration::from_secs(25);
+/// It refuses connections while it executes itself anew, as on an upgrade.
+const LONGEST_ABSENCE: Duration = Duration::from_secs(10);
 
 #[derive(Debug)]
 pub(crate) struct Systemd {
@@ -55,6 +57,11 @@ impl SystemdError {
         matches!(self, Self::Refused { name: full, .. } if full.rsplit('.').next() == Some(name))
     }
 
+    pub fn is_hang_up(&self) -> bool {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+        matches!(self, Self::Connection(error) if matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof))
+    }
+
     pub fn to_fault(&self, verb: &str, unit: &str) -> Fault {
         Fault::new(format_args!("systemd did not {verb} {unit}: {self}")).with_remedy(match self {
             Self::Connection(_) => "Check that `systemctl is-system-running` answers.".to_owned(),
@@ -65,7 +72,19 @@ impl SystemdError {
 
 impl Systemd {
     pub fn connect(root: &Root) -> Result<Self, SystemdError> {
-        let connection = Connection::open(&root.shown(SOCKET), Instant::now() + PATIENCE)?;
+        let start = Instant::now();
+        let connection = loop {
+            match Connection::open(&root.shown(SOCKET), start + PATIENCE) {
+                Err(error)
+                    if error.kind() == io::ErrorKind::ConnectionRefused
+                        && root.is_live()
+                        && start.elapsed() < LONGEST_ABSENCE =>
+                {
+                    std::thread::sleep(Duration::from_millis(50));
+                }
+                opened => break opened?,
+            }
+        };
         Ok(Self { connection: connection.into(), allowed: Mutex::default() })
     }
 
@@ -86,8 +105,9 @@ impl Systemd {
         arguments: &(impl Serialize + DynamicType),
     ) -> Result<Message, SystemdError> {
         let serial = self.connection().send(path, interface, method, arguments)?;
-        let reply =
-            self.wait_for(|message| Ok((message.answers == Some(serial)).then_some(message)))?;
+        let reply = self.wait_for(PATIENCE, |message| {
+            Ok((message.answers == Some(serial)).then_some(message))
+        })?;
         match &reply.error_name {
             Some(name) => Err(SystemdError::Refused {
                 name: name.clone(),
@@ -103,9 +123,10 @@ impl Systemd {
         &self,
         method: &str,
         arguments: &(impl Serialize + DynamicType),
+        patience: Duration,
     ) -> Result<(), SystemdError> {
         let job: OwnedObjectPath = self.call(method, arguments)?.body()?;
-        let result = self.wait_for(|message| {
+        let result = self.wait_for(patience, |message| {
             if message.member.as_deref() != Some("JobRemoved") {
                 return Ok(None);
             }
@@ -119,8 +140,12 @@ impl Systemd {
         self.connection.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn wait_for<T>(&self, pick: impl Fn(Message) -> io::Result<Option<T>>) -> io::Result<T> {
-        let deadline = Instant::now() + PATIENCE;
+    fn wait_for<T>(
+        &self,
+        patience: Duration,
+        pick: impl Fn(Message) -> io::Result<Option<T>>,
+    ) -> io::Result<T> {
+        let deadline = Instant::now() + patience;
         loop {
             if let Some(picked) = pick(self.connection().receive(deadline)?)? {
                 return Ok(picked);

@@ -12,7 +12,7 @@ pub enum Isolation {
     /// Other workloads, which is all that the kubelet means by exclusive.
     #[default]
     Workloads,
-    /// Every other process.
+    /// Every other process, and the kernel threads that can be moved.
     Host,
     /// Interrupts and unbound kernel work. The other threads of its cores stay idle.
     Full,

@@ -68,6 +68,10 @@ pub struct Wishes {
     pub topology_policy: Option<TopologyPolicy>,
     /// In place of the node's.
     pub isolation: Option<Isolation>,
+    /// The level that the node gave it on arrival, for when nobody names one. Kept here so that a
+    /// kubelet that comes or goes changes nothing for what already runs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub default_isolation: Option<Isolation>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

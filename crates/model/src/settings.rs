@@ -53,7 +53,7 @@ pub struct Settings {
     pub pod_pids_limit: Option<u64>,
     pub feature_gates: BTreeMap<String, bool>,
 
-    /// `None` means `workloads`.
+    /// `None` means `host` on a systemd host with no kubelet, and `workloads` elsewhere.
     pub isolation: Option<Isolation>,
     pub kubernetes: KubernetesSettings,
 }

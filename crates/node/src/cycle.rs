@@ -1,6 +1,6 @@
 //! One turn of the node: observe, decide, record, apply, and read back until nothing differs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use cpuherd_engine::cgroup::{
@@ -31,6 +31,8 @@ pub(crate) struct Cycle<'a, H> {
     pub now: Duration,
     /// The workload being admitted, and its pause process.
     pub newcomer: Option<(String, Pid)>,
+    /// The workloads that are not read. See [`crate::bystanders`].
+    pub bystanders: BTreeSet<CgroupPath>,
     pub events: Vec<Event>,
 }
 
@@ -56,7 +58,7 @@ impl<H: Host> Cycle<'_, H> {
         let machine = self.host.machine()?;
         self.review_pods(&machine);
         self.drop_vanished_units();
-        let snapshot = observe(self.host, &self.ledger, &machine)?;
+        let snapshot = self.observe(&machine)?;
         let layout = &self.host.platform().layout;
         let newcomer = self.newcomer.as_ref().map(|(name, _)| name.as_str());
         let ended = self.ledger.workloads.extract_if(.., |workload| {
@@ -66,7 +68,7 @@ impl<H: Host> Cycle<'_, H> {
 
         let mut unknown =
             unknown_workloads(&self.ledger, &snapshot, &machine, self.host.platform());
-        recall_wishes(self.host, &mut unknown);
+        recall_wishes(self.host, &self.ledger, &mut unknown);
         self.events.extend(
             unknown.iter().map(|found| Event::Rebuilt { workload: found.name().to_owned() }),
         );
@@ -74,8 +76,15 @@ impl<H: Host> Cycle<'_, H> {
 
         let (placement, moves) = self.ledger.settle(&machine);
         self.announce(&moves);
+        if self.involves_bystanders(&machine) {
+            return self.look();
+        }
         let survey = survey(self.host, &mut self.ledger, &machine, &placement)?;
         Ok(Look { machine, snapshot, survey, placement })
+    }
+
+    pub fn observe(&self, machine: &Machine) -> Result<Snapshot, Fault> {
+        observe(self.host, &self.ledger, machine, &self.bystanders)
     }
 
     pub fn announce(&mut self, moves: &[Move]) {
@@ -115,6 +124,7 @@ impl<H: Host> Cycle<'_, H> {
         let tree = Tree::new(&self.ledger, &look.snapshot, inputs);
         let steps = steps(&tree, &self.ledger, &look.snapshot, inputs.platform);
         record_pod_progress(&mut self.ledger, &steps, version);
+        self.vouch_for_bystanders(&steps, &look.machine);
         (tree, masks.around(steps))
     }
 

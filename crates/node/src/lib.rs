@@ -4,6 +4,7 @@
 //! holds the node's lock around each [`Node::handle`].
 
 mod apply;
+mod bystanders;
 mod cycle;
 mod event;
 mod handle;

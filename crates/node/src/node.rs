@@ -66,6 +66,10 @@ impl<H: Host> Node<H> {
         &mut self.host
     }
 
+    pub fn into_host(self) -> H {
+        self.host
+    }
+
     /// The ledger as the last request left it.
     pub fn ledger(&self) -> &Ledger {
         &self.ledger
@@ -87,9 +91,26 @@ impl<H: Host> Node<H> {
 
     /// Serves a request. `now` is read from any steady clock.
     pub fn handle(&mut self, request: Request, now: Duration) -> Reply {
+        self.serve(request, now, false)
+    }
+
+    /// Serves the arrival or the departure of a `run`, at a cost that hardly grows with the node.
+    /// Unlike [`Node::handle`], it may leave what others wrote to the cgroups of shared workloads.
+    pub fn handle_in_passing(&mut self, request: Request, now: Duration) -> Reply {
+        let concerns_only_itself = matches!(request, Request::Admit(_) | Request::Reconcile);
+        self.serve(request, now, concerns_only_itself && self.stay == Stay::Visit)
+    }
+
+    fn serve(&mut self, request: Request, now: Duration, may_pass_by: bool) -> Reply {
         let mut events = Vec::new();
         let is_sweep = request == Request::Reconcile;
-        let result = match self.cycle(true, now, &mut events) {
+        let cycle = self.cycle(true, now, &mut events).and_then(|mut cycle| {
+            if may_pass_by {
+                cycle.bystanders = cycle.find_bystanders(&cycle.host.machine()?)?;
+            }
+            Ok(cycle)
+        });
+        let result = match cycle {
             Ok(mut cycle) => {
                 let result = cycle.handle(request);
                 events.append(&mut cycle.events);
@@ -161,6 +182,7 @@ impl<H: Host> Node<H> {
         }
         let Self { host, store, troubles, ledger, stay } = self;
         let (ledger, stay) = (ledger.clone(), *stay);
-        Ok(Cycle { host, store, troubles, ledger, stay, now, newcomer: None, events: Vec::new() })
+        let (newcomer, bystanders, events) = Default::default();
+        Ok(Cycle { host, store, troubles, ledger, stay, now, newcomer, bystanders, events })
     }
 }

@@ -1,8 +1,11 @@
 //! Reads the cgroups that concern a ledger into a snapshot. It writes nothing.
 
+use std::collections::BTreeSet;
+
 use cpuherd_engine::Ledger;
 use cpuherd_engine::cgroup::{
-    CgroupPath, Controllers, Knob, Layout, Observed, Snapshot, Values, Version, outside_cgroups,
+    CgroupPath, Controllers, Knob, Layout, Observed, Snapshot, Values, Version, huge_page_sizes,
+    outside_cgroups,
 };
 use cpuherd_model::Machine;
 
@@ -12,17 +15,17 @@ pub(crate) fn observe(
     host: &impl Host,
     ledger: &Ledger,
     machine: &Machine,
+    bystanders: &BTreeSet<CgroupPath>,
 ) -> Result<Snapshot, Fault> {
     let platform = host.platform();
-    let sizes = machine.hugepages().into_iter().filter(|(_, total)| total.0 > 0);
-    let knobs = Knob::FIXED.into_iter().chain(sizes.map(|(size, _)| Knob::HugePages(size)));
+    let knobs = Knob::FIXED.into_iter().chain(huge_page_sizes(machine).map(Knob::HugePages));
     let mut reader = Reader {
         host,
         version: platform.version,
         knobs: knobs.filter(|&knob| platform.supports(knob)).collect(),
         snapshot: Snapshot::default(),
     };
-    let is_in_use = reader.level(&platform.layout.top())?;
+    let is_in_use = reader.level(&platform.layout.top(), bystanders)?;
     for cgroup in outside_cgroups(ledger, &platform.layout) {
         reader.foreign(&cgroup)?;
     }
@@ -81,16 +84,24 @@ impl<'a, H: Host> Reader<'a, H> {
     }
 
     /// The top or a QoS level. Returns whether it exists.
-    fn level(&mut self, cgroup: &CgroupPath) -> Result<bool, Fault> {
+    fn level(
+        &mut self,
+        cgroup: &CgroupPath,
+        bystanders: &BTreeSet<CgroupPath>,
+    ) -> Result<bool, Fault> {
         let Some(mut observed) = self.start(cgroup, &self.knobs)? else { return Ok(false) };
         observed.hands_down = self.hands_down(cgroup)?;
         let layout = &self.host.platform().layout;
         for name in self.host.children(cgroup)? {
             let child = cgroup.join(&name);
-            if layout.workload_in(&name).is_some() {
+            if bystanders.contains(&child) {
+                let unread =
+                    Observed { is_populated: true, is_unread: true, ..Observed::default() };
+                self.keep(&child, unread);
+            } else if layout.workload_in(&name).is_some() {
                 self.pod(&child)?;
             } else {
-                self.level(&child)?;
+                self.level(&child, bystanders)?;
             }
             observed.is_populated |= self.snapshot.is_populated(&child);
         }

@@ -6,8 +6,7 @@ use cpuherd_engine::{Grant, Ledger, Move, Workload};
 use cpuherd_model::{Container, Resource, Settings};
 
 use crate::cycle::{Cycle, Look};
-use crate::isolation::survey;
-use crate::observe::observe;
+use crate::isolation::{default_isolation, survey};
 use crate::{
     Admit, Configuration, Event, Failure, Fault, Host, Offer, Outcome, Presence, Request, Resize,
     Stay,
@@ -37,12 +36,15 @@ impl<H: Host> Cycle<'_, H> {
                 let record = self.ledger.kubernetes.as_mut();
                 if let Some(record) = record.filter(|record| record.is_enforcing()) {
                     record.stance = Stance::Unpin;
-                    look.snapshot = observe(self.host, &self.ledger, &look.machine)?;
+                    look.snapshot = self.observe(&look.machine)?;
                 }
             }
             Request::Pods(news) => self.hear(&news, look, &mut outcome)?,
         }
         let (placement, moves) = self.ledger.settle(&look.machine);
+        if self.involves_bystanders(&look.machine) {
+            look.snapshot = self.observe(&look.machine)?;
+        }
         look.survey = survey(self.host, &mut self.ledger, &look.machine, &placement)?;
         look.placement = placement;
         outcome.moves.extend(moves);
@@ -81,6 +83,7 @@ impl<H: Host> Cycle<'_, H> {
                 format!("Choose another with --name, or end it with `cpuherd stop {}`.", pod.name);
             return Err(Failure::Invalid(fault.with_remedy(remedy)));
         }
+        pod.wishes.default_isolation = default_isolation(self.host, &self.ledger);
         let admission = look.placement.plan(&pod)?;
         let workload = Workload::new(pod, origin, admission.grants, &self.ledger.settings);
         let workload = Workload { grace_seconds, ticket: Some(ticket), ..workload };
@@ -180,7 +183,7 @@ impl<H: Host> Cycle<'_, H> {
 
         self.check_reserved_cgroups(&source)?;
         if outside_cgroups(&self.ledger, &platform.layout) != observed {
-            look.snapshot = observe(self.host, &self.ledger, &look.machine)?;
+            look.snapshot = self.observe(&look.machine)?;
         }
         let (placement, moves) = self.ledger.settle(&look.machine);
         if !moves.is_empty() && !platform.controllers.contains(&Controller::Cpuset) {

@@ -48,7 +48,7 @@ fn newer_format(content: Option<&[u8]>) -> Option<u64> {
     Some(header.format).filter(|&format| format > FORMAT)
 }
 
-fn digest(content: &[u8]) -> u64 {
+pub(crate) fn digest(content: &[u8]) -> u64 {
     let mut hasher = DefaultHasher::new();
     hasher.write(content);
     hasher.finish()

@@ -5,6 +5,7 @@ use cpuherd_engine::isolation::Reach;
 use cpuherd_engine::{Grant, Move, PinnedUnit, Pinning};
 
 use crate::cycle::{Cycle, Look};
+use crate::isolation::default_isolation;
 use crate::{Event, Failure, Fault, Host, Outcome, Pin};
 
 impl<H: Host> Cycle<'_, H> {
@@ -23,6 +24,10 @@ impl<H: Host> Cycle<'_, H> {
         }
         let at = self.ledger.units.iter().position(|known| known.name() == unit.name());
         let old = at.map(|at| self.ledger.units.remove(at));
+        unit.pod.wishes.default_isolation = match &old {
+            Some(old) => old.pod.wishes.default_isolation,
+            None => default_isolation(self.host, &self.ledger),
+        };
         let admission = match &old {
             Some(old) if unit.wants_the_place_of(old) => {
                 look.placement.resize((&old.pod, &old.grants), &unit.pod)?

@@ -54,7 +54,7 @@ pub(super) fn movable_threads(case: &Case) -> Option<Cause> {
             named(&harm.cpus())
         ),
         evidence: visitors(case.visits_of(Kind::Kernel)).into_iter().chain(asleep).collect(),
-        remedy: case.isolate(Isolation::Full, &by_hand),
+        remedy: case.isolate(Isolation::Host, &by_hand),
         harm,
     })
 }

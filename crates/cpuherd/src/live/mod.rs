@@ -105,13 +105,17 @@ impl Live {
 
     /// Reaches the daemon, or waits for the lock.
     pub fn access(&mut self) -> Result<Access, Fault> {
+        self.access_from(None)
+    }
+
+    fn access_from(&mut self, mut found: Option<Linux>) -> Result<Access, Fault> {
         loop {
             self.state.check_owner()?;
             let daemon = || UnixStream::connect(self.state.socket()).ok().map(Access::Daemon);
             if let Some(daemon) = daemon() {
                 return Ok(daemon);
             }
-            let mut linux = self.open()?;
+            let mut linux = found.take().map_or_else(|| self.open(), Ok)?;
             let lock = linux.lock()?;
             let elsewhere =
                 lock.state_dir().map(StateDir::new).filter(|noted| *noted != self.state);
@@ -123,8 +127,7 @@ impl Live {
                 self.state = in_force;
             } else if let Some(daemon) = daemon() {
                 return Ok(daemon);
-            } else if self.open()?.is_same_site(&linux) {
-                // Otherwise the lock's last holder chose a driver or a root while this waited.
+            } else if linux.is_current(&self.wishes)? {
                 linux.sign(&lock);
                 return Ok(Access::Locked(Box::new(linux), lock));
             }
@@ -136,19 +139,39 @@ impl Live {
         tell(self.exchange(request)?)
     }
 
+    /// The same for a `run` that comes or goes: see [`Node::handle_in_passing`]. Finding the node
+    /// is a good part of its cost, so `linux` is used if it is there, and is left as it was served.
+    pub fn ask_in_passing(
+        &mut self,
+        request: &Request,
+        linux: &mut Option<Linux>,
+    ) -> Result<Outcome, Failure> {
+        tell(self.exchange_by(Node::handle_in_passing, request, linux)?)
+    }
+
     fn exchange(&mut self, request: &Request) -> Result<Reply, Fault> {
+        self.exchange_by(Node::handle, request, &mut None)
+    }
+
+    fn exchange_by(
+        &mut self,
+        handle: fn(&mut Node<Linux>, Request, Duration) -> Reply,
+        request: &Request,
+        found: &mut Option<Linux>,
+    ) -> Result<Reply, Fault> {
         let mut attempts = 0;
         loop {
-            let access = self.access()?;
+            let access = self.access_from(found.take())?;
             signals::hold();
             attempts += 1;
             match access {
                 Access::Locked(linux, mut lock) => {
                     let mut node = self.node(*linux, Stay::Visit);
-                    let reply = node.handle(request.clone(), Duration::ZERO);
+                    let reply = handle(&mut node, request.clone(), Duration::ZERO);
                     if !node.ledger().is_empty() {
                         lock.keep();
                     }
+                    *found = Some(node.into_host());
                     return Ok(reply);
                 }
                 // Every request can be repeated safely, should the daemon die before it answers.

@@ -70,6 +70,12 @@ fn reserved_cgroups_get_their_limits_and_reset_undoes_them(setup: Setup) {
     sh("cpuherd reset --yes");
     assert_eq!(values()[..4], before[..4]);
     assert_eq!(values()[4], (700 << 20).to_string());
+    let saved = sh("ls /run/systemd/system.control/{host,agents}.slice.d | xargs");
+    assert!(
+        saved.ends_with("host.slice.d: 50-CPUWeight.conf 50-TasksMax.conf") || !lab.is_v2(),
+        "{saved}"
+    );
+    assert_eq!(saved.matches("50-CPUWeight.conf").count(), 1, "{saved}");
     assert_eq!(allowed(pinned), cpus("0-7"));
     assert_eq!(read(lab.memory_limit(&lab.cgroup("db"))), "67108864");
 }

@@ -22,6 +22,7 @@ pub fn tests() -> Vec<Test> {
         guest_test!(settings_change_both_ways_running_or_stopped),
         guest_test!(controllers_and_values_outlast_systemds_reloads).on(&[Hierarchy::V2]),
         guest_test!(values_outlast_systemds_reloads_on_v1).on(V1),
+        guest_test!(runs_outlast_systemds_executing_itself_anew).with(&[Driver::Systemd]),
         guest_test!(the_real_root_is_never_limited),
     ]
 }
@@ -255,6 +256,13 @@ fn controllers_and_values_outlast_systemds_reloads(setup: Setup) {
 
 fn values_outlast_systemds_reloads_on_v1(setup: Setup) {
     disturb_systemd_under_both_policies(&Lab::new(setup));
+}
+
+/// An upgrade of systemd does that, and it hangs up on everyone meanwhile.
+fn runs_outlast_systemds_executing_itself_anew(setup: Setup) {
+    let _lab = Lab::new(setup);
+    sh("for round in 1 2 3; do systemctl daemon-reexec; sleep 0.5; done &
+        while kill -0 $! 2>/dev/null; do cpuherd run -q --cpus 1 -- true; done; wait $!");
 }
 
 fn the_real_root_is_never_limited(setup: Setup) {

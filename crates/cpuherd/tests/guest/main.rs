@@ -5,6 +5,7 @@
 
 mod allocatable;
 mod audit;
+mod benchmarks;
 mod change;
 mod config;
 mod daemon;
@@ -23,17 +24,11 @@ mod pin;
 mod refusals;
 mod repair;
 mod run;
-
 mod shell;
 
 fn main() -> std::process::ExitCode {
     if std::env::args().any(|argument| argument == "--benchmark") {
-        let is_of_isolation = std::env::var("FILTERS").is_ok_and(|word| word == "isolation");
-        return if is_of_isolation {
-            isolation::benchmark::run()
-        } else {
-            kubernetes::benchmark::run()
-        };
+        return benchmarks::run(&std::env::var("FILTERS").unwrap_or_default());
     }
     let families: Vec<Vec<harness::Test>> = vec![
         // The default level of isolation depends on there being no trace of a kubelet.

@@ -46,6 +46,8 @@ fn side_by_side(inside: impl Fn(&str, &str) -> Done, home: impl Fn(&str) -> Stri
         );
         assert!(own.len() == 2 && own.is_subset(&cpus(list)), "{node} gave {own}");
         assert_eq!(status["cgroupDriver"], driver);
+        let level = if driver == "systemd" { "host" } else { "workloads" };
+        assert_eq!(status["workloads"][1]["isolation"], level);
         let masks = "/proc/irq/default_smp_affinity /sys/devices/virtual/workqueue/cpumask";
         let full = inside(node, &format!("cpuherd run --cpus 2 --isolate full -- cat {masks}"));
         assert_has(&full.stderr, &["they belong to the whole machine"]);

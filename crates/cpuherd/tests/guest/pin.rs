@@ -11,6 +11,7 @@ const UNITS: &str = "/run/systemd/system";
 
 pub fn tests() -> Vec<Test> {
     let tests = [
+        guest_test!(a_services_own_affinity_is_named_and_audit_knows_the_pin),
         guest_test!(a_service_keeps_its_cpus_through_restarts_and_reloads).core(),
         guest_test!(a_persistent_pin_is_made_before_the_service_starts_and_reset_ends_it).core(),
     ];
@@ -19,7 +20,7 @@ pub fn tests() -> Vec<Test> {
 
 /// Units laid out like Debian's `postgresql`. The real one holds 16 MiB on NUMA node 0.
 fn database(setup: Setup) -> Lab {
-    let lab = Lab::with_settings(setup, "isolation: host");
+    let lab = Lab::new(setup);
     lab.afterwards(&format!(
         "systemctl stop db@main db; cpuherd reset --yes; rm {UNITS}/db*.service"
     ));
@@ -83,6 +84,21 @@ fn a_service_keeps_its_cpus_through_restarts_and_reloads(setup: Setup) {
         sh("systemctl show -p AllowedCPUs,NeedDaemonReload db@main system.slice | sort -u | xargs");
     assert_eq!(properties, "AllowedCPUs= NeedDaemonReload=no");
     assert_eq!(drop_ins(), "");
+}
+
+fn a_services_own_affinity_is_named_and_audit_knows_the_pin(setup: Setup) {
+    let lab = Lab::new(setup);
+    lab.afterwards("cpuherd reset --yes");
+    let bound = service(&lab, "bound", "-p Type=exec -p CPUAffinity=0-4", "sleep 9999");
+    let pinned = lab.cpuherd("pin --unit bound --cpuset 4-5");
+    assert_has(&pinned.stderr, &["no thread of bound.service may use CPU 5", "CPUAffinity="]);
+    assert_eq!(allowed(bound), cpus("4"));
+    assert_eq!(sh("systemctl show -P IgnoreOnIsolate cpuherd-watcher"), "yes");
+
+    let audited = lab.cpuherd("audit --duration 0.5 bound.service").stdout;
+    assert_has(&audited, &["[affinity-narrow]", "CPU 5"]);
+    assert!(!audited.contains("[foreign-threads"), "{audited}");
+    sh("cpuherd unpin --unit bound");
 }
 
 fn a_persistent_pin_is_made_before_the_service_starts_and_reset_ends_it(setup: Setup) {

@@ -15,6 +15,7 @@ pub fn tests() -> Vec<Test> {
         guest_test!(a_killed_run_leaves_its_workload_and_the_next_command_reclaims),
         guest_test!(a_second_state_folder_cannot_book_a_cpu_twice),
         guest_test!(memory_comes_from_the_node_of_the_cpus),
+        guest_test!(a_run_passes_the_shared_workloads_by).on(&[Hierarchy::V2]),
         guest_test!(the_driver_is_detected).with(&[Driver::Systemd]),
         guest_test!(a_root_that_is_a_slice_holds_it_all).with(&[Driver::Systemd]),
         guest_test!(an_inherited_affinity_does_not_narrow_the_grant).on(&[Hierarchy::V2]),
@@ -191,6 +192,24 @@ fn memory_comes_from_the_node_of_the_cpus(setup: Setup) {
         nodes.push(node);
     }
     assert_ne!(nodes[0], nodes[1]);
+}
+
+fn a_run_passes_the_shared_workloads_by(setup: Setup) {
+    let lab = Lab::new(setup);
+    let shared = lab.start("web", "--cpus 0.5");
+    let opened = || {
+        let seen = sh(&format!(
+            "strace -o /tmp/opened -e openat cpuherd run --cpuset 2 -- cat /proc/{shared}/status"
+        ));
+        assert_has(&seen, &["Cpus_allowed_list:\t0-1,3-7"]);
+        sh("grep -E '(pod|cpuherd)-web' /tmp/opened | grep -vc cgroup.events || true")
+    };
+    assert_eq!(opened(), "0");
+
+    lab.configure("cpuCFSQuotaPeriod: 50ms\nfeatureGates: {CustomCPUCFSQuotaPeriod: true}");
+    assert_ne!(opened(), "0");
+    assert_eq!(lab.quota(&lab.cgroup("web")), Some(25_000));
+    assert_eq!(opened(), "0");
 }
 
 fn the_driver_is_detected(setup: Setup) {

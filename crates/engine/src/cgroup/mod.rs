@@ -24,5 +24,5 @@ pub use pods::{record_pod_changes, record_pod_progress};
 pub use rebuild::unknown_workloads;
 pub use snapshot::{Observed, Snapshot};
 pub use steps::{Action, Step, steps};
-pub use tree::{Inputs, Tree};
+pub use tree::{Inputs, Tree, huge_page_sizes, levels_that_hold_the_pool};
 pub use value::{Knob, Value, Values};

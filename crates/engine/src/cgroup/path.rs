@@ -31,6 +31,11 @@ impl CgroupPath {
         }
     }
 
+    /// Its parent, and so on up.
+    pub fn ancestors(&self) -> impl Iterator<Item = Self> + use<> {
+        std::iter::successors(self.parent(), Self::parent)
+    }
+
     pub fn name(&self) -> &str {
         self.0.rsplit('/').next().unwrap_or_default()
     }

@@ -17,6 +17,8 @@ pub struct Observed {
     pub is_partial: bool,
     /// It, or a cgroup below it, holds a process.
     pub is_populated: bool,
+    /// It is a running workload's that was passed by. Nothing of it is known, or is to be changed.
+    pub is_unread: bool,
     /// A knob whose file is missing has no entry.
     pub values: Values,
     /// The controllers that it enables for its children, on v2.

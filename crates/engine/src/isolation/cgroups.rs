@@ -5,7 +5,6 @@
 //! list its CPUs, so their other children are narrowed in their place.
 
 use std::collections::BTreeMap;
-use std::iter::successors;
 
 use cpuherd_model::CpuSet;
 
@@ -33,8 +32,7 @@ impl Plan<'_> {
         }
         for (mask, now) in &self.survey.masks {
             let (Mask::Unit(path) | Mask::Cpuset(path)) = mask else { continue };
-            let mut above = successors(path.parent(), CgroupPath::parent);
-            let above = above.find_map(|ancestor| rooms.get(&ancestor)).unwrap_or(&root);
+            let above = path.ancestors().find_map(|ancestor| rooms.get(&ancestor)).unwrap_or(&root);
             let below = match self.version {
                 Version::V1 => self.v1_cpuset(mask, now, above),
                 Version::V2 => self.v2_cpuset(mask, path, now, above),

@@ -12,7 +12,9 @@ use crate::{Ledger, Native};
 pub struct Claims {
     /// No process but an owner's may run on these.
     pub from_host: CpuSet,
-    /// Nor may interrupts and unbound kernel work on these.
+    /// Nor may the kernel's threads that can be moved, such as `kcompactd`, on these.
+    pub from_kernel_threads: CpuSet,
+    /// Nor may interrupts and unbound workqueues on these.
     pub from_kernel: CpuSet,
     /// The CPUs of each pinned unit that has any, by its cgroup.
     pub units: BTreeMap<CgroupPath, CpuSet>,
@@ -32,9 +34,11 @@ impl Claims {
             }
         }
         let pinned = ledger.units.iter().filter(|unit| !unit.cpus().is_empty());
+        let within_reach = |cpus| if reach == Reach::Machine { cpus } else { CpuSet::new() };
         Self {
+            from_kernel_threads: within_reach(from_host.clone()),
             from_host,
-            from_kernel: if reach == Reach::Machine { from_kernel } else { CpuSet::new() },
+            from_kernel: within_reach(from_kernel),
             units: pinned.map(|unit| (unit.cgroup.clone(), unit.cpus())).collect(),
         }
     }
@@ -56,7 +60,7 @@ impl Ledger {
     }
 
     pub fn isolation_of(&self, pod: &Pod) -> Isolation {
-        self.named_isolation(pod).unwrap_or(self.isolation.detected)
+        self.named_isolation(pod).or(pod.wishes.default_isolation).unwrap_or_default()
     }
 
     /// Notes the idle siblings of owners that run. Placement also keeps those of others free.

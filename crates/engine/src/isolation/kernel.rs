@@ -51,8 +51,11 @@ impl Plan<'_> {
     }
 
     /// `own` less what is withheld. If that leaves nothing, it joins the host.
-    fn off_isolated_cpus(&self, own: &CpuSet) -> CpuSet {
-        let rest = own - &self.claims.from_kernel;
+    fn off_isolated_cpus(&self, mask: &Mask, own: &CpuSet) -> CpuSet {
+        let rest = match mask {
+            Mask::KernelThread(_) => own - &self.claims.from_kernel_threads,
+            _ => own - &self.claims.from_kernel,
+        };
         if rest != *own && rest.is_disjoint(&self.usable) {
             &self.usable - &self.claims.from_host
         } else {
@@ -67,15 +70,18 @@ impl Plan<'_> {
         if is_bound || entry.own.is_disjoint(&self.usable) {
             return;
         }
-        let given = self.off_isolated_cpus(&entry.own);
+        let given = self.off_isolated_cpus(mask, &entry.own);
         let has_it = self.give(&mut entry, now, given);
         let given = &entry.given;
         entry.asked = entry.asked.filter(|asked| !has_it && asked == given);
         if !has_it && !entry.has_refused() {
             self.steps.take.push(mask.set(now, &entry.given));
         }
-        // An IRQ that needs no change is noted too, or it could pass for a copy of the default.
-        let is_watched = model.is_some() && !self.claims.from_kernel.is_empty();
+        // An IRQ that needs no change is noted too, for as long as it could pass for a copy of the
+        // narrowed default.
+        let is_watched = model.is_some_and(|model| {
+            !self.claims.from_kernel.is_empty() || self.entries.contains_key(model)
+        });
         if !has_it || entry.given != entry.own || is_watched {
             self.enter(entry);
         }
@@ -89,7 +95,8 @@ impl Plan<'_> {
             return;
         }
         let mut entry = known.unwrap_or_else(|| Narrowed::new(mask, allowed.clone()));
-        entry.given = if is_in_force { self.off_isolated_cpus(&entry.own) } else { CpuSet::new() };
+        entry.given =
+            if is_in_force { self.off_isolated_cpus(mask, &entry.own) } else { CpuSet::new() };
         let is_told = entry.asked.as_ref() == Some(&entry.given);
         if !is_told {
             self.steps.take.push(mask.set(entry.asked.as_ref().unwrap_or(allowed), &entry.given));

@@ -16,7 +16,7 @@ mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use cpuherd_model::{CpuSet, Isolation, Machine, Pid};
+use cpuherd_model::{CpuSet, Machine, Pid};
 use serde::{Deserialize, Serialize};
 
 pub use self::claims::Claims;
@@ -29,8 +29,6 @@ use crate::cgroup::{Action, CgroupPath, Step, Value, Version};
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Record {
-    /// The level where neither a workload nor the settings name one.
-    pub detected: Isolation,
     /// The siblings that are kept idle.
     pub idle_cpus: CpuSet,
     /// In the order of their masks.

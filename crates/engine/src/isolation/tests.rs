@@ -1,6 +1,6 @@
 //! What the simulation's model lacks: threads, irqbalance, copies of narrowed masks, and siblings.
 
-use cpuherd_model::{CoreId, Cpu, CpuId, MilliCpu, SocketId};
+use cpuherd_model::{CoreId, Cpu, CpuId, Isolation, MilliCpu, SocketId};
 
 use super::*;
 use crate::{Origin, Placement, Size, Workload};
@@ -194,4 +194,33 @@ fn an_irq_that_refuses_is_asked_once_and_named() {
         assert_eq!(bench.pass(&irq), expected);
     }
     assert!(bench.shortfalls()[0].starts_with("the kernel refuses to move IRQ 25\n"));
+}
+
+#[test]
+fn an_irq_is_not_taken_for_a_copy_of_a_default_that_is_slow_to_come_back() {
+    let (mut bench, irq) = (Bench::new(8), Mask::Irq(25));
+    bench.set(&Mask::DefaultIrq, "0-7");
+    bench.set(&irq, "0-5");
+    bench.admit(2, "6-7", Isolation::Full);
+    bench.pass(&irq);
+    bench.ledger.workloads.clear();
+    for _ in 0..2 {
+        bench.set(&Mask::DefaultIrq, "0-5");
+        assert_eq!(bench.pass(&irq), [""; 0]);
+    }
+    assert_eq!(bench.pass(&irq), [""; 0]);
+    assert!(bench.ledger.is_empty());
+}
+
+#[test]
+fn a_kernel_thread_leaves_with_the_host_and_an_irq_does_not() {
+    let (mut bench, irq) = (Bench::new(8), Mask::Irq(25));
+    let thread = Mask::KernelThread(Thread { id: Pid(70), started: 1 });
+    bench.set(&thread, "4-7");
+    bench.set(&irq, "4-7");
+    bench.admit(2, "6-7", Isolation::Host);
+    assert_eq!(bench.pass(&thread), ["4-5"]);
+    assert_eq!(bench.survey.masks[&irq], cpus("4-7"));
+    bench.ledger.workloads.clear();
+    assert_eq!(bench.pass(&thread), ["4-7"]);
 }

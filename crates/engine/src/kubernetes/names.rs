@@ -12,6 +12,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::cgroup::CgroupPath;
 
+/// Where a kubelet keeps its pods under either driver, on a plain node and under kind.
+pub const KUBELETS_TOPS: [&str; 4] =
+    ["/kubepods", "/kubepods.slice", "/kubelet/kubepods", "/kubelet.slice/kubelet-kubepods.slice"];
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PodCgroup {
     pub path: CgroupPath,

@@ -14,18 +14,16 @@ use rustix::io::Errno;
 use super::Hierarchy;
 use super::control::{is_gone, read_file, write_file};
 use super::folders::{make_folder, subfolders, subtree};
-use crate::Root;
-use crate::masks::{possible_cpus, threads};
+use super::processes::{attach, ids};
+use crate::masks::{online_cpus, possible_cpus, threads};
+use crate::{Root, affinity};
 
-const ONLINE: &str = "/sys/devices/system/cpu/online";
 /// What is forked while a pen is being emptied is left in it, and is taken in the next round.
 const MOST_ROUNDS: usize = 200;
 const EXIT_PAUSE: Duration = Duration::from_millis(5);
 
-/// A task of another PID namespace is listed as 0, and is left out.
 fn ids_in(file: &Path) -> Result<BTreeSet<Pid>, Fault> {
-    let listed = read_file(file)?.unwrap_or_default();
-    Ok(listed.lines().filter_map(|line| line.parse().ok()).filter(|&id| id != 0).map(Pid).collect())
+    Ok(ids(&read_file(file)?.unwrap_or_default()))
 }
 
 impl Hierarchy {
@@ -66,23 +64,33 @@ impl Hierarchy {
         let file = self.folder(to).join(self.tasks_file());
         let refusal = |&task: &Pid| {
             let error = write_file(&file, &task.to_string()).err()?;
-            let has_ended = Errno::from_io_error(&error.cause) == Some(Errno::SRCH);
-            (!has_ended && !threads::is_kernels(root, task)).then_some(error)
+            match Errno::from_io_error(&error.cause) {
+                Some(Errno::SRCH) => None,
+                _ if threads::is_kernels(root, task) => None,
+                // On some kernels an `io_uring` worker moves only with its whole process.
+                Some(Errno::INVAL) => attach(&self.folder(to), [task]).err(),
+                _ => Some(error.into()),
+            }
         };
         let refusals: Vec<_> = tasks.iter().filter_map(refusal).collect();
-        refusals.into_iter().next().map_or(Ok(()), |error| Err(error.into()))
+        refusals.into_iter().next().map_or(Ok(()), Err)
     }
 
     /// What a cpuset lists to limit nothing: every possible CPU but those of partitions, which a
     /// sibling invalidates by listing one.
     pub fn open_cpus(&self, root: &Root) -> Result<CpuSet, Fault> {
-        let possible = possible_cpus(root)?;
-        // Only the kernel's own root has no type, and it lacks only the CPUs of partitions.
-        if self.version == Version::V1 || self.root.join("cgroup.type").exists() {
+        // Earlier kernels refuse a CPU that was not there at boot.
+        let takes_absent_cpus = self.version == Version::V1 || !threads::kernel_is_before([5, 18]);
+        let online = online_cpus(root);
+        let possible = match &online {
+            Some(online) if !takes_absent_cpus => online.clone(),
+            _ => possible_cpus(root)?,
+        };
+        // The kernel's own root lacks only the CPUs of partitions.
+        if self.version == Version::V1 || !self.is_kernels_root(&self.root) {
             return Ok(possible);
         }
         let left = self.effective(&CgroupPath::ROOT, Knob::Cpus).filter(|cpus| !cpus.is_empty());
-        let online = root.read_text(ONLINE).ok().and_then(|list| list.parse::<CpuSet>().ok());
         let partitioned = online.zip(left).map(|(online, left)| &online - &left);
         Ok(&possible - &partitioned.unwrap_or_default())
     }
@@ -159,7 +167,7 @@ impl Hierarchy {
                     // One that is not within the cpuset has left it since the list was read.
                     cpus.is_subset(&bound) && (*cpus != bound || known.contains(&id))
                 };
-                let cpus = threads::affinity(id).filter(is_of_note)?;
+                let cpus = affinity::of(id).filter(is_of_note)?;
                 Some(Affinity { thread: threads::identify(root, id)?, cpus, bound: bound.clone() })
             }));
         }

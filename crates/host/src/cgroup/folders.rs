@@ -14,13 +14,10 @@ use super::control::{is_gone, read_file, write_file};
 use super::hierarchy::controllers_in;
 use super::processes::{attach, processes_in};
 use super::{Hierarchies, Hierarchy};
+use crate::root::fault;
 
 /// A process that is no longer listed still holds its cgroup while it gives its memory back.
 const EXIT_PATIENCE: Duration = Duration::from_secs(2);
-
-fn fault(action: &str, folder: &Path, error: &io::Error) -> Fault {
-    Fault::new(format_args!("cannot {action} {}: {error}", folder.display()))
-}
 
 /// Makes a folder with exactly this mode, whatever the umask. One that exists is no error.
 pub(crate) fn make_folder(folder: &Path, mode: u32) -> Result<(), Fault> {
@@ -115,7 +112,17 @@ impl Hierarchies {
     }
 
     pub fn create(&self, cgroup: &CgroupPath) -> Result<(), Fault> {
-        self.all.iter().try_for_each(|hierarchy| make_folder(&hierarchy.folder(cgroup), 0o755))
+        for hierarchy in &self.all {
+            make_folder(&hierarchy.folder(cgroup), 0o755)?;
+        }
+        // Without this, which Linux 5.11 made the only choice, a limit does not bind what is below.
+        if let Some(memory) = self.of(Controller::Memory).filter(|one| one.version == Version::V1) {
+            let file = memory.folder(cgroup).join("memory.use_hierarchy");
+            if read_file(&file)?.is_some_and(|flag| flag.trim() == "0") {
+                write_file(&file, "1")?;
+            }
+        }
+        Ok(())
     }
 
     /// A process that was moved out of `cgroup` by hand on v1 may linger in its other hierarchies.

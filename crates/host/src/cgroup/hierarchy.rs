@@ -42,6 +42,14 @@ impl Hierarchy {
         }
     }
 
+    /// Whether a folder is the root of the whole hierarchy, and not only of a namespace's view.
+    pub fn is_kernels_root(&self, folder: &Path) -> bool {
+        match self.version {
+            Version::V1 => folder.join("release_agent").exists(),
+            Version::V2 => !folder.join("cgroup.type").exists(),
+        }
+    }
+
     /// The cgroup root and its ancestors, as far as the mount shows them.
     pub fn root_and_ancestors(&self) -> impl Iterator<Item = &Path> {
         self.root.ancestors().take_while(|folder| folder.starts_with(&self.mount_point))
@@ -84,7 +92,7 @@ impl Hierarchies {
             };
             if around.version() == Version::V2 {
                 hierarchy.controllers = controllers_in(&hierarchy.root.join("cgroup.controllers"));
-                if site.driver == Driver::Systemd {
+                if site.driver == Driver::Systemd && hierarchy.top != hierarchy.root {
                     // systemd brings down any of its own controllers when a unit asks for it.
                     let at_top = controllers_in(&hierarchy.top.join("cgroup.controllers"));
                     hierarchy.controllers.extend(
@@ -104,11 +112,11 @@ impl Hierarchies {
         let any_is_writable =
             all.iter().any(|one| !one.is_read_only && !one.controllers.is_empty());
         // A host that made its container no cgroup in some v1 hierarchy leaves it in the kernel's
-        // own root there, which every such container shares. Only that root has this file.
-        let is_real_root = |folder: &Path| folder.join("release_agent").exists();
-        let is_nested = all.last().is_some_and(|tracking| !is_real_root(&tracking.mount_point));
+        // own root there, which every such container shares.
+        let is_nested = all.last().is_some_and(|one| !one.is_kernels_root(&one.mount_point));
         let is_unusable = |one: &mut Hierarchy| {
-            (one.is_read_only && any_is_writable) || (is_nested && is_real_root(&one.root))
+            (one.is_read_only && any_is_writable)
+                || (is_nested && one.version == Version::V1 && one.is_kernels_root(&one.root))
         };
         let left_out = all.extract_if(.., is_unusable).collect();
         Ok(Self { all, left_out })
@@ -128,7 +136,7 @@ impl Hierarchies {
         self.all.iter().find(|hierarchy| hierarchy.controllers.is_empty()).or(self.tracking())
     }
 
-    pub fn platform(&self, root: &Root, around: &Surroundings, site: &Site) -> Platform {
+    pub fn platform(&self, around: &Surroundings, site: &Site) -> Platform {
         let layout = match site.driver {
             Driver::Cgroupfs => Layout::cgroupfs(),
             Driver::Systemd => {
@@ -136,11 +144,6 @@ impl Hierarchies {
                 own.and_then(|root| around.systemd_layout(root)).unwrap_or(Layout::systemd(None))
             }
         };
-        let number = |file| root.read_text(file).ok()?.parse::<u64>().ok();
-        let meminfo = root.read_text("/proc/meminfo").unwrap_or_default();
-        let swap_kib = super::control::field(&meminfo, "SwapTotal:").unwrap_or(0);
-        let task_limits =
-            [number("/proc/sys/kernel/pid_max"), number("/proc/sys/kernel/threads-max")];
         Platform {
             version: around.version(),
             layout,
@@ -150,10 +153,12 @@ impl Hierarchies {
                 .flat_map(|hierarchy| hierarchy.controllers.iter().copied())
                 .collect(),
             has_systemd: around.systemd.is_some(),
-            root_is_real: self.tracking().is_none_or(|one| !one.root.join("cgroup.type").exists()),
+            root_is_real: self
+                .tracking()
+                .is_none_or(|one| one.version == Version::V1 || one.is_kernels_root(&one.root)),
             page_size: Bytes(rustix::param::page_size() as u64),
-            swap: Bytes(swap_kib.saturating_mul(1024)),
-            pids: task_limits.into_iter().flatten().min().unwrap_or(u64::MAX),
+            swap: around.swap,
+            pids: around.most_tasks,
         }
     }
 }

@@ -23,7 +23,8 @@ impl Hierarchies {
             Some(unified) => not_handed_down(unified, controller),
             None => Fault::new(format_args!("the {controller} controller is not mounted")).with_remedy(format_args!(
                 "Mount it with `mount -m -t cgroup -o {controller} cgroup /sys/fs/cgroup/{controller}`; \
-                 in a container, the host has to have it mounted first."
+                 in a container, the host has to have it mounted first. If the kernel \
+                 refuses, it has this controller only for cgroup v2: boot with that."
             )),
         }
     }
@@ -53,7 +54,7 @@ fn not_handed_down(unified: &Hierarchy, controller: Controller) -> Fault {
             files.join(", then to ")
         ));
     }
-    if unified.mount_point.join("cgroup.type").exists() {
+    if !unified.is_kernels_root(&unified.mount_point) {
         return Fault::new(format_args!("the {controller} controller stops outside this container, above its cgroup at {top}"))
             .with_remedy(format_args!(
                 "On the host, give the container's unit Delegate={controller}, or write +{controller} to \

@@ -15,7 +15,12 @@ use super::folders::subtree;
 
 const PROCS: &str = "cgroup.procs";
 
-/// The processes in one folder. One in another PID namespace is listed as 0, and is left out.
+/// A task of another PID namespace is listed as 0, and is left out.
+pub(super) fn ids(listed: &str) -> BTreeSet<Pid> {
+    listed.lines().filter_map(|line| line.parse().ok()).filter(|&id| id != 0).map(Pid).collect()
+}
+
+/// The processes in one folder.
 fn own_processes(folder: &Path) -> Result<BTreeSet<Pid>, Fault> {
     let listed = match read_file(&folder.join(PROCS)) {
         // A threaded cgroup cannot be asked: its processes are listed by an ancestor.
@@ -27,13 +32,7 @@ fn own_processes(folder: &Path) -> Result<BTreeSet<Pid>, Fault> {
         }
         listed => listed?,
     };
-    Ok(listed
-        .unwrap_or_default()
-        .lines()
-        .filter_map(|line| line.parse().ok())
-        .filter(|&pid| pid != 0)
-        .map(Pid)
-        .collect())
+    Ok(ids(&listed.unwrap_or_default()))
 }
 
 /// The processes in a folder and below it.

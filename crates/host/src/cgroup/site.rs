@@ -8,9 +8,10 @@ use std::path::{Component, Path};
 
 use cpuherd_engine::cgroup::{Controller, Layout, Version};
 use cpuherd_engine::isolation::HOST_PEN;
-use cpuherd_model::Driver;
+use cpuherd_model::{Bytes, Driver};
 use cpuherd_node::{Fault, Site};
 
+use super::control::field;
 use super::mounts::UNIFIED;
 use super::{CgroupMounts, Membership, memberships};
 use crate::Root;
@@ -24,7 +25,7 @@ pub struct SiteWishes {
     pub driver: Option<Driver>,
 }
 
-/// The facts that decide a site.
+/// The facts that decide a site and its platform.
 #[derive(Clone, Debug)]
 pub(crate) struct Surroundings {
     pub boot_id: String,
@@ -32,6 +33,8 @@ pub(crate) struct Surroundings {
     pub caller: Vec<Membership>,
     /// PID 1's cgroups, if it is systemd.
     pub systemd: Option<Vec<Membership>>,
+    pub swap: Bytes,
+    pub most_tasks: u64,
 }
 
 impl Surroundings {
@@ -46,7 +49,12 @@ impl Surroundings {
         let is_init = root.read_text("/proc/1/comm").map_or(true, |name| name == "systemd");
         let systemd = (is_init && root.exists("/run/systemd/system"))
             .then(|| memberships(root, "1").unwrap_or_default());
+        let meminfo = root.read_text("/proc/meminfo").unwrap_or_default();
+        let limit = |name| root.read_text(format!("/proc/sys/kernel/{name}")).ok()?.parse().ok();
+        let limits = ["pid_max", "threads-max"].into_iter().filter_map(limit);
         Ok(Self {
+            swap: Bytes(field(&meminfo, "SwapTotal:").unwrap_or(0).saturating_mul(1024)),
+            most_tasks: limits.min().unwrap_or(u64::MAX),
             boot_id: root.read_text("/proc/sys/kernel/random/boot_id").unwrap_or_default(),
             mounts: CgroupMounts::read(root).map_err(unreadable)?,
             systemd: systemd.filter(|init| !init.iter().any(|line| line.path.starts_with("/.."))),
@@ -172,6 +180,8 @@ mod tests {
             mounts: CgroupMounts::parse(mounts),
             caller: lines(caller),
             systemd: init.map(lines),
+            swap: Bytes(0),
+            most_tasks: 0,
         };
         let site = choose_site(&around, &SiteWishes { root: root.map(String::from), driver: None })
             .unwrap();

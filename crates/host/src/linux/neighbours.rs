@@ -1,23 +1,21 @@
 //! The rest of a live node, as isolation sees and changes it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::iter::successors;
 use std::path::PathBuf;
 
 use cpuherd_engine::Ledger;
 use cpuherd_engine::cgroup::{CgroupPath, Controller, Knob, Version};
 use cpuherd_engine::isolation::{Change, Mask, Reach, Thread};
 use cpuherd_model::{Bytes, CpuSet, NodeId, Pid};
-use cpuherd_node::{Affinity, Fault, Host, Neighbours, Presence};
+use cpuherd_node::{Affinity, Fault, Host, Neighbours};
 
 use super::Linux;
+use crate::affinity;
 use crate::cgroup::Hierarchy;
 use crate::masks::{self, threads};
 use crate::noise::add_node_counts;
-use crate::systemd::{forget_allowed_cpus, saved_allowed_cpus};
+use crate::systemd::{forget_value, saved_allowed_cpus};
 
-/// What a kubelet makes at the top of the node under either driver, and under kind.
-const KUBELETS_CGROUPS: [&str; 3] = ["kubepods", "kubepods.slice", "kubelet.slice"];
 /// systemd keeps this link while the unit runs, which covers a kubelet with its cgroups elsewhere.
 const KUBELETS_UNIT: &str = "/run/systemd/units/invocation:kubelet.service";
 
@@ -49,7 +47,7 @@ impl Linux {
             let is_loaded = self.with_systemd(|systemd| systemd.is_loaded(name));
             if !is_loaded.map_err(|error| error.to_fault("change", name))? {
                 // systemd changes no unit that is masked or removed, and keeps its drop-in.
-                forget_allowed_cpus(&self.root, name);
+                forget_value(&self.root, name, Knob::Cpus, Version::V2);
                 return Ok(());
             }
         }
@@ -69,7 +67,7 @@ impl Linux {
             _ = std::fs::remove_dir(self.cpusets()?.folder(unit));
         }
         if cpus.is_empty() {
-            forget_allowed_cpus(&self.root, name);
+            forget_value(&self.root, name, Knob::Cpus, Version::V2);
         }
         Ok(())
     }
@@ -79,8 +77,8 @@ impl Linux {
         let masks = ledger.isolation.masks.iter().filter_map(|entry| entry.mask.cgroup());
         let root = CgroupPath::ROOT;
         let masks = masks.chain((!ledger.isolation.masks.is_empty()).then_some(&root));
-        let units = ledger.units.iter().map(|unit| Some(unit.cgroup.clone()));
-        let units = units.flat_map(|unit| successors(unit, CgroupPath::parent));
+        let units = ledger.units.iter().map(|unit| &unit.cgroup);
+        let units = units.flat_map(|unit| unit.ancestors().chain([unit.clone()]));
         let of_masks = masks.filter_map(|cgroup| Some(self.cpusets().ok()?.folder(cgroup)));
         let of_units = units.filter_map(|cgroup| Some(self.cgroups.of_units()?.folder(&cgroup)));
         of_masks.chain(of_units).collect()
@@ -112,6 +110,13 @@ impl Linux {
         })
     }
 
+    /// The CPUs that some thread of a unit may run on, by its cpuset and its own affinity.
+    pub fn affinity_of_unit(&self, unit: &CgroupPath) -> Option<CpuSet> {
+        let threads = self.cgroups.of_units()?.threads_within(unit).ok()?;
+        let each: Vec<_> = threads.into_iter().filter_map(affinity::of).collect();
+        (!each.is_empty() && self.root.has_our_processes()).then(|| each.iter().collect())
+    }
+
     /// A unit's own memory, without the page cache, on each NUMA node.
     pub fn memory_by_node(&self, unit: &CgroupPath) -> Vec<(NodeId, Bytes)> {
         let (key, size) = match self.platform.version {
@@ -132,11 +137,7 @@ impl Linux {
 impl Neighbours for Linux {
     fn reach(&self) -> Reach {
         let Ok(cpusets) = self.cpusets() else { return Reach::Subtree };
-        let is_the_kernels_root = match cpusets.version {
-            Version::V1 => cpusets.root.join("release_agent").exists(),
-            Version::V2 => self.platform.root_is_real,
-        };
-        match is_the_kernels_root {
+        match cpusets.is_kernels_root(&cpusets.root) {
             _ if cpusets.root != cpusets.top => Reach::Subtree,
             true => Reach::Machine,
             false => Reach::Container,
@@ -144,8 +145,7 @@ impl Neighbours for Linux {
     }
 
     fn has_kubelet(&self) -> bool {
-        let has = |name| self.presence(&CgroupPath::ROOT.join(name)) != Presence::Absent;
-        KUBELETS_CGROUPS.into_iter().any(has) || self.root.read_link(KUBELETS_UNIT).is_ok()
+        self.kubelets_tops().next().is_some() || self.root.read_link(KUBELETS_UNIT).is_ok()
     }
 
     fn has_unit(&self, unit: &CgroupPath) -> bool {
@@ -173,6 +173,9 @@ impl Neighbours for Linux {
                 Ok(exists.then(|| cpus.unwrap_or_default()))
             }
             Mask::Cpuset(cpuset) => self.cpusets()?.cpus_listed(&self.root, cpuset),
+            Mask::KernelThread(thread) if self.has_just_listed(*thread) => {
+                Ok(affinity::of(thread.id))
+            }
             _ => masks::read(&self.root, mask),
         }
     }
@@ -181,11 +184,14 @@ impl Neighbours for Linux {
         masks::list(&self.root)
     }
 
+    fn kernel_threads(&self) -> Vec<Thread> {
+        self.recent_kernel_threads()
+    }
+
     fn affinities(&self, cgroups: &[CgroupPath], known: &BTreeSet<Thread>) -> Vec<Affinity> {
         let cpusets = self.cpusets().ok();
-        let cpusets = cpusets.filter(|_| {
-            threads::kernel_forgets_affinities() && threads::are_within_reach(&self.root)
-        });
+        let cpusets = cpusets
+            .filter(|_| threads::kernel_forgets_affinities() && self.root.has_our_processes());
         cpusets.map(|cpusets| cpusets.affinities(&self.root, cgroups, known)).unwrap_or_default()
     }
 

@@ -12,7 +12,7 @@ use cpuherd_model::{CpuSet, Pid};
 use cpuherd_node::Fault;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
-use super::{from_hex, possible_cpus};
+use super::{parse_mask, possible_cpus};
 use crate::Root;
 
 const FOLDER: &str = "/run/irqbalance";
@@ -64,7 +64,7 @@ fn ask(root: &Root, pid: Pid, message: &str) -> Result<Option<String>, Fault> {
 
 pub(super) fn allowed(root: &Root, pid: Pid) -> Result<Option<CpuSet>, Fault> {
     let Some(answer) = ask(root, pid, "setup")? else { return Ok(None) };
-    let banned = answer.rsplit_once("BANNED ").and_then(|(_, mask)| from_hex(mask.trim()));
+    let banned = answer.rsplit_once("BANNED ").and_then(|(_, mask)| parse_mask(mask.trim()));
     Ok(Some(&possible_cpus(root)? - &banned.unwrap_or_default()))
 }
 

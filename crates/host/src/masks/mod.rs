@@ -9,11 +9,16 @@ use cpuherd_engine::isolation::Mask;
 use cpuherd_model::{CpuId, CpuSet};
 use cpuherd_node::Fault;
 
-use crate::Root;
+use crate::topology::sysfs::parse_mask;
+use crate::{Root, affinity};
 
 const IRQS: &str = "/proc/irq";
 const DEFAULT_IRQ: &str = "/proc/irq/default_smp_affinity";
 const WORKQUEUES: &str = "/sys/devices/virtual/workqueue/cpumask";
+
+pub(crate) fn online_cpus(root: &Root) -> Option<CpuSet> {
+    root.read_text("/sys/devices/system/cpu/online").ok()?.parse().ok()
+}
 
 /// Every CPU that the kernel could ever have, plugged in or not.
 pub(crate) fn possible_cpus(root: &Root) -> Result<CpuSet, Fault> {
@@ -22,15 +27,6 @@ pub(crate) fn possible_cpus(root: &Root) -> Result<CpuSet, Fault> {
 }
 
 /// A mask as the kernel prints it: hexadecimal, with a comma after every 32 bits.
-fn from_hex(text: &str) -> Option<CpuSet> {
-    let mut cpus = CpuSet::new();
-    for (digit, first) in text.chars().rev().filter(|&c| c != ',').zip((0..).step_by(4)) {
-        let digit = digit.to_digit(16)?;
-        cpus.extend((0..4).filter(|bit| digit >> bit & 1 == 1).map(|bit| CpuId(first + bit)));
-    }
-    Some(cpus)
-}
-
 fn to_hex(cpus: &CpuSet) -> String {
     let mut words = vec![0_u32];
     for CpuId(cpu) in cpus.iter() {
@@ -54,7 +50,6 @@ pub(crate) fn list(root: &Root) -> Vec<Mask> {
     let irqs = irqs.iter().filter_map(|name| name.parse().ok()).map(Mask::Irq);
     irqs.chain([Mask::DefaultIrq, Mask::Workqueues])
         .chain(irqbalance::running(root).into_iter().map(Mask::Balancer))
-        .chain(threads::movable_kernel_threads(root).into_iter().map(Mask::KernelThread))
         .collect()
 }
 
@@ -62,18 +57,23 @@ pub(crate) fn read(root: &Root, mask: &Mask) -> Result<Option<CpuSet>, Fault> {
     match *mask {
         Mask::Balancer(pid) => irqbalance::allowed(root, pid),
         Mask::KernelThread(thread) | Mask::Thread(thread) => {
-            Ok(threads::affinity(thread.id).filter(|_| threads::is_alive(root, thread)))
+            Ok(affinity::of(thread.id).filter(|_| threads::is_alive(root, thread)))
         }
         // An IRQ can be freed at any moment, and a container may be shown none of these.
-        _ => Ok(file(mask).and_then(|file| from_hex(&root.read_text(file).ok()?))),
+        _ => Ok(file(mask).and_then(|file| parse_mask(&root.read_text(file).ok()?))),
     }
 }
 
 pub(crate) fn write(root: &Root, mask: &Mask, cpus: &CpuSet) -> Result<(), Fault> {
     match *mask {
         Mask::Balancer(pid) => irqbalance::allow(root, pid, cpus),
-        Mask::KernelThread(thread) | Mask::Thread(thread) => threads::set_affinity(thread.id, cpus)
-            .map_err(|error| Fault::new(format_args!("cannot set {}: {error}", locate(mask)))),
+        Mask::KernelThread(thread) | Mask::Thread(thread) => {
+            // A thread shows only its online CPUs. One that gets them all back had no limit.
+            let has_all = online_cpus(root).is_some_and(|online| online.is_subset(cpus));
+            let cpus = if has_all { &possible_cpus(root)? } else { cpus };
+            affinity::set(thread.id, cpus)
+                .map_err(|error| Fault::new(format_args!("cannot set {}: {error}", locate(mask))))
+        }
         _ => file(mask).map_or(Ok(()), |file| root.write(file, &to_hex(cpus)).map_err(Fault::new)),
     }
 }
@@ -98,7 +98,7 @@ mod tests {
         for (list, hex) in cases {
             assert_eq!(to_hex(&list.parse().unwrap()), hex);
         }
-        assert_eq!(from_hex("03,00000000,00000010"), "4,64-65".parse().ok());
-        assert_eq!(from_hex("0x"), None);
+        assert_eq!(parse_mask("03,00000000,00000010"), "4,64-65".parse().ok());
+        assert_eq!(parse_mask("0x"), None);
     }
 }

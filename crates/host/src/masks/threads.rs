@@ -1,16 +1,13 @@
 //! Threads: which are the kernel's, and where each may run.
 
 use std::collections::BTreeSet;
-use std::path::Path;
 
 use cpuherd_engine::isolation::Thread;
-use cpuherd_model::{CpuId, CpuSet, Pid};
+use cpuherd_model::Pid;
 use procfs_core::FromRead;
 use procfs_core::process::{Stat, StatFlags};
-use rustix::io::Errno;
-use rustix::thread::{CpuSet as RawSet, sched_getaffinity, sched_setaffinity};
 
-use crate::Root;
+use crate::{Root, affinity};
 
 const KTHREADD: Pid = Pid(2);
 
@@ -49,44 +46,28 @@ pub(crate) fn kernel_threads(root: &Root) -> BTreeSet<Pid> {
 }
 
 /// Workers follow their workqueue's mask, and an interrupt's thread follows its interrupt.
-pub(super) fn movable_kernel_threads(root: &Root) -> Vec<Thread> {
+pub(crate) fn movable_kernel_threads(root: &Root) -> Vec<Thread> {
     let movable = |id| {
+        // Most are bound to one CPU, which is cheaper to learn than their flags.
+        affinity::of(id).filter(|cpus| cpus.len() > 1)?;
         let stat = stat(root, id).filter(|stat| has_flag(stat, StatFlags::PF_KTHREAD))?;
         let is_fixed =
             has_flag(&stat, StatFlags::PF_NO_SETAFFINITY) || stat.comm.starts_with("irq/");
         (!is_fixed).then_some(Thread { id, started: stat.starttime })
     };
-    let threads = if are_within_reach(root) { kernel_threads(root) } else { BTreeSet::new() };
+    let threads = if root.has_our_processes() { kernel_threads(root) } else { BTreeSet::new() };
     threads.into_iter().filter_map(movable).collect()
-}
-
-/// Whether the ids under `root` mean the same threads to this process's system calls.
-pub(crate) fn are_within_reach(root: &Root) -> bool {
-    root.read_link("/proc/self").is_ok_and(|own| own == Path::new(&std::process::id().to_string()))
 }
 
 /// Whether a change of its cpuset erases a thread's affinity, as it does before Linux 6.2.
 pub(crate) fn kernel_forgets_affinities() -> bool {
+    kernel_is_before([6, 2])
+}
+
+pub(crate) fn kernel_is_before(version: [u32; 2]) -> bool {
     let system = rustix::system::uname();
     let release = system.release().to_string_lossy();
     let numbers =
         release.split(|c: char| !c.is_ascii_digit()).map_while(|one| one.parse::<u32>().ok());
-    numbers.take(2).lt([6, 2])
-}
-
-fn raw(id: Pid) -> Option<rustix::process::Pid> {
-    rustix::process::Pid::from_raw(id.0.cast_signed())
-}
-
-pub(crate) fn affinity(id: Pid) -> Option<CpuSet> {
-    let mask = sched_getaffinity(Some(raw(id)?)).ok()?;
-    let cpus = (0..).zip(0..RawSet::MAX_CPU).filter(|&(_, bit)| mask.is_set(bit));
-    Some(cpus.take(mask.count() as usize).map(|(cpu, _)| CpuId(cpu)).collect())
-}
-
-pub(super) fn set_affinity(id: Pid, cpus: &CpuSet) -> Result<(), Errno> {
-    let mut mask = RawSet::new();
-    let bits = cpus.iter().map(|cpu| cpu.0 as usize);
-    bits.filter(|&bit| bit < RawSet::MAX_CPU).for_each(|bit| mask.set(bit));
-    sched_setaffinity(Some(raw(id).ok_or(Errno::SRCH)?), &mask)
+    numbers.take(2).lt(version)
 }

@@ -1,6 +1,5 @@
 //! Reads what `audit` judges. Nothing is written, and no file is needed but `/proc/stat`.
 
-mod affinity;
 mod counters;
 mod holdings;
 mod power;
@@ -13,13 +12,13 @@ use cpuherd_audit::Subject;
 use cpuherd_audit::sample::{Sample, Unseen};
 use cpuherd_model::{CpuSet, Machine};
 
-pub use self::affinity::{own_cpus, step_aside};
 pub use self::counters::counters;
 pub(crate) use self::holdings::add_node_counts;
 pub use self::holdings::quotas;
 use self::holdings::{Holdings, Owner};
 pub use self::spin::{SpinError, spin};
 use self::threads::Threads;
+pub use crate::affinity::{own_cpus, step_aside};
 use crate::topology::sysfs::{CPUS, Sysfs};
 use crate::{CgroupMounts, FileError, Root};
 

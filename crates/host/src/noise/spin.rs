@@ -7,7 +7,7 @@ use cpuherd_audit::jitter::{Histogram, Jitter};
 use cpuherd_model::CpuId;
 use rustix::thread::sched_getcpu;
 
-use super::affinity::keep_to;
+use crate::affinity::{self, CALLER};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum SpinError {
@@ -19,7 +19,7 @@ pub enum SpinError {
 
 /// Takes the calling thread to `cpu`, and spins for `length` or until `stop` is set.
 pub fn spin(cpu: CpuId, length: Duration, stop: &AtomicBool) -> Result<Jitter, SpinError> {
-    keep_to(&[cpu].into_iter().collect()).map_err(|_| SpinError::Refused(cpu))?;
+    affinity::set(CALLER, &[cpu].into_iter().collect()).map_err(|_| SpinError::Refused(cpu))?;
     let reading = (0..1000).map(|_| Instant::now().elapsed()).min().unwrap_or_default();
     let mut histogram = Histogram::new(reading);
     let start = Instant::now();

@@ -1,29 +1,20 @@
 //! The threads that may run on some CPUs. Any of them can end between two reads.
 
-use std::collections::HashMap;
 use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
 use cpuherd_audit::sample::{Kind, Placement, Process, Thread, Unseen};
 use cpuherd_model::{CpuId, CpuSet, Pid};
-use rustix::thread::{CpuSet as Mask, sched_getaffinity};
+use procfs_core::process::StatFlags;
 
-use super::affinity::cpus_in;
 use super::{Observer, from_ticks};
-use crate::{FileError, Root, memberships};
-
-// A task's flags, from the kernel's `include/linux/sched.h`.
-const PF_WQ_WORKER: u64 = 0x20;
-const PF_KTHREAD: u64 = 0x0020_0000;
-const PF_NO_SETAFFINITY: u64 = 0x0400_0000;
+use crate::{FileError, Root, affinity, memberships};
 
 pub(super) struct Threads<'a> {
     root: &'a Root,
     /// Whether the ids in this `/proc` are those that this process's system calls take.
     has_our_ids: bool,
     left_out: Option<Pid>,
-    /// A machine has many threads and few masks.
-    masks: HashMap<Mask, CpuSet>,
     refusals: usize,
 }
 
@@ -32,9 +23,8 @@ impl<'a> Threads<'a> {
         let own = root.read_link("/proc/self").ok().and_then(|id| id.to_str()?.parse().ok());
         Self {
             root,
-            has_our_ids: own == Some(std::process::id()),
+            has_our_ids: root.has_our_processes(),
             left_out: own.map(Pid).filter(|_| observer == Observer::Command),
-            masks: HashMap::new(),
             refusals: 0,
         }
     }
@@ -108,10 +98,8 @@ impl<'a> Threads<'a> {
     }
 
     fn allowed(&mut self, process: Pid, id: Pid) -> Option<CpuSet> {
-        let ours =
-            rustix::process::Pid::from_raw(id.0.try_into().ok()?).filter(|_| self.has_our_ids);
-        if let Some(mask) = ours.and_then(|id| sched_getaffinity(Some(id)).ok()) {
-            return Some(self.masks.entry(mask).or_insert_with(|| cpus_in(&mask)).clone());
+        if let Some(cpus) = self.has_our_ids.then(|| affinity::of(id)).flatten() {
+            return Some(cpus);
         }
         let status = self.seen(self.root.read_text(format!("/proc/{process}/task/{id}/status")))?;
         status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?.parse().ok()
@@ -130,15 +118,15 @@ impl<'a> Threads<'a> {
 }
 
 fn kind(name: &str, flags: u64, allowed: &CpuSet) -> Kind {
-    let has = |flag| flags & flag != 0;
+    let has = |flag: StatFlags| flags & u64::from(flag.bits()) != 0;
     let irq = || name.strip_prefix("irq/")?.split('-').next()?.parse().ok();
-    if !has(PF_KTHREAD) {
+    if !has(StatFlags::PF_KTHREAD) {
         Kind::User
     } else if let Some(irq) = irq() {
         Kind::Handler(irq)
-    } else if has(PF_WQ_WORKER) && (name.starts_with("kworker/u") || allowed.len() > 1) {
+    } else if has(StatFlags::PF_WQ_WORKER) && (name.starts_with("kworker/u") || allowed.len() > 1) {
         Kind::Unbound
-    } else if has(PF_NO_SETAFFINITY) {
+    } else if has(StatFlags::PF_NO_SETAFFINITY) {
         Kind::PerCpu
     } else {
         Kind::Kernel

@@ -1,8 +1,8 @@
 //! What `pin` needs of systemd beside the cycle: finding a service, and units of cpuherd's own.
 
 use std::collections::BTreeSet;
-use std::io::{self, ErrorKind, Write};
-use std::path::{Path, PathBuf};
+use std::io::{ErrorKind, Write};
+use std::path::PathBuf;
 use std::{fs, os};
 
 use atomic_write_file::AtomicWriteFile;
@@ -11,6 +11,7 @@ use cpuherd_node::Fault;
 
 use super::{Systemd, SystemdError};
 use crate::Root;
+use crate::root::fault;
 
 const UNITS: &str = "/etc/systemd/system";
 const BOOT_UNIT: &str = "cpuherd-pin-";
@@ -46,9 +47,9 @@ fn cgroup_of(unit: &str, slice: &str) -> CgroupPath {
     let names = ends.map(|end| format!("{}.slice", &stem[..end])).chain([unit.to_owned()]);
     names.fold(CgroupPath::ROOT, |path, name| {
         let stem = name.split('.').next().unwrap_or_default();
-        let controllers =
-            ["cgroup", "cpu", "cpuacct", "cpuset", "io", "blkio", "memory", "devices", "pids"];
-        let clashes = name.starts_with(['_', '.']) || controllers.contains(&stem);
+        let controllers = "cgroup cpu cpuacct cpuset io blkio memory devices pids bpf-firewall \
+                           bpf-devices bpf-foreign bpf-socket-bind bpf-restrict-network-interfaces";
+        let clashes = name.starts_with(['_', '.']) || controllers.split(' ').any(|one| one == stem);
         path.join(&if clashes { format!("_{name}") } else { name })
     })
 }
@@ -57,10 +58,6 @@ fn cgroup_of(unit: &str, slice: &str) -> CgroupPath {
 fn quoted(word: &str) -> String {
     let escaped = word.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
     format!("\"{}\"", escaped.replace('%', "%%").replace('$', "$$"))
-}
-
-fn fault(action: &str, path: &Path, error: &io::Error) -> Fault {
-    Fault::new(format_args!("cannot {action} {}: {error}", path.display()))
 }
 
 impl Services {
@@ -108,6 +105,7 @@ impl Services {
             ("ExecStart", vec![(program, arguments, false)].into()),
             // A persistent pin may be made before the system is up, and holds while it goes down.
             ("DefaultDependencies", false.into()),
+            ("IgnoreOnIsolate", true.into()),
             ("Restart", "on-failure".into()),
             ("RestartUSec", 5_000_000_u64.into()),
             ("CollectMode", "inactive-or-failed".into()),

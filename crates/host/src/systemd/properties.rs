@@ -1,4 +1,4 @@
-//! Reads any unit's properties, and sets and forgets its `AllowedCPUs`.
+//! Reads any unit's properties, and sets its `AllowedCPUs`, and forgets what was set.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -9,6 +9,7 @@ use cpuherd_engine::cgroup::{Knob, Value, Version};
 use cpuherd_model::{CpuId, CpuSet};
 use zbus::OwnedVariant;
 
+use super::units::properties;
 use super::{PATH, Systemd, SystemdError};
 use crate::Root;
 
@@ -98,13 +99,15 @@ pub(crate) fn saved_allowed_cpus(root: &Root, unit: &str) -> Option<CpuSet> {
     list.trim().replace(' ', ",").parse().ok()
 }
 
-/// Removes the drop-in in which systemd saved `AllowedCPUs`. It would overrule whatever
-/// the unit's own files come to say, until the next boot.
-pub(crate) fn forget_allowed_cpus(root: &Root, unit: &str) {
+/// Removes the drop-ins in which systemd saved a value. They would overrule whatever the unit's own
+/// files come to say, until the next boot.
+pub(crate) fn forget_value(root: &Root, unit: &str, knob: Knob, version: Version) {
     for folder in SAVED_IN.map(|folder| root.shown(format!("{folder}/{unit}.d"))) {
-        if fs::remove_file(folder.join(DROP_IN)).is_ok() {
-            // It refuses to go if it has other drop-ins.
-            _ = fs::remove_dir(folder);
+        for (name, _) in properties(knob, &knob.initial(version), version) {
+            if fs::remove_file(folder.join(format!("50-{name}.conf"))).is_ok() {
+                // It refuses to go if it has other drop-ins.
+                _ = fs::remove_dir(&folder);
+            }
         }
     }
 }
@@ -122,7 +125,7 @@ mod tests {
             .unwrap();
         let root = Root::new(top.path()).unwrap();
         assert_eq!(saved_allowed_cpus(&root, "a.service"), Some("0-1,4-7".parse().unwrap()));
-        forget_allowed_cpus(&root, "a.service");
+        forget_value(&root, "a.service", Knob::Cpus, Version::V2);
         assert_eq!(saved_allowed_cpus(&root, "a.service"), None);
     }
 

@@ -1,10 +1,15 @@
 //! Stopping and starting another program's service, and asking how it is.
 
+use std::time::Duration;
+
 use cpuherd_node::Fault;
 use zbus::OwnedObjectPath;
 
 use super::{Systemd, SystemdError};
 use crate::Root;
+
+/// systemd ends the job itself when the unit's time-outs run out, by default after 90 s each.
+const LONGEST_STOP: Duration = Duration::from_mins(15);
 
 /// A row of `ListUnits`: the name, description, three states, a followed unit, a path and its job.
 type Listed =
@@ -66,7 +71,9 @@ impl Service {
 
     /// Returns once it has stopped.
     pub fn stop(&self) -> Result<(), Fault> {
-        self.systemd.stop(&self.unit).map_err(|error| error.to_fault("stop", &self.unit))
+        self.systemd
+            .stop_within(&self.unit, LONGEST_STOP)
+            .map_err(|error| error.to_fault("stop", &self.unit))
     }
 
     /// Only queues the start, which for k3s can take minutes.

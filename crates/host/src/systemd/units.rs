@@ -1,10 +1,12 @@
 //! Cgroup values as unit properties, and the slices and scopes that carry them.
 
+use std::time::Duration;
+
 use cpuherd_engine::cgroup::{Controller, Knob, Platform, Value, Version};
 use cpuherd_model::{Id, IdSet, Pid};
 use zbus::Variant;
 
-use super::{Systemd, SystemdError};
+use super::{PATIENCE, Systemd, SystemdError};
 
 type Property = (&'static str, Variant<'static>);
 
@@ -21,7 +23,7 @@ fn mask<T: Id>(set: &IdSet<T>) -> Variant<'static> {
     bytes.into()
 }
 
-fn properties(knob: Knob, value: &Value, version: Version) -> Vec<Property> {
+pub(super) fn properties(knob: Knob, value: &Value, version: Version) -> Vec<Property> {
     let name = match (knob, version) {
         (Knob::Cpus, _) => "AllowedCPUs",
         (Knob::Mems, _) => "AllowedMemoryNodes",
@@ -82,7 +84,7 @@ impl Systemd {
             // A slice is loaded as soon as anything names it.
             Err(error) if error.is("UnitExists") => {
                 self.call("SetUnitProperties", &(unit, true, limits))?;
-                self.run_job("StartUnit", &(unit, "replace"))
+                self.run_job("StartUnit", &(unit, "replace"), PATIENCE)
             }
             result => result,
         }
@@ -118,12 +120,20 @@ impl Systemd {
         properties: Vec<Property>,
     ) -> Result<(), SystemdError> {
         let auxiliary_units: Vec<(&str, Vec<Property>)> = Vec::new();
-        self.run_job("StartTransientUnit", &(unit, "replace", properties, auxiliary_units))
+        self.run_job(
+            "StartTransientUnit",
+            &(unit, "replace", properties, auxiliary_units),
+            PATIENCE,
+        )
     }
 
     /// A unit that systemd has already collected is no error.
     pub fn stop(&self, unit: &str) -> Result<(), SystemdError> {
-        match self.run_job("StopUnit", &(unit, "replace")) {
+        self.stop_within(unit, PATIENCE)
+    }
+
+    pub(super) fn stop_within(&self, unit: &str, patience: Duration) -> Result<(), SystemdError> {
+        match self.run_job("StopUnit", &(unit, "replace"), patience) {
             Err(error) if error.is("NoSuchUnit") => Ok(()),
             result => result,
         }

@@ -52,7 +52,7 @@ impl Sysfs<'_> {
 }
 
 /// Words of 32 bits, the most significant first: `00000001,000000ff`.
-fn parse_mask(text: &str) -> Option<CpuSet> {
+pub fn parse_mask(text: &str) -> Option<CpuSet> {
     let mut cpus = CpuSet::new();
     for (word, position) in text.rsplit(',').zip(0..) {
         let bits = u32::from_str_radix(word, 16).ok().filter(|_| position < LONGEST_MASK)?;

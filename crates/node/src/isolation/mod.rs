@@ -5,6 +5,7 @@ mod survey;
 
 use std::collections::BTreeSet;
 
+use cpuherd_engine::Ledger;
 use cpuherd_engine::cgroup::{Action, CgroupPath, Step};
 use cpuherd_engine::isolation::{Change, Mask, Reach, Thread, shortfalls};
 use cpuherd_model::{CpuSet, Isolation, Pid, Pod};
@@ -27,8 +28,11 @@ pub trait Neighbours {
     /// `None` if there is no such thing. A v2 cpuset that limits nothing reads as empty.
     fn read_mask(&self, mask: &Mask) -> Result<Option<CpuSet>, Fault>;
 
-    /// The masks of interrupts, workqueues and the kernel threads that may be moved.
+    /// The masks of interrupts and workqueues.
     fn kernel_masks(&self) -> Vec<Mask>;
+
+    /// Those that may be moved, and may run on more than one CPU.
+    fn kernel_threads(&self) -> Vec<Thread>;
 
     /// The threads in the cgroup root, and in or below `cgroups`, that are `known` or have an
     /// affinity of their own. There are none where the kernel remembers affinities by itself.
@@ -77,6 +81,16 @@ pub(crate) fn describe(host: &impl Host, cgroup: &CgroupPath, change: &Change) -
         Change::Move(tasks) if tasks.len() == 1 => format!("move task {} to {cgroup}", tasks[0]),
         Change::Move(tasks) => format!("move {} tasks to {cgroup}", tasks.len()),
     }
+}
+
+/// Whoever asks for exclusive CPUs on a plain host means it. Anywhere else, the rest of the machine
+/// is someone else's to arrange.
+pub(crate) fn default_isolation(host: &impl Host, ledger: &Ledger) -> Option<Isolation> {
+    let is_plain_host = host.platform().has_systemd
+        && ledger.kubernetes.is_none()
+        && host.reach() != Reach::Subtree
+        && !host.has_kubelet();
+    is_plain_host.then_some(Isolation::Host)
 }
 
 fn leaves_a_process(step: &Step) -> bool {

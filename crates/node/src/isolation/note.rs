@@ -10,6 +10,7 @@ use cpuherd_engine::{Ledger, PinnedUnit, Workload};
 use cpuherd_model::Isolation;
 use serde::{Deserialize, Serialize};
 
+use super::default_isolation;
 use crate::{Fault, Host};
 
 /// The kernel's limit for an extended attribute.
@@ -54,12 +55,13 @@ pub(crate) fn recall(host: &impl Host, ledger: &mut Ledger) {
     }
 }
 
-/// Gives workloads that were read back from their cgroups the levels that they asked for.
-pub(crate) fn recall_wishes(host: &impl Host, rebuilt: &mut [Workload]) {
+/// Gives workloads that were read back from their cgroups the levels that they had.
+pub(crate) fn recall_wishes(host: &impl Host, ledger: &Ledger, rebuilt: &mut [Workload]) {
     if !rebuilt.is_empty() {
-        let wishes = read(host).wishes;
+        let (wishes, by_default) = (read(host).wishes, default_isolation(host, ledger));
         for workload in rebuilt {
             workload.pod.wishes.isolation = wishes.get(workload.name()).copied();
+            workload.pod.wishes.default_isolation = by_default;
         }
     }
 }

@@ -1,10 +1,10 @@
 //! Reads the masks that concern a ledger. A node that isolates nothing reads none.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::iter::successors;
 
 use cpuherd_engine::cgroup::{CgroupPath, Controller, Knob, Version};
 use cpuherd_engine::isolation::{Claims, HOST_PEN, Mask, Reach, Survey, is_pen, pen_of};
+use cpuherd_engine::kubernetes::KUBELETS_TOPS;
 use cpuherd_engine::{Ledger, Native};
 use cpuherd_model::{Driver, Machine};
 
@@ -66,7 +66,7 @@ impl<H: Host> Surveyor<'_, H> {
         let mut cgroups = self.children(&CgroupPath::ROOT)?;
         cgroups.retain(|cgroup| {
             let name = cgroup.name();
-            let is_kubelets = name.starts_with("kubepods") || name == "kubelet.slice";
+            let is_kubelets = KUBELETS_TOPS.iter().any(|top| top.split('/').nth(1) == Some(name));
             !(*cgroup == top
                 || name.starts_with(".cpuherd")
                 || is_kubelets
@@ -115,8 +115,7 @@ impl<H: Host> Surveyor<'_, H> {
         }
         for unit in self.claims.units.keys() {
             cgroups.insert(unit.clone());
-            let slices = successors(unit.parent(), CgroupPath::parent);
-            for slice in slices.filter(|slice| *slice != CgroupPath::ROOT) {
+            for slice in unit.ancestors().filter(|slice| *slice != CgroupPath::ROOT) {
                 cgroups.extend(self.children(&slice)?);
                 cgroups.insert(slice);
             }
@@ -147,6 +146,9 @@ impl<H: Host> Surveyor<'_, H> {
         // A new IRQ copies a narrowed default, so it has to be looked for on release as well.
         if !self.claims.from_kernel.is_empty() || masks.contains(&Mask::DefaultIrq) {
             masks.extend(self.host.kernel_masks());
+        }
+        if !self.claims.from_kernel_threads.is_empty() {
+            masks.extend(self.host.kernel_threads().into_iter().map(Mask::KernelThread));
         }
         masks.retain(|mask| !matches!(mask, Mask::Thread(_)));
         masks.into_iter().try_for_each(|mask| self.read(mask).map(drop))

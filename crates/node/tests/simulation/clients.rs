@@ -69,7 +69,7 @@ impl World {
             offer,
         }));
         let answer = loop {
-            let answer = self.ask(request.clone());
+            let answer = self.ask_in_passing(request.clone());
             if answer.is_some() || self.daemon.is_none() {
                 break answer;
             }
@@ -146,7 +146,7 @@ impl World {
         client.pids().for_each(|pid| self.exit(pid));
         self.is_settled = false;
         if client.pause.is_some() {
-            self.ask(Request::Reconcile);
+            self.ask_in_passing(Request::Reconcile);
         }
     }
 

@@ -11,6 +11,7 @@ use crate::host::{Model, ModelHost};
 
 /// An interrupt that the kernel manages itself.
 pub const FIXED_IRQ: Mask = Mask::Irq(0);
+pub const KERNEL_THREAD: Thread = Thread { id: Pid(9005), started: 1 };
 
 #[derive(Debug, Default)]
 pub struct Outside {
@@ -97,7 +98,12 @@ impl Neighbours for ModelHost {
     }
 
     fn kernel_masks(&self) -> Vec<Mask> {
-        self.model.borrow().outside.kernel_masks.keys().cloned().collect()
+        let masks = &self.model.borrow().outside.kernel_masks;
+        masks.keys().filter(|mask| !matches!(mask, Mask::KernelThread(_))).cloned().collect()
+    }
+
+    fn kernel_threads(&self) -> Vec<Thread> {
+        vec![KERNEL_THREAD]
     }
 
     fn affinities(&self, _: &[CgroupPath], _: &BTreeSet<Thread>) -> Vec<Affinity> {

@@ -11,7 +11,7 @@ use cpuherd_node::{Pin, Request};
 
 use crate::hierarchy::Hierarchy;
 use crate::host::Model;
-use crate::neighbours::FIXED_IRQ;
+use crate::neighbours::{FIXED_IRQ, KERNEL_THREAD};
 use crate::world::World;
 
 const SERVICES: [(&str, Pid); 3] = [
@@ -54,6 +54,7 @@ impl Residents {
             (Mask::DefaultIrq, every.clone()),
             (FIXED_IRQ, every.clone()),
             (IRQ, some_of(rng, &usable)),
+            (Mask::KernelThread(KERNEL_THREAD), every.clone()),
             (Mask::Workqueues, every),
         ]);
         let is_v1 = kernel.version == Version::V1;
@@ -131,8 +132,10 @@ impl World {
         let units =
             ledger.units.iter().map(|one| (&one.pod, one.cpus(), Some(one.cgroup.as_str())));
         let mut rest = &model.kernel.machine.usable_cpus() - &ledger.isolation.idle_cpus;
+        let is_plain = self.host.platform.has_systemd && !model.outside.has_kubelet;
+        let usual = if is_plain { Isolation::Host } else { Isolation::Workloads };
         for (pod, mut own, unit) in workloads.chain(units) {
-            let level = ledger.named_isolation(pod).unwrap_or_default();
+            let level = ledger.named_isolation(pod).unwrap_or(usual);
             if level == Isolation::Full {
                 own |= &(&model.kernel.machine.with_siblings(&own) & &ledger.isolation.idle_cpus);
             }
@@ -142,6 +145,13 @@ impl World {
             }
             // A write that failed once passes for a refusal.
             let has_moved = |mask: &Mask| model.outside.kernel_masks[mask].is_disjoint(&own);
+            let is_thread_moved = level >= Isolation::Host && self.host.platform.root_is_real;
+            assert!(
+                !is_thread_moved
+                    || self.has_been_flaky
+                    || has_moved(&Mask::KernelThread(KERNEL_THREAD)),
+                "a kernel thread is on {own}"
+            );
             let is_moved = level == Isolation::Full && self.host.platform.root_is_real;
             assert!(!is_moved || has_moved(&Mask::Workqueues), "workqueues are on {own}");
             assert!(!is_moved || self.has_been_flaky || has_moved(&IRQ), "an IRQ is on {own}");

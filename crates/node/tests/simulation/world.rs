@@ -46,6 +46,7 @@ pub struct World {
     /// The record of outside changes was lost, so they cannot be undone.
     pub has_forgotten: bool,
     pub has_been_flaky: bool,
+    is_run_asking: bool,
     /// What this daemon has reported, and not yet called over.
     complaints: BTreeSet<String>,
     pristine: Vec<Hierarchy>,
@@ -66,6 +67,7 @@ impl World {
             clients: Vec::new(),
             residents,
             has_been_flaky: false,
+            is_run_asking: false,
             now: Duration::ZERO,
             last_pid: 1,
             ledger: Ledger::default(),
@@ -122,6 +124,12 @@ impl World {
         self.serve(request, mishap).map(|reply| reply.result)
     }
 
+    /// As `run` asks when it comes and when it goes.
+    pub fn ask_in_passing(&mut self, request: Request) -> Option<Result<Outcome, Failure>> {
+        self.is_run_asking = true;
+        self.ask(request)
+    }
+
     pub fn reconcile(&mut self) -> Reply {
         self.serve(Request::Reconcile, None).unwrap()
     }
@@ -135,7 +143,13 @@ impl World {
 
         let mut visitor = Node::new(self.host.clone(), self.fallback.clone(), Stay::Visit);
         let node = self.daemon.as_mut().unwrap_or(&mut visitor);
-        let reply = node.handle(request, self.now);
+        // What another program wrote may outlast a `run`, and only the other requests vouch for it.
+        let is_in_passing = std::mem::take(&mut self.is_run_asking);
+        let reply = if is_in_passing {
+            node.handle_in_passing(request, self.now)
+        } else {
+            node.handle(request, self.now)
+        };
         let ledger = node.ledger().clone();
 
         self.model_mut().faults.mishap = None;
@@ -149,6 +163,7 @@ impl World {
         }
         self.is_settled = !(has_crashed || has_hotplugged || has_failed_a_write)
             && reply.result.as_ref().map_or(self.is_settled, |outcome| outcome.is_settled);
+        self.is_settled &= !(is_in_passing && self.has_drifted && self.daemon.is_none());
         if has_crashed {
             self.tell(format_args!("    it crashes"));
             if self.daemon.is_some() {

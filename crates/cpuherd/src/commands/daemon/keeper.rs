@@ -8,9 +8,8 @@ use cpuherd_node::{Event, Node, Outcome, Reply, Request};
 
 use super::log::Log;
 use super::watch::Watch;
+pub use crate::folders::SWEEP;
 
-/// A look at everything, for the changes that raise no event.
-pub const SWEEP: Duration = Duration::from_secs(30);
 /// The least time between cycles that only files ask for, so that a busy rival costs little.
 pub const CALM: Duration = Duration::from_millis(100);
 
@@ -85,8 +84,8 @@ impl Keeper {
 
     /// Does what can wait until everyone has their answer. Gives what has happened, if a cycle ran.
     pub fn rest(&mut self) -> Option<Vec<Event>> {
-        let went_well = self.went_well.take()?;
         self.node.host_mut().rest();
+        let went_well = self.went_well.take()?;
         // Something may have changed between the reading back and the start of a new watch.
         let has_blind_spot = self.watch.follow(&self.node) && went_well;
         let now = self.now();

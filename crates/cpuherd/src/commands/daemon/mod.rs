@@ -29,7 +29,6 @@ use self::keeper::{CALM, Keeper};
 use self::log::Log;
 use self::plugin::Plugin;
 use self::settings::SettingsWatch;
-pub use self::watch::Folders;
 use crate::cli::{Common, Status};
 use crate::live::{Access, Live, require_this_host, socket};
 use crate::load;

@@ -3,22 +3,21 @@
 //! A write to a managed cgroup raises an inotify event whoever makes it, so this also covers
 //! whatever systemd rewrites on a reload.
 
-use std::collections::BTreeSet;
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Context;
 use cpuherd_engine::cgroup::{CgroupPath, Layout};
 use cpuherd_host::Linux;
 use cpuherd_node::{Host, Node};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
+use rustix::fs::inotify::WatchFlags;
 use rustix::io::Errno;
 use rustix::net::netlink::{KOBJECT_UEVENT, SocketAddrNetlink};
 use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
+
+use crate::folders::{ANY_CHANGE, Folders, is_counter};
 
 /// The multicast group on which the kernel itself announces devices.
 const KERNEL_UEVENTS: u32 = 1;
@@ -44,57 +43,6 @@ pub struct Watch {
     uevents: Option<OwnedFd>,
     /// One process of each workload. When it ends, so may the workload have.
     processes: Vec<OwnedFd>,
-}
-
-#[derive(Debug)]
-pub struct Folders {
-    inotify: OwnedFd,
-    watched: BTreeSet<i32>,
-}
-
-impl AsFd for Folders {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.inotify.as_fd()
-    }
-}
-
-impl Folders {
-    pub fn new() -> anyhow::Result<Self> {
-        let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK);
-        let inotify = inotify
-            .context("cannot watch files; raise the sysctl fs.inotify.max_user_instances")?;
-        Ok(Self { inotify, watched: BTreeSet::new() })
-    }
-
-    /// Watches just these, and says whether any is new. One that cannot be is left to the sweep.
-    pub fn replace<P: AsRef<Path>>(
-        &mut self,
-        folders: impl Iterator<Item = (P, WatchFlags)>,
-    ) -> bool {
-        let add = |(folder, flags): (P, _)| {
-            inotify::add_watch(&self.inotify, folder.as_ref(), flags).ok()
-        };
-        let watched: BTreeSet<_> = folders.filter_map(add).collect();
-        // A removed cgroup does not end its watch, which would keep it in the kernel's memory.
-        for &stale in self.watched.difference(&watched) {
-            let _ = inotify::remove_watch(&self.inotify, stale);
-        }
-        let has_new = !watched.is_subset(&self.watched);
-        self.watched = watched;
-        has_new
-    }
-
-    /// Drains the events, and says whether any was about a name that `matters`.
-    pub fn has_news(&self, matters: impl Fn(&str) -> bool) -> bool {
-        let mut buffer = [MaybeUninit::uninit(); 4096];
-        let mut events = inotify::Reader::new(&self.inotify, &mut buffer);
-        let mut has_news = false;
-        while let Ok(event) = events.next() {
-            let name = event.file_name().and_then(|name| name.to_str().ok());
-            has_news |= !event.events().contains(ReadFlags::IGNORED) && name.is_none_or(&matters);
-        }
-        has_news
-    }
 }
 
 fn listen_for_uevents() -> rustix::io::Result<OwnedFd> {
@@ -154,10 +102,9 @@ impl Watch {
 
     /// Watches what the node now manages. Says whether it could have missed something meanwhile.
     pub fn follow(&mut self, node: &Node<Linux>) -> bool {
-        let (linux, any_change) =
-            (node.host(), WatchFlags::MODIFY | WatchFlags::CREATE | WatchFlags::DELETE);
+        let linux = node.host();
         let flags =
-            |cgroup: &CgroupPath| if cgroup.is_outside() { WatchFlags::MODIFY } else { any_change };
+            |cgroup: &CgroupPath| if cgroup.is_outside() { WatchFlags::MODIFY } else { ANY_CHANGE };
         let top = node.ledger().kubernetes.as_ref().and_then(|record| record.top.as_ref());
         let (of_pods, managed): (Vec<_>, Vec<_>) =
             node.managed().partition(|cgroup| top.is_some_and(|top| cgroup.is_within(top)));
@@ -172,7 +119,7 @@ impl Watch {
             linux.state_dir().path().to_owned(),
             WatchFlags::CLOSE_WRITE | WatchFlags::MOVED_TO | WatchFlags::DELETE,
         );
-        let thresholds = linux.thresholds(node.ledger()).into_iter().map(|one| (one, any_change));
+        let thresholds = linux.thresholds(node.ledger()).into_iter().map(|one| (one, ANY_CHANGE));
         let folders = managed.chain(root).chain(thresholds).chain([state]);
         let mut has_blind_spot = self.cgroups.replace(folders) || has_new_pod;
 
@@ -198,7 +145,7 @@ impl Watch {
 
     /// Waits for news, or until one of the `others` can be read.
     pub fn wait(&self, others: &[BorrowedFd<'_>], patience: Duration) -> anyhow::Result<News> {
-        let folders = [&self.cgroups, &self.pods, &self.settings].map(|one| one.inotify.as_fd());
+        let folders = [&self.cgroups, &self.pods, &self.settings].map(AsFd::as_fd);
         let others = folders.into_iter().chain(others.iter().copied());
         let sources = self.processes.iter().chain(&self.uevents).map(AsFd::as_fd).chain(others);
         let mut sources: Vec<_> =
@@ -212,10 +159,8 @@ impl Watch {
                 .iter()
                 .any(|process| !process.revents().is_empty()),
             hotplug: self.uevents.as_ref().is_some_and(has_hotplug),
-            // The kernel's counters change all the time, and a failed save leaves only a hidden file.
-            cgroups: self
-                .cgroups
-                .has_news(|name| !name.contains(".events") && !name.starts_with('.'))
+            // A failed save leaves only a hidden file.
+            cgroups: self.cgroups.has_news(|name| !is_counter(name) && !name.starts_with('.'))
                 | self.pods.has_news(|name| KEPT_IN_PODS.iter().any(|kept| name.starts_with(kept))),
             settings: self.settings.has_news(|_| true),
         })

@@ -229,7 +229,7 @@ fn show(
     let machine = linux.machine()?;
     let report =
         UnitReport::new(unit, outcome.isolated.level, &machine, &linux, !arguments.dry_run);
-    report.remote_memory().into_iter().for_each(output::notice);
+    report.drawbacks().for_each(output::notice);
     output::answer(common.output, &report, || {
         let (name, cpus) = (unit.name(), cpus_in_words(&unit.cpus()));
         if arguments.dry_run {

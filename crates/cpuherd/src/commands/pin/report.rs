@@ -5,7 +5,7 @@ use cpuherd_host::{Linux, persistent_pins};
 use cpuherd_model::{Bytes, CpuSet, Isolation, Machine, NodeSet, QosClass};
 use serde::Serialize;
 
-use crate::report::{ContainerReport, WorkloadReport};
+use crate::report::{ContainerReport, WorkloadReport, cpus_in_words};
 
 /// Less than this is not worth a restart.
 const NOTABLE: Bytes = Bytes(1 << 20);
@@ -27,6 +27,9 @@ pub struct UnitReport {
     pub remote_memory_bytes: Bytes,
     #[serde(skip)]
     remote_nodes: NodeSet,
+    /// Its CPUs that its threads' own affinity leaves out.
+    #[serde(skip)]
+    shunned: CpuSet,
 }
 
 impl UnitReport {
@@ -55,7 +58,9 @@ impl UnitReport {
         let nodes = machine.nodes_of(&granted);
         let mut remote = linux.memory_by_node(&unit.cgroup);
         remote.retain(|&(node, bytes)| bytes.0 > 0 && !nodes.is_empty() && !nodes.contains(node));
+        let reached = linux.affinity_of_unit(&unit.cgroup).filter(|_| effective.is_some());
         Self {
+            shunned: reached.map(|reached| &granted - &reached).unwrap_or_default(),
             name: unit.name().to_owned(),
             cgroup: linux.cgroup_name(&unit.cgroup),
             degraded: granted.is_empty(),
@@ -69,8 +74,20 @@ impl UnitReport {
         }
     }
 
-    /// What to tell if it has memory on a node that its CPUs are not on.
-    pub fn remote_memory(&self) -> Option<String> {
+    /// What keeps it from getting all that the pin could give.
+    pub fn drawbacks(&self) -> impl Iterator<Item = String> + use<> {
+        let affinity = (!self.shunned.is_empty()).then(|| {
+            format!(
+                "no thread of {} may use {}, since they have an affinity of their own\n\
+                 Look for CPUAffinity= in its unit and in system.conf, and in its own settings.",
+                self.name,
+                cpus_in_words(&self.shunned)
+            )
+        });
+        affinity.into_iter().chain(self.remote_memory())
+    }
+
+    fn remote_memory(&self) -> Option<String> {
         let Self { name, nodes, remote_nodes, remote_memory_bytes: bytes, .. } = self;
         (*bytes >= NOTABLE).then(|| {
             format!(
@@ -89,7 +106,7 @@ impl UnitReport {
         });
         let stopped = (!self.running && !self.degraded)
             .then(|| format!("{name} is not running, and keeps its CPUs until `cpuherd unpin`"));
-        [degraded, stopped, self.remote_memory()].into_iter().flatten()
+        degraded.into_iter().chain(stopped).chain(self.drawbacks())
     }
 }
 

@@ -12,13 +12,11 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::inotify::WatchFlags;
 
 use crate::cli::{Common, Status};
-use crate::commands::daemon::Folders;
+use crate::folders::{ANY_CHANGE, Folders, SWEEP, is_counter};
 use crate::live::Live;
 use crate::output;
 use crate::signals::Signals;
 
-/// A look at everything, for the changes that raise no event, such as hotplug.
-const SWEEP: Duration = Duration::from_secs(30);
 /// The least time between cycles. It doubles for as long as they fail.
 const CALM: Duration = Duration::from_millis(20);
 
@@ -29,9 +27,8 @@ pub fn execute(common: &Common) -> anyhow::Result<Status> {
     let (mut calm, mut complaint) = (CALM, None);
     loop {
         let (node, view) = live.view()?;
-        let (linux, any_change) =
-            (node.host(), WatchFlags::MODIFY | WatchFlags::CREATE | WatchFlags::DELETE);
-        let cgroups = linux.thresholds(&view.ledger).into_iter().map(|path| (path, any_change));
+        let linux = node.host();
+        let cgroups = linux.thresholds(&view.ledger).into_iter().map(|path| (path, ANY_CHANGE));
         let state =
             (linux.state_dir().path().to_owned(), WatchFlags::MOVED_TO | WatchFlags::DELETE);
         let has_blind_spot = folders.replace(cgroups.chain([state]));
@@ -53,9 +50,8 @@ pub fn execute(common: &Common) -> anyhow::Result<Status> {
 
         if !has_blind_spot && complaint.is_none() {
             let until = Instant::now() + SWEEP;
-            // The kernel's own counters change all the time.
             while wait(&signals, Some(&folders), until.saturating_duration_since(Instant::now()))?
-                && !folders.has_news(|name| !name.contains(".events"))
+                && !folders.has_news(|name| !is_counter(name))
             {}
         }
         wait(&signals, None, calm)?;

@@ -1,8 +1,10 @@
 //! `--best-effort`: CPUs chosen as usual, held by affinity alone, and a list of what that lacks.
 
+use anyhow::Context;
 use cpuherd_engine::{Grant, Grants, Ledger, Native, Workload, exclusive_cpus};
+use cpuherd_host::noise::own_cpus;
 use cpuherd_host::{Root, read_machine};
-use cpuherd_model::{CpuId, CpuSet, Machine, Resource};
+use cpuherd_model::{Machine, Resource};
 use cpuherd_node::Isolated;
 
 use super::home::Home;
@@ -28,19 +30,10 @@ pub fn only_one_cpu(job: &Job, machine: &Machine) -> Option<String> {
     })
 }
 
-fn own_affinity() -> anyhow::Result<CpuSet> {
-    let mask = rustix::thread::sched_getaffinity(None)?;
-    Ok((0..)
-        .zip(0..rustix::thread::CpuSet::MAX_CPU)
-        .filter(|&(_, bit)| mask.is_set(bit))
-        .map(|(cpu, _)| CpuId(cpu))
-        .collect())
-}
-
 /// `why` says what is missing, and how to get it.
 pub fn home(job: &Job, live: &Live, why: &str) -> anyhow::Result<Home> {
     let ledger = live.view().map_or_else(|_| Ledger::default(), |(_, view)| view.ledger);
-    let allowed = own_affinity()?;
+    let allowed = own_cpus().context("cannot tell which CPUs this process may use")?;
     // It keeps off the CPUs that others hold, unless it is confined to one of those already.
     let free =
         Some(&allowed - &ledger.granted_cpus()).filter(|free| !free.is_empty()).unwrap_or(allowed);

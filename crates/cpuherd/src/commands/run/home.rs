@@ -44,15 +44,21 @@ pub struct Cgroups {
 }
 
 impl Home {
-    pub fn admitted(mut live: Live, outcome: Outcome, pause: Pause) -> anyhow::Result<Self> {
-        let found = live
-            .open()
+    pub fn admitted(
+        mut live: Live,
+        linux: Option<Linux>,
+        outcome: Outcome,
+        pause: Pause,
+    ) -> anyhow::Result<Self> {
+        let found = linux
+            .map_or_else(|| live.open(), Ok)
             .and_then(|linux| Ok((linux.machine()?, linux)))
             .map_err(anyhow::Error::from);
         match found.and_then(|found| {
             Ok((found, outcome.workload.context("the workload ended as it was admitted")?))
         }) {
-            Ok(((machine, linux), workload)) => {
+            Ok(((machine, mut linux), workload)) => {
+                linux.rest();
                 let is_isolated = outcome.isolated.level >= Isolation::Host;
                 let watches = if is_isolated { newcomers::watch(&linux) } else { Vec::new() };
                 let cgroups =
@@ -191,7 +197,7 @@ impl Home {
         // The kernel may count a process a moment longer than its parent does.
         let _ = Doomed::new(&linux, [linux.platform().layout.pod(&self.workload)])
             .wait_until_empty(PARTING);
-        if let Err(failure) = live.into_inner().ask(&Request::Reconcile) {
+        if let Err(failure) = live.into_inner().ask_in_passing(&Request::Reconcile, &mut None) {
             output::notice(format_args!(
                 "{failure}\nThe next command gives back what {} held.",
                 self.workload.name()

@@ -189,14 +189,16 @@ fn move_in(
         }
     }
     kubernetes::check(job, &live, &linux, arguments.force)?;
-    let failure = match live.ask(&job.admission(pause.pid(), offer)) {
-        Ok(outcome) => return Home::admitted(live, outcome, pause),
+    let mut linux = Some(linux).filter(|linux| !live.is_overruled(linux));
+    let failure = match live.ask_in_passing(&job.admission(pause.pid(), offer), &mut linux) {
+        Ok(outcome) => return Home::admitted(live, linux, outcome, pause),
         Err(failure) => failure,
     };
     drop(pause);
     match failure {
         Failure::Unfit(fault) => instead(&live, fault.to_string()),
-        Failure::Refused(refusal) => match best_effort::only_one_cpu(job, &linux.machine()?) {
+        Failure::Refused(refusal) => match best_effort::only_one_cpu(job, &live.open()?.machine()?)
+        {
             Some(why) => instead(&live, why),
             None => Err(anyhow!("{} was refused: {refusal}", job.pod.name)),
         },

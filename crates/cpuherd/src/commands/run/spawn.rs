@@ -81,6 +81,12 @@ impl Spawner {
                     "{title} could not {step}: {}",
                     io::Error::from_raw_os_error(code % STEP)
                 ));
+                if code == STEP + libc::EINVAL {
+                    output::notice(
+                        "A kernel with CONFIG_RT_GROUP_SCHED keeps real-time processes out of new \
+                         cgroups. Start cpuherd under the normal scheduling policy.",
+                    );
+                }
                 return FAILED;
             }
             output::notice(format_args!("cannot run {}: {error}", program.display()));

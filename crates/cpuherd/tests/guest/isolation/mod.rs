@@ -1,7 +1,6 @@
 //! Isolation: the host keeps off exclusive CPUs, and afterwards has all that it had before.
 
 mod balancer;
-pub mod benchmark;
 pub mod host;
 
 use std::collections::BTreeMap;
@@ -66,7 +65,7 @@ fn limit(lab: &Lab, name: &str, list: &str) {
 }
 
 fn the_host_keeps_off_by_default_and_so_do_newcomers(setup: Setup) {
-    let lab = Lab::with_settings(setup, "isolation: host");
+    let lab = Lab::new(setup);
     lab.afterwards("systemctl stop machine.slice");
     let first_act = |flags: &str| {
         let files = format!("/proc/1/status /proc/{}/status", std::process::id());
@@ -78,12 +77,14 @@ fn the_host_keeps_off_by_default_and_so_do_newcomers(setup: Setup) {
 
     let pinned = lab.start("db", "--cpuset 2-3");
     assert_eq!(intruders(&cpus("2-3"), pinned), [""; 0]);
+    let compactor = sh("pgrep -x kcompactd0").parse().unwrap();
+    assert_eq!(allowed(compactor), cpus("0-1"));
     let in_a_machine = sh(&format!("systemd-run -q --scope --slice machine {OWN_LIST}"));
     assert_eq!(lists(&in_a_machine), ["0-1,4-7"]);
     let late = tenant(&lab, "late", None);
     wait_until("a new top-level cgroup is confined", || allowed(late) == cpus("0-1,4-7"));
     sh("cpuherd stop db");
-    assert_eq!([1, late].map(allowed), [cpus("0-7"), cpus("0-7")]);
+    assert_eq!([1, late, compactor].map(allowed), ["0-7", "0-7", "0-3"].map(cpus));
     assert_eq!(
         sh(
             "find /run/systemd/system.control /run/systemd/transient -name 50-AllowedCPUs.conf 2>/dev/null || true"
@@ -93,7 +94,7 @@ fn the_host_keeps_off_by_default_and_so_do_newcomers(setup: Setup) {
 }
 
 fn a_host_that_spins_on_every_cpu_gets_none_of_the_workloads(setup: Setup) {
-    let lab = Lab::with_settings(setup, "isolation: host");
+    let lab = Lab::new(setup);
     let host = Spinners::start(&lab);
     let spinners = &host.0;
     let places = || spinners.iter().map(|&pid| allowed(pid).to_string()).collect::<Vec<_>>();
@@ -131,7 +132,7 @@ fn masks(pids: &[u32]) -> BTreeMap<String, String> {
 }
 
 fn after_a_kill_and_a_reset_everything_is_allowed_what_it_was(setup: Setup) {
-    let lab = Lab::with_settings(setup, "isolation: host");
+    let lab = Lab::new(setup);
     let balancer = Balancer::start();
     let [serial, clock] = [4, 8].map(|irq| format!("/proc/irq/{irq}/smp_affinity_list"));
     lab.afterwards(&format!("echo 0-7 >{serial}; echo 0-7 >{clock}"));
@@ -186,7 +187,7 @@ fn after_a_kill_and_a_reset_everything_is_allowed_what_it_was(setup: Setup) {
 }
 
 fn a_lost_state_file_does_not_leave_the_host_narrowed(setup: Setup) {
-    let lab = Lab::with_settings(setup, "isolation: host");
+    let lab = Lab::new(setup);
     let narrow = tenant(&lab, "narrow", Some("1-6"));
     lab.start("loose", "--cpuset 6 --isolate workloads");
     lab.start("db", "--cpuset 2-3");

@@ -17,10 +17,9 @@ macro_rules! node_test {
     };
 }
 
-pub mod benchmark;
 mod cluster;
 mod plugin;
-mod rig;
+pub mod rig;
 mod runtime;
 mod unannounced;
 

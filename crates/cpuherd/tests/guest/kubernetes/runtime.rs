@@ -4,9 +4,10 @@ use cpuherd_model::CpuSet;
 
 use super::on_v1;
 use super::rig::cri::{Class, Sandbox};
-use super::rig::{Kind, Node, all_cpus, daemon, numa_nodes, pool};
+use super::rig::{Kind, Node, all_cpus, daemon, numa_nodes, pool, settles};
 use crate::harness::Test;
-use crate::lab::{assert_has, cpus};
+use crate::lab::{allowed, assert_has, cpus};
+use crate::shell::{read, try_sh};
 
 /// More than the seven that are not reserved.
 const TOO_MANY: Class = Class::Guaranteed(8000);
@@ -19,6 +20,7 @@ pub fn tests() -> Vec<Test> {
         node_test!(a_pod_chooses_whole_cores_and_numa_strictness, Kind::Runtime),
         node_test!(a_stopped_container_lends_its_cpus_and_keeps_its_claim, Kind::Runtime),
         node_test!(a_container_created_in_the_daemons_absence_is_pinned, Kind::Runtime),
+        node_test!(a_pod_may_ask_for_the_host_to_keep_off, Kind::Runtime),
         on_v1(node_test!(shared_containers_have_left_before_each_of_20_starts, Kind::Runtime)),
     ]
 }
@@ -110,6 +112,30 @@ fn a_stopped_container_lends_its_cpus_and_keeps_its_claim(node: &Node) {
 
     drop(owner);
     rival.run("main").assert_started_pinned(4);
+}
+
+fn a_pod_may_ask_for_the_host_to_keep_off(node: &Node) {
+    let plain = Sandbox::new(node, "plain", Class::Guaranteed(2000));
+    plain.run("main").assert_started_pinned(2);
+    assert_eq!(allowed(1), all_cpus(), "beside a kubelet the host is confined only on request");
+
+    let wish = [("cpuherd.io/isolate", "full")];
+    let strict = Sandbox::annotated(node, "strict", Class::Guaranteed(2000), &wish);
+    let own = strict.run("main").assert_started_pinned(2);
+    assert_eq!(allowed(1), pool(&[&own]));
+    let workqueues = || read("/sys/devices/virtual/workqueue/cpumask");
+    assert_ne!(workqueues(), "ff");
+    let audit = |pod| try_sh(&format!("cpuherd audit --duration 0.5 default/{pod}/main")).stdout;
+    assert_has(&audit("plain"), &["[foreign-threads-"]);
+    let of_strict = audit("strict");
+    assert!(
+        of_strict.contains(&own.to_string()) && !of_strict.contains("[foreign-"),
+        "{of_strict}"
+    );
+
+    drop(strict);
+    settles("the host's CPUs", || (allowed(1), workqueues()), &(all_cpus(), "ff".to_owned()));
+    daemon::assert_untroubled();
 }
 
 /// It has no cgroup yet when the daemon synchronizes, and its creation is never announced.

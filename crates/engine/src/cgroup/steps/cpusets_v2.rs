@@ -6,7 +6,6 @@
 //! what it keeps, after which no write above it can move it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::iter::successors;
 
 use cpuherd_model::{Id, IdSet};
 
@@ -34,10 +33,6 @@ struct Allowed<T> {
 
 fn effective<T: Id>(listed: &IdSet<T>, room: &IdSet<T>) -> IdSet<T> {
     if listed.is_disjoint(room) { room.clone() } else { listed & room }
-}
-
-fn ancestors(path: &CgroupPath) -> impl Iterator<Item = CgroupPath> {
-    successors(path.parent(), CgroupPath::parent)
 }
 
 impl<'a> Plan<'a> {
@@ -83,7 +78,7 @@ impl<'a> Plan<'a> {
         let mut above_holders = BTreeSet::from([CgroupPath::ROOT]);
         for (path, _, listed, want) in &existing {
             if !all.is_subset(listed) || !all.is_subset(want) {
-                above_holders.extend(ancestors(path));
+                above_holders.extend(path.ancestors());
             }
         }
 
@@ -116,7 +111,7 @@ impl<'a> Plan<'a> {
                 detours.let_go.push(write(kept));
             }
             if leaps {
-                let lineage: Vec<_> = ancestors(path).collect();
+                let lineage: Vec<_> = path.ancestors().collect();
                 detours.leaps.extend(lineage.iter().rev().filter_map(|one| widenings.remove(one)));
                 detours.leaps.push(write(afterwards));
             }

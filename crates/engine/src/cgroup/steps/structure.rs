@@ -38,11 +38,16 @@ impl Plan<'_> {
             }
             let mut values = Vec::new();
             if wanted.is_unit && observed.is_none() {
-                // The top always names its CPUs, so that systemd keeps the cpuset controller.
+                // The top always names its CPUs, so that systemd keeps the cpuset controller. No
+                // other unit starts with a cpuset: when systemd before 254 reloads, it adds those
+                // that a unit started with to those that were set later.
                 let is_top = *path == self.platform.layout.top();
                 for (&knob, value) in &wanted.values {
-                    let matters =
-                        *value != *self.current(path, knob) || (is_top && knob == Knob::Cpus);
+                    let matters = match knob {
+                        Knob::Cpus => is_top,
+                        Knob::Mems => false,
+                        _ => *value != *self.current(path, knob),
+                    };
                     if matters && knob.controller().is_known_to_systemd(self.platform.version) {
                         values.push((knob, value.clone()));
                         self.changed.insert((path, knob), value.clone());

@@ -71,7 +71,12 @@ impl Tree {
         let mut builder = Builder::new(ledger, inputs);
         if inputs.in_use {
             builder.levels();
-            ledger.workloads.iter().for_each(|workload| builder.workload(workload));
+            for workload in &ledger.workloads {
+                let path = inputs.platform.layout.pod(workload);
+                if !snapshot.get(&path).is_some_and(|observed| observed.is_unread) {
+                    builder.workload(workload, &path);
+                }
+            }
         }
         builder.pods(snapshot);
         builder.borrowed();
@@ -92,6 +97,13 @@ impl Tree {
     }
 }
 
+/// The QoS levels with no pinned container, whose workloads on v2 inherit the shared pool.
+pub fn levels_that_hold_the_pool(ledger: &Ledger, version: Version) -> BTreeSet<Level> {
+    let has_pin = |level| ledger.workloads.iter().any(|one| one.level == level && one.is_pinned());
+    let lower = [Level::Burstable, Level::BestEffort].into_iter();
+    lower.filter(|&level| version == Version::V2 && !has_pin(level)).collect()
+}
+
 /// The controllers worth enabling: enabling `hugetlb` on a machine without huge pages is not.
 pub(super) fn controllers_in_use(platform: &Platform, machine: &Machine) -> Controllers {
     let has_pages = huge_page_sizes(machine).next().is_some();
@@ -104,7 +116,8 @@ pub(super) fn all_mems(machine: &Machine) -> NodeSet {
     machine.bounds.nodes.clone().unwrap_or_else(|| machine.memory_nodes())
 }
 
-fn huge_page_sizes(machine: &Machine) -> impl Iterator<Item = Bytes> {
+/// The sizes of which the machine has any pages.
+pub fn huge_page_sizes(machine: &Machine) -> impl Iterator<Item = Bytes> {
     machine.hugepages().into_iter().filter(|(_, total)| total.0 > 0).map(|(size, _)| size)
 }
 
@@ -116,8 +129,7 @@ struct Builder<'a> {
     platform: &'a Platform,
     node: Allocatable,
     huge_page_sizes: Vec<Bytes>,
-    /// The levels that hold a pinned container.
-    pinned_levels: BTreeSet<Level>,
+    levels_with_pool: BTreeSet<Level>,
 }
 
 impl<'a> Builder<'a> {
@@ -133,9 +145,8 @@ impl<'a> Builder<'a> {
         let settings = &ledger.settings;
         let node = Allocatable::new(machine, settings);
         let huge_page_sizes = huge_page_sizes(machine).collect();
-        let pinned = ledger.workloads.iter().filter(|workload| workload.is_pinned());
-        let pinned_levels = pinned.map(|workload| workload.level).collect();
-        Self { tree, ledger, settings, inputs, platform, node, huge_page_sizes, pinned_levels }
+        let levels_with_pool = levels_that_hold_the_pool(ledger, platform.version);
+        Self { tree, ledger, settings, inputs, platform, node, huge_page_sizes, levels_with_pool }
     }
 
     fn add(&mut self, path: CgroupPath, kind: Kind, mut values: Values) {
@@ -161,12 +172,6 @@ impl<'a> Builder<'a> {
         self.ledger.workloads.iter().filter(move |workload| workload.level == level)
     }
 
-    fn level_holds_pool(&self, level: Level) -> bool {
-        self.platform.version == Version::V2
-            && level != Level::Top
-            && !self.pinned_levels.contains(&level)
-    }
-
     fn requests_at(&self, level: Level) -> ResourceList {
         let mut total = ResourceList::default();
         self.at(level).for_each(|workload| total += &workload.pod.requests());
@@ -186,7 +191,7 @@ impl<'a> Builder<'a> {
                 Bytes(memory)
             });
             if self.at(level).next().is_some() {
-                let mut values = self.cpuset(self.level_holds_pool(level));
+                let mut values = self.cpuset(self.levels_with_pool.contains(&level));
                 let shares = match level {
                     Level::BestEffort => Shares::MIN,
                     _ => self.requests_at(level).cpu().to_shares(),
@@ -218,10 +223,9 @@ impl<'a> Builder<'a> {
         self.add(self.platform.layout.top(), Kind::Level, values);
     }
 
-    fn workload(&mut self, workload: &Workload) {
-        let path = self.platform.layout.pod(workload);
+    fn workload(&mut self, workload: &Workload, path: &CgroupPath) {
         let inherits = self.platform.version == Version::V2 && !workload.is_pinned();
-        let mut values = self.cpuset(inherits && !self.level_holds_pool(workload.level));
+        let mut values = self.cpuset(inherits && !self.levels_with_pool.contains(&workload.level));
         if !workload.rebuilt {
             values.extend(self.pod_limits(&workload.pod));
         }

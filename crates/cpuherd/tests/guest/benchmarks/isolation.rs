@@ -1,17 +1,17 @@
-//! `lab/test --benchmark isolation`: what a spinning workload loses to a host that spins on every
-//! CPU, under `taskset`, under the kubelet's static policy and under `--isolate host`.
+//! What a spinning workload loses to a host that spins on every CPU, under `taskset`, under the
+//! kubelet's static policy and under `--isolate host`.
 
-use std::process::ExitCode;
 use std::thread::sleep;
 use std::time::Duration;
 
-use super::host::{SPIN, Spinners, service};
-use crate::harness::{Driver, Hierarchy, Setup, booted_hierarchy};
+use super::{Row, SETUP};
+use crate::isolation::host::{SPIN, Spinners, service};
 use crate::lab::{Lab, allowed};
 use crate::shell::{read, sh, wait_until, write};
 
-const SPAN: Duration = Duration::from_secs(10);
-const LIMIT: f64 = 0.1;
+/// For the kernel's deferred work on whatever set the scene.
+const WARM_UP: Duration = Duration::from_secs(3);
+const SPAN: Duration = Duration::from_secs(30);
 
 const KUBELET: &str = "apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\n\
                        cpuManagerPolicy: static\nreservedSystemCPUs: '0'";
@@ -35,6 +35,7 @@ fn measure(what: &str, pid: u32, host: &Spinners) -> [f64; 3] {
     assert_eq!(allowed(pid).len(), 1, "{what} did not pin it");
     sh(&format!("kill -CONT {pid}"));
     host.signal("CONT");
+    sleep(WARM_UP);
     let before = counters(pid);
     sleep(SPAN);
     let after = counters(pid);
@@ -48,18 +49,14 @@ fn measure(what: &str, pid: u32, host: &Spinners) -> [f64; 3] {
     [ran, waited, switches]
 }
 
-pub fn run() -> ExitCode {
-    let Some(hierarchy @ Hierarchy::V2) = booted_hierarchy() else {
-        eprintln!("this benchmark needs the guest: run lab/test --benchmark isolation");
-        return ExitCode::from(2);
-    };
-    let lab = Lab::new(Setup { hierarchy, driver: Driver::Systemd });
+pub fn run() -> Vec<Row> {
+    let lab = Lab::new(SETUP);
     let (host, command) = (Spinners::start(&lab), "sh /tmp/spin");
     let bound = service(&lab, "bound", "", &format!("taskset -c 1 {command}"));
     let taskset = measure("taskset", bound, &host);
     let isolated = lab.start_command("spin", "--cpus 1 --isolate host", command);
-    let [_, waited, switches] = measure("--isolate host", isolated, &host);
-    // For comparison: `host` leaves the kernel's own threads where they are.
+    let ours = measure("--isolate host", isolated, &host);
+    // For comparison: `host` leaves interrupts and workqueues where they are.
     let alone = lab.start_command("alone", "--cpus 1 --isolate full", command);
     measure("--isolate full", alone, &host);
 
@@ -72,15 +69,16 @@ pub fn run() -> ExitCode {
     let in_pod = read(&processes).lines().map(|pid| pid.parse().unwrap()).max().unwrap();
     let kubelet = measure("static policy", in_pod, &host);
 
-    let mut worst = 0.0_f64;
-    for (rival, [_, their_wait, their_switches]) in
-        [("taskset", taskset), ("the static policy", kubelet)]
-    {
-        let ratios = [waited / their_wait, switches / their_switches];
-        println!("against {rival}: {:.4} of the wait, {:.4} of the switches", ratios[0], ratios[1]);
-        worst = ratios.into_iter().fold(worst, f64::max);
-    }
-    // The guest is about to be thrown away.
     std::mem::forget(lab);
-    if worst <= LIMIT { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+
+    let mut rows = Vec::new();
+    for (at, work, unit) in
+        [(1, "--isolate host: run-queue wait", "ms"), (2, "  involuntary switches", "times")]
+    {
+        for (peer, theirs) in [("taskset", taskset), ("static policy", kubelet)] {
+            let (ours, theirs) = (ours[at], theirs[at]);
+            rows.push(Row { work, peer, unit, ours, theirs, limit: Some(0.1) });
+        }
+    }
+    rows
 }

@@ -1,0 +1,62 @@
+//! The steps that go through systemd, and the connection that they share.
+
+use std::sync::PoisonError;
+
+use cpuherd_engine::cgroup::{Action, CgroupPath, Knob, Step};
+use cpuherd_node::Fault;
+
+use super::Linux;
+use crate::systemd::{Systemd, SystemdError, forget_value};
+
+impl Linux {
+    pub(super) fn tell_systemd(&self, step: &Step) -> Result<(), Fault> {
+        let (unit, platform) = (step.cgroup.unit(), &self.platform);
+        let verb = match step.action {
+            Action::Create { .. } => "start",
+            Action::Remove => "stop",
+            _ => "change",
+        };
+        let tell = |systemd: &Systemd| match &step.action {
+            Action::Create { values, first: Some(first) } => {
+                let slice = step.cgroup.parent().unwrap_or_default();
+                systemd.start_scope(unit, slice.name(), *first, values, platform)
+            }
+            Action::Create { values, first: None } => systemd.start_slice(unit, values, platform),
+            Action::Remove => systemd.stop(unit),
+            Action::Set { knob, to, .. } => systemd.set_value(unit, *knob, to, platform.version),
+            Action::HandDown(_) | Action::TakeBack(_) | Action::Attach(_) | Action::Isolate(_) => {
+                Ok(())
+            }
+        };
+        self.with_systemd(tell).map_err(|error| error.to_fault(verb, unit))?;
+        // A reservation that is lifted is to leave nothing that overrules the unit's own files.
+        if let Action::Set { knob: knob @ (Knob::Weight | Knob::Memory | Knob::Pids), to, .. } =
+            &step.action
+            && step.cgroup.is_outside()
+            && *to == knob.initial(platform.version)
+        {
+            forget_value(&self.root, unit, *knob, platform.version);
+        }
+        Ok(())
+    }
+
+    /// `daemon-reexec` hangs up on everyone, so `talk` may be called a second time.
+    pub(super) fn with_systemd<T>(
+        &self,
+        talk: impl Fn(&Systemd) -> Result<T, SystemdError>,
+    ) -> Result<T, SystemdError> {
+        let mut kept = self.systemd.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut attempt = || {
+            let systemd = kept.take().map_or_else(|| Systemd::connect(&self.root), Ok)?;
+            let answer = talk(&systemd);
+            *kept = (!matches!(answer, Err(SystemdError::Connection(_)))).then_some(systemd);
+            answer
+        };
+        attempt().or_else(|error| if error.is_hang_up() { attempt() } else { Err(error) })
+    }
+
+    /// Whether systemd has made a unit's cgroup, in the hierarchy that it tracks units by.
+    pub(super) fn is_started(&self, unit: &CgroupPath) -> bool {
+        self.cgroups.of_units().is_some_and(|hierarchy| hierarchy.folder(unit).is_dir())
+    }
+}
