@@ -177,7 +177,7 @@ impl Daemon {
             let calls = [heartbeat.map(|_| next_beat), self.plugin.as_ref().map(Plugin::due)];
             let until = calls.into_iter().flatten().fold(self.keeper.due, Duration::min);
             let mut sources = vec![listener.as_fd(), signals.as_fd()];
-            sources.extend(self.plugin.as_ref().map(AsFd::as_fd));
+            sources.extend(self.plugin.iter().flat_map(Plugin::sources));
             let news = self.keeper.watch.wait(&sources, until.saturating_sub(now))?;
 
             let mut is_asked_to_reload = false;

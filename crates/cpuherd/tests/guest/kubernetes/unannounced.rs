@@ -69,7 +69,7 @@ fn containers_are_found_and_their_specs_corrected(setup: Setup) {
     let lab = Lab::new(setup);
     lab.afterwards(&format!(
         "pkill -fx 'cpuherd daemon --nri .*'; pidwait -x cpuherd; cpuherd reset --yes; rm {SOCKET}
-         cd /sys/fs/cgroup; echo 1 >kubepods/cgroup.kill; sleep 1; rmdir kubepods/pod*/*/ kubepods/pod* kubepods
+         cd /sys/fs/cgroup; echo 1 >kubepods/cgroup.kill; sleep 1; rmdir kubepods/pod*/*/ kubepods/*/ kubepods
          cpuherd status"
     ));
     let mut silent = Silent { listener: UnixListener::bind(SOCKET).unwrap(), pods: Vec::new() };
@@ -98,9 +98,16 @@ fn containers_are_found_and_their_specs_corrected(setup: Setup) {
     assert_eq!(silent.census(), ["early=1", "late=3"]);
     assert_eq!([allowed(early), allowed(late)], ["1", "3"].map(cpus));
 
+    // Its end is not announced either.
+    let pool = || cpus(&sh("cat /sys/fs/cgroup/kubepods/besteffort/cpuset.cpus"));
+    sh("mkdir /sys/fs/cgroup/kubepods/besteffort");
+    wait_until("the pool is set", || pool() == cpus("0,4-7"));
+    sh(&format!("kill {early}"));
+    wait_until("the pool borrows its CPU", || pool() == cpus("0-1,4-7"));
+
     sh(&format!("kill {}", daemon.id()));
     assert!(daemon.wait().unwrap().success());
     set_online(2, true);
     sh("cpuherd reset --yes");
-    assert_eq!([allowed(early), allowed(late)], ["0-7"; 2].map(cpus));
+    assert_eq!(allowed(late), cpus("0-7"));
 }

@@ -203,7 +203,7 @@ impl Plugin {
     }
 
     /// The runtime may have forgotten its pod by now.
-    fn end_container(&mut self, id: String, keeper: &mut Keeper) {
+    pub(super) fn end_container(&mut self, id: String, keeper: &mut Keeper) {
         self.roster.remove_container(&id);
         if let Some(uid) = Self::record(keeper).pod_running(&id).map(|pod| pod.uid.clone()) {
             mention(keeper, News::Stopped { uid, id });

@@ -5,6 +5,7 @@
 
 mod calls;
 mod devices;
+mod exits;
 mod inbox;
 mod judge;
 mod kubelet;
@@ -30,6 +31,7 @@ use cpuherd_host::Root;
 use cpuherd_model::{Mode, NodeSet};
 use cpuherd_node::{Configuration, Fault, Host, Severity};
 
+use self::exits::Exits;
 use self::inbox::{Call, Inbox, Message};
 use self::kubelet::Kubelet;
 use self::recount::{Recount, SECOND_LOOK};
@@ -80,6 +82,7 @@ pub struct Plugin {
     /// When the connection was lost and why, until that has lasted.
     outage: Option<(Duration, Fault)>,
     roster: Roster,
+    exits: Exits,
     recount: Recount,
     strangers: Strangers,
     /// The ledger has yet to be told of something on the roster.
@@ -120,6 +123,7 @@ impl Plugin {
             connection: Err(None),
             outage: None,
             roster: Roster::default(),
+            exits: Exits::default(),
             recount: Recount::default(),
             strangers: Strangers::default(),
             is_behind: false,
@@ -170,8 +174,9 @@ impl Plugin {
         self.kubelet.files()
     }
 
-    /// Deals with all that other threads have heard.
+    /// Deals with all that other threads have heard, and with containers that have ended.
     pub fn attend(&mut self, keeper: &mut Keeper) {
+        self.notice_exits(keeper);
         for message in self.inbox.take() {
             self.take(message, keeper);
         }
@@ -239,10 +244,9 @@ impl Plugin {
         let sweep = self.last_sweep + SWEEP;
         self.next_recount().map_or(sweep, |recount| recount.min(sweep))
     }
-}
 
-impl AsFd for Plugin {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.inbox.as_fd()
+    /// What can be read when there is something to attend to.
+    pub fn sources(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.exits.sources().chain([self.inbox.as_fd()])
     }
 }

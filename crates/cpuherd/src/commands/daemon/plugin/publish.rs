@@ -28,6 +28,7 @@ impl Plugin {
         for event in events {
             self.tell_cluster(note(event, Self::record(keeper), boot));
         }
+        self.watch_exits(keeper);
         if self.connection.is_ok() {
             self.recount(keeper);
         }
