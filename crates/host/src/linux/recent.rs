@@ -1,9 +1,10 @@
 //! What is dear to read and seldom changes, kept until [`Linux::rest`].
 
+use std::collections::BTreeMap;
 use std::sync::{MutexGuard, PoisonError};
 
 use cpuherd_engine::isolation::Thread;
-use cpuherd_model::Machine;
+use cpuherd_model::{Machine, Pid};
 use cpuherd_node::Fault;
 
 use super::Linux;
@@ -13,7 +14,8 @@ use crate::read_machine;
 #[derive(Debug, Default)]
 pub(super) struct Recent {
     machine: Option<Machine>,
-    kernel_threads: Option<Vec<Thread>>,
+    /// `None` for one that cannot be moved.
+    kernel_threads: BTreeMap<Pid, Option<Thread>>,
 }
 
 impl Linux {
@@ -35,12 +37,21 @@ impl Linux {
         Ok(kept.insert(machine).clone())
     }
 
+    /// The movable ones. They are listed every time, since a cycle's own steps can start one: systemd
+    /// gets a new `psimon` whenever `init.scope` is changed.
     pub(super) fn recent_kernel_threads(&self) -> Vec<Thread> {
-        let list = || threads::movable_kernel_threads(&self.root);
-        self.recent().kernel_threads.get_or_insert_with(list).clone()
+        if !self.root.has_our_processes() {
+            return Vec::new();
+        }
+        let (ids, known) = (threads::kernel_threads(&self.root), &mut self.recent().kernel_threads);
+        known.retain(|id, _| ids.contains(id));
+        for id in ids {
+            known.entry(id).or_insert_with(|| threads::movable_kernel_thread(&self.root, id));
+        }
+        known.values().flatten().copied().collect()
     }
 
     pub(super) fn has_just_listed(&self, thread: Thread) -> bool {
-        self.recent().kernel_threads.as_ref().is_some_and(|threads| threads.contains(&thread))
+        self.recent().kernel_threads.get(&thread.id) == Some(&Some(thread))
     }
 }

@@ -46,17 +46,12 @@ pub(crate) fn kernel_threads(root: &Root) -> BTreeSet<Pid> {
 }
 
 /// Workers follow their workqueue's mask, and an interrupt's thread follows its interrupt.
-pub(crate) fn movable_kernel_threads(root: &Root) -> Vec<Thread> {
-    let movable = |id| {
-        // Most are bound to one CPU, which is cheaper to learn than their flags.
-        affinity::of(id).filter(|cpus| cpus.len() > 1)?;
-        let stat = stat(root, id).filter(|stat| has_flag(stat, StatFlags::PF_KTHREAD))?;
-        let is_fixed =
-            has_flag(&stat, StatFlags::PF_NO_SETAFFINITY) || stat.comm.starts_with("irq/");
-        (!is_fixed).then_some(Thread { id, started: stat.starttime })
-    };
-    let threads = if root.has_our_processes() { kernel_threads(root) } else { BTreeSet::new() };
-    threads.into_iter().filter_map(movable).collect()
+pub(crate) fn movable_kernel_thread(root: &Root, id: Pid) -> Option<Thread> {
+    // Most are bound to one CPU, which is cheaper to learn than their flags.
+    affinity::of(id).filter(|cpus| cpus.len() > 1)?;
+    let stat = stat(root, id).filter(|stat| has_flag(stat, StatFlags::PF_KTHREAD))?;
+    let is_fixed = has_flag(&stat, StatFlags::PF_NO_SETAFFINITY) || stat.comm.starts_with("irq/");
+    (!is_fixed).then_some(Thread { id, started: stat.starttime })
 }
 
 /// Whether a change of its cpuset erases a thread's affinity, as it does before Linux 6.2.
