@@ -5,8 +5,6 @@ use cpuherd_engine::isolation::Reach;
 use cpuherd_model::{CpuSet, Isolation, Machine};
 use cpuherd_node::Isolated;
 
-use crate::report::cpus_in_words;
-
 #[derive(Clone, Copy, Debug, Args)]
 pub struct IsolateFlag {
     /// Who is kept off its CPUs: other `workloads`, the whole `host`, or with `full` also interrupts
@@ -30,9 +28,9 @@ pub fn company(own: &CpuSet, isolated: &Isolated, machine: &Machine) -> String {
     let siblings = &machine.with_siblings(own) - own;
     let (idle, busy) = (&siblings & &isolated.idle_cpus, &siblings - &isolated.idle_cpus);
     if !busy.is_empty() {
-        format!("{on_them}, and others can use sibling {}", cpus_in_words(&busy))
+        format!("{on_them}, and others can use sibling {busy:#}")
     } else if !idle.is_empty() {
-        format!("{on_them}, nor on sibling {}", cpus_in_words(&idle))
+        format!("{on_them}, nor on sibling {idle:#}")
     } else {
         on_them.to_owned()
     }

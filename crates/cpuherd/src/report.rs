@@ -125,10 +125,10 @@ impl ContainerReport {
             }
             None if record.is_enforcing() || !grant.is_exclusive() => report,
             None if instance.is_adopted => {
-                instead("observed", format!("it would keep CPUs {}: {why_not}", grant.cpus))
+                instead("observed", format!("it would keep {:#}: {why_not}", grant.cpus))
             }
             None => {
-                let why = format!("it would get CPUs {}: {why_not}", grant.cpus);
+                let why = format!("it would get {:#}: {why_not}", grant.cpus);
                 Self { exclusive: false, ..instead("would-pin", why) }
             }
         }
@@ -192,10 +192,6 @@ impl ContainerReport {
 }
 
 /// `CPU 3`, or `CPUs 2-3`.
-pub fn cpus_in_words(cpus: &CpuSet) -> String {
-    format!("CPU{} {cpus}", if cpus.len() == 1 { "" } else { "s" })
-}
-
 #[derive(Debug, Serialize)]
 struct ChangeReport<'a> {
     applied: bool,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use cpuherd_model::{CpuSet, Machine, NodeId, Resource, ResourceList};
+use cpuherd_model::{CpuSet, Machine, NodeId, Resource, ResourceList, counted};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -105,10 +105,6 @@ impl Request {
 }
 
 /// `1 CPU`, `2 CPUs`.
-pub(crate) fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
 fn amounts(memory: &ResourceList) -> impl Iterator<Item = String> {
     let shown = memory.iter().filter(|&(kind, size)| *kind == Resource::Memory || !size.is_zero());
     shown.map(|(kind, size)| format!("{} of {kind}", size.to_bytes()))

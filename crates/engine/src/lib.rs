@@ -13,13 +13,15 @@ mod pinning;
 mod placement;
 mod size;
 mod units;
+mod workload;
 
 pub use allocatable::{Allocatable, Budget};
 pub use explanation::{Explanation, NodeRoom, Request, Rule};
-pub use ledger::{BadName, Ledger, Level, Move, Origin, Ticket, Workload, check_name};
+pub use ledger::{Ledger, Move};
 pub use limits::{ContainerLimits, Quota};
 pub use native::{Native, Room};
 pub use pinning::{Pinning, exclusive_cpus};
 pub use placement::{Admission, Grant, Grants, Placement, Reason, Refusal};
 pub use size::{Size, SizeError};
 pub use units::PinnedUnit;
+pub use workload::{BadName, Level, Origin, Ticket, Workload, check_name};

@@ -3,10 +3,9 @@
 use std::fmt;
 
 use cpuherd_model::{
-    Container, CpuPolicy, MemoryPolicy, MilliCpu, Pod, QosClass, Resource, Settings,
+    Container, CpuPolicy, MemoryPolicy, MilliCpu, Pod, QosClass, Resource, Settings, counted,
 };
 
-use crate::explanation::counted;
 use crate::{Grant, units};
 
 /// Why a container is pinned or is not. It displays as the cause and the remedy.

@@ -3,6 +3,7 @@
 //! It uses systemd's private socket, as `systemctl` does for root, so it works before the system
 //! bus has started and while that restarts.
 
+mod boot_units;
 mod connection;
 mod pinning;
 mod properties;
@@ -19,8 +20,9 @@ use cpuherd_node::Fault;
 use serde::Serialize;
 use zbus::{DynamicType, OwnedObjectPath};
 
+pub use self::boot_units::persistent_pins;
 use self::connection::{Connection, Message};
-pub use self::pinning::{Lookup, Services, persistent_pins};
+pub use self::pinning::{Lookup, Services};
 pub(crate) use self::properties::{forget_value, saved_allowed_cpus};
 pub use self::service::{Service, ServiceState};
 use crate::Root;

@@ -9,6 +9,7 @@ use std::str::FromStr;
 
 use fixedbitset::FixedBitSet;
 
+use crate::words::plural;
 use crate::{CpuId, NodeId, serde_as_text};
 
 /// Eight times the kernel's largest `NR_CPUS`. It bounds what a typing error can allocate.
@@ -19,11 +20,16 @@ pub type NodeSet = IdSet<NodeId>;
 
 /// An id that can be a member of an [`IdSet`].
 pub trait Id: Copy + Ord {
+    /// What a sentence calls one.
+    const NOUN: &str;
+
     fn from_number(number: u32) -> Self;
     fn number(self) -> u32;
 }
 
 impl Id for CpuId {
+    const NOUN: &str = "CPU";
+
     fn from_number(number: u32) -> Self {
         Self(number)
     }
@@ -34,6 +40,8 @@ impl Id for CpuId {
 }
 
 impl Id for NodeId {
+    const NOUN: &str = "node";
+
     fn from_number(number: u32) -> Self {
         Self(number)
     }
@@ -220,8 +228,12 @@ impl<T: Id> FromStr for IdSet<T> {
     }
 }
 
+/// `{:#}` is for a sentence: `CPU 2`, or `CPUs 2-3`.
 impl<T: Id> fmt::Display for IdSet<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if f.alternate() {
+            write!(f, "{}{} ", T::NOUN, plural(self.len()))?;
+        }
         let mut bits = self.bits.ones().peekable();
         let mut separator = "";
         while let Some(low) = bits.next() {

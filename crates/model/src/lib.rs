@@ -14,6 +14,7 @@ mod quantity;
 mod resources;
 mod settings;
 mod units;
+mod words;
 
 pub use files::Files;
 pub use id_set::{CpuSet, Id, IdSet, IdSetError, NodeSet};
@@ -30,6 +31,7 @@ pub use settings::{
     TopologyPolicy, TopologyScope,
 };
 pub use units::{Bytes, Micros, MilliCpu, Shares};
+pub use words::counted;
 
 /// Implements serde through `Display` and `FromStr`.
 macro_rules! serde_as_text {

@@ -125,7 +125,7 @@ impl fmt::Display for Event {
             Self::Admitted { workload, cpus } if cpus.is_empty() => {
                 write!(f, "{workload} joins the shared pool")
             }
-            Self::Admitted { workload, cpus } => write!(f, "{workload} gets exclusive CPUs {cpus}"),
+            Self::Admitted { workload, cpus } => write!(f, "{workload} gets exclusive {cpus:#}"),
             Self::Ended { workload } => write!(f, "{workload} has ended"),
             Self::Rebuilt { workload } => {
                 write!(f, "read {workload} back from its cgroups, pins included")
@@ -134,7 +134,7 @@ impl fmt::Display for Event {
             Self::Pod(notice) => notice.fmt(f),
             Self::Degraded(Move { workload, container, from, .. }) => write!(
                 f,
-                "{workload}/{container} is degraded: it cannot keep CPUs {} and too few are free\n\
+                "{workload}/{container} is degraded: it cannot keep {:#} and too few are free\n\
                  It runs in the shared pool, and is pinned again as soon as there is room.",
                 from.cpus
             ),

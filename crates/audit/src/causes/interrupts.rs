@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use cpuherd_doctor::Code;
-use cpuherd_model::{CpuId, CpuSet, Isolation};
+use cpuherd_model::{CpuId, CpuSet, Isolation, counted};
 
-use super::{counted, largest_first, named};
+use super::{largest_first, named};
 use crate::case::Case;
 use crate::noise::{Cause, Grading, Harm};
 use crate::sample::{Kind, Source};

@@ -1,9 +1,9 @@
 //! The kernel's own threads, which no cgroup of the host confines.
 
 use cpuherd_doctor::Code;
-use cpuherd_model::{CpuSet, Isolation};
+use cpuherd_model::{CpuSet, Isolation, counted};
 
-use super::{counted, harm_of, named, visitors};
+use super::{harm_of, named, visitors};
 use crate::case::Case;
 use crate::noise::{Cause, Grading, Harm};
 use crate::sample::Kind;

@@ -53,10 +53,6 @@ fn named(cpus: &CpuSet) -> String {
 }
 
 /// `1 thread`, or `2 threads`.
-fn counted(count: usize, thing: &str) -> String {
-    format!("{count} {thing}{}", if count == 1 { "" } else { "s" })
-}
-
 fn harm_of<'a>(visits: impl Iterator<Item = Visit<'a>>) -> Harm {
     visits.map(|visit| (visit.cpu, visit.took)).collect()
 }

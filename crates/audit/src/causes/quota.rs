@@ -2,7 +2,9 @@
 
 use cpuherd_doctor::Code;
 
-use super::{counted, largest_first, named};
+use cpuherd_model::counted;
+
+use super::{largest_first, named};
 use crate::case::Case;
 use crate::noise::{Cause, Grading, Harm};
 use crate::sample::Quota;

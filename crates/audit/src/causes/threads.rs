@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use cpuherd_doctor::Code;
-use cpuherd_model::{CpuSet, Isolation};
+use cpuherd_model::{CpuSet, Isolation, counted};
 
-use super::{counted, harm_of, largest_first, named, visitors};
+use super::{harm_of, largest_first, named, visitors};
 use crate::case::Case;
 use crate::noise::{Cause, Grading, Harm};
 use crate::sample::Kind;

@@ -37,11 +37,7 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
     }
     let units = unpin::pinned(&live)?;
     let result = if !arguments.yes {
-        let persistent = unpin::pinned_at_boot(&live)?.into_iter();
-        live.rehearse(Request::Reset).map(|mut outcome| {
-            outcome.changes.extend(persistent.map(|unit| format!("stop pinning {unit} at boot")));
-            outcome
-        })
+        unpin::rehearse(&live, unpin::pinned_at_boot(&live)?, Request::Reset)
     } else if units.is_empty() || !live.open()?.platform().has_systemd {
         live.ask(&Request::Reset)
     } else {

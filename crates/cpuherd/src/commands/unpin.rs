@@ -21,6 +21,10 @@ pub struct Arguments {
     /// The service, as `cpuherd status` names it
     #[arg(long, value_name = "NAME", value_parser = unit_name)]
     unit: String,
+
+    /// Show what would change, and change nothing
+    #[arg(long)]
+    dry_run: bool,
 }
 
 pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status> {
@@ -41,6 +45,10 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
         bail!("{unit} is not pinned\n{others}");
     }
     let request = Request::Unpin { unit: unit.clone() };
+    if arguments.dry_run {
+        let result = rehearse(&live, pinned_at_boot(&live)?.take(&unit), request);
+        return report::change(common, result, false, "Nothing was changed.");
+    }
     let result = release(&mut live, &services, &[unit.clone()].into(), &request)?;
     report::change(common, result, true, &format!("{unit} is unpinned."))
 }
@@ -56,6 +64,18 @@ pub fn pinned_at_boot(live: &Live) -> anyhow::Result<BTreeSet<String>> {
     let units = persistent_pins(&Root::host());
     let are_anothers = !units.is_empty() && live.open()?.reach() == Reach::Subtree;
     Ok(if are_anothers { BTreeSet::new() } else { units })
+}
+
+/// What [`release`] would do, where the `persistent` units are among those that are let go.
+pub fn rehearse(
+    live: &Live,
+    persistent: impl IntoIterator<Item = String>,
+    request: Request,
+) -> Result<Outcome, Failure> {
+    let mut outcome = live.rehearse(request)?;
+    let at_boot = persistent.into_iter().map(|unit| format!("stop pinning {unit} at boot"));
+    outcome.changes.extend(at_boot);
+    Ok(outcome)
 }
 
 /// Has `request` let go of `units`, and removes what `pin` made for them beside the ledger.

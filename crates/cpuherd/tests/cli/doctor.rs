@@ -32,7 +32,7 @@ fn each_cause_is_named_alone_with_what_shows_it() {
         ("error cpu-policy-changed", "shop/db/main", |node| node.settings("")),
         ("error cpu-reservation-changed", "shop/db/main holds CPUs 2-3", |node| node.settings("cpuManagerPolicy: static\nreservedSystemCPUs: '0,2'")),
         ("error cpu-strict-reservation-changed", "config.yaml:6", |node| also(node, "cpuManagerPolicyOptions: {strict-cpu-reservation: 'true'}")),
-        ("error cpus-changed", "CPUs 7 are in the checkpoint", |node| node.put("sys/devices/system/cpu/online", "0-6")),
+        ("error cpus-changed", "the checkpoint has CPU 7,", |node| node.put("sys/devices/system/cpu/online", "0-6")),
         ("error cpu-checkpoint-unreadable", "cut short", |node| node.put(CPU_FILE, &CHECKPOINT[..50])),
         ("error cpu-checkpoint-checksum", "sums to 3160134171", |node| node.put(CPU_FILE, &CHECKPOINT.replace("171}", "172}"))),
         ("error checkpoint-foreign", "enhanced-static", |node| node.put(CPU_FILE, &CHECKPOINT.replace("static", "enhanced-static"))),

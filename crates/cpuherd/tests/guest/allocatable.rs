@@ -65,7 +65,7 @@ fn reserved_cgroups_get_their_limits_and_reset_undoes_them(setup: Setup) {
     // What someone else sets meanwhile is theirs.
     sh("systemctl set-property --runtime agents.slice MemoryMax=700M");
     let in_force = values();
-    assert_has(&sh("cpuherd reset"), &["db/main moves from CPUs", "host.slice/cpu.", "Add --yes"]);
+    assert_has(&sh("cpuherd reset"), &["db/main moves from CPU", "host.slice/cpu.", "Add --yes"]);
     assert_eq!((values(), allowed(pinned).len()), (in_force, 2));
     sh("cpuherd reset --yes");
     assert_eq!(values()[..4], before[..4]);

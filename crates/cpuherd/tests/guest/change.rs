@@ -36,7 +36,7 @@ fn an_owner_that_loses_a_cpu_gets_the_nearest_free_one(setup: Setup) {
     // With no daemon, the next command does the same.
     lab.stop_daemon();
     set_online(7, false);
-    assert_has(&lab.cpuherd("run -- true").stderr, &["single/main moves from CPUs 7 to CPUs 6"]);
+    assert_has(&lab.cpuherd("run -- true").stderr, &["single/main moves from CPU 7 to CPU 6"]);
     assert_eq!(pids.map(allowed), ["0,3-5", "1-2", "6"].map(cpus));
 }
 

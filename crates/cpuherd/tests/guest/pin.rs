@@ -105,6 +105,9 @@ fn a_persistent_pin_is_made_before_the_service_starts_and_reset_ends_it(setup: S
     let lab = database(setup);
     let pinned = sh("cpuherd pin --unit db@main --cpuset 6-7 --persist");
     assert_has(&pinned, &["gets CPUs 6-7 from its next start, in every boot"]);
+    let shown = sh("cpuherd unpin --unit db@main --dry-run");
+    assert_has(&shown, &["stop pinning db@main.service at boot", "Nothing was changed"]);
+    assert_eq!(lab.status()["sharedCPUs"], "0-5");
 
     // The guest cannot reboot. This leaves what a boot would: the files in /etc, and nothing else.
     sh("cp -a /etc/systemd/system /tmp/units; cpuherd unpin --unit db@main");

@@ -19,7 +19,7 @@ fn leaked(case: &Case, state: &CpuState) -> Option<Finding> {
             .containers()
             .any(|one| one.name.is_some() && Some(one.pod_uid.as_str()) == owner.pod_uid());
         let unused = Some(cpus - &in_use).filter(|unused| pod_runs && !unused.is_empty())?;
-        Some(format!("{} is not running, and keeps CPUs {unused}", case.name_of(owner)))
+        Some(format!("{} is not running, and keeps {unused:#}", case.name_of(owner)))
     });
     Finding::info(
         Code::InitCpusLeaked,

@@ -27,7 +27,7 @@ fn deleted_at_start(case: &Case, file: &str, origin: &Origin) -> Option<Finding>
     Finding::warning(Code::CheckpointMissing, summary)
         .seen(format_args!("{origin} deletes it"))
         .remedy("Remove that line, or add cpuherd's drop-in, which rebuilds the file before each start.")
-        .if_seen(pins.map(|(who, cpus)| format!("{who} runs on CPUs {cpus}")))
+        .if_seen(pins.map(|(who, cpus)| format!("{who} runs on {cpus:#}")))
 }
 
 fn with_remedy(case: &Case, finding: Finding, file: &str) -> Finding {
@@ -138,16 +138,15 @@ fn missing(case: &Case) -> Option<Finding> {
         return None;
     }
     let summary = "containers are pinned, but no checkpoint says so: the next start will move them";
-    let pins = case
-        .containers()
-        .filter_map(|one| Some(format!("{one} runs on CPUs {}", one.pin.as_ref()?)));
+    let pins =
+        case.containers().filter_map(|one| Some(format!("{one} runs on {:#}", one.pin.as_ref()?)));
     Finding::warning(Code::CheckpointMissing, summary).if_seen(pins)
 }
 
 fn explain_cpu(case: &Case, state: &CpuState, misfit: CpuMisfit) -> Finding {
     let holders = |cpus: &CpuSet| -> Vec<String> {
         let holding = state.pins.iter().filter(|(_, held)| !held.is_disjoint(cpus));
-        holding.map(|(owner, held)| format!("{} holds CPUs {held}", case.name_of(owner))).collect()
+        holding.map(|(owner, held)| format!("{} holds {held:#}", case.name_of(owner))).collect()
     };
     let reservation = ["reservedSystemCPUs", "kubeReserved.cpu", "systemReserved.cpu"];
     let reservation = reservation.into_iter().filter_map(|key| case.setting(key));
@@ -158,29 +157,29 @@ fn explain_cpu(case: &Case, state: &CpuState, misfit: CpuMisfit) -> Finding {
         }
         CpuMisfit::PinnedInPool(owner, cpus) => Finding::fatal(
             Code::CpuCheckpointInconsistent,
-            format_args!("the CPU checkpoint gives CPUs {cpus} both to {} and to the shared pool", case.name_of(&owner)),
+            format_args!("the CPU checkpoint gives {cpus:#} both to {} and to the shared pool", case.name_of(&owner)),
         ),
         CpuMisfit::ReservedInPool(cpus) => Finding::fatal(
             Code::CpuStrictReservationChanged,
-            format_args!("CPUs {cpus} are now strictly reserved, but the checkpoint has them in the shared pool"),
+            format_args!("the checkpoint has the strictly reserved {cpus:#} in the shared pool"),
         )
         .seen_in(strictness.into_iter().chain(reservation)),
         CpuMisfit::ReservedOutsidePool(cpus) if cpus.is_disjoint(&state.pinned()) => Finding::fatal(
             Code::CpuStrictReservationChanged,
             format_args!(
-                "the checkpoint keeps the reserved CPUs {cpus} out of the shared pool, as only strict-cpu-reservation does"
+                "the checkpoint keeps the reserved {cpus:#} out of the shared pool, as only strict-cpu-reservation does"
             ),
         )
         .seen_in(strictness.into_iter().chain(reservation)),
         CpuMisfit::ReservedOutsidePool(cpus) => Finding::fatal(
             Code::CpuReservationChanged,
-            format_args!("CPUs {} are now reserved, but the checkpoint gives them to a container", &cpus & &state.pinned()),
+            format_args!("the checkpoint gives the newly reserved {:#} to a container", &cpus & &state.pinned()),
         )
         .seen_in(reservation)
         .seen_in(holders(&cpus)),
         CpuMisfit::OtherCpus { known, expected } => {
             other_cpus(case, &(&known - &expected), &(&expected - &known))
-                .seen(format_args!("the checkpoint knows CPUs {known}, and the kubelet expects {expected}"))
+                .seen(format_args!("the checkpoint knows {known:#}, and the kubelet expects {expected}"))
                 .seen_in(holders(&(&known - &expected)))
         }
     };
@@ -193,30 +192,27 @@ fn other_cpus(case: &Case, extra: &CpuSet, lacking: &CpuSet) -> Finding {
         let cpus = extra & &case.reserved;
         (
             Code::CpuReservationChanged,
-            format!("CPUs {cpus} are now reserved, but the checkpoint gives them to a container"),
+            format!("the checkpoint gives the newly reserved {cpus:#} to a container"),
         )
     } else if !extra.is_empty() {
-        (
-            Code::CpusChanged,
-            format!("CPUs {extra} are in the checkpoint, but are now offline or gone"),
-        )
+        (Code::CpusChanged, format!("the checkpoint has {extra:#}, now offline or gone"))
     } else if lacking.is_subset(&held) {
         (
             Code::CpuCheckpointInconsistent,
-            format!("the checkpoint has lost the entry for CPUs {lacking}, which are in use"),
+            format!("the checkpoint has lost the entry for {lacking:#}, which a container holds"),
         )
     } else if case.settings.cpu_options.strict_cpu_reservation {
         (
             Code::CpusChanged,
             format!(
-                "CPUs {lacking} are not in the checkpoint: they are new, or are no longer reserved"
+                "the checkpoint lacks {lacking:#}: the machine has grown, or the reservation has shrunk"
             ),
         )
     } else {
         (
             Code::CpusChanged,
             format!(
-                "CPUs {lacking} are not in the checkpoint: they are new, or it was saved halfway"
+                "the checkpoint lacks {lacking:#}: the machine has grown, or the file was saved halfway"
             ),
         )
     };

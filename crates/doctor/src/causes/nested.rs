@@ -51,7 +51,7 @@ fn nesting(case: &Case, cgroups: &Cgroups) -> Option<Finding> {
         }
         (Some(allowed), Some(seen)) if case.is_static() && !seen.is_subset(allowed) => {
             Finding::warning(Code::NestedNode, "this node is a container, and the kubelet will pin pods to CPUs that it does not have")
-                .seen(format_args!("the kubelet sees CPUs {seen}, and the container may use {allowed}"))
+                .seen(format_args!("the kubelet sees {seen:#}, and the container may use {allowed}"))
                 .remedy(case.advise("reservedSystemCPUs", format_args!("Add {} to reservedSystemCPUs. {advice}", &seen - allowed)))
         }
         _ => Finding::info(Code::NestedNode, "this node is a container")

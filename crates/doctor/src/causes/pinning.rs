@@ -24,7 +24,7 @@ fn overlaps(case: &Case) -> Option<Finding> {
         let run_together = case.containers.is_some() || one.pod_uid() != other.pod_uid();
         (run_together && !ours.is_disjoint(theirs)).then(|| {
             format!(
-                "{} and {} both hold CPUs {}",
+                "{} and {} both hold {:#}",
                 case.name_of(one),
                 case.name_of(other),
                 ours & theirs

@@ -19,7 +19,7 @@ pub(super) fn findings(case: &Case) -> Vec<Finding> {
 
 fn held(case: &Case) -> Vec<String> {
     let running = case.node.pins_of_cpuherd().filter(|pin| pin.running_as.is_some());
-    running.map(|pin| format!("{} has CPUs {}", pin.name(), pin.cpus)).collect()
+    running.map(|pin| format!("{} has {:#}", pin.name(), pin.cpus)).collect()
 }
 
 fn pins(case: &Case) -> Finding {

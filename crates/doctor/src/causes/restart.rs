@@ -78,9 +78,8 @@ fn one_node(case: &Case, machine: &Machine, cpus: &CpuSet) -> Verdict {
         }
         _ => return None,
     };
-    let why = format!(
-        "its CPUs {cpus} are on NUMA nodes {nodes}, which the topology policy {policy} forbids"
-    );
+    let why =
+        format!("it has {cpus:#} on NUMA {nodes:#}, which the topology policy {policy} forbids");
     (is_too_wide && nodes.len() > 1).then_some((&["topologyManagerPolicy"], why))
 }
 

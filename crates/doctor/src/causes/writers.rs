@@ -57,10 +57,10 @@ fn drift(case: &Case) -> Option<Finding> {
         let has = one.cpus().or(one.cgroup.effective_cpus.as_ref())?;
         match state.pins.get(&one.owner()?) {
             Some(due) if !has_settled || due == has => None,
-            Some(due) => Some(format!("{one} has CPUs {has}, and its entry says {due}")),
+            Some(due) => Some(format!("{one} has {has:#}, and its entry says {due}")),
             None => (has_settled && !has.is_disjoint(&pinned)).then(|| {
                 format!(
-                    "{one} is in the shared pool, but may run on the exclusive CPUs {}",
+                    "{one} is in the shared pool, but may run on the exclusive {:#}",
                     has & &pinned
                 )
             }),
@@ -85,14 +85,14 @@ fn narrow_parent(case: &Case) -> Option<Finding> {
     let confined = case.containers().filter_map(|one| {
         let (due, allowed) = (state.pins.get(&one.owner()?)? & &online, ceiling(case, one)?);
         (!due.is_subset(&allowed))
-            .then(|| format!("{one} is due CPUs {due}, and its pod's cgroup allows {allowed}"))
+            .then(|| format!("{one} is due {due:#}, and its pod's cgroup allows {allowed}"))
     });
     Finding::warning(
         Code::CpusetParentNarrow,
         "a cgroup above a pinned container keeps it from its CPUs",
     )
     .remedy(format_args!(
-        "Give {} and the cgroups below it the CPUs {online} again, from the top down.",
+        "Give {} and the cgroups below it {online:#} again, from the top down.",
         case.pods_cgroup()
     ))
     .if_seen(confined)
@@ -123,7 +123,7 @@ fn stale(case: &Case) -> Option<Finding> {
         "the CPU policy is none, but containers are still confined as static left them",
     )
     .remedy("Unless another program set these on purpose, `cpuherd repair` gives them every CPU.")
-    .if_seen(stale.iter().filter_map(|one| Some(format!("{one} has CPUs {}", one.cpus()?))))
+    .if_seen(stale.iter().filter_map(|one| Some(format!("{one} has {:#}", one.cpus()?))))
 }
 
 fn nri_disabled(case: &Case) -> Option<Finding> {

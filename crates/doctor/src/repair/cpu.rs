@@ -41,7 +41,7 @@ pub(super) fn rewrite(case: &Case) -> Option<Rewrite> {
 }
 
 pub(super) fn unpinned(who: impl Display, cpus: &CpuSet) -> Move {
-    Move::new(who, format_args!("CPUs {cpus} are no longer its own under the policy none"))
+    Move::new(who, format_args!("it loses {cpus:#} under the policy none"))
 }
 
 /// What the file says, corrected by what runs.
@@ -65,10 +65,9 @@ fn held(case: &Case, rewrite: &mut Rewrite) -> Pins {
             None if pins
                 .iter()
                 .any(|(owner, held)| owner.pod_uid() == Some(&one.pod_uid) && *held == cpus) => {}
-            None => rewrite.moves.push(Move::new(
-                one,
-                format_args!("it has CPUs {cpus}, but its name was not found"),
-            )),
+            None => rewrite
+                .moves
+                .push(Move::new(one, format_args!("it has {cpus:#}, but its name was not found"))),
         }
     }
     // What a pod that is gone once held may have been given to another since.
@@ -82,7 +81,7 @@ fn held(case: &Case, rewrite: &mut Rewrite) -> Pins {
         if case.may_be_running(&owner) {
             rewrite.moves.push(Move::new(
                 owner,
-                format_args!("its entry for CPUs {cpus} cannot be put in this kubelet's format"),
+                format_args!("its entry for {cpus:#} cannot be put in this kubelet's format"),
             ));
         }
     }
@@ -112,7 +111,7 @@ fn handed_back(case: &Case, rewrite: &mut Rewrite) -> Pins {
         match pin.obstacle() {
             None if pin.is_held => drop(pins.insert(pin.owner(), pin.cpus.clone())),
             Some(why) if is_in_use || is_still_on(&pin) => {
-                let why = format!("cpuherd gave it CPUs {}, but {why}", pin.cpus);
+                let why = format!("cpuherd gave it {:#}, but {why}", pin.cpus);
                 rewrite.moves.push(Move::new(pin.name(), why));
             }
             _ => {}
@@ -126,14 +125,14 @@ fn mind_cpuherd(case: &Case, rewrite: &mut Rewrite) {
     let Some(ledger) = case.node.ledger.as_ref().filter(|_| !case.was_static()) else { return };
     if case.node.pins_of_cpuherd().any(|pin| !pin.cpus.is_disjoint(&case.reserved)) {
         rewrite.notes.push(format!(
-            "The kubelet reserves CPUs {}, and cpuherd reserved {1}. With reservedSystemCPUs: \"{1}\", \
+            "The kubelet reserves {:#}, and cpuherd reserved {1}. With reservedSystemCPUs: \"{1}\", \
              the reservation covers no pin.",
             case.reserved, ledger.reserved_cpus
         ));
     }
     for workload in ledger.workloads.iter().filter(|workload| workload.is_pinned()) {
         rewrite.notes.push(format!(
-            "{} is no pod, so the kubelet will let pods use its CPUs {}.",
+            "{} is no pod, so the kubelet will let pods use its {:#}.",
             workload.name(),
             workload.exclusive_cpus()
         ));
@@ -149,7 +148,7 @@ fn drop_illegal(
 ) {
     let mut unpin = |owner: &Owner, cpus: &CpuSet, why: String| {
         if case.may_be_running(owner) {
-            let why = format!("it has CPUs {cpus}, {why}, so the kubelet will give it others");
+            let why = format!("it has {cpus:#}, {why}, so the kubelet will give it others");
             rewrite.moves.push(Move::new(case.name_of(owner), why));
         }
     };

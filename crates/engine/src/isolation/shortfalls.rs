@@ -68,7 +68,7 @@ fn displaced<'a>(cpus: &'a CpuSet, ledger: &'a Ledger) -> impl Iterator<Item = S
         let cgroup = mask.cgroup()?;
         let is_pinned = ledger.units.iter().any(|unit| unit.cgroup == *cgroup);
         (!is_pinned && !own.is_disjoint(cpus) && own.is_disjoint(given)).then(|| {
-            format!("{cgroup} is limited to CPUs {own}, so it runs on {given} until they are free")
+            format!("{cgroup} is limited to {own:#}, so it runs on {given} until they are free")
         })
     })
 }

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use cpuherd_model::{
     Container, CoreType, Isolation, KubernetesSettings, Machine, MilliCpu, TopologyPolicy, Wishes,
+    counted,
 };
 
 use super::Sighting;
-use crate::explanation::counted;
 
 pub const PREFIX: &str = "cpuherd.io/";
 const KEYS: &str = "exclusive, exclusive-cpus, whole-cores, core-type, numa or isolate";

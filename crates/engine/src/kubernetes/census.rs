@@ -113,7 +113,7 @@ impl Desk<'_> {
             return false;
         }
         if self.record().is_enforcing() && grant.is_exclusive() {
-            let message = format!("container {name} keeps exclusive CPUs {}", grant.cpus);
+            let message = format!("container {name} keeps exclusive {:#}", grant.cpus);
             self.notices.push(sighting.notice(NoticeKind::Pinned, message));
         }
         let entry = self.entry(sighting);

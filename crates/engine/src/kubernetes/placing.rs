@@ -186,9 +186,9 @@ fn verdict(
     };
     let cpus = Some(&grant.cpus).filter(|_| grant.is_exclusive());
     let Some(why) = refusal else {
-        return cpus.map(|cpus| (pinned, format!("container {name} {has} exclusive CPUs {cpus}")));
+        return cpus.map(|cpus| (pinned, format!("container {name} {has} exclusive {cpus:#}")));
     };
-    let kept = cpus.map(|cpus| format!(" and on CPUs {cpus}")).unwrap_or_default();
+    let kept = cpus.map(|cpus| format!(" and on {cpus:#}")).unwrap_or_default();
     Some((
         NoticeKind::NotPinned,
         format!("container {name} {runs} in the shared pool{kept}: {why}"),

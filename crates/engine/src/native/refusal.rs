@@ -2,14 +2,15 @@
 
 use std::cmp::Reverse;
 
-use cpuherd_model::{CpuSet, Pod, Quantity, Resource, ResourceList, TopologyPolicy, TopologyScope};
+use cpuherd_model::{
+    CpuSet, Pod, Quantity, Resource, ResourceList, TopologyPolicy, TopologyScope, counted,
+};
 
 use super::demand::Demand;
 use super::layout::in_order;
 use super::policy::{Alignment, Width};
 use super::search;
 use super::vacancy::Vacancy;
-use crate::explanation::counted;
 use crate::{Budget, Explanation, NodeRoom, Reason, Refusal, Request, Rule};
 
 /// `verdict` is the refusal for lack of allocatable, if that is what it was.
@@ -62,7 +63,7 @@ fn diagnose(vacancy: &Vacancy, demands: &[Demand], peak: &Demand) -> (Rule, Refu
     }
     if more > named.len() {
         let among = &vacancy.wishes.cpus;
-        return short(Rule::NamedCpus, format!("and of CPUs {among}, {} free", is_or_are(&named)));
+        return short(Rule::NamedCpus, format!("and of {among:#}, {} free", is_or_are(&named)));
     }
     if let Some(((kind, amount), need)) = lacking {
         let free = Quantity::whole(need.found_in(&everywhere)).to_bytes();

@@ -105,7 +105,7 @@ impl Native {
             true
         });
         let message = format!(
-            "container {} cannot keep {} of CPUs {cpus} in whole cores, as full-pcpus-only requires",
+            "container {} cannot keep {} of {cpus:#} in whole cores, as full-pcpus-only requires",
             demand.name, demand.cpus
         );
         if found { Ok(kept) } else { Err(Refusal::new(Reason::SmtAlignment, message)) }

@@ -1,26 +1,20 @@
-//! What `pin` needs of systemd beside the cycle: finding a service, and units of cpuherd's own.
+//! What `pin` needs of systemd beside the cycle: finding a service, and running the watcher.
 
 use std::collections::BTreeSet;
-use std::io::{ErrorKind, Write};
-use std::path::PathBuf;
-use std::{fs, os};
 
-use atomic_write_file::AtomicWriteFile;
 use cpuherd_engine::cgroup::CgroupPath;
 use cpuherd_node::Fault;
 
+use super::boot_units::BOOT_UNIT;
 use super::{Systemd, SystemdError};
 use crate::Root;
-use crate::root::fault;
 
-const UNITS: &str = "/etc/systemd/system";
-const BOOT_UNIT: &str = "cpuherd-pin-";
 const WATCHER: &str = "cpuherd-watcher.service";
 
 #[derive(Debug)]
 pub struct Services {
-    root: Root,
-    systemd: Systemd,
+    pub(super) root: Root,
+    pub(super) systemd: Systemd,
 }
 
 /// What systemd says of a name that was given to `pin`.
@@ -35,7 +29,7 @@ pub enum Lookup {
     NotLoaded(String),
 }
 
-fn is_service(name: &str) -> bool {
+pub(super) fn is_service(name: &str) -> bool {
     name.rsplit_once('.').is_some_and(|(_, kind)| kind == "service")
 }
 
@@ -52,12 +46,6 @@ fn cgroup_of(unit: &str, slice: &str) -> CgroupPath {
         let clashes = name.starts_with(['_', '.']) || controllers.split(' ').any(|one| one == stem);
         path.join(&if clashes { format!("_{name}") } else { name })
     })
-}
-
-/// One word of `ExecStart`, in which systemd expands nothing.
-fn quoted(word: &str) -> String {
-    let escaped = word.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
-    format!("\"{}\"", escaped.replace('%', "%%").replace('$', "$$"))
 }
 
 impl Services {
@@ -128,72 +116,6 @@ impl Services {
             .map(drop)
             .map_err(|error| error.to_fault("reload", "its units"))
     }
-
-    /// Has `command` run before `unit` first starts in each boot. Says whether that is a change.
-    pub fn persist(&self, unit: &str, command: &[String]) -> Result<bool, Fault> {
-        let (file, link) = boot_files(&self.root, unit);
-        let words: Vec<_> = command.iter().map(|word| quoted(word)).collect();
-        let paths = command.iter().filter_map(|word| {
-            word.strip_prefix("--config=").or_else(|| word.strip_prefix("--state-dir="))
-        });
-        let needed: Vec<_> = words.first().cloned().into_iter().chain(paths.map(quoted)).collect();
-        let content = format!(
-            "# Written by `cpuherd pin --persist`. `cpuherd unpin` removes it.\n\
-             [Unit]\nDescription=Exclusive CPUs for {unit}\nDefaultDependencies=no\n\
-             RequiresMountsFor={}\nBefore={unit}\n\n\
-             [Service]\nType=oneshot\nRemainAfterExit=yes\nSlice=system.slice\nExecStart={}\n",
-            needed.join(" "),
-            words.join(" ")
-        );
-        if link.exists() && fs::read_to_string(&file).is_ok_and(|old| old == content) {
-            return Ok(false);
-        }
-        let write = || {
-            let mut new = AtomicWriteFile::open(&file)?;
-            new.write_all(content.as_bytes())?;
-            new.commit()?;
-            link.parent().map_or(Ok(()), fs::create_dir_all)?;
-            match os::unix::fs::symlink(&file, &link) {
-                Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
-                _ => Ok(true),
-            }
-        };
-        write().map_err(|error| fault("write", &file, &error))
-    }
-
-    pub fn unpersist(&self, unit: &str) -> Result<(), Fault> {
-        let (file, link) = boot_files(&self.root, unit);
-        // The unit's file goes last, since it is the record of the link.
-        for path in [&link, &file] {
-            match fs::remove_file(path) {
-                Err(error) if error.kind() != ErrorKind::NotFound => {
-                    return Err(fault("remove", path, &error));
-                }
-                _ => {}
-            }
-        }
-        _ = link.parent().map(fs::remove_dir);
-        let name = boot_unit(unit);
-        self.systemd.stop(&name).map_err(|error| error.to_fault("stop", &name))
-    }
-}
-
-/// An instance's `@` is kept, so its boot unit is an instance too, with a file of its own.
-fn boot_unit(unit: &str) -> String {
-    [BOOT_UNIT, unit].concat()
-}
-
-/// The boot unit's file, and the link by which `unit` wants it.
-fn boot_files(root: &Root, unit: &str) -> (PathBuf, PathBuf) {
-    let (folder, name) = (root.shown(UNITS), boot_unit(unit));
-    (folder.join(&name), folder.join(format!("{unit}.wants")).join(name))
-}
-
-/// The units that are pinned again in each boot.
-pub fn persistent_pins(root: &Root) -> BTreeSet<String> {
-    let names = root.list(UNITS).unwrap_or_default();
-    let units = names.iter().filter_map(|name| name.strip_prefix(BOOT_UNIT));
-    units.filter(|unit| is_service(unit)).map(String::from).collect()
 }
 
 #[cfg(test)]
@@ -215,10 +137,5 @@ mod tests {
             assert_eq!(cgroup_of(unit, slice).as_str(), expected);
             assert_eq!(cgroup_of(unit, slice).unit(), unit);
         }
-    }
-
-    #[test]
-    fn systemd_expands_nothing_in_a_quoted_word() {
-        assert_eq!(quoted("a b\\x2d\"%i$HOME\n"), r#""a b\\x2d\"%%i$$HOME\n""#);
     }
 }

@@ -203,7 +203,7 @@ impl MemoryPool {
         match self.crossed(mask).filter(|_| mask.len() > 1) {
             None => Ok(mask),
             Some(group) => Err(unexpected(format!(
-                "its memory would span NUMA nodes {}, and another container's is on {}: the \
+                "its memory would span NUMA {:#}, and another container's is on {}: the \
                  kubelet lets no two such sets overlap",
                 nodes.ids(mask),
                 nodes.ids(group)
@@ -276,7 +276,7 @@ impl MemoryPool {
         match wider.min_by_key(|hint| (hint.mask.len(), hint.mask)) {
             Some(wider) if wider.preferred || !preferred => Ok(wider.mask),
             Some(wider) => Err(unexpected(format!(
-                "{} needs NUMA nodes {}, which is more than an empty machine would",
+                "{} needs NUMA {:#}, which is more than an empty machine would",
                 wanted(),
                 nodes.ids(wider.mask)
             ))),

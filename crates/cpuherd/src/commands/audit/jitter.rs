@@ -15,7 +15,6 @@ use super::histogram::histogram;
 use super::subjects::Holders;
 use crate::cli::{Common, Status};
 use crate::output;
-use crate::report::cpus_in_words;
 
 /// Spinning on every free CPU of a large machine would starve its shared pool.
 const MOST_BY_DEFAULT: usize = 4;
@@ -74,8 +73,8 @@ fn require_free(cpus: &CpuSet, machine: &Machine, holders: &Holders) -> anyhow::
     const OVERRIDE: &str = "Add --even-if-held, with --cpus, to spin there all the same.";
     let cores = machine.with_siblings(cpus);
     if let Some(holder) = holders.all.iter().find(|one| !one.cpus.is_disjoint(&cores)) {
-        let (held, asked) = (cpus_in_words(&(&holder.cpus & &cores)), cpus_in_words(cpus));
-        bail!("{} holds {held}, and spinning on {asked} would slow it\n{OVERRIDE}", holder.name);
+        let held = &holder.cpus & &cores;
+        bail!("{} holds {held:#}, and spinning on {cpus:#} would slow it\n{OVERRIDE}", holder.name);
     }
     if let Some(doubt) = holders.doubts.first() {
         bail!("cannot tell which CPUs are held, for lack of {doubt}\nRun it as root. {OVERRIDE}");

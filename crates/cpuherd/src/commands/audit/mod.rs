@@ -14,7 +14,6 @@ use cpuherd_model::CpuSet;
 
 use self::subjects::Holders;
 use crate::cli::{Common, Status};
-use crate::report::cpus_in_words;
 use crate::{duration, load, output};
 
 /// Say whether exclusive CPUs are quiet, and what disturbs them
@@ -68,8 +67,8 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
     if let Some(cpus) = &arguments.cpus {
         let online = machine.cpus_where(|cpu| cpu.online);
         ensure!(!cpus.is_empty(), "--cpus names no CPU; write a list such as 0-3,8");
-        let absent = cpus_in_words(&(cpus - &online));
-        ensure!(cpus.is_subset(&online), "--cpus has {absent}, but only {online} are online");
+        let absent = cpus - &online;
+        ensure!(cpus.is_subset(&online), "--cpus has {absent:#}, but only {online} are online");
     }
     let holders = Holders::find(common, &root, &machine)?;
     if arguments.jitter {
@@ -93,8 +92,7 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
         let is_found = before.processes.iter().any(|one| subjects.iter().any(|it| it.owns(one)));
         ensure!(
             is_found,
-            "no process of the cgroup {cgroup} may run on {}; write it as /proc/PID/cgroup does",
-            cpus_in_words(&cpus)
+            "no process of the cgroup {cgroup} may run on {cpus:#}; write it as /proc/PID/cgroup does"
         );
     }
     if !subjects.is_empty() {

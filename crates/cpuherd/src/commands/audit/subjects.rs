@@ -11,7 +11,6 @@ use cpuherd_node::View;
 use crate::cli::Common;
 use crate::commands::status;
 use crate::live::Live;
-use crate::report::cpus_in_words;
 
 pub struct Holders {
     pub all: Vec<Subject>,
@@ -89,9 +88,9 @@ impl Holders {
             let members = Members::Cgroup(name.clone());
             return vec![Subject::new(name, cpus.clone(), members, Keeper::Nobody)];
         }
-        let rest = Some(cpus - &self.cpus()).filter(|rest| !rest.is_empty()).map(|cpus| {
-            Subject::new(cpus_in_words(&cpus), cpus, Members::Confined, Keeper::Nobody)
-        });
+        let rest = Some(cpus - &self.cpus())
+            .filter(|rest| !rest.is_empty())
+            .map(|cpus| Subject::new(format!("{cpus:#}"), cpus, Members::Confined, Keeper::Nobody));
         self.all.iter().filter(|one| !one.cpus.is_disjoint(cpus)).cloned().chain(rest).collect()
     }
 }

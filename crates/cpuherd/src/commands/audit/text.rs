@@ -6,7 +6,6 @@ use cpuherd_audit::{Basis, Noise, Report, Share, Verdict};
 use cpuherd_doctor::{Code, Finding, Severity};
 use cpuherd_model::CpuSet;
 
-use crate::report::cpus_in_words;
 use crate::{map, output};
 
 /// On a node with many holders, the rest mostly repeat these.
@@ -43,7 +42,7 @@ fn verdict(report: &Report) -> String {
             Verdict::Exposed => "undisturbed but exposed".to_owned(),
             Verdict::Quiet | Verdict::Noisy => verdict.to_string(),
         };
-        (!cpus.is_empty()).then(|| format!("{} {was} {how}", cpus_in_words(&cpus)))
+        (!cpus.is_empty()).then(|| format!("{cpus:#} {was} {how}"))
     };
     let parts: Vec<_> = Verdict::ALL.into_iter().rev().filter_map(part).collect();
     map::wrap(&format!("Over {:.1} s, {}.", report.seconds, parts.join("; ")))

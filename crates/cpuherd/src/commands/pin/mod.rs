@@ -19,7 +19,6 @@ use super::run::connect;
 use crate::cli::{Common, Status};
 use crate::isolation::{IsolateFlag, company};
 use crate::live::Live;
-use crate::report::cpus_in_words;
 use crate::{load, output};
 
 /// Give a systemd service CPUs of its own, through restarts and reloads
@@ -231,15 +230,15 @@ fn show(
         UnitReport::new(unit, outcome.isolated.level, &machine, &linux, !arguments.dry_run);
     report.drawbacks().for_each(output::notice);
     output::answer(common.output, &report, || {
-        let (name, cpus) = (unit.name(), cpus_in_words(&unit.cpus()));
+        let (name, cpus) = (unit.name(), unit.cpus());
         if arguments.dry_run {
             let changes = outcome.changes.iter().map(|change| format!("\n  {change}"));
-            return [format!("{name} would get {cpus}")].into_iter().chain(changes).collect();
+            return [format!("{name} would get {cpus:#}")].into_iter().chain(changes).collect();
         }
         let since = if report.running { "" } else { " from its next start" };
         let until = if report.persistent { "in every boot" } else { "until the next boot" };
-        let company = company(&unit.cpus(), &outcome.isolated, &machine);
-        format!("{name} gets {cpus}{since}, {until}; {company}")
+        let company = company(&cpus, &outcome.isolated, &machine);
+        format!("{name} gets {cpus:#}{since}, {until}; {company}")
     })
 }
 

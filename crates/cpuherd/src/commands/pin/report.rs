@@ -5,7 +5,7 @@ use cpuherd_host::{Linux, persistent_pins};
 use cpuherd_model::{Bytes, CpuSet, Isolation, Machine, NodeSet, QosClass};
 use serde::Serialize;
 
-use crate::report::{ContainerReport, WorkloadReport, cpus_in_words};
+use crate::report::{ContainerReport, WorkloadReport};
 
 /// Less than this is not worth a restart.
 const NOTABLE: Bytes = Bytes(1 << 20);
@@ -78,10 +78,9 @@ impl UnitReport {
     pub fn drawbacks(&self) -> impl Iterator<Item = String> + use<> {
         let affinity = (!self.shunned.is_empty()).then(|| {
             format!(
-                "no thread of {} may use {}, since they have an affinity of their own\n\
+                "no thread of {} may use {:#}, since they have an affinity of their own\n\
                  Look for CPUAffinity= in its unit and in system.conf, and in its own settings.",
-                self.name,
-                cpus_in_words(&self.shunned)
+                self.name, self.shunned
             )
         });
         affinity.into_iter().chain(self.remote_memory())

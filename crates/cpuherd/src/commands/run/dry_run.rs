@@ -9,7 +9,7 @@ use super::FAILED;
 use super::job::Job;
 use crate::cli::{Common, Format, Status};
 use crate::live::Live;
-use crate::report::{Setting, WorkloadReport, cpus_in_words};
+use crate::report::{Setting, WorkloadReport};
 use crate::{load, output};
 
 #[derive(Serialize)]
@@ -51,12 +51,11 @@ pub fn execute(
     };
     output::answer(common.output, &report, || {
         let containers = report.workload.containers.iter().map(|(name, container)| {
-            let (title, cpus) =
-                (format!("{}/{name}", report.workload.name), cpus_in_words(&container.cpus));
+            let (title, cpus) = (format!("{}/{name}", report.workload.name), &container.cpus);
             if container.exclusive {
-                format!("{title} would get {cpus} to itself")
+                format!("{title} would get {cpus:#} to itself")
             } else {
-                format!("{title} would share {cpus}: {}", container.why)
+                format!("{title} would share {cpus:#}: {}", container.why)
             }
         });
         containers

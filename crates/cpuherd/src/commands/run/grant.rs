@@ -5,7 +5,6 @@ use cpuherd_model::{Container, Resource};
 
 use super::home::Home;
 use crate::isolation;
-use crate::report::cpus_in_words;
 
 pub fn in_one_line(home: &Home) -> String {
     let describe = |(container, grant)| {
@@ -19,11 +18,11 @@ fn share(home: &Home, container: &Container, grant: &Grant) -> String {
     let limit = |resource| home.workload.pod.limit_of(container, resource);
     let is_enforced = home.cgroups.is_some();
     let cpus = match limit(&Resource::Cpu) {
-        _ if grant.is_exclusive() => cpus_in_words(&grant.cpus),
+        _ if grant.is_exclusive() => format!("{:#}", grant.cpus),
         Some(limit) if is_enforced && home.settings.cpu_quota => {
-            format!("up to {limit} of shared {}", cpus_in_words(&home.shared_cpus))
+            format!("up to {limit} of shared {:#}", home.shared_cpus)
         }
-        _ => format!("shared {}", cpus_in_words(&home.shared_cpus)),
+        _ => format!("shared {:#}", home.shared_cpus),
     };
     let nodes = match grant.mems.len() {
         0 => String::new(),

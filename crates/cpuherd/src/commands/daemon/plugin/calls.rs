@@ -147,7 +147,7 @@ impl Plugin {
             return Ok(());
         }
         let fault =
-            Fault::new(format_args!("the kernel allows {cgroup} CPUs {allowed}, and not {wanted}"));
+            Fault::new(format_args!("the kernel allows {cgroup} {allowed:#}, and not {wanted}"));
         Err(fault.with_remedy("Look for another program that sets cpusets in or above it.").into())
     }
 

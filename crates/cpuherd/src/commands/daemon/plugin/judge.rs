@@ -52,7 +52,7 @@ impl Plugin {
             ("kubelet-not-found", "Trouble", message)
         } else if self.kubelet.reserves_no_cpu() {
             let message = format!(
-                "the kubelet reserves no CPU, so cpuherd reserves CPUs {reserved}. The node's \
+                "the kubelet reserves no CPU, so cpuherd reserves {reserved:#}. The node's \
                  allocatable counts {} more than can be pinned, so a pod that asks for the last of \
                  them cannot be placed; set the kubelet's reservedSystemCPUs to {reserved}",
                 reserved.len()

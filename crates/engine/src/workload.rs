@@ -1,0 +1,143 @@
+//! What `run` has started, as the ledger records it.
+
+use std::collections::BTreeMap;
+
+use cpuherd_model::{Container, CpuSet, Launch, Pod, QosClass, Settings};
+use serde::{Deserialize, Serialize};
+
+use crate::cgroup::{CgroupPath, Nested};
+use crate::{Grant, Grants};
+
+/// Leaves room, within the 255 bytes of a file or unit name, for what goes around it.
+const LONGEST_NAME: usize = 200;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Workload {
+    pub pod: Pod,
+    pub origin: Origin,
+    /// Fixed at admission, since a cgroup cannot move.
+    pub level: Level,
+    /// One for each container that has not finished.
+    pub grants: Grants,
+    pub grace_seconds: u64,
+    /// Marks the request that admitted it, so that a repeat of that request admits nothing more.
+    pub ticket: Option<Ticket>,
+    /// Read back from its cgroups, which do not tell all that its manifest said.
+    #[serde(default)]
+    pub rebuilt: bool,
+    /// `reset` unpinned it for good. It keeps its limits.
+    #[serde(default)]
+    pub let_go: bool,
+    /// Cpusets that its containers made for themselves, on cgroup v1.
+    #[serde(default)]
+    pub nested: BTreeMap<CgroupPath, Nested>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Origin {
+    /// `run -- COMMAND`: one container, sized by flags.
+    Command,
+    /// `run -f FILE`.
+    Manifest,
+}
+
+/// A number that no other request of this boot has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ticket(pub u64);
+
+/// The cgroup that a workload sits in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    Top,
+    Burstable,
+    BestEffort,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "{0:?} cannot name a workload or a container; use up to {LONGEST_NAME} letters, digits, \
+     '-', '_' and '.', starting with a letter or a digit"
+)]
+pub struct BadName(String);
+
+/// Names become parts of cgroup, unit and file names, so only those that need no escaping pass.
+pub fn check_name(name: &str) -> Result<(), BadName> {
+    let sound = name.len() <= LONGEST_NAME
+        && name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    if sound { Ok(()) } else { Err(BadName(name.to_owned())) }
+}
+
+impl Level {
+    pub const ALL: [Self; 3] = [Self::Top, Self::Burstable, Self::BestEffort];
+
+    /// A pinned command sits beside the Guaranteed pods whatever its class, so that the lower
+    /// levels hold only shared containers and one write moves them all.
+    fn of(pod: &Pod, settings: &Settings) -> Self {
+        match pod.qos_class() {
+            _ if !settings.cgroups_per_qos || pod.wishes.exclusive => Self::Top,
+            QosClass::Guaranteed => Self::Top,
+            QosClass::Burstable => Self::Burstable,
+            QosClass::BestEffort => Self::BestEffort,
+        }
+    }
+}
+
+impl Workload {
+    pub fn new(pod: Pod, origin: Origin, grants: Grants, settings: &Settings) -> Self {
+        Self {
+            level: Level::of(&pod, settings),
+            pod,
+            origin,
+            grants,
+            grace_seconds: Launch::DEFAULT_GRACE.as_secs(),
+            ticket: None,
+            rebuilt: false,
+            let_go: false,
+            nested: BTreeMap::new(),
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.pod.name
+    }
+
+    pub fn check_names(&self) -> Result<(), BadName> {
+        check_name(self.name())?;
+        self.pod.containers.iter().try_for_each(|container| check_name(&container.name))
+    }
+
+    /// The containers that have not finished, in start order.
+    pub fn containers(&self) -> impl Iterator<Item = (&Container, &Grant)> {
+        self.pod.containers.iter().filter_map(|one| Some((one, self.grants.get(&one.name)?)))
+    }
+
+    pub fn exclusive_cpus(&self) -> CpuSet {
+        self.grants.values().map(|grant| &grant.cpus).collect()
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        self.grants.values().any(Grant::is_exclusive)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_leave_its_folder_or_be_read_as_anything_else() {
+        let too_long = "a".repeat(LONGEST_NAME + 1);
+        for name in
+            ["", "..", "../a", "a/b", ".a", "-a", "a b", "a\n", "a%i", "a@b", "é", &too_long]
+        {
+            assert!(check_name(name).is_err(), "{name:?}");
+        }
+        for name in ["db", "0", "my_db-2.1", "tasks", "cpu.max"] {
+            assert_eq!(check_name(name), Ok(()));
+        }
+    }
+}
