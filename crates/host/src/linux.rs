@@ -16,7 +16,7 @@ use cpuherd_engine::cgroup::{
 };
 use cpuherd_engine::kubernetes::{KUBELETS_TOPS, is_container};
 use cpuherd_model::{Bytes, CpuSet, Machine, NodeSet, Pid};
-use cpuherd_node::{Fault, Host, Presence, Site};
+use cpuherd_node::{Fault, Host, Neighbours, Presence, Site};
 use rustix::fs::Access;
 use rustix::io::Errno;
 
@@ -280,7 +280,12 @@ impl Host for Linux {
         let file =
             knob.and_then(|knob| Some(self.cgroups.of(knob.controller())?.file(cgroup, knob)));
         let path = file.or_else(|| Some(self.cgroups.tracking()?.folder(cgroup)));
-        path.map_or_else(|| cgroup.to_string(), |path| path.display().to_string())
+        let Some(path) = path else { return cgroup.to_string() };
+        match path.strip_prefix(self.root.shown("/")) {
+            // A snapshot is unpacked in a folder that is gone by the time anyone reads this.
+            Ok(inside) if self.is_copy() => format!("/{}", inside.display()),
+            _ => path.display().to_string(),
+        }
     }
 
     fn explain_missing(&self, controller: Controller) -> Fault {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cpuherd_engine::cgroup::CgroupPath;
+use cpuherd_engine::cgroup::{Action, CgroupPath};
 use cpuherd_engine::{Ledger, Placement};
 use cpuherd_model::{CpuSet, Machine};
 
@@ -158,7 +158,10 @@ impl<H: Host> Node<H> {
     pub fn view(&mut self) -> Result<View, Fault> {
         let mut cycle = self.cycle(false, Duration::ZERO, &mut Vec::new())?;
         let look = cycle.look()?;
-        let (_, steps) = cycle.decide(&look);
+        let (_, mut steps) = cycle.decide(&look);
+        if cycle.host.is_copy() {
+            steps.retain(|step| !matches!(step.action, Action::Isolate(_)));
+        }
         Ok(View {
             shared_cpus: look.placement.shared_cpus(),
             has_remains: cycle.events.iter().any(|event| matches!(event, Event::Ended { .. }))

@@ -144,6 +144,10 @@ impl Neighbours for Linux {
         }
     }
 
+    fn is_copy(&self) -> bool {
+        !self.root.is_live()
+    }
+
     fn has_kubelet(&self) -> bool {
         self.kubelets_tops().next().is_some() || self.root.read_link(KUBELETS_UNIT).is_ok()
     }

@@ -20,6 +20,11 @@ use crate::{Fault, Host, Outcome};
 pub trait Neighbours {
     fn reach(&self) -> Reach;
 
+    /// A copy of a node has no threads and no systemd to ask, so it cannot tell of its masks.
+    fn is_copy(&self) -> bool {
+        false
+    }
+
     fn has_kubelet(&self) -> bool;
 
     /// `false` only if systemd is sure that there is no such unit.

@@ -46,8 +46,8 @@ impl Plugin {
         let reserved = &keeper.ledger().reserved_cpus;
         let (code, reason, message) = if self.kubelet.settings.is_none() {
             let message = format!(
-                "the kubelet's settings were not found, so cpuherd's own reservations hold (CPUs \
-                 {reserved}); `cpuherd config` shows where it looked"
+                "the kubelet's settings were not found, so cpuherd's own reservations hold \
+                 ({reserved:#}); `cpuherd config` shows where it looked"
             );
             ("kubelet-not-found", "Trouble", message)
         } else if self.kubelet.reserves_no_cpu() {
