@@ -24,4 +24,5 @@ pub use host::{Fault, Host, Presence, Site};
 pub use isolation::{Affinity, Isolated, Neighbours};
 pub use node::{Node, Stay, View};
 pub use request::{Admit, Configuration, Failure, Offer, Outcome, Pin, Reply, Request, Resize};
+pub use serve::no_such_workload;
 pub use store::{recorded_ledger, recorded_site};

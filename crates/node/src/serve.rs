@@ -12,6 +12,20 @@ use crate::{
     Stay,
 };
 
+/// `status` also lists units and pods, which other commands change.
+pub fn no_such_workload(ledger: &Ledger, name: &str) -> Fault {
+    let unit = ledger.unit(name).or_else(|| ledger.unit(&format!("{name}.service")));
+    let mut pods = ledger.kubernetes.iter().flat_map(|record| &record.pods);
+    let remedy = if let Some(unit) = unit {
+        format!("{} is a pinned service: use `cpuherd pin` or `cpuherd unpin`.", unit.name())
+    } else if pods.any(|pod| pod.name() == name) {
+        "That is one of the kubelet's pods: use kubectl.".to_owned()
+    } else {
+        "`cpuherd status` lists those that run.".to_owned()
+    };
+    Fault::new(format_args!("no workload is named {name:?}")).with_remedy(remedy)
+}
+
 impl<H: Host> Cycle<'_, H> {
     /// Changes the ledger as asked. On failure the caller discards the changes.
     pub fn serve(&mut self, request: Request, look: &mut Look) -> Result<Outcome, Failure> {
@@ -52,10 +66,8 @@ impl<H: Host> Cycle<'_, H> {
     }
 
     fn workload(&mut self, name: &str) -> Result<&mut Workload, Failure> {
-        self.ledger.workload_mut(name).ok_or_else(|| {
-            let fault = Fault::new(format_args!("no workload is named {name:?}"));
-            Failure::Invalid(fault.with_remedy("`cpuherd status` lists those that run."))
-        })
+        let missing = no_such_workload(&self.ledger, name);
+        self.ledger.workload_mut(name).ok_or(Failure::Invalid(missing))
     }
 
     fn admit(

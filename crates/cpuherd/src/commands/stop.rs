@@ -8,7 +8,7 @@ use cpuherd_engine::Workload;
 use cpuherd_engine::cgroup::Layout;
 use cpuherd_host::Linux;
 use cpuherd_model::{Container, Role};
-use cpuherd_node::{Fault, Host, Request};
+use cpuherd_node::{Fault, Host, Request, no_such_workload};
 
 use crate::cli::{Common, Format, Status};
 use crate::live::Live;
@@ -50,9 +50,8 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
     let chosen: Vec<_> = view.ledger.workloads.iter().filter(is_chosen).collect();
     if let Some(name) = arguments.names.iter().find(|name| view.ledger.workload(name).is_none()) {
         live.ask(&Request::Reconcile)?;
-        bail!(
-            "no workload is named {name:?}, so nothing was stopped\n`cpuherd status` lists those that run."
-        );
+        let fault = no_such_workload(&view.ledger, name);
+        bail!(Fault { cause: format!("{}, so nothing was stopped", fault.cause), ..fault });
     }
     let linux = node.host();
     let stopped = std::thread::scope(|scope| {

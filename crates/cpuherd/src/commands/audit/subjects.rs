@@ -95,7 +95,8 @@ impl Holders {
     }
 }
 
-/// Each container with CPUs of its own, under the name that `status` gives it.
+/// Each container with CPUs of its own, under the name that `status` gives it. A pod's is named in
+/// full, as it is when a kubelet has pinned it.
 pub fn in_ledger(view: &View, linux: &Linux) -> Vec<Subject> {
     let mut subjects = Vec::new();
     for workload in status::as_granted(view, linux) {
@@ -106,9 +107,13 @@ pub fn in_ledger(view: &View, linux: &Linux) -> Vec<Subject> {
         };
         for (name, container) in workload.containers.iter().filter(|(_, one)| one.exclusive) {
             let Some(members) = container.cgroup.clone().map(Members::Cgroup) else { continue };
+            let title = match keeper {
+                Keeper::Plugin => format!("{}/{name}", workload.name),
+                _ => workload.title(name),
+            };
             subjects.push(Subject {
                 isolation: workload.isolation.unwrap_or_default(),
-                ..Subject::new(workload.title(name), container.cpus.clone(), members, keeper)
+                ..Subject::new(title, container.cpus.clone(), members, keeper)
             });
         }
     }
