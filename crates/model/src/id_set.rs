@@ -234,21 +234,28 @@ impl<T: Id> fmt::Display for IdSet<T> {
         if f.alternate() {
             write!(f, "{}{} ", T::NOUN, plural(self.len()))?;
         }
-        let mut bits = self.bits.ones().peekable();
-        let mut separator = "";
-        while let Some(low) = bits.next() {
-            let mut high = low;
-            while let Some(next) = bits.next_if_eq(&(high + 1)) {
-                high = next;
-            }
-            write!(f, "{separator}{low}")?;
-            if high > low {
-                write!(f, "-{high}")?;
-            }
-            separator = ",";
-        }
-        Ok(())
+        f.write_str(&kernel_list(&self.bits))
     }
+}
+
+/// A plan prints a long list for every step, so this does without `write!`.
+fn kernel_list(bits: &FixedBitSet) -> String {
+    let (mut list, mut digits) = (String::with_capacity(128), itoa::Buffer::new());
+    let mut bits = bits.ones().peekable();
+    while let Some(low) = bits.next() {
+        let mut high = low;
+        while let Some(next) = bits.next_if_eq(&(high + 1)) {
+            high = next;
+        }
+        list.push_str(digits.format(low));
+        if high > low {
+            list.push('-');
+            list.push_str(digits.format(high));
+        }
+        list.push(',');
+    }
+    list.pop();
+    list
 }
 
 impl<T: Id> fmt::Debug for IdSet<T> {

@@ -49,6 +49,7 @@ pub struct Layout {
     distances: Vec<Vec<u32>>,
     /// By CPU number.
     threads: Vec<Option<Thread>>,
+    by_place: Vec<Thread>,
 }
 
 impl Layout {
@@ -74,6 +75,7 @@ impl Layout {
                 .map(|thread| thread.core_size)
                 .max()
                 .unwrap_or(1),
+            by_place: in_order(threads.iter().flatten().copied()),
             usable,
             zones,
             core_types,
@@ -89,8 +91,15 @@ impl Layout {
 
     /// The usable CPUs among `cpus`, by place.
     pub fn sorted_threads(&self, cpus: &CpuSet) -> Vec<Thread> {
-        let mut threads: Vec<_> = self.threads(cpus).collect();
-        threads.sort_unstable();
+        let count = cpus.len();
+        let mut threads = Vec::with_capacity(count);
+        // Sorting a few is quicker than passing over all.
+        if count * 16 < self.by_place.len() {
+            threads.extend(self.threads(cpus));
+            threads.sort_unstable();
+        } else {
+            threads.extend(self.by_place.iter().filter(|thread| cpus.contains(thread.id)));
+        }
         threads
     }
 

@@ -144,8 +144,9 @@ impl Native {
         let without_reserved =
             |cpus: &CpuSet| if strict { cpus - &self.reserved } else { cpus.clone() };
         let balanced = &unowned - &self.layout.isolated;
-        let choices = [without_reserved(&balanced), balanced, without_reserved(&unowned)];
-        choices.into_iter().find(|pool| !pool.is_empty()).unwrap_or(unowned)
+        let some = |pool: CpuSet| (!pool.is_empty()).then_some(pool);
+        let pool = some(without_reserved(&balanced)).or_else(|| some(balanced));
+        pool.or_else(|| some(without_reserved(&unowned))).unwrap_or(unowned)
     }
 
     /// Counts the containers of `pod` that are in `grants` and that `exists`.

@@ -50,7 +50,7 @@ fn narrowed(threads: Vec<Thread>, count: usize, levels: &[Level]) -> Vec<Thread>
     let Some((&level, below)) = levels.split_first() else { return threads };
     let mut groups: Vec<_> = threads.chunk_by(level).collect();
     groups.sort_by_key(|group| Reverse(group.len()));
-    let mut kept = Vec::new();
+    let (mut kept, mut sizes) = (Vec::new(), Vec::new());
     for (at, largest) in groups.iter().enumerate() {
         let short = count - kept.len();
         if largest.len() < short {
@@ -58,20 +58,26 @@ fn narrowed(threads: Vec<Thread>, count: usize, levels: &[Level]) -> Vec<Thread>
             continue;
         }
         let cost = |group: &&&[Thread]| {
-            let touched: Vec<_> = below.iter().map(|&level| fewest(group, short, level)).collect();
+            let mut touched = [0; LEVELS.len()];
+            for (touched, &level) in touched.iter_mut().zip(below) {
+                sizes.clear();
+                sizes.extend(group.chunk_by(level).map(<[_]>::len));
+                *touched = fewest(&mut sizes, short);
+            }
             // Among equals, use up a core that is split already, and then the larger core.
             (touched, group.len(), Reverse(group[0].core_size))
         };
         let fitting = groups[at..].iter().take_while(|group| group.len() >= short);
-        kept.extend_from_slice(fitting.min_by_key(cost).unwrap_or(largest));
+        let has_choice = fitting.clone().nth(1).is_some();
+        let best = if has_choice { fitting.min_by_key(cost) } else { None };
+        kept.extend_from_slice(best.unwrap_or(largest));
         break;
     }
     narrowed(kept, count, below)
 }
 
-/// The fewest groups of `threads` that hold `count`.
-fn fewest(threads: &[Thread], count: usize, level: Level) -> usize {
-    let mut sizes: Vec<_> = threads.chunk_by(level).map(<[_]>::len).collect();
+/// The fewest groups of these `sizes` that hold `count`.
+fn fewest(sizes: &mut [usize], count: usize) -> usize {
     sizes.sort_unstable_by_key(|&size| Reverse(size));
     let mut total = 0;
     let still_short = |size: &usize| {
@@ -79,7 +85,7 @@ fn fewest(threads: &[Thread], count: usize, level: Level) -> usize {
         total += size;
         short
     };
-    sizes.into_iter().take_while(still_short).count()
+    sizes.iter().copied().take_while(still_short).count()
 }
 
 /// `count` CPUs on as many cores as there are: `distribute-cpus-across-cores`.
