@@ -95,7 +95,7 @@ def benchmark(binary: str, folder: Path) -> bool:
     race.require(int(grep.output) == rejections + 1, f"grep counts {int(grep.output)} lines")
 
     print(f"{len(listed.output.splitlines())} signatures, on {rejections + 1} lines of {log.stat().st_size} bytes")
-    return race.report("`doctor` on a 1 GB log", doctor.seconds, "`grep -c -F`", grep.seconds, limit=3)
+    return race.report("doctor on a 1 GB log", doctor.seconds, "grep -c -F", grep.seconds, limit=3)
 
 
 if __name__ == "__main__":

@@ -121,8 +121,7 @@ def benchmark(binary: str, folder: Path) -> bool:
                 print(f"{case:62} {ours.seconds:.3f} s, Python {python.seconds:.3f} s", flush=True)
                 cases.append((ours.seconds, python.seconds))
     slowest, peer = max(cases, key=lambda case: case[0] / case[1])
-    work = f"`plan`, {EVENTS:,} events on {CPUS} CPUs (worst of {len(cases)} cases)"
-    return race.report(work, slowest, "Python reading and rewriting the JSON", peer, limit=1)
+    return race.report(f"plan, worst of {len(cases)} cases", slowest, "Python", peer, limit=1)
 
 
 if __name__ == "__main__":
