@@ -191,7 +191,6 @@ impl ContainerReport {
     }
 }
 
-/// `CPU 3`, or `CPUs 2-3`.
 #[derive(Debug, Serialize)]
 struct ChangeReport<'a> {
     applied: bool,

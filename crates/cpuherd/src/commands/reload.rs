@@ -43,18 +43,19 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
             "a new cgroupDriver or cgroupRoot takes effect once no workload and no daemon is running",
         );
     }
-    let source = configuration.source();
+    let subject = match &configuration.file {
+        Some(file) => format!("The settings of {}", file.display()),
+        None => "The default settings".to_owned(),
+    };
     let request = Request::Configure(Box::new(configuration));
     if arguments.dry_run {
         return report::change(common, live.rehearse(request), false, "Nothing was changed.");
     }
     live.require_write_access(common)?;
     let closing = if linux.is_in_use() {
-        format!("The settings of {source} are in force.")
+        format!("{subject} are in force.")
     } else {
-        format!(
-            "The settings of {source} are sound. No workload is running, so they are read again by the next."
-        )
+        format!("{subject} are sound. No workload is running, so they are read again by the next.")
     };
     report::change(common, live.ask(&request), true, &closing)
 }

@@ -60,6 +60,7 @@ fn each_noise_is_named_beside_a_static_kubelet(setup: Setup) {
     sh(&format!(
         "node up /tmp/static.yaml; taskset -apc {INHERITED} $(pidof containerd); node pod /tmp/db.yaml"
     ));
+    assert_has(&try_sh("cpuherd status").stderr, &["the kubelet's pods are not shown"]);
     let folder = sh("node cgroup db main");
     let pid = read(format!("{folder}/cgroup.procs")).parse().unwrap();
     let cgroup = folder.strip_prefix("/sys/fs/cgroup").unwrap().into();

@@ -23,6 +23,8 @@ use crate::{load, output};
 
 /// Give a systemd service CPUs of its own, through restarts and reloads
 #[derive(Debug, Args)]
+// The hidden --watch would make clap show every flag as optional.
+#[command(override_usage = "cpuherd pin [OPTIONS] --unit <NAME> <--cpus <COUNT>|--cpuset <LIST>>")]
 #[command(after_help = "Pinning a service again changes its size, around the CPUs that it has.
 
 Examples:

@@ -80,6 +80,9 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
         }
         (node, view) = live.view()?;
     }
+    if view.ledger.kubernetes.is_none() && node.host().has_pods() {
+        output::notice("the kubelet's pods are not shown; `cpuherd audit` finds those it pinned");
+    }
     show(common, &view, Some(node.host()))
 }
 
