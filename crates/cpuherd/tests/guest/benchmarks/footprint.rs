@@ -62,9 +62,9 @@ fn cpu_milliseconds(pid: u32) -> f64 {
     times.map(|line| line.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e6).sum()
 }
 
-fn peak_mebibytes(pid: u32) -> f64 {
+fn mebibytes(pid: u32, field: &str) -> f64 {
     let status = read(format!("/proc/{pid}/status"));
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
     line.trim_end_matches("kB").trim().parse::<f64>().unwrap() / 1024.0
 }
 
@@ -72,7 +72,9 @@ fn at_rest(pid: u32) -> [f64; 2] {
     sleep(SETTLING);
     let before = cpu_milliseconds(pid);
     sleep(SPAN);
-    [peak_mebibytes(pid), cpu_milliseconds(pid) - before]
+    let [peak, own, mapped] = ["VmHWM:", "RssAnon:", "RssFile:"].map(|field| mebibytes(pid, field));
+    println!("peak {peak:.1} MiB; at rest {own:.1} of heap and stacks, {mapped:.1} of mapped code");
+    [peak, cpu_milliseconds(pid) - before]
 }
 
 fn daemon() -> [f64; 2] {
