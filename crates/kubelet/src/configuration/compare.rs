@@ -6,13 +6,13 @@ use cpuherd_input::{merged_settings, parse_duration, parse_switch};
 use cpuherd_model::{CpuPolicy, CpuSet, MemoryPolicy, Quantity, Resource};
 use serde_json::{Value, json};
 
-/// How the keys of resource settings begin.
-const RESOURCE_PREFIXES: [&str; 18] = [
+/// How the keys of resource settings begin. Each needs a known default, since `/configz` spells them
+/// out. That rules out `failCgroupV1`, whose default depends on the release.
+const RESOURCE_PREFIXES: [&str; 17] = [
     "cgroup",
     "cpu",
     "enforceNodeAllocatable",
     "evictionHard",
-    "failCgroupV1",
     "failSwapOn",
     "featureGates",
     "kubeReserved",
