@@ -22,7 +22,7 @@ use rustix::io::Errno;
 
 use self::recent::Recent;
 use crate::cgroup::{Hierarchies, Hierarchy, Lock, SiteWishes, Surroundings};
-use crate::systemd::Systemd;
+use crate::systemd::{Answers, Systemd};
 use crate::{Root, StateDir};
 
 #[derive(Debug)]
@@ -37,6 +37,9 @@ pub struct Linux {
     cgroups: Hierarchies,
     systemd: Mutex<Option<Systemd>>,
     recent: Mutex<Recent>,
+    /// Of stopped units: whether each exists, and its `AllowedCPUs`.
+    loaded_units: Answers<bool>,
+    allowed_cpus: Answers<Option<CpuSet>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -141,6 +144,8 @@ impl Linux {
     /// machine. Whoever keeps a node calls this between requests.
     pub fn rest(&mut self) {
         (self.systemd, self.recent) = Default::default();
+        self.loaded_units.prune(&self.root);
+        self.allowed_cpus.prune(&self.root);
     }
 
     /// A cgroup as `/proc/PID/cgroup` names it; on v1, in the cpuset hierarchy.

@@ -3,6 +3,7 @@
 //! It uses systemd's private socket, as `systemctl` does for root, so it works before the system
 //! bus has started and while that restarts.
 
+mod answers;
 mod boot_units;
 mod connection;
 mod pinning;
@@ -10,16 +11,15 @@ mod properties;
 mod service;
 mod units;
 
-use std::collections::BTreeMap;
 use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use cpuherd_model::CpuSet;
 use cpuherd_node::Fault;
 use serde::Serialize;
 use zbus::{DynamicType, OwnedObjectPath};
 
+pub(crate) use self::answers::Answers;
 pub use self::boot_units::persistent_pins;
 use self::connection::{Connection, Message};
 pub use self::pinning::{Lookup, Services};
@@ -38,9 +38,6 @@ const LONGEST_ABSENCE: Duration = Duration::from_secs(10);
 #[derive(Debug)]
 pub(crate) struct Systemd {
     connection: Mutex<Connection>,
-    /// Each unit's `AllowedCPUs`, as last read or set. A connection lasts for one cycle, and to
-    /// answer for a stopped unit systemd loads it from disk every time.
-    allowed: Mutex<BTreeMap<String, CpuSet>>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -87,7 +84,7 @@ impl Systemd {
                 opened => break opened?,
             }
         };
-        Ok(Self { connection: connection.into(), allowed: Mutex::default() })
+        Ok(Self { connection: connection.into() })
     }
 
     /// Calls a method of the manager.

@@ -69,6 +69,9 @@ impl Linux {
         if cpus.is_empty() {
             forget_value(&self.root, name, Knob::Cpus, Version::V2);
         }
+        if !is_running {
+            self.allowed_cpus.note(&self.root, name, Some(listed));
+        }
         Ok(())
     }
 
@@ -153,8 +156,9 @@ impl Neighbours for Linux {
     }
 
     fn has_unit(&self, unit: &CgroupPath) -> bool {
+        let ask = || self.with_systemd(|systemd| systemd.is_loaded(unit.unit()));
         self.is_populated(unit).unwrap_or(true)
-            || self.with_systemd(|systemd| systemd.is_loaded(unit.unit())).unwrap_or(true)
+            || self.loaded_units.get_or_ask(&self.root, unit.unit(), ask).unwrap_or(true)
     }
 
     fn read_mask(&self, mask: &Mask) -> Result<Option<CpuSet>, Fault> {
@@ -164,7 +168,8 @@ impl Neighbours for Linux {
                 Ok(Some(self.cpusets()?.cpus_listed(&self.root, unit)?.unwrap_or_default()))
             }
             Mask::Unit(unit) => {
-                let told = self.with_systemd(|systemd| systemd.allowed_cpus(unit.unit()));
+                let ask = || self.with_systemd(|systemd| systemd.allowed_cpus(unit.unit()));
+                let told = self.allowed_cpus.get_or_ask(&self.root, unit.unit(), ask);
                 let cpus = told.map_err(|error| error.to_fault("tell the CPUs of", unit.unit()))?;
                 // The drop-in of a masked or removed unit would hold again when the unit is back.
                 let cpus = cpus.or_else(|| saved_allowed_cpus(&self.root, unit.unit()));

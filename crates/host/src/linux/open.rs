@@ -6,6 +6,7 @@ use cpuherd_node::{Fault, Site};
 
 use super::Linux;
 use crate::cgroup::{Hierarchies, SiteWishes, Surroundings, choose_site};
+use crate::systemd::Answers;
 use crate::{Root, StateDir};
 
 impl Linux {
@@ -41,6 +42,8 @@ impl Linux {
                 cgroups,
                 systemd: Mutex::default(),
                 recent: Mutex::default(),
+                loaded_units: Answers::default(),
+                allowed_cpus: Answers::default(),
             })
         };
         let chosen = choose_site(around, wishes);

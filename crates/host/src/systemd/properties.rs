@@ -1,8 +1,6 @@
 //! Reads any unit's properties, and sets its `AllowedCPUs`, and forgets what was set.
 
-use std::collections::BTreeMap;
 use std::fmt::Write;
-use std::sync::{MutexGuard, PoisonError};
 use std::{fs, io};
 
 use cpuherd_engine::cgroup::{Knob, Value, Version};
@@ -14,8 +12,8 @@ use super::{PATH, Systemd, SystemdError};
 use crate::Root;
 
 /// Where systemd saves a property that was set at run time, for a transient unit and any other.
-const SAVED_IN: [&str; 2] = ["/run/systemd/transient", "/run/systemd/system.control"];
-const DROP_IN: &str = "50-AllowedCPUs.conf";
+pub(super) const SAVED_IN: [&str; 2] = ["/run/systemd/transient", "/run/systemd/system.control"];
+pub(super) const DROP_IN: &str = "50-AllowedCPUs.conf";
 
 /// D-Bus allows only letters and digits in a path, and no digit first.
 fn object_path(unit: &str) -> String {
@@ -52,15 +50,8 @@ impl Systemd {
         Ok(self.property::<String>(unit, &kind_of(unit), "ControlGroup")?.is_empty())
     }
 
-    fn allowed(&self) -> MutexGuard<'_, BTreeMap<String, CpuSet>> {
-        self.allowed.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// `None` if there is no such unit.
     pub fn allowed_cpus(&self, unit: &str) -> Result<Option<CpuSet>, SystemdError> {
-        if let Some(cpus) = self.allowed().get(unit) {
-            return Ok(Some(cpus.clone()));
-        }
         let kind = kind_of(unit);
         // A slice needs no file.
         if kind != "Slice" && !self.is_loaded(unit)? {
@@ -68,19 +59,15 @@ impl Systemd {
         }
         let bytes: Vec<u8> = self.property(unit, &kind, "AllowedCPUs")?;
         let bits = bytes.iter().flat_map(|byte| (0..8).map(move |bit| byte >> bit & 1 == 1));
-        let cpus: CpuSet =
-            (0..).zip(bits).filter_map(|(id, is_set)| is_set.then_some(CpuId(id))).collect();
-        self.allowed().insert(unit.to_owned(), cpus.clone());
-        Ok(Some(cpus))
+        Ok(Some((0..).zip(bits).filter_map(|(id, is_set)| is_set.then_some(CpuId(id))).collect()))
     }
 
     /// A unit that is masked, or has gone meanwhile, starts nothing and is no error.
     pub fn set_allowed_cpus(&self, unit: &str, cpus: &CpuSet) -> Result<(), SystemdError> {
         match self.set_value(unit, Knob::Cpus, &Value::Cpus(cpus.clone()), Version::V2) {
-            Err(error) if !error.is("NoSuchUnit") && !error.is("UnitMasked") => return Err(error),
-            _ => self.allowed().insert(unit.to_owned(), cpus.clone()),
-        };
-        Ok(())
+            Err(error) if error.is("NoSuchUnit") || error.is("UnitMasked") => Ok(()),
+            result => result,
+        }
     }
 }
 

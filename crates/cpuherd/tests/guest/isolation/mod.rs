@@ -26,6 +26,7 @@ pub fn tests() -> Vec<Test> {
             .with(&[Driver::Systemd]),
         guest_test!(after_a_kill_and_a_reset_everything_is_allowed_what_it_was).core(),
         guest_test!(a_lost_state_file_does_not_leave_the_host_narrowed).with(&[Driver::Cgroupfs]),
+        guest_test!(the_daemon_sees_what_others_set_on_a_stopped_slice).with(&[Driver::Systemd]),
         guest_test!(the_daemon_confines_newcomers_and_follows_its_settings)
             .with(&[Driver::Systemd]),
     ]
@@ -195,6 +196,28 @@ fn a_lost_state_file_does_not_leave_the_host_narrowed(setup: Setup) {
     assert_eq!([1, narrow].map(allowed), [cpus("0-1,4-7"), cpus("1,4-6")]);
     sh(&format!("rm {STATE}; cpuherd stop db"));
     assert_eq!([1, narrow].map(allowed), [cpus("0-7"), cpus("1-6")]);
+}
+
+fn the_daemon_sees_what_others_set_on_a_stopped_slice(setup: Setup) {
+    let lab = Lab::new(setup);
+    lab.afterwards("systemctl stop machine.slice; systemctl revert machine.slice");
+    sh("systemctl stop machine.slice");
+    lab.start_daemon();
+    lab.start("db", "--cpuset 2-3");
+    let after = |change: &str| {
+        cpus(
+            &sh(&format!("{change} >/dev/null; systemctl show -P AllowedCPUs machine.slice"))
+                .replace(' ', ","),
+        )
+    };
+    let set = "systemctl set-property machine.slice";
+    assert_eq!(after("cpuherd reload"), cpus("0-1,4-7"));
+    assert_eq!(after(&format!("{set} --runtime AllowedCPUs=0-5; cpuherd reload")), cpus("0-1,4-5"));
+    // A value in /etc wins whenever systemd loads the slice anew, so this waits for its start.
+    sh(&format!("{set} AllowedCPUs=1-4; cpuherd reload"));
+    let guest = service(&lab, "guest", "--slice machine", "sleep 999");
+    wait_until("the slice is confined", || allowed(guest) == cpus("1,4"));
+    assert_eq!(after("cpuherd stop db"), cpus("1-4"));
 }
 
 fn the_daemon_confines_newcomers_and_follows_its_settings(setup: Setup) {
