@@ -10,7 +10,7 @@ use cpuherd_model::CpuSet;
 
 use self::balancer::Balancer;
 use self::host::{Spinners, intruders, service};
-use crate::harness::{Driver, Setup, Test, guest_test};
+use crate::harness::{Driver, Hierarchy, Setup, Test, guest_test};
 use crate::lab::{Lab, STATE, allowed, assert_has, cpus};
 use crate::shell::{read, sh, wait_until, write};
 
@@ -26,7 +26,9 @@ pub fn tests() -> Vec<Test> {
             .with(&[Driver::Systemd]),
         guest_test!(after_a_kill_and_a_reset_everything_is_allowed_what_it_was).core(),
         guest_test!(a_lost_state_file_does_not_leave_the_host_narrowed).with(&[Driver::Cgroupfs]),
-        guest_test!(the_daemon_sees_what_others_set_on_a_stopped_slice).with(&[Driver::Systemd]),
+        guest_test!(the_daemon_sees_what_others_set_on_a_stopped_slice)
+            .on(&[Hierarchy::V2])
+            .with(&[Driver::Systemd]),
         guest_test!(the_daemon_confines_newcomers_and_follows_its_settings)
             .with(&[Driver::Systemd]),
     ]
