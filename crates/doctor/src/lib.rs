@@ -3,6 +3,7 @@
 //! [`Node`] is what was seen. [`diagnose`] says what is wrong with it, [`propose`] what other
 //! settings would do to it, and [`repair`] what would make its kubelet start.
 
+mod assignments;
 mod case;
 mod causes;
 mod containers;
@@ -17,6 +18,7 @@ pub mod secrets;
 
 use serde::Serialize;
 
+pub use assignments::{AssignedContainer, AssignedPod, Assignments};
 use case::Case;
 pub use containers::container_id;
 pub use finding::{Code, Finding, Severity};

@@ -15,6 +15,7 @@ mod plan;
 mod releases;
 mod repair;
 mod snapshot;
+mod status;
 mod topology;
 
 use std::io::Write;

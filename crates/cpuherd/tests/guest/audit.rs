@@ -60,7 +60,8 @@ fn each_noise_is_named_beside_a_static_kubelet(setup: Setup) {
     sh(&format!(
         "node up /tmp/static.yaml; taskset -apc {INHERITED} $(pidof containerd); node pod /tmp/db.yaml"
     ));
-    assert_has(&try_sh("cpuherd status").stderr, &["the kubelet's pods are not shown"]);
+    let drawn = ["exclusive: 4-6", "shared pool: 0-3,7", "reserved: 0-3", "A  default/db-lab"];
+    assert_has(&sh("cpuherd status"), &drawn);
     let folder = sh("node cgroup db main");
     let pid = read(format!("{folder}/cgroup.procs")).parse().unwrap();
     let cgroup = folder.strip_prefix("/sys/fs/cgroup").unwrap().into();

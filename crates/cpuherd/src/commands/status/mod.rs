@@ -1,5 +1,7 @@
 //! `cpuherd status`: who holds each CPU, and why each container is or is not pinned.
 
+mod kubelet;
+mod owners;
 mod text;
 mod watch;
 
@@ -7,13 +9,15 @@ use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use clap::Args;
+use cpuherd_engine::Ledger;
 use cpuherd_engine::cgroup::{CgroupPath, Version};
-use cpuherd_engine::{Ledger, Placement};
 use cpuherd_host::Linux;
-use cpuherd_model::{CpuId, CpuSet, Driver};
+use cpuherd_model::{CpuSet, Driver, Machine};
 use cpuherd_node::{Host, Request, View};
 use serde::Serialize;
 
+use self::kubelet::Kubelet;
+use self::owners::{Owners, kubelet_decides};
 use super::pin::report::UnitReport;
 use crate::cli::{Common, Status};
 use crate::live::Live;
@@ -44,12 +48,12 @@ pub struct Arguments {
 #[serde(rename_all = "camelCase")]
 struct Report<'a> {
     #[serde(rename = "sharedCPUs")]
-    shared_cpus: &'a CpuSet,
+    shared_cpus: Option<&'a CpuSet>,
     #[serde(rename = "reservedCPUs")]
-    reserved_cpus: &'a CpuSet,
+    reserved_cpus: Option<&'a CpuSet>,
     #[serde(rename = "idleCPUs")]
     idle_cpus: &'a CpuSet,
-    workloads: Vec<WorkloadReport>,
+    workloads: &'a [WorkloadReport],
     units: Vec<UnitReport>,
     cgroup_root: Option<String>,
     cgroup_version: Option<Version>,
@@ -57,20 +61,33 @@ struct Report<'a> {
     settings_file: Option<&'a std::path::Path>,
     /// What the kernel has yet to be told.
     differences: &'a [String],
+    /// What is not known, and where a kubelet's containers are not as it assigned them.
+    notes: &'a [String],
+    #[serde(skip)]
+    has_kubelet: bool,
 }
 
 pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status> {
     if arguments.watch {
         return watch::execute(arguments, common);
     }
-    if common.topology.is_some() {
-        return show(common, &empty_node(common)?, None);
+    if common.topology.is_some() && common.root.is_none() {
+        let (machine, file) = (load::machine(common)?, load::settings(common)?);
+        let ledger = Ledger { settings: file.settings, ..Ledger::default() };
+        let owners = Owners::of_empty_node(&machine, ledger);
+        let report = Report { settings_file: file.path.as_deref(), ..Report::new(&owners) };
+        return show(common, &report, &owners, &machine);
     }
-    let mut live = Live::as_it_stands(common)?;
+    let (root, mut live) = (load::root(common)?, Live::as_it_stands(common)?);
     let (mut node, mut view) = match live.view() {
         Err(fault) if common.root.is_some() => {
-            output::notice(format_args!("no workloads can be shown: {}", fault.cause));
-            return show(common, &empty_node(common)?, None);
+            let machine = load::machine(common)?;
+            let mut owners = Owners::unknown(&machine);
+            owners.notes.push(format!("cpuherd's workloads cannot be shown: {}", fault.cause));
+            if kubelet_decides(&root, None, false) {
+                owners.add(&Kubelet::read(&root, &machine), &machine, None);
+            }
+            return show(common, &Report::new(&owners), &owners, &machine);
         }
         seen => seen?,
     };
@@ -80,57 +97,65 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
         }
         (node, view) = live.view()?;
     }
-    if view.ledger.kubernetes.is_none() && node.host().has_pods() {
-        output::notice("the kubelet's pods are not shown; `cpuherd audit` finds those it pinned");
+    let (View { machine, ledger, differences, .. }, linux) = (&view, node.host());
+    let mut owners = Owners::of_ledger(&view, commands_and_pods(&view, linux, true));
+    if kubelet_decides(&root, Some(ledger), linux.has_pods()) {
+        owners.add(&Kubelet::read(&root, machine), machine, Some(ledger));
     }
-    show(common, &view, Some(node.host()))
+    let report = Report {
+        units: UnitReport::all(ledger, machine, Some(linux), true),
+        cgroup_root: Some(linux.cgroup_name(&CgroupPath::ROOT)),
+        cgroup_version: Some(linux.platform().version),
+        cgroup_driver: Some(linux.platform().driver()),
+        settings_file: ledger.settings_file.as_deref(),
+        differences,
+        ..Report::new(&owners)
+    };
+    show(common, &report, &owners, machine)
 }
 
-fn empty_node(common: &Common) -> anyhow::Result<View> {
-    let (machine, file) = (load::machine(common)?, load::settings(common)?);
-    let mut ledger =
-        Ledger { settings: file.settings, settings_file: file.path, ..Ledger::default() };
-    let shared_cpus = ledger.settle(&machine).0.shared_cpus();
-    Ok(View { machine, ledger, shared_cpus, has_remains: false, differences: Vec::new() })
+impl<'a> Report<'a> {
+    fn new(Owners { pools, workloads, notes, has_kubelet }: &'a Owners) -> Self {
+        Self {
+            shared_cpus: pools.shared.as_ref(),
+            reserved_cpus: pools.reserved.as_ref(),
+            idle_cpus: &pools.idle,
+            workloads,
+            units: Vec::new(),
+            cgroup_root: None,
+            cgroup_version: None,
+            cgroup_driver: None,
+            settings_file: None,
+            differences: &[],
+            notes,
+            has_kubelet: *has_kubelet,
+        }
+    }
 }
 
 /// All that the ledger holds, with the CPUs of its grants, whatever the cpusets have.
 pub fn as_granted(view: &View, linux: &Linux) -> Vec<WorkloadReport> {
     let units = UnitReport::all(&view.ledger, &view.machine, Some(linux), false);
-    let mut all = commands_and_pods(view, Some(linux), false);
+    let mut all = commands_and_pods(view, linux, false);
     all.extend(units.into_iter().map(WorkloadReport::from));
     all
 }
 
-fn commands_and_pods(view: &View, linux: Option<&Linux>, is_live: bool) -> Vec<WorkloadReport> {
+fn commands_and_pods(view: &View, linux: &Linux, is_live: bool) -> Vec<WorkloadReport> {
     let View { ledger, shared_cpus, .. } = view;
-    let setting = Setting { settings: &ledger.settings, shared_cpus, linux, is_live };
+    let setting = Setting { settings: &ledger.settings, shared_cpus, linux: Some(linux), is_live };
     let commands = ledger.workloads.iter().map(|workload| {
         WorkloadReport::new(workload, setting).under(ledger.isolation_of(&workload.pod))
     });
     commands.chain(WorkloadReport::of_pods(ledger, setting)).collect()
 }
 
-fn show(common: &Common, view: &View, linux: Option<&Linux>) -> anyhow::Result<Status> {
-    let View { machine, ledger, shared_cpus, differences, .. } = view;
-    let report = Report {
-        shared_cpus,
-        reserved_cpus: &ledger.reserved_cpus,
-        workloads: commands_and_pods(view, linux, true),
-        units: UnitReport::all(ledger, machine, linux, true),
-        idle_cpus: &ledger.isolation.idle_cpus,
-        cgroup_root: linux.map(|linux| linux.cgroup_name(&CgroupPath::ROOT)),
-        cgroup_version: linux.map(|linux| linux.platform().version),
-        cgroup_driver: linux.map(|linux| linux.platform().driver()),
-        settings_file: ledger.settings_file.as_deref(),
-        differences,
-    };
-    output::answer(common.output, &report, || text::report(&report, machine))?;
+fn show(
+    common: &Common,
+    report: &Report<'_>,
+    owners: &Owners,
+    machine: &Machine,
+) -> anyhow::Result<Status> {
+    output::answer(common.output, report, || text::report(report, &owners.pools, machine))?;
     Ok(Status::YES)
-}
-
-/// How both maps mark a CPU that nobody holds.
-fn mark(cpu: CpuId, idle: &CpuSet, reserved: &CpuSet, shared: &CpuSet) -> char {
-    let kinds = [('i', idle), ('r', reserved), ('.', shared)];
-    kinds.into_iter().find(|(_, cpus)| cpus.contains(cpu)).map_or('-', |(mark, _)| mark)
 }

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use cpuherd_model::{CpuId, CpuSet, Machine};
 
-use super::{Report, mark};
+use super::Report;
+use super::owners::Pools;
 use crate::{map, output};
 
 /// A, B… Z, AA, AB…, as a spreadsheet names its columns.
@@ -14,10 +15,10 @@ fn letters(index: usize) -> String {
     format!("{}{letter}", before.unwrap_or_default())
 }
 
-pub(super) fn report(report: &Report<'_>, machine: &Machine) -> String {
+pub(super) fn report(report: &Report<'_>, pools: &Pools, machine: &Machine) -> String {
     let mut holders = BTreeMap::<CpuId, String>::new();
     let (mut rows, mut reasons, mut pinned) = (Vec::new(), Vec::new(), 0);
-    for workload in &report.workloads {
+    for workload in report.workloads {
         for (name, container) in &workload.containers {
             let title = workload.title(name);
             let mut key = ".".to_owned();
@@ -25,7 +26,7 @@ pub(super) fn report(report: &Report<'_>, machine: &Machine) -> String {
                 key = letters(pinned);
                 pinned += 1;
                 holders.extend(
-                    (&container.cpus - report.shared_cpus).iter().map(|cpu| (cpu, key.clone())),
+                    pools.outside_pool(&container.cpus).iter().map(|cpu| (cpu, key.clone())),
                 );
             } else {
                 reasons.push(map::wrap(&format!("{title} is not pinned: {}", container.why)));
@@ -51,7 +52,7 @@ pub(super) fn report(report: &Report<'_>, machine: &Machine) -> String {
         }
     }
     for (unit, key) in report.units.iter().zip((pinned..).map(letters)) {
-        let own = if unit.degraded { CpuSet::new() } else { &unit.cpus - report.shared_cpus };
+        let own = if unit.degraded { CpuSet::new() } else { pools.outside_pool(&unit.cpus) };
         holders.extend(own.iter().map(|cpu| (cpu, key.clone())));
         reasons.extend(unit.remarks().map(|remark| map::wrap(&remark)));
         let cpus = if unit.degraded { "shared".to_owned() } else { unit.cpus.to_string() };
@@ -59,10 +60,14 @@ pub(super) fn report(report: &Report<'_>, machine: &Machine) -> String {
         rows.push([&key, &unit.name, "unit", &cpus, &nodes, "-", "-", &level].map(String::from));
     }
     let drawing = map::draw(machine, |cpu| {
-        let unheld = mark(cpu.id, report.idle_cpus, report.reserved_cpus, report.shared_cpus);
+        let unheld = pools.mark(cpu.id);
         format!("{}:{}", cpu.id, holders.get(&cpu.id).unwrap_or(&unheld.into()))
     });
-    let table = if rows.is_empty() {
+    let table = if rows.is_empty() && pools.shared.is_none() {
+        String::new()
+    } else if rows.is_empty() && report.has_kubelet {
+        "No pod has exclusive CPUs or asks for whole ones.".to_owned()
+    } else if rows.is_empty() {
         "No workload is running.".to_owned()
     } else {
         output::table(
@@ -72,9 +77,10 @@ pub(super) fn report(report: &Report<'_>, machine: &Machine) -> String {
     };
     let sections = [
         drawing,
-        legend(report, machine, &holders),
+        legend(pools, machine, &holders),
         table,
         reasons.join("\n"),
+        report.notes.iter().map(|note| map::wrap(note)).collect::<Vec<_>>().join("\n"),
         differences(report),
     ];
     sections
@@ -85,20 +91,25 @@ pub(super) fn report(report: &Report<'_>, machine: &Machine) -> String {
         .join("\n\n")
 }
 
-fn legend(report: &Report<'_>, machine: &Machine, holders: &BTreeMap<CpuId, String>) -> String {
+fn legend(pools: &Pools, machine: &Machine, holders: &BTreeMap<CpuId, String>) -> String {
     let exclusive: CpuSet = holders.keys().copied().collect();
-    let unused = &(&machine.cpus_where(|cpu| cpu.online) - &exclusive)
-        - &(&(report.shared_cpus | report.reserved_cpus) | report.idle_cpus);
+    let unused = machine
+        .cpus_where(|cpu| cpu.online && !exclusive.contains(cpu.id) && pools.mark(cpu.id) == '-');
+    let offline = machine.cpus_where(|cpu| !cpu.online);
     let kinds = [
-        ("A  exclusive", &exclusive),
-        ("i  idle sibling", report.idle_cpus),
-        (".  shared pool", report.shared_cpus),
-        ("r  reserved", report.reserved_cpus),
-        ("-  kernel-isolated or outside the cgroup root", &unused),
-        ("   offline", &machine.cpus_where(|cpu| !cpu.online)),
+        ("A  exclusive", Some(&exclusive)),
+        ("i  idle sibling", Some(&pools.idle)),
+        (".  shared pool", pools.shared.as_ref()),
+        ("r  reserved", pools.reserved.as_ref()),
+        ("?  owner not known", Some(&pools.unknown)),
+        ("-  kernel-isolated or outside the cgroup root", Some(&unused)),
+        ("   offline", Some(&offline)),
     ];
-    let present = kinds.iter().filter(|(_, cpus)| !cpus.is_empty());
-    present.map(|(kind, cpus)| map::wrap(&format!("{kind}: {cpus}"))).collect::<Vec<_>>().join("\n")
+    let lines = kinds.into_iter().filter_map(|(kind, cpus)| match cpus {
+        None => Some(format!("{kind}: not known")),
+        Some(cpus) => (!cpus.is_empty()).then(|| map::wrap(&format!("{kind}: {cpus}"))),
+    });
+    lines.collect::<Vec<_>>().join("\n")
 }
 
 fn differences(report: &Report<'_>) -> String {

@@ -31,7 +31,7 @@ impl Frame {
         let table = table(scene);
         let at = |detail| {
             let trouble = scene.trouble.iter().map(|cause| Line {
-                text: format!("No workloads can be shown: {cause}"),
+                text: format!("cpuherd's workloads cannot be shown: {cause}"),
                 style: |_| Style::Warning,
             });
             let map = grid::draw(scene, detail, size.columns);
@@ -109,8 +109,12 @@ fn table(scene: &Scene) -> Vec<Line> {
     };
     let of = |(letter, one): (char, &Tenant)| row(letter, &one.name, &one.cpus, one.throttled);
     let sharers = scene.tenants.iter().filter(|one| one.cpus.is_empty()).map(|one| ('.', one));
+    let pool =
+        scene.pools.shared.iter().map(|cpus| row('.', "(the shared pool)", cpus, Share::NONE));
+    let unknown = Some(&scene.pools.unknown).filter(|cpus| !cpus.is_empty());
     let rows = (scene.holders().map(of))
-        .chain([row('.', "(the shared pool)", &scene.shared_cpus, Share::NONE)])
+        .chain(pool)
+        .chain(unknown.map(|cpus| row('?', "(owner not known)", cpus, Share::NONE)))
         .chain(sharers.map(of));
     let table = output::table(["", "CPUS", "LOAD", "IRQS", "THROTTLED", "WORKLOAD"], rows);
     let mut lines = table.lines().map(str::to_owned);
@@ -135,6 +139,7 @@ mod tests {
     use cpuherd_model::{CoreId, Cpu, CpuId, L3Id, Machine, NodeId, SocketId};
 
     use super::*;
+    use crate::commands::status::owners::Pools;
 
     /// Two sockets with two threads a core. `db` has the second core, whose first CPU is busy.
     fn scene(cores: u32, cores_per_cache: u32) -> Scene {
@@ -154,9 +159,11 @@ mod tests {
         let stormy =
             Activity { interrupts: Share(0.3), from_devices: Rate(2e4), ..Activity::default() };
         Scene {
-            shared_cpus: &machine.usable_cpus() - &cpus,
-            idle_cpus: CpuSet::new(),
-            reserved_cpus: "0".parse().unwrap(),
+            pools: Pools {
+                shared: Some(&machine.usable_cpus() - &cpus),
+                reserved: "0".parse().ok(),
+                ..Pools::default()
+            },
             tenants: vec![Tenant { name: "db".to_owned(), cpus, throttled: Share::NONE }],
             activity: [(CpuId(1), busy), (CpuId(2), stormy)].into(),
             trouble: None,

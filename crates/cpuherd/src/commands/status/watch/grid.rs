@@ -6,7 +6,6 @@ use cpuherd_audit::{Rate, Share};
 use cpuherd_model::{Cpu, CpuId, CpuSet};
 
 use super::scene::Scene;
-use crate::commands::status::mark;
 use crate::map::{self, Core, Section};
 use crate::screen::{Line, Style};
 
@@ -73,7 +72,7 @@ fn marks(scene: &Scene) -> BTreeMap<CpuId, Marks> {
         holders.extend(tenant.cpus.iter().map(|cpu| (cpu, (letter, tenant.throttled))));
     }
     let marks = |cpu: CpuId| {
-        let unheld = mark(cpu, &scene.idle_cpus, &scene.reserved_cpus, &scene.shared_cpus);
+        let unheld = scene.pools.mark(cpu);
         let (owner, throttled) = holders.get(&cpu).copied().unwrap_or((unheld, Share::NONE));
         let activity = scene.activity.get(&cpu).copied().unwrap_or_default();
         let reached = |&(_, tenth): &(char, u8)| activity.busy().0 * 10.0 + 0.5 >= f64::from(tenth);

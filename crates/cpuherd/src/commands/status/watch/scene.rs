@@ -1,6 +1,7 @@
-//! What one map shows, and the reading of it. Nothing here writes, or walks the node's threads.
+//! What one map shows, and the reading of it. Nothing here writes.
 
 use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use cpuherd_audit::sample::{Counters, Quota};
@@ -9,20 +10,22 @@ use cpuherd_host::{CgroupMounts, Root, noise};
 use cpuherd_model::{CpuId, CpuSet, Machine};
 
 use crate::cli::Common;
-use crate::commands::status::{as_granted, empty_node};
+use crate::commands::status::as_granted;
+use crate::commands::status::kubelet::Kubelet;
+use crate::commands::status::owners::{Owners, Pools, kubelet_decides};
 use crate::live::Live;
 use crate::load;
 
+/// Reading a kubelet's pins visits every pod's cgroups and every process, so not each map does it.
+const KUBELET_INTERVAL: Duration = Duration::from_secs(5);
+
 pub struct Scene {
     pub machine: Machine,
-    pub shared_cpus: CpuSet,
-    pub reserved_cpus: CpuSet,
-    /// The siblings that full isolation keeps idle.
-    pub idle_cpus: CpuSet,
+    pub pools: Pools,
     /// Those with exclusive CPUs, and the others while they are throttled.
     pub tenants: Vec<Tenant>,
     pub activity: BTreeMap<CpuId, Activity>,
-    /// Why no workloads can be shown.
+    /// Why none of cpuherd's workloads can be shown.
     pub trouble: Option<String>,
 }
 
@@ -40,27 +43,24 @@ pub struct Camera<'a> {
     counters: Counters,
     /// By cgroup.
     quotas: BTreeMap<String, Quota>,
+    /// With the time at which it was read.
+    kubelet: Option<(Instant, Kubelet)>,
 }
 
 impl<'a> Camera<'a> {
     pub fn new(common: &'a Common) -> anyhow::Result<Self> {
         let (root, live) = (load::root(common)?, Live::as_it_stands(common)?);
         let counters = counters(&root, &load::machine(common)?)?;
-        let mut camera = Self { common, root, live, counters, quotas: BTreeMap::new() };
+        let mut camera =
+            Self { common, root, live, counters, quotas: BTreeMap::new(), kubelet: None };
         camera.next()?;
         Ok(camera)
     }
 
     /// The node as it is, with what it has done since the last call.
     pub fn next(&mut self) -> anyhow::Result<Scene> {
-        let (view, workloads, trouble) = match self.live.view() {
-            Ok((node, view)) => {
-                let workloads = as_granted(&view, node.host());
-                (view, workloads, None)
-            }
-            Err(fault) => (empty_node(self.common)?, Vec::new(), Some(fault.cause)),
-        };
-        let now = counters(&self.root, &view.machine)?;
+        let (machine, Owners { pools, workloads, .. }, trouble) = self.owners()?;
+        let now = counters(&self.root, &machine)?;
         let length = now.at.saturating_duration_since(self.counters.at);
         let activity = Activity::between(&self.counters, &now);
         let is_used = |cpu: &CpuId| activity.get(cpu).is_some_and(|one| one.threads > Share::NONE);
@@ -85,15 +85,28 @@ impl<'a> Camera<'a> {
             }
         }
         (self.counters, self.quotas) = (now, quotas);
-        Ok(Scene {
-            machine: view.machine,
-            shared_cpus: view.shared_cpus,
-            idle_cpus: view.ledger.isolation.idle_cpus,
-            reserved_cpus: view.ledger.reserved_cpus,
-            tenants,
-            activity,
-            trouble,
-        })
+        Ok(Scene { machine, pools, tenants, activity, trouble })
+    }
+
+    /// Also gives why the ledger could not be read, if it could not.
+    fn owners(&mut self) -> anyhow::Result<(Machine, Owners, Option<String>)> {
+        let (mut owners, machine, ledger, has_pods) = match self.live.view() {
+            Ok((node, view)) => {
+                let owners = Owners::of_ledger(&view, as_granted(&view, node.host()));
+                (owners, view.machine, Ok(view.ledger), node.host().has_pods())
+            }
+            Err(fault) => {
+                let machine = load::machine(self.common)?;
+                (Owners::unknown(&machine), machine, Err(fault.cause), false)
+            }
+        };
+        self.kubelet.take_if(|(read_at, _)| read_at.elapsed() >= KUBELET_INTERVAL);
+        if kubelet_decides(&self.root, ledger.as_ref().ok(), has_pods) {
+            let read = || (Instant::now(), Kubelet::read(&self.root, &machine));
+            let (_, kubelet) = self.kubelet.get_or_insert_with(read);
+            owners.add(kubelet, &machine, ledger.as_ref().ok());
+        }
+        Ok((machine, owners, ledger.err()))
     }
 }
 
