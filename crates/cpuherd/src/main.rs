@@ -20,7 +20,7 @@ use std::process::ExitCode;
 use clap::Parser;
 
 fn main() -> ExitCode {
-    let cli = cli::Cli::parse();
+    let cli = cli::Cli::try_parse().unwrap_or_else(|error| output::exit_with_usage(&error));
     let on_failure = cli.command.failure_status();
     let status = cli.command.execute(&cli.common).unwrap_or_else(|error| {
         output::notice(format_args!("{error:#}"));

@@ -1,9 +1,14 @@
 //! The only way to the terminal. Whatever a pod, a log or a file says stays text.
+//!
+//! Control characters are escaped in all that is printed. A newline is escaped in table cells and
+//! in what came from the command line. Elsewhere only the caller knows whose newline it is, so
+//! other people's text goes through [`line`] or [`OneLine`] before it is joined with cpuherd's own.
 
 use std::fmt::Display;
 use std::io::{self, Write};
 
 use anyhow::Context;
+use cpuherd_model::{OneLine, is_unprintable};
 use serde::Serialize;
 
 use crate::cli::Format;
@@ -48,17 +53,37 @@ pub fn notice(message: impl Display) {
     let _ = io::stderr().write_all(line.as_bytes());
 }
 
-/// Escapes everything but the newline that could move the cursor or reorder a line.
+/// Prints why the command line cannot be parsed, or the help that it asks for, and exits.
+pub fn exit_with_usage(error: &clap::Error) -> ! {
+    // clap quotes an argument as it is.
+    if error.use_stderr() && arguments().any(|argument| argument.contains(is_unprintable)) {
+        let _ = io::stderr().write_all(printable(&error.render().to_string()).as_bytes());
+        std::process::exit(error.exit_code());
+    }
+    error.exit()
+}
+
+/// Text that stays within one line, whatever is in it.
+pub fn line(text: impl Display) -> String {
+    OneLine(text).to_string()
+}
+
+/// Escapes everything that could move the cursor or reorder a line, but for cpuherd's own newlines.
 pub fn printable(text: &str) -> String {
-    let mut safe = String::with_capacity(text.len());
-    for c in text.chars() {
-        if steers(c) {
-            safe.extend(c.escape_default());
-        } else {
-            safe.push(c);
+    let mut text = text.to_owned();
+    for argument in arguments() {
+        // Messages quote a whole argument, or the value of `--flag=value`.
+        let value = argument.strip_prefix("--").and_then(|flag| Some(flag.split_once('=')?.1));
+        let quoted = value.unwrap_or(&argument);
+        if quoted.contains('\n') && !quoted.trim().is_empty() {
+            text = text.replace(quoted, &line(quoted));
         }
     }
-    safe
+    text.split('\n').map(line).collect::<Vec<_>>().join("\n")
+}
+
+fn arguments() -> impl Iterator<Item = String> {
+    std::env::args_os().skip(1).map(|argument| argument.to_string_lossy().into_owned())
 }
 
 /// JSON escapes only the control characters below the space. The others can be only in its strings.
@@ -66,12 +91,11 @@ fn printable_json(json: String) -> String {
     if json.is_ascii() && !json.contains('\x7f') {
         return json;
     }
-    let escape = |c| if steers(c) { format!("\\u{:04x}", u32::from(c)) } else { String::from(c) };
+    let escape = |c| match c {
+        c if c != '\n' && is_unprintable(c) => format!("\\u{:04x}", u32::from(c)),
+        c => String::from(c),
+    };
     json.chars().map(escape).collect()
-}
-
-fn steers(c: char) -> bool {
-    (c.is_control() && c != '\n') || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// Columns with no borders, two spaces apart.
@@ -82,7 +106,7 @@ pub fn table<const N: usize>(
     let mut table = comfy_table::Table::new();
     table.load_style(comfy_table::presets::NOTHING).set_header(header);
     for row in rows {
-        table.add_row(row.map(|cell| printable(&cell)));
+        table.add_row(row.map(line));
     }
     for column in table.column_iter_mut() {
         column.set_padding((0, 2));

@@ -90,8 +90,8 @@ impl WorkloadReport {
     /// What one of its containers is called: the workload's own name, if it has no other.
     pub fn title(&self, container: &str) -> String {
         match self.containers.len() {
-            1 => self.name.clone(),
-            _ => format!("{}/{container}", self.name),
+            1 => output::line(&self.name),
+            _ => output::line(format_args!("{}/{container}", self.name)),
         }
     }
 
@@ -248,12 +248,14 @@ pub fn change(
         result => result?,
     };
     output::answer(common.output, &ChangeReport::new(&outcome, applied), || {
-        let mut lines: Vec<_> = outcome.moves.iter().map(ToString::to_string).collect();
+        let mut lines: Vec<_> = outcome.moves.iter().map(output::line).collect();
         if lines.is_empty() {
             lines.push("No running workload moves.".to_owned());
         }
         if !applied {
-            lines.extend(outcome.changes.iter().map(|change| format!("  {change}")));
+            lines.extend(
+                outcome.changes.iter().map(|change| output::line(format_args!("  {change}"))),
+            );
         }
         lines.push(closing.to_owned());
         lines.join("\n")

@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display};
 
+use cpuherd_model::OneLine;
 use serde::{Serialize, Serializer};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -74,11 +75,7 @@ impl Finding {
 
 /// Names and log lines are other people's text: they neither steer a terminal nor forge a line.
 pub(crate) fn one_line(text: impl Display) -> String {
-    let mut line = String::new();
-    for c in text.to_string().chars() {
-        if c.is_control() { line.extend(c.escape_default()) } else { line.push(c) }
-    }
-    line
+    OneLine(text).to_string()
 }
 
 impl Display for Severity {

@@ -7,7 +7,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Component, Path, PathBuf};
 
-use cpuherd_model::Files;
+use cpuherd_model::{Files, OneLine};
 use cpuherd_node::Fault;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
@@ -22,7 +22,7 @@ const LARGEST_FILE: u64 = 64 << 20;
 pub struct Root(PathBuf);
 
 #[derive(Debug, thiserror::Error)]
-#[error("cannot {action} {}: {cause}", path.display())]
+#[error("cannot {action} {}: {cause}", OneLine(path.display()))]
 pub struct FileError {
     pub action: &'static str,
     /// As the caller can open it: with the root in front.
@@ -32,7 +32,7 @@ pub struct FileError {
 
 /// A [`FileError`]'s words, for a path that is not under a [`Root`].
 pub(crate) fn fault(action: &str, path: &Path, error: &io::Error) -> Fault {
-    Fault::new(format_args!("cannot {action} {}: {error}", path.display()))
+    Fault::new(format_args!("cannot {action} {}: {error}", OneLine(path.display())))
 }
 
 impl FileError {

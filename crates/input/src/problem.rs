@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use cpuherd_model::OneLine;
 use serde::Serialize;
 
 /// One fault, and the way out of it.
@@ -42,6 +43,7 @@ impl Problem {
 
     /// As compilers write it: `FILE:LINE: key: cause; remedy`.
     pub fn in_file(&self, file: &str) -> String {
+        let file = OneLine(file);
         match self.line {
             Some(line) => format!("{file}:{line}: {self}"),
             None => format!("{file}: {self}"),
@@ -60,11 +62,11 @@ impl InputError {
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if !self.key.is_empty() {
-            write!(f, "{}: ", self.key)?;
+            write!(f, "{}: ", OneLine(&self.key))?;
         }
-        f.write_str(&self.cause)?;
+        OneLine(&self.cause).fmt(f)?;
         if !self.remedy.is_empty() {
-            write!(f, "; {}", self.remedy)?;
+            write!(f, "; {}", OneLine(&self.remedy))?;
         }
         Ok(())
     }
@@ -75,7 +77,7 @@ impl fmt::Display for InputError {
         if let [problem] = &self.problems[..] {
             return f.write_str(&problem.in_file(&self.file));
         }
-        write!(f, "{} problems in {}", self.problems.len(), self.file)?;
+        write!(f, "{} problems in {}", self.problems.len(), OneLine(&self.file))?;
         self.problems.iter().try_for_each(|problem| write!(f, "\n{}", problem.in_file(&self.file)))
     }
 }

@@ -21,7 +21,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use cpuherd_input::InputError;
-use cpuherd_model::{Files, Pid};
+use cpuherd_model::{Files, OneLine, Pid};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -189,17 +189,17 @@ impl Origin {
 impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.file {
-            Some(file) => write!(f, "{}", file.display())?,
+            Some(file) => OneLine(file.display()).fmt(f)?,
             None => f.write_str("default")?,
         }
         self.line.iter().try_for_each(|line| write!(f, ":{line}"))?;
-        self.flag.iter().try_for_each(|flag| write!(f, " {flag}"))
+        self.flag.iter().try_for_each(|flag| write!(f, " {}", OneLine(flag)))
     }
 }
 
 impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.origin, self.cause)?;
-        if self.remedy.is_empty() { Ok(()) } else { write!(f, "; {}", self.remedy) }
+        write!(f, "{}: {}", self.origin, OneLine(&self.cause))?;
+        if self.remedy.is_empty() { Ok(()) } else { write!(f, "; {}", OneLine(&self.remedy)) }
     }
 }

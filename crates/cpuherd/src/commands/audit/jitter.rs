@@ -74,7 +74,8 @@ fn require_free(cpus: &CpuSet, machine: &Machine, holders: &Holders) -> anyhow::
     let cores = machine.with_siblings(cpus);
     if let Some(holder) = holders.all.iter().find(|one| !one.cpus.is_disjoint(&cores)) {
         let held = &holder.cpus & &cores;
-        bail!("{} holds {held:#}, and spinning on {cpus:#} would slow it\n{OVERRIDE}", holder.name);
+        let name = output::line(&holder.name);
+        bail!("{name} holds {held:#}, and spinning on {cpus:#} would slow it\n{OVERRIDE}");
     }
     if let Some(doubt) = holders.doubts.first() {
         bail!("cannot tell which CPUs are held, for lack of {doubt}\nRun it as root. {OVERRIDE}");

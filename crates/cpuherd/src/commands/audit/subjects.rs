@@ -11,6 +11,7 @@ use cpuherd_node::View;
 use crate::cli::Common;
 use crate::commands::status;
 use crate::live::Live;
+use crate::output;
 
 pub struct Holders {
     pub all: Vec<Subject>,
@@ -72,7 +73,7 @@ impl Holders {
             rest.is_some_and(|rest| matches!(rest, "" | ".service") || rest.starts_with('/'))
         };
         if let Some(name) = names.iter().find(|name| !self.all.iter().any(|one| is(one, name))) {
-            let known: Vec<_> = self.all.iter().map(|one| one.name.as_str()).collect();
+            let known: Vec<_> = self.all.iter().map(|one| output::line(&one.name)).collect();
             let known = if known.is_empty() { "none".to_owned() } else { known.join(", ") };
             bail!("nothing called {name:?} holds exclusive CPUs\nThose that do: {known}.");
         }

@@ -66,7 +66,7 @@ fn table(report: &Report, all: bool) -> String {
         }));
         if holder.waited >= NOTABLE_WAIT {
             let (name, used, waited) = (&holder.name, holder.used, holder.waited);
-            waits.push(output::printable(&format!(
+            waits.push(output::line(format_args!(
                 "{name}: its threads ran {used} of the time, and waited {waited} for a CPU"
             )));
         }

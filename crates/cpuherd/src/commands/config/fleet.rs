@@ -61,7 +61,7 @@ pub fn show(
     let nodes = nodes.iter().map(|(name, it)| Node { name, hash: restart_hash(&it.effective) });
     let answer = Answer { nodes: nodes.collect(), differences, odd_nodes };
 
-    let hash_line = |node: &Node| [&node.hash, "  ", node.name, "\n"].concat();
+    let hash_line = |node: &Node| format!("{}  {}\n", node.hash, output::line(node.name));
     output::answer(common.output, &answer, || {
         if arguments.hash {
             answer.nodes.iter().map(hash_line).collect()
@@ -111,8 +111,8 @@ fn text(answer: &Answer, other_differences: usize) -> String {
         output::table(["SETTING", "VALUE", "NODES", "FROM"], rows)
     }];
     if !answer.odd_nodes.is_empty() {
-        sections
-            .push(format!("Odd ones out: {}", Vec::from_iter(answer.odd_nodes.clone()).join(", ")));
+        let names = Vec::from_iter(answer.odd_nodes.clone()).join(", ");
+        sections.push(format!("Odd ones out: {}", output::line(names)));
     }
     if other_differences > 0 {
         sections.push(format!(

@@ -99,7 +99,7 @@ fn of_file(path: &Path) -> anyhow::Result<Configuration> {
 
 /// Names what is ignored or invalid, so that no such value passes for one that counts.
 fn remark_on(configuration: &Configuration) {
-    configuration.notes.iter().for_each(output::notice);
+    configuration.notes.iter().map(output::line).for_each(output::notice);
     let report = cpuherd_input::merged_settings(&configuration.effective);
     for problem in report.invalid.iter().chain(&report.warnings) {
         let origin = configuration.origin(&problem.key).map(|origin| format!("{origin}: "));
@@ -119,7 +119,7 @@ fn complete(configuration: Configuration) -> anyhow::Result<Configuration> {
 pub fn shown(value: &Value) -> String {
     match value {
         Value::Null => "(not set)".into(),
-        Value::String(text) if !text.is_empty() && !text.contains('\n') => text.clone(),
-        other => other.to_string(),
+        Value::String(text) if !text.is_empty() => output::line(text),
+        other => output::line(other),
     }
 }

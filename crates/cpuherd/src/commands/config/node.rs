@@ -48,7 +48,7 @@ fn text(answer: &Answer, arguments: &Arguments) -> String {
     facts.extend(configuration.unit.clone());
     facts.push(format!("state in {}", configuration.root_dir.display()));
     facts.extend(answer.hash.iter().map(|hash| format!("hash {hash}")));
-    let mut sections = vec![format!("Kubelet: {}", facts.join(", "))];
+    let mut sections = vec![output::line(format_args!("Kubelet: {}", facts.join(", ")))];
 
     let (wanted, others): (Vec<_>, Vec<_>) =
         leaves(&configuration.effective).into_iter().partition(|(key, _)| arguments.wants(key));

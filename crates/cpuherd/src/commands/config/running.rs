@@ -83,7 +83,7 @@ pub fn text(process: &Process) -> String {
             output::table(["SETTING", "RUNNING", "ON DISK"], process.differences.iter().map(row));
         format!("{subject} differs, so a restart will change it:\n{table}")
     }];
-    let newer = process.newer_files.iter().map(|file| file.display());
+    let newer = process.newer_files.iter().map(|file| output::line(file.display()));
     lines.extend(newer.map(|file| format!("{file} was written after it started.")));
     lines.join("\n")
 }
