@@ -5,14 +5,14 @@
 
 mod admit;
 mod choices;
-mod cpus;
+pub(crate) mod cpus;
 mod distribute;
-mod effort;
+pub(crate) mod effort;
 mod explain;
 mod faults;
-mod hints;
-mod layout;
-mod memory;
+pub(crate) mod hints;
+pub(crate) mod layout;
+pub(crate) mod memory;
 mod pack;
 #[cfg(test)]
 mod tests;

@@ -54,8 +54,8 @@ pub fn configuration(
 /// A file says nothing of where the kubelet keeps its state, or of how it is run.
 pub(super) fn in_place_of(file: Configuration, found: Option<Configuration>) -> Configuration {
     match found {
-        Some(Configuration { root_dir, unit, program, .. }) => {
-            Configuration { root_dir, unit, program, ..file }
+        Some(Configuration { root_dir, unit, program, distribution, .. }) => {
+            Configuration { root_dir, unit, program, distribution, ..file }
         }
         None => file,
     }
