@@ -8,6 +8,8 @@ mod isolation;
 mod live;
 mod load;
 mod map;
+#[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+mod nss;
 mod output;
 mod report;
 mod screen;
@@ -20,6 +22,8 @@ use std::process::ExitCode;
 use clap::Parser;
 
 fn main() -> ExitCode {
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    nss::load_no_modules();
     let cli = cli::Cli::try_parse().unwrap_or_else(|error| output::exit_with_usage(&error));
     let on_failure = cli.command.failure_status();
     let status = cli.command.execute(&cli.common).unwrap_or_else(|error| {

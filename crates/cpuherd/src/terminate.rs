@@ -35,6 +35,11 @@ impl<'a> Doomed<'a> {
             .map(|(path, _)| path)
     }
 
+    pub fn processes(&self) -> Result<Vec<Pid>, Fault> {
+        let each = self.present().map(|path| self.linux.processes(path));
+        Ok(each.collect::<Result<Vec<_>, _>>()?.into_iter().flatten().collect())
+    }
+
     /// Waits until they hold no process, and says whether that came about in time.
     pub fn wait_until_empty(&self, patience: Duration) -> Result<bool, Fault> {
         let start = Instant::now();

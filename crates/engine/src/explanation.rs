@@ -49,6 +49,8 @@ pub enum Rule {
     Topology,
     /// There is a limit to the containers of one pod that native placement pins.
     PodSize,
+    /// Whoever chose CPUs without cpuherd keeps one of them.
+    ForeignPins,
 }
 
 /// What is free on one NUMA node.

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cgroup::{Borrowed, Controllers};
 use crate::kubernetes::Kubernetes;
-use crate::{Grant, Grants, Native, PinnedUnit, Placement, Workload, isolation};
+use crate::{Grant, Grants, Native, PinnedUnit, Placement, Workload, exclusive_cpus, isolation};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -156,6 +156,19 @@ impl Ledger {
         let grants = self.workloads.iter().map(|workload| &workload.grants).chain(of_pods);
         let grants = grants.chain(self.units.iter().map(|unit| &unit.grants));
         grants.flat_map(Grants::values).map(|grant| &grant.cpus).collect()
+    }
+
+    /// Whether settling on `machine` may give a command or a unit other CPUs than it has.
+    pub fn lacks_cpus(&self, machine: &Machine) -> bool {
+        let usable = &machine.usable_cpus() - &self.settings.reserved_cpus;
+        let workloads = self.workloads.iter().filter(|workload| !workload.let_go);
+        let units = self.units.iter().map(|unit| (&unit.pod, &unit.grants));
+        workloads.map(|one| (&one.pod, &one.grants)).chain(units).any(|(pod, grants)| {
+            pod.containers.iter().any(|container| {
+                let entitled = exclusive_cpus(pod, container, &self.settings);
+                grants.get(&container.name).is_some_and(|it| it.cpus.common(&usable) < entitled)
+            })
+        })
     }
 
     fn lent_cpus(&self) -> CpuSet {

@@ -4,6 +4,7 @@ pub mod cgroup;
 pub mod isolation;
 pub mod kubernetes;
 
+mod affinities;
 mod allocatable;
 mod explanation;
 mod ledger;
@@ -15,6 +16,7 @@ mod size;
 mod units;
 mod workload;
 
+pub use affinities::{HostAffinities, NarrowThread, UnitCpus};
 pub use allocatable::{Allocatable, Budget};
 pub use explanation::{Explanation, NodeRoom, Request, Rule};
 pub use ledger::{Ledger, Move};
@@ -24,4 +26,4 @@ pub use pinning::{Pinning, exclusive_cpus};
 pub use placement::{Admission, Grant, Grants, Placement, Reason, Refusal};
 pub use size::{Size, SizeError};
 pub use units::PinnedUnit;
-pub use workload::{BadName, Level, Origin, Ticket, Workload, check_name};
+pub use workload::{BadName, CallerLimits, Level, Origin, Ticket, Workload, check_name};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use cpuherd_model::{Container, CpuSet, Launch, Pod, QosClass, Settings};
+use cpuherd_model::{Bytes, Container, CpuSet, Launch, Pod, QosClass, Settings};
 use serde::{Deserialize, Serialize};
 
 use crate::cgroup::{CgroupPath, Nested};
@@ -32,6 +32,31 @@ pub struct Workload {
     /// Cpusets that its containers made for themselves, on cgroup v1.
     #[serde(default)]
     pub nested: BTreeMap<CgroupPath, Nested>,
+    #[serde(default, skip_serializing_if = "CallerLimits::is_empty")]
+    pub caller: CallerLimits,
+}
+
+/// The limits of the cgroups that a foreground `run` was started in. Its workload leaves those
+/// cgroups, and must not get more for that.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CallerLimits {
+    pub memory: Option<Bytes>,
+    pub tasks: Option<u64>,
+}
+
+impl CallerLimits {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// `None` means no limit.
+    pub fn cap_memory(self, asked: Option<Bytes>) -> Option<Bytes> {
+        asked.into_iter().chain(self.memory).min()
+    }
+
+    pub fn cap_tasks(self, asked: Option<u64>) -> Option<u64> {
+        asked.into_iter().chain(self.tasks).min()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -98,6 +123,7 @@ impl Workload {
             rebuilt: false,
             let_go: false,
             nested: BTreeMap::new(),
+            caller: CallerLimits::default(),
         }
     }
 

@@ -17,7 +17,7 @@ mod topology;
 pub use cgroup::{CgroupMount, CgroupMounts, Lock, Membership, SiteWishes, memberships};
 pub use devices::{DeviceError, device_nodes};
 pub use evidence::{FACTS, Given, gather, kubelet_folder, started_at};
-pub use linux::{Barrier, Linux};
+pub use linux::{Barrier, Invocation, Linux};
 pub use repairs::{Repairs, Undo};
 pub use root::{FileError, Root};
 pub use snapshot::Snapshot;

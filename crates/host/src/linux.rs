@@ -1,5 +1,8 @@
 //! A live Linux node, as the cycle and the commands see it.
 
+mod affinities;
+mod caller;
+mod erasure;
 mod neighbours;
 mod open;
 mod recent;
@@ -20,6 +23,7 @@ use cpuherd_node::{Fault, Host, Neighbours, Presence, Site};
 use rustix::fs::Access;
 use rustix::io::Errno;
 
+pub use self::caller::Invocation;
 use self::recent::Recent;
 use crate::cgroup::{Hierarchies, Hierarchy, Lock, SiteWishes, Surroundings};
 use crate::systemd::{Answers, Systemd};
@@ -208,6 +212,34 @@ impl Linux {
     pub fn oom_kills(&self, cgroup: &CgroupPath) -> u64 {
         self.cgroups.oom_kills(cgroup).unwrap_or(0)
     }
+
+    fn take_step(&self, step: &Step) -> Result<(), Fault> {
+        let cgroup = &step.cgroup;
+        match &step.action {
+            Action::Create { .. } => {
+                if step.by_systemd && !self.is_started(cgroup) {
+                    self.tell_systemd(step)?;
+                }
+                self.cgroups.create(cgroup)
+            }
+            Action::Remove => {
+                self.cgroups.evict_stragglers(cgroup)?;
+                if step.by_systemd {
+                    self.tell_systemd(step)?;
+                }
+                self.cgroups.remove(cgroup)
+            }
+            Action::HandDown(controllers) => self.cgroups.hand_down(cgroup, '+', controllers),
+            Action::TakeBack(controllers) => self.cgroups.hand_down(cgroup, '-', controllers),
+            Action::Attach(processes) => self.cgroups.attach(cgroup, processes),
+            Action::Isolate(change) => self.isolate(cgroup, change),
+            Action::Set { .. } if step.by_systemd => self.tell_systemd(step),
+            Action::Set { knob, to, .. } => match self.cgroups.of(knob.controller()) {
+                Some(hierarchy) => hierarchy.write(cgroup, *knob, to),
+                None => Err(self.explain_missing(knob.controller())),
+            },
+        }
+    }
 }
 
 impl Host for Linux {
@@ -254,31 +286,7 @@ impl Host for Linux {
     }
 
     fn apply(&mut self, step: &Step) -> Result<(), Fault> {
-        let cgroup = &step.cgroup;
-        match &step.action {
-            Action::Create { .. } => {
-                if step.by_systemd && !self.is_started(cgroup) {
-                    self.tell_systemd(step)?;
-                }
-                self.cgroups.create(cgroup)
-            }
-            Action::Remove => {
-                self.cgroups.evict_stragglers(cgroup)?;
-                if step.by_systemd {
-                    self.tell_systemd(step)?;
-                }
-                self.cgroups.remove(cgroup)
-            }
-            Action::HandDown(controllers) => self.cgroups.hand_down(cgroup, '+', controllers),
-            Action::TakeBack(controllers) => self.cgroups.hand_down(cgroup, '-', controllers),
-            Action::Attach(processes) => self.cgroups.attach(cgroup, processes),
-            Action::Isolate(change) => self.isolate(cgroup, change),
-            Action::Set { .. } if step.by_systemd => self.tell_systemd(step),
-            Action::Set { knob, to, .. } => match self.cgroups.of(knob.controller()) {
-                Some(hierarchy) => hierarchy.write(cgroup, *knob, to),
-                None => Err(self.explain_missing(knob.controller())),
-            },
-        }
+        self.keeping_affinities(step, || self.take_step(step))
     }
 
     fn locate(&self, cgroup: &CgroupPath, knob: Option<Knob>) -> String {

@@ -9,6 +9,7 @@ mod connection;
 mod pinning;
 mod properties;
 mod service;
+mod unit_files;
 mod units;
 
 use std::io;
@@ -25,6 +26,7 @@ use self::connection::{Connection, Message};
 pub use self::pinning::{Lookup, Services};
 pub(crate) use self::properties::{forget_value, saved_allowed_cpus};
 pub use self::service::{Service, ServiceState};
+pub(crate) use self::unit_files::UnitFiles;
 use crate::Root;
 
 const SOCKET: &str = "/run/systemd/private";

@@ -3,6 +3,7 @@
 //! Nothing here does I/O. The serde forms are part of the state file and of the JSON output.
 
 mod files;
+mod foreign_pins;
 mod id_set;
 mod ids;
 mod isolation;
@@ -18,6 +19,7 @@ mod units;
 mod words;
 
 pub use files::Files;
+pub use foreign_pins::{ForeignPin, ForeignPins, PinSource};
 pub use id_set::{CpuSet, Id, IdSet, IdSetError, NodeSet};
 pub use ids::{CoreId, CoreType, CpuId, L3Id, NodeId, Pid, SocketId};
 pub use isolation::Isolation;

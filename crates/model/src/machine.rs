@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, CoreId, CoreType, CpuId, CpuSet, L3Id, NodeId, NodeSet, SocketId};
+use crate::{Bytes, CoreId, CoreType, CpuId, CpuSet, ForeignPins, L3Id, NodeId, NodeSet, SocketId};
 
 /// Whatever the kernel does not tell is `None`. Both lists are in order of id.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,6 +17,9 @@ pub struct Machine {
     pub memory_bytes: Option<Bytes>,
     #[serde(skip)]
     pub bounds: Bounds,
+    /// Read only for a decision that hands out CPUs, and empty otherwise.
+    #[serde(skip)]
+    pub foreign_pins: ForeignPins,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -70,6 +73,11 @@ impl Machine {
     pub fn usable_cpus(&self) -> CpuSet {
         let bounds = self.bounds.cpus.as_ref();
         self.cpus_where(|cpu| cpu.online && bounds.is_none_or(|cpus| cpus.contains(cpu.id)))
+    }
+
+    /// Those of `isolcpus=`.
+    pub fn isolated_cpus(&self) -> CpuSet {
+        self.cpus_where(|cpu| cpu.isolated)
     }
 
     /// The nodes within bounds that are not known to lack memory.

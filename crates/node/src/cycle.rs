@@ -55,7 +55,7 @@ pub(crate) struct Standing {
 impl<H: Host> Cycle<'_, H> {
     /// Observes, and brings the ledger into line with what has happened since it was written.
     pub fn look(&mut self) -> Result<Look, Fault> {
-        let machine = self.host.machine()?;
+        let mut machine = self.host.machine()?;
         self.review_pods(&machine);
         self.drop_vanished_units();
         let snapshot = self.observe(&machine)?;
@@ -74,6 +74,9 @@ impl<H: Host> Cycle<'_, H> {
         );
         self.ledger.workloads.extend(unknown);
 
+        if self.ledger.lacks_cpus(&machine) {
+            self.read_foreign_pins(&mut machine, None);
+        }
         let (placement, moves) = self.ledger.settle(&machine);
         self.announce(&moves);
         if self.involves_bystanders(&machine) {

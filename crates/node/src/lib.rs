@@ -7,6 +7,7 @@ mod apply;
 mod bystanders;
 mod cycle;
 mod event;
+mod foreign_pins;
 mod handle;
 mod host;
 mod isolation;
@@ -20,6 +21,7 @@ mod troubles;
 mod units;
 
 pub use event::{Event, Severity};
+pub use foreign_pins::foreign_pins;
 pub use host::{Fault, Host, Presence, Site};
 pub use isolation::{Affinity, Isolated, Neighbours};
 pub use node::{Node, Stay, View};

@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 
 use cpuherd_engine::kubernetes::News;
-use cpuherd_engine::{Move, Origin, PinnedUnit, Refusal, Room, Size, Ticket, Workload};
+use cpuherd_engine::{
+    CallerLimits, Move, Origin, PinnedUnit, Refusal, Room, Size, Ticket, Workload,
+};
 use cpuherd_model::{CpuSet, Pid, Pod, Settings};
 use serde::{Deserialize, Serialize};
 
@@ -43,12 +45,20 @@ pub struct Admit {
     pub pause: Pid,
     pub ticket: Ticket,
     pub offer: Option<Offer>,
+    #[serde(default)]
+    pub caller: CallerLimits,
+    /// It may take all the CPUs that someone else has chosen.
+    #[serde(default)]
+    pub force: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pin {
     pub unit: PinnedUnit,
     pub offer: Option<Offer>,
+    /// It may take all the CPUs that someone else has chosen.
+    #[serde(default)]
+    pub force: bool,
 }
 
 /// Settings that come along with a workload. They are taken only if no running workload would
@@ -65,6 +75,9 @@ pub struct Resize {
     pub workload: String,
     pub container: Option<String>,
     pub size: Size,
+    /// It may take all the CPUs that someone else has chosen.
+    #[serde(default)]
+    pub force: bool,
 }
 
 /// Settings that have been checked, and where they came from.

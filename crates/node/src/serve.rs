@@ -2,7 +2,7 @@
 
 use cpuherd_engine::cgroup::{Action, Controller, Knob, Step, outside_cgroups, reserved_cgroups};
 use cpuherd_engine::kubernetes::Stance;
-use cpuherd_engine::{Grant, Ledger, Move, Workload};
+use cpuherd_engine::{Grant, Ledger, Move, Workload, exclusive_cpus};
 use cpuherd_model::{Container, Resource, Settings};
 
 use crate::cycle::{Cycle, Look};
@@ -76,7 +76,17 @@ impl<H: Host> Cycle<'_, H> {
         look: &mut Look,
         outcome: &mut Outcome,
     ) -> Result<(), Failure> {
-        let Admit { mut pod, origin, name_is_a_hint, grace_seconds, pause, ticket, offer } = admit;
+        let Admit {
+            mut pod,
+            origin,
+            name_is_a_hint,
+            grace_seconds,
+            pause,
+            ticket,
+            offer,
+            caller,
+            force,
+        } = admit;
         if let Some(admitted) = self.ledger.workloads.iter().find(|one| one.ticket == Some(ticket))
         {
             self.newcomer = Some((admitted.name().to_owned(), pause));
@@ -96,9 +106,12 @@ impl<H: Host> Cycle<'_, H> {
             return Err(Failure::Invalid(fault.with_remedy(remedy)));
         }
         pod.wishes.default_isolation = default_isolation(self.host, &self.ledger);
+        if pod.containers.iter().any(|one| exclusive_cpus(&pod, one, &self.ledger.settings) > 0) {
+            self.respect_foreign_pins(look, force);
+        }
         let admission = look.placement.plan(&pod)?;
         let workload = Workload::new(pod, origin, admission.grants, &self.ledger.settings);
-        let workload = Workload { grace_seconds, ticket: Some(ticket), ..workload };
+        let workload = Workload { grace_seconds, ticket: Some(ticket), caller, ..workload };
         workload.check_names().map_err(|error| Failure::Invalid(Fault::new(error)))?;
         outcome.warnings = admission.warnings;
         outcome.warnings.extend(self.check_controllers(&workload)?);
@@ -111,7 +124,7 @@ impl<H: Host> Cycle<'_, H> {
     fn resize(
         &mut self,
         resize: &Resize,
-        look: &Look,
+        look: &mut Look,
         outcome: &mut Outcome,
     ) -> Result<(), Failure> {
         let old = self.workload(&resize.workload)?.clone();
@@ -125,6 +138,12 @@ impl<H: Host> Cycle<'_, H> {
             .size
             .resize(&old, resize.container.as_deref())
             .map_err(|error| invalid(error.to_string()))?;
+        if let Some(most) = old.caller.memory.filter(|&most| resize.size.memory > Some(most)) {
+            return Err(invalid(format!("the unit that started it allows {most} of memory")));
+        }
+        if resize.size.cpus.is_some() {
+            self.respect_foreign_pins(look, resize.force);
+        }
         let admission = look.placement.resize((&old.pod, &old.grants), &pod)?;
         let mut new = Workload { pod, rebuilt: false, ..old.clone() };
         outcome.moves = new.regrant(admission.grants);
@@ -196,6 +215,9 @@ impl<H: Host> Cycle<'_, H> {
         self.check_reserved_cgroups(&source)?;
         if outside_cgroups(&self.ledger, &platform.layout) != observed {
             look.snapshot = self.observe(&look.machine)?;
+        }
+        if self.ledger.lacks_cpus(&look.machine) {
+            self.read_foreign_pins(&mut look.machine, None);
         }
         let (placement, moves) = self.ledger.settle(&look.machine);
         if !moves.is_empty() && !platform.controllers.contains(&Controller::Cpuset) {

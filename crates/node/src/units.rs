@@ -3,6 +3,7 @@
 use cpuherd_engine::cgroup::Controller;
 use cpuherd_engine::isolation::Reach;
 use cpuherd_engine::{Grant, Move, PinnedUnit, Pinning};
+use cpuherd_model::{CpuSet, ForeignPins};
 
 use crate::cycle::{Cycle, Look};
 use crate::isolation::default_isolation;
@@ -17,7 +18,7 @@ impl<H: Host> Cycle<'_, H> {
 
     /// Pinning a unit again changes its size or its level, around the CPUs that it has.
     pub fn pin(&mut self, pin: Pin, look: &mut Look, outcome: &mut Outcome) -> Result<(), Failure> {
-        let Pin { mut unit, offer } = pin;
+        let Pin { mut unit, offer, force } = pin;
         self.check_can_pin(&unit)?;
         if let Some(offer) = offer {
             self.consider(offer, look)?;
@@ -28,12 +29,28 @@ impl<H: Host> Cycle<'_, H> {
             Some(old) => old.pod.wishes.default_isolation,
             None => default_isolation(self.host, &self.ledger),
         };
-        let admission = match &old {
-            Some(old) if unit.wants_the_place_of(old) => {
-                look.placement.resize((&old.pod, &old.grants), &unit.pod)?
-            }
-            _ => self.ledger.settle(&look.machine).0.plan(&unit.pod)?,
+        let mut host = self.read_foreign_pins(&mut look.machine, Some(&unit.cgroup));
+        let own = host.units.remove(&unit.cgroup).unwrap_or_default().cpu_affinity;
+        let pins = look.machine.foreign_pins.clone();
+        let kept = old.as_ref().filter(|old| unit.wants_the_place_of(old));
+        if kept.is_none() {
+            look.placement = self.ledger.settle(&look.machine).0;
+        }
+        look.placement.respect(ForeignPins { own_affinity: own.clone(), is_forced: force, ..pins });
+        let admission = match kept {
+            Some(old) => look.placement.resize((&old.pod, &old.grants), &unit.pod)?,
+            None => look.placement.plan(&unit.pod)?,
         };
+        let is_named = force || !unit.pod.wishes.cpus.is_empty();
+        let cpus: CpuSet = admission.grants.values().map(|grant| &grant.cpus).collect();
+        if !is_named && !own.is_empty() && !cpus.is_empty() && own.is_disjoint(&cpus) {
+            let cause = format!(
+                "cannot pin {} to {cpus:#}: with CPUAffinity={own} it could not start there",
+                unit.name()
+            );
+            let remedy = "Remove that setting, or name the CPUs with --cpuset.";
+            return Err(Failure::Invalid(Fault::new(cause).with_remedy(remedy)));
+        }
         unit.grants = admission.grants;
         for (container, from) in old.into_iter().flat_map(|old| old.grants) {
             let to = unit.grants.get(&container).filter(|to| to.cpus != from.cpus).cloned();

@@ -24,6 +24,10 @@ pub struct Arguments {
     #[command(flatten)]
     size: SizeFlags,
 
+    /// Take all the CPUs that a unit, a container or a process has chosen, if no others are free
+    #[arg(long)]
+    force: bool,
+
     /// Show what would change, and change nothing
     #[arg(long)]
     dry_run: bool,
@@ -33,7 +37,12 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
     require_this_host(common)?;
     let mut live = Live::as_it_stands(common)?;
     let (workload, container) = (arguments.name.clone(), arguments.container.clone());
-    let request = Request::Resize(Resize { workload, container, size: arguments.size.into() });
+    let request = Request::Resize(Resize {
+        workload,
+        container,
+        size: arguments.size.into(),
+        force: arguments.force,
+    });
     if arguments.dry_run {
         return report::change(common, live.rehearse(request), false, "Nothing was changed.");
     }

@@ -211,6 +211,11 @@ impl Live {
     pub fn rehearse(&self, request: Request) -> Result<Outcome, Failure> {
         tell(self.onlooker()?.rehearse(request))
     }
+
+    /// The same with nothing shown. `None` if it would fail.
+    pub fn rehearse_quietly(&self, request: Request) -> Option<Outcome> {
+        self.onlooker().ok()?.rehearse(request).result.ok()
+    }
 }
 
 /// `--root` and `--topology` stand in for this host, and what stands in cannot be changed.

@@ -5,6 +5,8 @@ use std::process::ExitCode;
 
 use libtest_mimic::{Arguments, Trial};
 
+use crate::shell::read;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Hierarchy {
     V2,
@@ -33,6 +35,7 @@ pub struct Test {
     drivers: &'static [Driver],
     long: bool,
     is_core: bool,
+    needs_isolcpus: bool,
 }
 
 impl Test {
@@ -46,6 +49,7 @@ impl Test {
             drivers: &[Driver::Systemd, Driver::Cgroupfs],
             long: false,
             is_core: false,
+            needs_isolcpus: false,
         }
     }
 
@@ -65,6 +69,11 @@ impl Test {
     /// Runs on v1 and hybrid even without `--long`, which others do only on v2.
     pub fn core(self) -> Self {
         Self { is_core: true, ..self }
+    }
+
+    /// Runs in a boot with `isolcpus=6,7`, where no other test does.
+    pub fn under_isolcpus(self) -> Self {
+        Self { needs_isolcpus: true, ..self }
     }
 
     /// Runs only under `lab/test --long`.
@@ -117,7 +126,9 @@ pub fn booted_hierarchy() -> Option<Hierarchy> {
 }
 
 fn trials(test: &Test, hierarchy: Hierarchy) -> Vec<Trial> {
-    let drivers = test.drivers.iter().filter(|_| test.hierarchies.contains(&hierarchy));
+    let has_isolcpus = !read("/sys/devices/system/cpu/isolated").is_empty();
+    let applies = test.hierarchies.contains(&hierarchy) && test.needs_isolcpus == has_isolcpus;
+    let drivers = test.drivers.iter().filter(|_| applies);
     let is_long = test.long || (hierarchy != Hierarchy::V2 && !test.is_core);
     let trial = |&driver: &Driver| {
         let body = test.body;

@@ -227,7 +227,8 @@ impl Drop for Lab {
         // Each workload's `run` gives back what it held in its own time.
         if !has_failed {
             assert_eq!(stopped.status, Some(0), "{}", stopped.stderr);
-            wait_until("every run has ended", || try_sh("pgrep -x cpuherd").status == Some(1));
+            wait_until("every run has ended", || try_sh("pgrep ^cpuherd").status == Some(1));
+            wait_until("systemd has removed their scopes", || !own_cgroups().contains("-watcher-"));
             try_sh("rmdir /run/cpuherd");
             self.assert_nothing_is_left();
         }

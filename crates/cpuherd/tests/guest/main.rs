@@ -17,6 +17,7 @@ mod isolation;
 mod kubernetes;
 mod lab;
 mod like_env;
+mod lived_in;
 mod nested;
 mod observed;
 mod package;
@@ -47,6 +48,7 @@ fn main() -> std::process::ExitCode {
         nested::tests(),
         refusals::tests(),
         package::tests(),
+        lived_in::tests(),
         audit::tests(),
         repair::tests(),
     ];

@@ -2,6 +2,7 @@
 
 use crate::harness::{Driver, Hierarchy, Setup, Test, guest_test};
 use crate::lab::{Lab, allowed, assert_has};
+use crate::lived_in::services::install_package;
 use crate::shell::{sh, try_sh, wait_until};
 
 pub fn tests() -> Vec<Test> {
@@ -11,13 +12,8 @@ pub fn tests() -> Vec<Test> {
 
 fn workloads_outlast_an_upgrade_and_a_removal(setup: Setup) {
     let lab = Lab::new(setup);
-    lab.afterwards(
-        "dpkg --purge cpuherd; rm -rf /tmp/packages; mv /tmp/built /usr/local/bin/cpuherd",
-    );
-    // Compression is slow under emulation.
-    sh("mv /usr/local/bin/cpuherd /tmp/built
-        DPKG_DEB_COMPRESSOR_TYPE=none packaging/pack /tmp/built /tmp/packages
-        dpkg -i /tmp/packages/*.deb; systemctl enable --now cpuherd");
+    install_package(&lab);
+    sh("systemctl enable --now cpuherd");
     let files = sh("dpkg -L cpuherd");
     assert_has(
         &files,
@@ -30,7 +26,7 @@ fn workloads_outlast_an_upgrade_and_a_removal(setup: Setup) {
 
     let daemon = || sh("systemctl show -P MainPID cpuherd");
     let first = daemon();
-    sh("dpkg -i /tmp/packages/*.deb; systemctl is-active cpuherd");
+    sh("dpkg -i packages/*.deb; systemctl is-active cpuherd");
     assert_ne!(daemon(), first, "the upgrade restarts the daemon");
     assert_eq!(places(), before);
 
@@ -40,7 +36,7 @@ fn workloads_outlast_an_upgrade_and_a_removal(setup: Setup) {
     sh(&format!("kill {pinned}"));
     wait_until("its own `run` has given its CPUs back", || allowed(shared).len() == 8);
 
-    sh("tar -xf /tmp/packages/*.tar.gz -C /usr/local --strip-components 1");
+    sh("tar -xf packages/*.tar.gz -C /usr/local --strip-components 1");
     let seen = sh("cpuherd run -q --cpus 1 -- nproc");
     assert_eq!(seen, "1");
     lab.afterwards("rm /usr/local/lib/systemd/system/cpuherd*");

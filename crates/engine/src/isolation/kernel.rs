@@ -1,42 +1,10 @@
-//! What each interrupt, workqueue and thread gets.
+//! What each interrupt, workqueue and kernel thread gets.
 
 use cpuherd_model::CpuSet;
 
 use super::{Mask, Narrowed, Plan};
 
 impl Plan<'_> {
-    /// Does what Linux does by itself since 6.2: a thread has the part of its own affinity that
-    /// its cpuset allows, and gets the rest back when the cpuset grows.
-    pub(super) fn threads(&mut self) {
-        let has_cpusets = !self.entries.is_empty();
-        let cpusets_change = !self.steps.let_go.is_empty() || !self.steps.take.is_empty();
-        let mut steps = Vec::new();
-        for (mask, now) in &self.survey.masks {
-            let Mask::Thread(thread) = mask else { continue };
-            let Some(bound) = self.survey.bounds.get(thread) else { continue };
-            let known = if self.is_same(mask, now, bound) {
-                // It has no affinity, unless it was cpuherd's change that erased it.
-                let is_erased =
-                    |known: &&Narrowed| known.is_exposed || self.is_same(mask, now, &known.given);
-                self.known.get(mask).filter(is_erased).cloned()
-            } else {
-                Some(self.recognise_or_adopt(mask, now, None))
-            };
-            let Some(mut entry) = known else { continue };
-            let given = self.within(&entry.own, bound);
-            let has_it = self.give(&mut entry, now, given);
-            let is_done = has_it || entry.asked.as_ref() == Some(&entry.given);
-            steps.extend((!is_done).then(|| mask.set(now, &entry.given)));
-            entry.asked = entry.asked.filter(|_| !has_it && !cpusets_change);
-            entry.is_exposed = cpusets_change || !is_done;
-            if has_cpusets || !is_done {
-                self.enter(entry);
-            }
-        }
-        // Each value fits the cpuset as it is now, so these cannot wait for its next change.
-        self.steps.let_go.splice(..0, steps);
-    }
-
     pub(super) fn kernel(&mut self) {
         for (mask, now) in &self.survey.masks {
             match mask {
@@ -50,6 +18,11 @@ impl Plan<'_> {
         }
     }
 
+    /// `cpus` less those of `isolcpus=`, unless it has no others.
+    pub(super) fn housekeeping(&self, cpus: &CpuSet) -> CpuSet {
+        Some(cpus - &self.isolated).filter(|rest| !rest.is_empty()).unwrap_or_else(|| cpus.clone())
+    }
+
     /// `own` less what is withheld. If that leaves nothing, it joins the host.
     fn off_isolated_cpus(&self, mask: &Mask, own: &CpuSet) -> CpuSet {
         let rest = match mask {
@@ -57,7 +30,7 @@ impl Plan<'_> {
             _ => own - &self.claims.from_kernel,
         };
         if rest != *own && rest.is_disjoint(&self.usable) {
-            &self.usable - &self.claims.from_host
+            self.housekeeping(&(&self.usable - &self.claims.from_host))
         } else {
             rest
         }

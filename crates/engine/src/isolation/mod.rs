@@ -13,6 +13,7 @@ mod order;
 mod shortfalls;
 #[cfg(test)]
 mod tests;
+mod threads;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -114,6 +115,7 @@ pub fn plan(ledger: &mut Ledger, survey: &Survey, machine: &Machine, version: Ve
         version,
         every_cpu: &machine.cpus_where(|_| true) - &partitioned,
         usable,
+        isolated: machine.isolated_cpus(),
         partitioned,
         known: known.into_iter().map(|entry| (entry.mask.clone(), entry)).collect(),
         entries: BTreeMap::new(),
@@ -134,6 +136,8 @@ struct Plan<'a> {
     /// Offline ones too, so that a CPU that comes back is the host's at once.
     every_cpu: CpuSet,
     usable: CpuSet,
+    /// Those of `isolcpus=`, where nothing is put that did not ask to be there.
+    isolated: CpuSet,
     /// Those of other people's cpuset partitions, which a sibling invalidates by listing one.
     partitioned: CpuSet,
     /// The record as it was, and as it is to be.
@@ -226,6 +230,22 @@ impl Record {
     pub(crate) fn wanted(&self) -> BTreeMap<Mask, Value> {
         let kept = self.masks.iter().filter(|entry| !matches!(entry.mask, Mask::Thread(_)));
         kept.map(|entry| (entry.mask.clone(), Value::Cpus(entry.given.clone()))).collect()
+    }
+
+    /// What the owner of a cpuset or a unit has set, given the value that it has `now`.
+    pub fn owners_value<'a>(
+        &'a self,
+        cgroup: &CgroupPath,
+        now: &'a CpuSet,
+        usable: &CpuSet,
+    ) -> &'a CpuSet {
+        let entry = self.masks.iter().find(|entry| entry.mask.cgroup() == Some(cgroup));
+        entry.filter(|entry| &entry.given & usable == now & usable).map_or(now, |entry| &entry.own)
+    }
+
+    /// Whether a thread is on record with an affinity of its own.
+    pub fn has_affinity(&self, thread: Thread) -> bool {
+        self.entry(&Mask::Thread(thread)).is_some()
     }
 
     fn entry(&self, mask: &Mask) -> Option<usize> {

@@ -1,8 +1,8 @@
-//! What an owner of isolated CPUs should know: who could not be moved, and who had to be.
+//! What an owner of isolated CPUs should know: who could not be moved.
 
 use cpuherd_model::{CpuSet, Isolation, Machine, Pod};
 
-use super::{Mask, Narrowed, Reach, Survey};
+use super::{Mask, Reach, Survey};
 use crate::Ledger;
 use crate::kubernetes::Kubernetes;
 
@@ -34,7 +34,6 @@ pub fn shortfalls(
         );
     }
     lines.extend(busy_siblings(name, cpus, is_full, ledger, machine));
-    lines.extend(displaced(cpus, ledger));
     lines.extend(refusals(cpus, ledger));
     lines
 }
@@ -60,17 +59,6 @@ fn busy_siblings(
             )
         })
     }
-}
-
-/// Those whose owners allowed them nothing but CPUs that are now withheld.
-fn displaced<'a>(cpus: &'a CpuSet, ledger: &'a Ledger) -> impl Iterator<Item = String> + 'a {
-    ledger.isolation.masks.iter().filter_map(move |Narrowed { mask, own, given, .. }| {
-        let cgroup = mask.cgroup()?;
-        let is_pinned = ledger.units.iter().any(|unit| unit.cgroup == *cgroup);
-        (!is_pinned && !own.is_disjoint(cpus) && own.is_disjoint(given)).then(|| {
-            format!("{cgroup} is limited to {own:#}, so it runs on {given} until they are free")
-        })
-    })
 }
 
 fn refusals(cpus: &CpuSet, ledger: &Ledger) -> Option<String> {

@@ -64,6 +64,10 @@ impl Bench {
         for step in steps.around(Vec::new()) {
             self.ledger.isolation.note_attempt(&step, false);
             let Action::Isolate(Change::Set { mask, to, .. }) = step.action else { continue };
+            let to = match mask {
+                Mask::Thread(thread) => &to & &self.survey.bounds[&thread],
+                _ => to,
+            };
             given.extend((mask == *watched).then(|| to.to_string()));
             if !matches!(mask, Mask::Balancer(_)) {
                 self.survey.masks.insert(mask, to);
@@ -172,6 +176,43 @@ fn an_affinity_that_the_kernel_erases_comes_back_and_one_that_its_thread_drops_d
         assert_eq!(given, Vec::from_iter((!is_dropped).then_some("5-6")));
         assert!(bench.ledger.is_empty());
     }
+}
+
+#[test]
+fn no_thread_is_left_on_the_cpus_of_isolcpus_that_did_not_ask_for_them() {
+    let mut bench = Bench::new(8);
+    bench.machine.cpus[6..].iter_mut().for_each(|cpu| cpu.isolated = true);
+    let [init, bound, contained, free, newborn] =
+        [1, 2, 3, 4, 5].map(|id| Thread { id: Pid(id), started: 1 });
+    // What a kernel before 6.2 does when cpusets change.
+    let erase = |bench: &mut Bench, threads: &[Thread], list| {
+        for &thread in threads {
+            bench.survey.bounds.insert(thread, cpus(list));
+            bench.set(&Mask::Thread(thread), list);
+        }
+    };
+    let all = [init, bound, contained, free, newborn];
+    let settled = |bench: &mut Bench| {
+        (0..2).for_each(|_| drop(bench.pass(&Mask::Workqueues)));
+        all.map(|thread| bench.survey.masks[&Mask::Thread(thread)].to_string())
+    };
+    bench.set(&Mask::Cpuset(path("a")), "0-7");
+    erase(&mut bench, &[init, bound, free], "0-7");
+    erase(&mut bench, &[contained], "2-3");
+    bench.set(&Mask::Thread(init), "0-5");
+    bench.set(&Mask::Thread(bound), "3");
+    bench.admit(2, "2-3", Isolation::Host);
+    bench.pass(&Mask::Workqueues);
+    erase(&mut bench, &all, "0-1,4-7");
+    let host = "0-1,4-5";
+    assert_eq!(settled(&mut bench), [host, host, host, "0-1,4-7", host]);
+
+    bench.ledger.workloads.clear();
+    bench.pass(&Mask::Workqueues);
+    erase(&mut bench, &all, "0-7");
+    erase(&mut bench, &[contained], "2-3");
+    assert_eq!(settled(&mut bench), ["0-5", "3", "2-3", "0-7", "0-5"]);
+    assert!(bench.ledger.is_empty());
 }
 
 #[test]

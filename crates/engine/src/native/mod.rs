@@ -6,6 +6,7 @@
 
 mod cover;
 mod demand;
+mod foreign;
 mod layout;
 mod memory;
 mod options;
@@ -31,6 +32,7 @@ use cpuherd_model::{
 };
 
 use self::demand::Demand;
+use self::foreign::PinnedVacancy;
 use self::layout::Layout;
 use self::memory::{Booked, ZoneMemory};
 pub use self::room::Room;
@@ -93,13 +95,13 @@ impl Native {
     ) -> Result<Admission, Refusal> {
         let native = self.as_wished(&pod.wishes);
         let vacancy = Vacancy::new(&native, load, &pod.wishes);
-        let place = || {
-            siblings::place_apart(&vacancy, demands).or_else(|| search::place(&vacancy, demands))
-        };
-        let grants = verdict.map_err(Some).and_then(|()| place().ok_or(None));
+        let around = PinnedVacancy::new(&vacancy);
+        let grants = verdict.map_err(Some).and_then(|()| around.place(demands).ok_or(None));
         match grants {
             Ok(grants) => {
-                Ok(Admission { warnings: warnings::about(&vacancy, demands, &grants), grants })
+                let warnings =
+                    [warnings::about(&vacancy, demands, &grants), around.warnings(&grants)];
+                Ok(Admission { warnings: warnings.concat(), grants })
             }
             Err(verdict) => Err(refusal::explain(&vacancy, &load.budget, pod, demands, verdict)),
         }
@@ -176,7 +178,7 @@ impl Native {
     /// What is booked for a container, or else where its memory is likely to be: beside its CPUs.
     fn footprint(&self, container: &Container, grant: &Grant) -> Booked {
         let mut footprint = grant.booked.clone();
-        if self.settings.memory_policy == MemoryPolicy::Static {
+        if self.settings.memory_policy == MemoryPolicy::Static || !footprint.is_empty() {
             return footprint;
         }
         for (kind, amount) in Request::new(0, &container.resources.requests).memory.iter() {

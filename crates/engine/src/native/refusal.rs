@@ -3,10 +3,12 @@
 use std::cmp::Reverse;
 
 use cpuherd_model::{
-    CpuSet, Pod, Quantity, Resource, ResourceList, TopologyPolicy, TopologyScope, counted,
+    CpuSet, ForeignPin, PinSource, Pod, Quantity, Resource, ResourceList, TopologyPolicy,
+    TopologyScope, counted,
 };
 
 use super::demand::Demand;
+use super::foreign::{PinnedVacancy, names};
 use super::layout::in_order;
 use super::policy::{Alignment, Width};
 use super::search;
@@ -22,8 +24,14 @@ pub fn explain(
     verdict: Option<Refusal>,
 ) -> Refusal {
     let peak = Demand::peak(demands);
+    let around = PinnedVacancy::new(vacancy);
     let (rule, refusal) = match verdict {
         Some(refusal) => (Rule::Allocatable, refusal),
+        None if let Some(objection) = around.objection(demands) => {
+            let cause =
+                format!("the pod needs {}, {objection}", counted(peak.cpus, "exclusive CPU"));
+            (Rule::ForeignPins, Refusal::new(Reason::Unexpected, cause))
+        }
         None => diagnose(vacancy, demands, &peak),
     };
     let layout = &vacancy.native.layout;
@@ -31,7 +39,7 @@ pub fn explain(
     let memory = with_memory.filter_map(|(at, zone)| Some((zone.node?, vacancy.memory.list(at))));
     let asked = Request::new(peak.cpus, &pod.requests());
     refusal.explained(Explanation {
-        largest: largest(vacancy, budget, demands, &peak, &pod.overhead),
+        largest: largest(&around.sparing(), budget, demands, &peak, &pod.overhead),
         nodes: NodeRoom::survey(&layout.machine, &vacancy.free, memory),
         asked,
         rule,
@@ -63,7 +71,14 @@ fn diagnose(vacancy: &Vacancy, demands: &[Demand], peak: &Demand) -> (Rule, Refu
     }
     if more > named.len() {
         let among = &vacancy.wishes.cpus;
-        return short(Rule::NamedCpus, format!("and of {among:#}, {} free", is_or_are(&named)));
+        let mut cause = format!("and of {among:#}, {} free", is_or_are(&named));
+        let has_some =
+            |pin: &&ForeignPin| pin.source == PinSource::Partition && !pin.cpus.is_disjoint(among);
+        let partitions = names(vacancy.native.foreign_pins().pins.iter().filter(has_some));
+        if !partitions.is_empty() {
+            cause = format!("{cause}, beside {partitions}");
+        }
+        return short(Rule::NamedCpus, cause);
     }
     if let Some(((kind, amount), need)) = lacking {
         let free = Quantity::whole(need.found_in(&everywhere)).to_bytes();

@@ -10,10 +10,11 @@ use cpuherd_model::{
 };
 
 use super::demand::{Demand, run_together};
+use super::foreign::PinnedVacancy;
 use super::layout::{Layout, in_order};
 use super::memory::{self, Booked, Claim, Spread};
 use super::vacancy::Vacancy;
-use super::{Native, pick, reservation, search};
+use super::{Native, pick, reservation};
 use crate::{Grant, Grants};
 
 /// A container that exists.
@@ -95,7 +96,7 @@ impl Native {
         let rivals = tenants.iter().filter(|other| !tenant.may_share_with(other));
         let mut free =
             &(&layout.usable - &self.reserved) - &rivals.map(|t| &t.grant.cpus).collect();
-        free -= &tenant.grant.cpus;
+        free = self.spare_cpus(&tenant.pod.wishes, &(&free - &tenant.grant.cpus));
         let count = tenant.demand.cpus - tenant.grant.cpus.len();
         if free.len() < count {
             return None;
@@ -127,7 +128,7 @@ impl Native {
         vacancy.memory = self.free_memory(tenants, at);
         let mut demand = tenant.demand.clone();
         demand.kept_zones = self.layout.zones_of_nodes(&tenant.grant.mems);
-        Some(search::place(&vacancy, &[demand])?.into_values().next()?.cpus)
+        Some(PinnedVacancy::new(&vacancy).place(&[demand])?.into_values().next()?.cpus)
     }
 
     /// Up to `count` of `free`: like the CPUs that the tenant had, and near them.
@@ -143,10 +144,12 @@ impl Native {
             let nodes = if tenant.had.mems.is_empty() { near } else { &tenant.had.mems };
             around |= &layout.cpus_in(&layout.zones_of_nodes(nodes));
         }
+        let chosen = self.foreign_pins().cpus();
         let mut by_likeness = BTreeMap::<_, CpuSet>::new();
         for thread in layout.threads(free) {
             let unlikeness = (
                 !named.contains(thread.id),
+                chosen.contains(thread.id),
                 layout.isolated.contains(thread.id) != was_isolated,
                 thread.core_type.filter(|core_type| !types.contains(core_type)),
             );

@@ -4,6 +4,7 @@
 mod choices;
 mod churn;
 mod exhaustive;
+mod foreign_pins;
 mod kubernetes;
 mod pinning;
 mod referee;

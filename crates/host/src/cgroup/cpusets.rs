@@ -6,7 +6,6 @@ use std::path::Path;
 use std::time::Duration;
 
 use cpuherd_engine::cgroup::{CgroupPath, Knob, Value, Version};
-use cpuherd_engine::isolation::Thread;
 use cpuherd_model::{CpuSet, Pid};
 use cpuherd_node::{Affinity, Fault};
 use rustix::io::Errno;
@@ -144,28 +143,42 @@ impl Hierarchy {
         }
     }
 
-    /// See [`cpuherd_node::Neighbours::affinities`]. What cannot be read is passed over.
+    pub fn is_partition(&self, cgroup: &CgroupPath) -> bool {
+        let kind = read_file(&self.folder(cgroup).join("cpuset.cpus.partition")).ok().flatten();
+        kind.is_some_and(|kind| matches!(kind.trim(), "root" | "isolated"))
+    }
+
+    /// None if they cannot be read.
+    pub fn children(&self, cgroup: &CgroupPath) -> impl Iterator<Item = CgroupPath> {
+        let folders = subfolders(&self.folder(cgroup)).unwrap_or_default().into_iter();
+        folders.filter_map(|folder| Some(cgroup.join(folder.file_name()?.to_str()?)))
+    }
+
+    /// The threads in a cgroup and not below it, other than the kernel's.
+    pub fn user_threads(&self, root: &Root, cgroup: &CgroupPath) -> BTreeSet<Pid> {
+        self.user_ids(root, cgroup, self.threads_file()).unwrap_or_default()
+    }
+
+    /// The threads in the cgroup root, and in or below `cgroups`, that are `wanted` by their id,
+    /// their affinity and what their cpuset allows. What cannot be read is passed over.
     pub fn affinities(
         &self,
         root: &Root,
         cgroups: &[CgroupPath],
-        known: &BTreeSet<Thread>,
+        wanted: impl Fn(Pid, &CpuSet, &CpuSet) -> bool,
     ) -> Vec<Affinity> {
-        let known: BTreeSet<_> = known.iter().map(|thread| thread.id).collect();
         let (mut found, mut cgroups) = (Vec::new(), [cgroups, &[CgroupPath::ROOT]].concat());
         while let Some(cgroup) = cgroups.pop() {
             if cgroup != CgroupPath::ROOT {
-                let children = subfolders(&self.folder(&cgroup)).unwrap_or_default();
-                let names = children.iter().filter_map(|child| child.file_name()?.to_str());
-                cgroups.extend(names.map(|name| cgroup.join(name)));
+                cgroups.extend(self.children(&cgroup));
             }
-            let ids = self.user_ids(root, &cgroup, self.threads_file()).unwrap_or_default();
+            let ids = self.user_threads(root, &cgroup);
             let bound = ids.first().and_then(|_| self.effective(&cgroup, Knob::Cpus));
             let Some(bound) = bound else { continue };
             found.extend(ids.into_iter().filter_map(|id| {
                 let is_of_note = |cpus: &CpuSet| {
                     // One that is not within the cpuset has left it since the list was read.
-                    cpus.is_subset(&bound) && (*cpus != bound || known.contains(&id))
+                    cpus.is_subset(&bound) && wanted(id, cpus, &bound)
                 };
                 let cpus = affinity::of(id).filter(is_of_note)?;
                 Some(Affinity { thread: threads::identify(root, id)?, cpus, bound: bound.clone() })

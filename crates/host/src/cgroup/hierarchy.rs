@@ -6,13 +6,15 @@ use cpuherd_engine::cgroup::{CgroupPath, Controller, Controllers, Layout, Platfo
 use cpuherd_model::{Bytes, Driver};
 use cpuherd_node::{Fault, Site};
 
-use super::Surroundings;
 use super::mounts::UNIFIED;
 use super::site::SYSTEMD;
+use super::{Surroundings, memberships};
 use crate::Root;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Hierarchy {
+    /// Its first controller, `name=systemd` or `unified`.
+    pub name: String,
     pub version: Version,
     /// On v2, those that the cgroup root has. None in the hierarchies that only systemd uses.
     pub controllers: Controllers,
@@ -40,6 +42,18 @@ impl Hierarchy {
             None if cgroup.as_str().is_empty() => self.root.clone(),
             None => self.root.join(cgroup.as_str()),
         }
+    }
+
+    /// The cgroup of `process`, which is a number or `self`, as `/proc` names it.
+    pub fn membership(&self, root: &Root, process: &str) -> Option<String> {
+        let mut lines = memberships(root, process).ok()?.into_iter();
+        lines.find(|line| line.is_of(&self.name)).map(|line| line.path)
+    }
+
+    /// The same from the cgroup root, if it is within that.
+    pub fn cgroup_of(&self, root: &Root, process: &str) -> Option<CgroupPath> {
+        let name = self.membership(root, process)?;
+        Path::new(&name).strip_prefix(&self.root_name).ok()?.to_str()?.to_owned().try_into().ok()
     }
 
     /// Whether a folder is the root of the whole hierarchy, and not only of a namespace's view.
@@ -79,6 +93,7 @@ impl Hierarchies {
             };
             let top = around.systemd_top(name).and_then(|top| mount.folder(&top));
             let mut hierarchy = Hierarchy {
+                name: name.clone(),
                 version: if name == UNIFIED { Version::V2 } else { Version::V1 },
                 controllers: Controller::ALL
                     .into_iter()

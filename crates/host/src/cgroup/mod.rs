@@ -14,5 +14,6 @@ pub(crate) use folders::make_folder;
 pub(crate) use hierarchy::{Hierarchies, Hierarchy};
 pub use lock::Lock;
 pub use mounts::{CgroupMount, CgroupMounts, Membership, memberships};
+pub(crate) use processes::processes_in;
 pub use site::SiteWishes;
 pub(crate) use site::{Surroundings, choose_site};

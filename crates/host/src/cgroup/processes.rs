@@ -36,7 +36,7 @@ fn own_processes(folder: &Path) -> Result<BTreeSet<Pid>, Fault> {
 }
 
 /// The processes in a folder and below it.
-pub(super) fn processes_in(folder: PathBuf) -> Result<BTreeSet<Pid>, Fault> {
+pub(crate) fn processes_in(folder: PathBuf) -> Result<BTreeSet<Pid>, Fault> {
     let mut processes = BTreeSet::new();
     for folder in subtree(folder)? {
         processes.append(&mut own_processes(&folder)?);

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use cpuherd_engine::Ledger;
 use cpuherd_engine::cgroup::{CgroupPath, Controller, Knob, Version};
 use cpuherd_engine::isolation::{Change, Mask, Reach, Thread};
+use cpuherd_engine::{HostAffinities, Ledger};
 use cpuherd_model::{Bytes, CpuSet, NodeId, Pid};
 use cpuherd_node::{Affinity, Fault, Host, Neighbours};
 
@@ -20,7 +20,7 @@ use crate::systemd::{forget_value, saved_allowed_cpus};
 const KUBELETS_UNIT: &str = "/run/systemd/units/invocation:kubelet.service";
 
 impl Linux {
-    fn cpusets(&self) -> Result<&Hierarchy, Fault> {
+    pub(super) fn cpusets(&self) -> Result<&Hierarchy, Fault> {
         let cpusets = self.cgroups.of(Controller::Cpuset);
         cpusets.ok_or_else(|| self.explain_missing(Controller::Cpuset))
     }
@@ -197,11 +197,25 @@ impl Neighbours for Linux {
         self.recent_kernel_threads()
     }
 
-    fn affinities(&self, cgroups: &[CgroupPath], known: &BTreeSet<Thread>) -> Vec<Affinity> {
-        let cpusets = self.cpusets().ok();
-        let cpusets = cpusets
-            .filter(|_| threads::kernel_forgets_affinities() && self.root.has_our_processes());
-        cpusets.map(|cpusets| cpusets.affinities(&self.root, cgroups, known)).unwrap_or_default()
+    fn affinities(
+        &self,
+        cgroups: &[CgroupPath],
+        known: &BTreeSet<Thread>,
+        withheld: &CpuSet,
+    ) -> Vec<Affinity> {
+        let forgets = threads::kernel_forgets_affinities();
+        let has_isolcpus = !masks::isolated_cpus(&self.root).is_empty();
+        let is_needed = (forgets || has_isolcpus) && self.root.has_our_processes();
+        let Some(cpusets) = self.cpusets().ok().filter(|_| is_needed) else { return Vec::new() };
+        let known: BTreeSet<_> = known.iter().map(|thread| thread.id).collect();
+        cpusets.affinities(&self.root, cgroups, |id, cpus, bound| {
+            known.contains(&id)
+                || if forgets { has_isolcpus || cpus != bound } else { cpus.is_subset(withheld) }
+        })
+    }
+
+    fn host_affinities(&self, skipped: &[CgroupPath]) -> HostAffinities {
+        self.read_affinities(skipped)
     }
 
     fn tasks_in(&self, cpuset: &CgroupPath) -> Result<BTreeSet<Pid>, Fault> {

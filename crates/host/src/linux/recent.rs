@@ -16,6 +16,7 @@ pub(super) struct Recent {
     machine: Option<Machine>,
     /// `None` for one that cannot be moved.
     kernel_threads: BTreeMap<Pid, Option<Thread>>,
+    has_changed_a_cpuset: bool,
 }
 
 impl Linux {
@@ -49,6 +50,11 @@ impl Linux {
             known.entry(id).or_insert_with(|| threads::movable_kernel_thread(&self.root, id));
         }
         known.values().flatten().copied().collect()
+    }
+
+    /// True once for each request.
+    pub(super) fn is_first_cpuset_change(&self) -> bool {
+        !std::mem::replace(&mut self.recent().has_changed_a_cpuset, true)
     }
 
     pub(super) fn has_just_listed(&self, thread: Thread) -> bool {

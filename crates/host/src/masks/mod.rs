@@ -20,6 +20,12 @@ pub(crate) fn online_cpus(root: &Root) -> Option<CpuSet> {
     root.read_text("/sys/devices/system/cpu/online").ok()?.parse().ok()
 }
 
+/// Those of `isolcpus=`.
+pub(crate) fn isolated_cpus(root: &Root) -> CpuSet {
+    let list = root.read_text("/sys/devices/system/cpu/isolated").ok();
+    list.and_then(|list| list.parse().ok()).unwrap_or_default()
+}
+
 /// Every CPU that the kernel could ever have, plugged in or not.
 pub(crate) fn possible_cpus(root: &Root) -> Result<CpuSet, Fault> {
     let list = root.read_text("/sys/devices/system/cpu/possible").map_err(Fault::new)?;

@@ -23,7 +23,14 @@ pub(crate) fn identify(root: &Root, id: Pid) -> Option<Thread> {
     Some(Thread { id, started: stat(root, id)?.starttime })
 }
 
-pub(super) fn is_alive(root: &Root, thread: Thread) -> bool {
+/// A thread's own name, and its process.
+pub(crate) fn name_and_process(root: &Root, id: Pid) -> Option<(String, Pid)> {
+    let status = root.read_text(format!("/proc/{id}/status")).ok()?;
+    let field = |key| status.lines().find_map(|line| line.strip_prefix(key)).map(str::trim);
+    Some((field("Name:")?.to_owned(), Pid(field("Tgid:")?.parse().ok()?)))
+}
+
+pub(crate) fn is_alive(root: &Root, thread: Thread) -> bool {
     identify(root, thread.id) == Some(thread)
 }
 

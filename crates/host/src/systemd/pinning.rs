@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use cpuherd_engine::cgroup::CgroupPath;
+use cpuherd_model::Pid;
 use cpuherd_node::Fault;
 
 use super::boot_units::BOOT_UNIT;
@@ -35,7 +36,7 @@ pub(super) fn is_service(name: &str) -> bool {
 
 /// A slice's name spells out its ancestors. systemd puts `_` before a name that could be a control
 /// file's.
-fn cgroup_of(unit: &str, slice: &str) -> CgroupPath {
+pub(super) fn cgroup_of(unit: &str, slice: &str) -> CgroupPath {
     let stem = slice.strip_suffix(".slice").filter(|&stem| stem != "-").unwrap_or_default();
     let ends = stem.match_indices('-').map(|(at, _)| at).chain([stem.len()]).filter(|&at| at > 0);
     let names = ends.map(|end| format!("{}.slice", &stem[..end])).chain([unit.to_owned()]);
@@ -103,6 +104,19 @@ impl Services {
             Err(error) if !error.is("UnitExists") => Err(error.to_fault("start", WATCHER)),
             _ => Ok(()),
         }
+    }
+
+    /// Moves `process`, which watches `unit` for a `run` that was killed, to a scope of its own.
+    pub fn start_own_scope(&self, process: Pid, unit: &str) -> Result<(), Fault> {
+        let scope = format!("cpuherd-watcher-{process}.scope");
+        let properties = vec![
+            ("Description", format!("Ends a workload of cpuherd's with {unit}").into()),
+            ("PIDs", vec![process.0].into()),
+            ("CollectMode", "inactive-or-failed".into()),
+        ];
+        self.systemd
+            .start_transient(&scope, properties)
+            .map_err(|error| error.to_fault("start", &scope))
     }
 
     pub fn stop_watcher(&self) -> Result<(), Fault> {

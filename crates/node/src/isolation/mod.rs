@@ -5,9 +5,9 @@ mod survey;
 
 use std::collections::BTreeSet;
 
-use cpuherd_engine::Ledger;
 use cpuherd_engine::cgroup::{Action, CgroupPath, Step};
 use cpuherd_engine::isolation::{Change, Mask, Reach, Thread, shortfalls};
+use cpuherd_engine::{HostAffinities, Ledger};
 use cpuherd_model::{CpuSet, Isolation, Pid, Pod};
 use serde::{Deserialize, Serialize};
 
@@ -39,9 +39,17 @@ pub trait Neighbours {
     /// Those that may be moved, and may run on more than one CPU.
     fn kernel_threads(&self) -> Vec<Thread>;
 
-    /// The threads in the cgroup root, and in or below `cgroups`, that are `known` or have an
-    /// affinity of their own. There are none where the kernel remembers affinities by itself.
-    fn affinities(&self, cgroups: &[CgroupPath], known: &BTreeSet<Thread>) -> Vec<Affinity>;
+    /// The threads in the cgroup root, and in or below `cgroups`, that are `known` or whose affinity
+    /// the kernel could get wrong once `withheld` is taken from the host.
+    fn affinities(
+        &self,
+        cgroups: &[CgroupPath],
+        known: &BTreeSet<Thread>,
+        withheld: &CpuSet,
+    ) -> Vec<Affinity>;
+
+    /// The cpusets and threads at and below the `skipped` cgroups are not read.
+    fn host_affinities(&self, skipped: &[CgroupPath]) -> HostAffinities;
 
     /// The tasks in a cpuset and not below it, other than kernel threads.
     fn tasks_in(&self, cpuset: &CgroupPath) -> Result<BTreeSet<Pid>, Fault>;

@@ -8,7 +8,7 @@ use cpuherd_engine::kubernetes::KUBELETS_TOPS;
 use cpuherd_engine::{Ledger, Native};
 use cpuherd_model::{Driver, Machine};
 
-use crate::{Fault, Host};
+use crate::{Affinity, Fault, Host};
 
 /// They start with the first login or virtual machine, and are to be confined from then on.
 const SLICES_TO_COME: [&str; 2] = ["machine.slice", "user.slice"];
@@ -42,7 +42,7 @@ pub(crate) fn survey(
     }
     surveyor.the_rest()?;
     surveyor.strays()?;
-    surveyor.threads(&cgroups);
+    surveyor.threads(&cgroups)?;
     Ok(surveyor.survey)
 }
 
@@ -194,15 +194,29 @@ impl<H: Host> Surveyor<'_, H> {
         Ok(())
     }
 
-    fn threads(&mut self, host_cgroups: &[CgroupPath]) {
+    fn threads(&mut self, host_cgroups: &[CgroupPath]) -> Result<(), Fault> {
         let known = self.ledger.isolation.masks.iter().filter_map(|entry| match entry.mask {
             Mask::Thread(thread) => Some(thread),
             _ => None,
         });
-        for found in self.host.affinities(host_cgroups, &known.collect()) {
+        let mut threads =
+            self.host.affinities(host_cgroups, &known.collect(), &self.claims.from_host);
+        for unit in self.claims.units.keys() {
+            // These are on withheld CPUs by right, and are not about to lose them.
+            let is_unbound = |found: &Affinity| found.cpus == found.bound;
+            if threads.iter().any(is_unbound) {
+                let tasks = self.host.tasks_of(unit)?;
+                let is_known = |found: &Affinity| self.ledger.isolation.has_affinity(found.thread);
+                threads.retain(|it| {
+                    !(is_unbound(it) && tasks.contains(&it.thread.id)) || is_known(it)
+                });
+            }
+        }
+        for found in threads {
             self.survey.masks.insert(Mask::Thread(found.thread), found.cpus);
             self.survey.bounds.insert(found.thread, found.bound);
         }
+        Ok(())
     }
 }
 

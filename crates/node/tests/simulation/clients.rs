@@ -1,7 +1,7 @@
 //! What `cpuherd run` does, one move at a time.
 
 use cpuherd_engine::cgroup::{Knob, Value, Version};
-use cpuherd_engine::{Ticket, Workload};
+use cpuherd_engine::{CallerLimits, Ticket, Workload};
 use cpuherd_fixtures::one_in;
 use cpuherd_model::{Isolation, Pid, Role};
 use cpuherd_node::{Admit, Offer, Request};
@@ -67,6 +67,8 @@ impl World {
             pause,
             ticket: Ticket(pause.0.into()),
             offer,
+            caller: CallerLimits::default(),
+            force: false,
         }));
         let answer = loop {
             let answer = self.ask_in_passing(request.clone());

@@ -66,7 +66,12 @@ impl World {
         self.pins.remove(&process.pid);
         let workload = self.clients[at].workload.name().to_owned();
         let size = setup::size(&mut self.rng);
-        self.ask(Request::Resize(Resize { workload, container: Some(process.container), size }));
+        self.ask(Request::Resize(Resize {
+            workload,
+            container: Some(process.container),
+            size,
+            force: false,
+        }));
     }
 
     fn hotplug(&mut self) {

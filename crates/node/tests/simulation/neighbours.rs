@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use cpuherd_engine::HostAffinities;
 use cpuherd_engine::cgroup::{CgroupPath, Knob, Value, Version};
 use cpuherd_engine::isolation::{Change, Mask, Reach, Thread};
 use cpuherd_model::{CpuSet, Pid};
@@ -106,8 +107,12 @@ impl Neighbours for ModelHost {
         vec![KERNEL_THREAD]
     }
 
-    fn affinities(&self, _: &[CgroupPath], _: &BTreeSet<Thread>) -> Vec<Affinity> {
+    fn affinities(&self, _: &[CgroupPath], _: &BTreeSet<Thread>, _: &CpuSet) -> Vec<Affinity> {
         Vec::new()
+    }
+
+    fn host_affinities(&self, _: &[CgroupPath]) -> HostAffinities {
+        HostAffinities::default()
     }
 
     fn tasks_in(&self, cpuset: &CgroupPath) -> Result<BTreeSet<Pid>, Fault> {

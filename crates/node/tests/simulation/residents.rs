@@ -90,7 +90,7 @@ impl World {
         if one_in(&mut self.rng, 3) {
             self.ask(Request::Unpin { unit: unit.name().to_owned() });
         } else if self.host.platform.has_systemd {
-            self.ask(Request::Pin(Box::new(Pin { unit, offer: None })));
+            self.ask(Request::Pin(Box::new(Pin { unit, offer: None, force: false })));
         }
     }
 

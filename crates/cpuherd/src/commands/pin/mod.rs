@@ -23,6 +23,7 @@ use crate::{load, output};
 
 /// Give a systemd service CPUs of its own, through restarts and reloads
 #[derive(Debug, Args)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a flag")]
 // The hidden --watch would make clap show every flag as optional.
 #[command(override_usage = "cpuherd pin [OPTIONS] --unit <NAME> <--cpus <COUNT>|--cpuset <LIST>>")]
 #[command(after_help = "Pinning a service again changes its size, around the CPUs that it has.
@@ -62,6 +63,10 @@ pub struct Arguments {
     /// Pin it again in every boot, until it is unpinned
     #[arg(long)]
     persist: bool,
+
+    /// Take all the CPUs that a unit, a container or a process has chosen, if no others are free
+    #[arg(long)]
+    force: bool,
 
     /// Show what it would get, and change nothing
     #[arg(long)]
@@ -107,7 +112,7 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
     let (mut live, offer) = connect(common)?;
     let services = services(&live, common)?;
     let unit = PinnedUnit::new(find(&services, name)?, count, wishes);
-    let request = Request::Pin(Box::new(Pin { unit, offer }));
+    let request = Request::Pin(Box::new(Pin { unit, offer, force: arguments.force }));
     let result = if arguments.dry_run { live.rehearse(request) } else { live.ask(&request) };
     let outcome = match result {
         Err(Failure::Refused(refusal)) => {
@@ -195,7 +200,8 @@ fn again(arguments: &Arguments, unit: &PinnedUnit, count: u32) -> Vec<String> {
     let near = arguments.near.iter().map(|device| ("near", Some(device.clone())));
     let flags = flags.into_iter().chain(near);
     let flags = flags.filter_map(|(flag, value)| Some(format!("--{flag}={}", value?)));
-    ["pin".to_owned()].into_iter().chain(flags).collect()
+    let force = arguments.force.then(|| "--force".to_owned());
+    ["pin".to_owned()].into_iter().chain(flags).chain(force).collect()
 }
 
 /// A command line for this program and this ledger, from any folder.

@@ -1,11 +1,11 @@
 //! `--best-effort`: CPUs chosen as usual, held by affinity alone, and a list of what that lacks.
 
 use anyhow::Context;
-use cpuherd_engine::{Grant, Grants, Ledger, Native, Workload, exclusive_cpus};
+use cpuherd_engine::{Grant, Grants, Native, Workload, exclusive_cpus};
 use cpuherd_host::noise::own_cpus;
 use cpuherd_host::{Root, read_machine};
-use cpuherd_model::{Machine, Resource};
-use cpuherd_node::Isolated;
+use cpuherd_model::{ForeignPins, Machine, Resource};
+use cpuherd_node::{Isolated, foreign_pins};
 
 use super::home::Home;
 use super::job::Job;
@@ -32,13 +32,20 @@ pub fn only_one_cpu(job: &Job, machine: &Machine) -> Option<String> {
 
 /// `why` says what is missing, and how to get it.
 pub fn home(job: &Job, live: &Live, why: &str) -> anyhow::Result<Home> {
-    let ledger = live.view().map_or_else(|_| Ledger::default(), |(_, view)| view.ledger);
+    let (ledger, pins) = live.view().map_or_else(
+        |_| Default::default(),
+        |(node, view)| {
+            (view.ledger.clone(), foreign_pins(node.host(), &view.ledger, &view.machine))
+        },
+    );
     let allowed = own_cpus().context("cannot tell which CPUs this process may use")?;
     // It keeps off the CPUs that others hold, unless it is confined to one of those already.
     let free =
         Some(&allowed - &ledger.granted_cpus()).filter(|free| !free.is_empty()).unwrap_or(allowed);
     let mut machine = read_machine(&Root::host())?;
     machine.bounds.cpus = Some(free.clone());
+    // Affinity moves nobody, so their CPUs are only the last choice.
+    machine.foreign_pins = ForeignPins { is_forced: true, ..pins };
 
     let planned = Native::new(&machine, &ledger.settings)
         .plan(&job.pod)

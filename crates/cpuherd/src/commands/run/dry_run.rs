@@ -1,7 +1,7 @@
 //! `run --dry-run`: what a job would get, and the changes that it would take.
 
 use cpuherd_engine::{Ledger, Placement, Refusal, Workload};
-use cpuherd_model::{CpuSet, Machine, Pid};
+use cpuherd_model::{CpuSet, Machine};
 use cpuherd_node::{Failure, Host, Isolated, Offer, Outcome};
 use serde::Serialize;
 
@@ -30,7 +30,7 @@ pub fn execute(
 ) -> anyhow::Result<Status> {
     let linux = common.topology.is_none().then(|| live.open()).transpose()?;
     let result = match &linux {
-        Some(_) => live.rehearse(job.admission(Pid(std::process::id()), offer)),
+        Some(_) => live.rehearse(job.rehearsal(offer)),
         None => on_an_empty_node(job, &load::machine(common)?, offer),
     };
     let outcome = match result {

@@ -1,7 +1,7 @@
 //! The one line in which `run` says what it granted, and who can still run there.
 
 use cpuherd_engine::Grant;
-use cpuherd_model::{Container, Resource};
+use cpuherd_model::{Container, Quantity, Resource};
 
 use super::home::Home;
 use crate::isolation;
@@ -29,8 +29,10 @@ fn share(home: &Home, container: &Container, grant: &Grant) -> String {
         1 => format!(" on node {}", grant.mems),
         _ => format!(" on nodes {}", grant.mems),
     };
-    match limit(&Resource::Memory).filter(|_| is_enforced) {
-        Some(limit) => format!("{cpus} and {}{nodes}", limit.to_bytes()),
+    let asked = limit(&Resource::Memory).map(Quantity::to_bytes);
+    match home.workload.caller.cap_memory(asked).filter(|_| is_enforced) {
+        Some(limit) if Some(limit) == asked => format!("{cpus} and {limit}{nodes}"),
+        Some(limit) => format!("{cpus} and {limit}{nodes}, which is its caller's limit"),
         None if nodes.is_empty() => cpus,
         None => format!("{cpus} and memory{nodes}"),
     }

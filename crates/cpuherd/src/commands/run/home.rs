@@ -1,6 +1,7 @@
 //! Where a job's containers run: in the cgroups that it was granted, or on affinity alone.
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -9,7 +10,7 @@ use anyhow::Context;
 use cpuherd_engine::cgroup::{CgroupPath, Knob, Value};
 use cpuherd_engine::{ContainerLimits, Origin, Workload};
 use cpuherd_host::Linux;
-use cpuherd_model::{Bytes, Container, CpuSet, Isolation, Machine, QosClass, Settings};
+use cpuherd_model::{Bytes, Container, CpuSet, Isolation, Machine, Pid, Settings};
 use cpuherd_node::{Host, Isolated, Outcome, Request};
 
 use super::newcomers;
@@ -23,7 +24,7 @@ use crate::terminate::Doomed;
 /// Time for processes that are already on their way out, such as the rest of a pipeline.
 const PARTING: Duration = Duration::from_millis(200);
 /// Between SIGTERM and SIGKILL, for what a command leaves behind.
-const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
+pub const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
 
 pub struct Home {
     pub workload: Workload,
@@ -59,6 +60,11 @@ impl Home {
         }) {
             Ok(((machine, mut linux), workload)) => {
                 linux.rest();
+                let containers = workload.pod.containers.iter();
+                let layout = &linux.platform().layout;
+                pause.tell(
+                    &containers.map(|one| layout.container(&workload, one)).collect::<Vec<_>>(),
+                );
                 let is_isolated = outcome.isolated.level >= Isolation::Host;
                 let watches = if is_isolated { newcomers::watch(&linux) } else { Vec::new() };
                 let cgroups =
@@ -83,6 +89,12 @@ impl Home {
     fn cgroup(&self, container: &Container) -> Option<(&Linux, CgroupPath)> {
         let linux = &self.cgroups.as_ref()?.linux;
         Some((linux, linux.platform().layout.container(&self.workload, container)))
+    }
+
+    /// `None` under `--best-effort`, or if they cannot be read.
+    pub fn processes(&self, container: &Container) -> Option<BTreeSet<Pid>> {
+        let (linux, cgroup) = self.cgroup(container)?;
+        linux.processes(&cgroup).ok()
     }
 
     pub fn report(&self) -> WorkloadReport {
@@ -133,10 +145,9 @@ impl Home {
             &self.settings,
             self.machine.memory(),
         );
-        // By Kubernetes' rule, a pinned command with no memory limit would be the first to be killed.
-        let keeps_score = self.workload.origin == Origin::Command
-            && pod.wishes.exclusive
-            && pod.qos_class() != QosClass::Guaranteed;
+        // Kubernetes' rule ranks pods among each other. It would put a command before or after all
+        // of the host's services.
+        let keeps_score = self.workload.origin == Origin::Command;
         Ok(Confinement {
             entrances: linux.entrances(&cgroup)?,
             // Since Linux 6.2 an inherited affinity outlasts the move, and narrows the cpuset.
@@ -153,7 +164,13 @@ impl Home {
             let what = if was_killed { "was killed" } else { "lost a process" };
             let limit =
                 linux.read(&cgroup, Knob::Memory).ok().flatten().as_ref().and_then(Value::number);
-            output::notice(match limit.map(Bytes) {
+            let own = limit.map(Bytes);
+            output::notice(match self.workload.caller.cap_memory(own) {
+                Some(limit) if Some(limit) != own => {
+                    format!(
+                        "{title} {what}: out of memory (OOM), with its caller's limit of {limit}"
+                    )
+                }
                 Some(limit) => {
                     format!("{title} {what}: out of memory (OOM), with a limit of {limit}")
                 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, bail, ensure};
-use cpuherd_engine::{Origin, Size, Ticket, check_name};
+use cpuherd_engine::{CallerLimits, Origin, Size, Ticket, check_name};
 use cpuherd_input::Runnable;
 use cpuherd_model::{Launch, MilliCpu, Pid, Pod, Process, Quantity, Resource};
 use cpuherd_node::{Admit, Offer, Request};
@@ -23,6 +23,7 @@ pub struct Job {
     pub launch: Launch,
     pub origin: Origin,
     name_is_a_hint: bool,
+    force: bool,
 }
 
 pub fn huge_pages(text: &str) -> anyhow::Result<(Resource, Quantity)> {
@@ -88,7 +89,13 @@ impl Job {
             processes: [(Size::CONTAINER.to_owned(), process)].into(),
             grace: Launch::DEFAULT_GRACE,
         };
-        Ok(Self { pod, launch, origin: Origin::Command, name_is_a_hint: arguments.name.is_none() })
+        Ok(Self {
+            pod,
+            launch,
+            origin: Origin::Command,
+            name_is_a_hint: arguments.name.is_none(),
+            force: arguments.force,
+        })
     }
 
     fn of_manifest(file: &Path, arguments: &Arguments) -> anyhow::Result<Self> {
@@ -106,10 +113,27 @@ impl Job {
             }
             process.command.clone_from(&arguments.command);
         }
-        Ok(Self { pod, launch, origin: Origin::Manifest, name_is_a_hint: false })
+        Ok(Self {
+            pod,
+            launch,
+            origin: Origin::Manifest,
+            name_is_a_hint: false,
+            force: arguments.force,
+        })
     }
 
-    pub fn admission(&self, pause: Pid, offer: Option<Offer>) -> Request {
+    /// Whether it has any CPUs or limits that its work could miss.
+    pub fn asks_for_resources(&self) -> bool {
+        let of_containers = self.pod.containers.iter().map(|container| &container.resources);
+        of_containers.chain([&self.pod.resources]).any(|resources| !resources.is_empty())
+    }
+
+    /// The request for a dry run.
+    pub fn rehearsal(&self, offer: Option<Offer>) -> Request {
+        self.admission(Pid(std::process::id()), offer, CallerLimits::default())
+    }
+
+    pub fn admission(&self, pause: Pid, offer: Option<Offer>, caller: CallerLimits) -> Request {
         // A pid alone could come round again while an older workload still runs.
         let micros =
             SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().subsec_micros();
@@ -121,6 +145,8 @@ impl Job {
             pause,
             ticket: Ticket(u64::from(pause.0) << 20 | u64::from(micros)),
             offer,
+            caller,
+            force: self.force,
         }))
     }
 }

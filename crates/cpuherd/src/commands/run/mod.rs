@@ -1,13 +1,17 @@
 //! `cpuherd run`: starts a command or a pod on what it was granted, and looks after it.
 
+mod accounts;
 mod best_effort;
+mod clients;
 mod detach;
 mod dry_run;
+mod escapes;
 mod grant;
 mod home;
 mod job;
 mod kubernetes;
 mod newcomers;
+mod orphan;
 mod pause;
 mod spawn;
 mod supervise;
@@ -18,6 +22,7 @@ use std::path::PathBuf;
 
 use anyhow::{anyhow, bail, ensure};
 use clap::Args;
+use cpuherd_engine::CallerLimits;
 use cpuherd_model::{CoreType, CpuSet, Quantity, Resource};
 use cpuherd_node::{Failure, Host, Offer, Request};
 
@@ -31,7 +36,7 @@ use crate::cli::{Common, Status};
 use crate::isolation::IsolateFlag;
 use crate::live::{Checked, Live, checked_settings, explain_barrier, require_this_host};
 use crate::size::SizeFlags;
-use crate::{load, output};
+use crate::{load, output, signals};
 
 /// cpuherd failed or refused. The next two are `env`'s.
 pub const FAILED: Status = Status(125);
@@ -97,7 +102,8 @@ pub struct Arguments {
     #[arg(long)]
     best_effort: bool,
 
-    /// On a Kubernetes node, take exclusive CPUs although the scheduler counts them as free
+    /// Take CPUs that others count on: all of those that a unit, a container or a process has
+    /// chosen, or any on a Kubernetes node
     #[arg(long)]
     force: bool,
 
@@ -111,22 +117,24 @@ pub struct Arguments {
 }
 
 pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status> {
+    // A caller that ignores SIGCHLD would have this process's children reaped unseen.
+    signals::restore_default(nix::libc::SIGCHLD);
     let job = Job::new(arguments, common)?;
     let spawner = Spawner::new(user::choose(arguments.user.as_deref())?)?;
     let (live, offer) = connect(common)?;
+    clients::refuse(&job, &live, offer.as_ref(), arguments)?;
     if arguments.dry_run {
         return dry_run::execute(&job, &live, offer, common);
     }
     require_this_host(common)?;
     ensure!(load::root(common)?.is_host(), "`run` takes no --root; run it on the host itself");
-    // Both fork, which is safe only before the first thread.
+    // This and the pause process fork, which is safe only before the first thread.
     let detached = match arguments.detach.then(detach::fork).transpose()? {
         Some(detach::Side::Caller(status)) => return Ok(status),
         Some(detach::Side::Background(detached)) => Some(detached),
         None => None,
     };
-    let pause = Pause::start()?;
-    let home = move_in(&job, live, offer, pause, arguments)?;
+    let home = move_in(&job, live, offer, arguments)?;
     let ending = look_after(&job, &home, spawner, detached, arguments, common);
     home.leave();
     Ok(ending?.conclude())
@@ -158,7 +166,6 @@ fn move_in(
     job: &Job,
     mut live: Live,
     offer: Option<Offer>,
-    pause: Pause,
     arguments: &Arguments,
 ) -> anyhow::Result<Home> {
     let instead = |live: &Live, why: String| {
@@ -189,8 +196,18 @@ fn move_in(
         }
     }
     kubernetes::check(job, &live, &linux, arguments.force)?;
+    // A detached workload is meant to outlast its caller, and to be free of its limits.
+    let caller = if arguments.detach { CallerLimits::default() } else { linux.caller_limits() };
+    let unit = linux.caller_unit().filter(|_| !arguments.detach);
+    let pause = Pause::start(|containers| {
+        if let Some(unit) = &unit {
+            // There is nobody left to tell.
+            let _ = orphan::watch(live.clone(), unit, containers);
+        }
+    })?;
+    let admission = job.admission(pause.pid(), offer, caller);
     let mut linux = Some(linux).filter(|linux| !live.is_overruled(linux));
-    let failure = match live.ask_in_passing(&job.admission(pause.pid(), offer), &mut linux) {
+    let failure = match live.ask_in_passing(&admission, &mut linux) {
         Ok(outcome) => return Home::admitted(live, linux, outcome, pause),
         Err(failure) => failure,
     };

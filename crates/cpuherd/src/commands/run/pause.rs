@@ -1,12 +1,13 @@
 //! A workload's pause process, which sleeps in its cgroup for as long as `run` lives.
 //!
 //! It keeps the cgroups in being before the first container, between containers, and after the
-//! last until `run` has read how it ended. When `run` is killed, it exits, so "this cgroup has no
+//! last until `run` has read how it ended. When `run` is killed, it leaves, so "this cgroup has no
 //! process" is all that anyone needs to know to reclaim a workload.
 
-use std::io::{self, PipeWriter, Read};
+use std::io::{self, BufReader, PipeWriter, Write};
 
 use anyhow::Context;
+use cpuherd_engine::cgroup::CgroupPath;
 use cpuherd_model::Pid;
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid, waitpid};
@@ -17,19 +18,18 @@ use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 pub struct Pause {
     pid: nix::unistd::Pid,
     /// The process waits for the end of this pipe. A container that is being started holds it too.
-    _lifeline: PipeWriter,
+    lifeline: PipeWriter,
 }
 
 impl Pause {
-    /// The caller has no other thread yet.
+    /// The caller has no other thread yet. If it is killed, the process calls `if_orphaned` with the
+    /// cgroups that it was [told of](Self::tell).
     #[expect(unsafe_code)]
-    pub fn start() -> anyhow::Result<Self> {
-        // A caller that ignores SIGCHLD would have its children reaped unseen.
-        crate::signals::restore_default(Signal::SIGCHLD as i32);
-        let (mut end, lifeline) = io::pipe()?;
+    pub fn start(if_orphaned: impl FnOnce(&[CgroupPath])) -> anyhow::Result<Self> {
+        let (end, lifeline) = io::pipe()?;
         // SAFETY: with one thread, the child may do whatever the parent could.
         match unsafe { fork() }.context("cannot start a process")? {
-            ForkResult::Parent { child } => Ok(Self { pid: child, _lifeline: lifeline }),
+            ForkResult::Parent { child } => Ok(Self { pid: child, lifeline }),
             ForkResult::Child => {
                 let _ = SigSet::all().thread_block();
                 let _ = rustix::thread::set_name(c"cpuherd-pause");
@@ -41,11 +41,19 @@ impl Pause {
                 {
                     let _ = (dup2_stdin(&null), dup2_stdout(&null), dup2_stderr(&null));
                 }
-                let _ = end.read(&mut [0]);
+                if let Ok(containers) = serde_json::from_reader::<_, Vec<_>>(BufReader::new(end)) {
+                    if_orphaned(&containers);
+                }
                 // SAFETY: this skips the clean-up that belongs to the parent.
                 unsafe { nix::libc::_exit(0) }
             }
         }
+    }
+
+    /// Tells it the cgroups of the workload's containers, once.
+    pub fn tell(&self, containers: &[CgroupPath]) {
+        // It is gone only if `stop` has killed it.
+        let _ = serde_json::to_vec(containers).map(|message| (&self.lifeline).write_all(&message));
     }
 
     pub fn pid(&self) -> Pid {

@@ -106,7 +106,7 @@ impl Spawner {
         if let Some(account) = self.identity.as_ref().and_then(|identity| identity.account.as_ref())
         {
             command
-                .env("HOME", &account.dir)
+                .env("HOME", &account.home)
                 .env("USER", &account.name)
                 .env("LOGNAME", &account.name);
         }

@@ -15,6 +15,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{DumpableBehavior, WaitOptions, WaitStatus, waitpid};
 
 use super::FAILED;
+use super::escapes::Escapes;
 use super::home::Home;
 use super::job::Job;
 use super::spawn::Spawner;
@@ -64,6 +65,7 @@ pub fn supervise(
         kill_at: None,
         is_on_its_own: false,
         is_being_suspended: false,
+        escapes: Escapes::new(job.asks_for_resources()),
     };
     if supervisor.start_all(spawner) {
         started().unwrap_or_else(|error| output::notice(format_args!("{error:#}")));
@@ -96,6 +98,7 @@ struct Supervisor<'a> {
     /// The job is detached and has started, so this process no longer stands in for it.
     is_on_its_own: bool,
     is_being_suspended: bool,
+    escapes: Escapes,
 }
 
 impl Supervisor<'_> {
@@ -166,7 +169,14 @@ impl Supervisor<'_> {
             if left.take_if(|left| *left == Duration::ZERO).is_some() {
                 self.send(SIGKILL, &awaited);
             }
-            let timeout = left.and_then(|left| Timespec::try_from(left).ok());
+            self.escapes.look_if_due(self.home, &self.running);
+            let next_look = self.escapes.next_look();
+            let until_look = next_look.map(|due| due.saturating_duration_since(Instant::now()));
+            let timeout = left
+                .into_iter()
+                .chain(until_look)
+                .min()
+                .and_then(|left| Timespec::try_from(left).ok());
             // An interruption only means looking again.
             let _ = poll(&mut [PollFd::new(&self.signals, PollFlags::IN)], timeout.as_ref());
         }

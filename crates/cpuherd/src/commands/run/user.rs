@@ -1,10 +1,11 @@
 //! Whom a workload runs as.
 
 use std::env;
-use std::ffi::CString;
 
 use anyhow::{Context, ensure};
-use nix::unistd::{Gid, Group, Uid, User, getgrouplist};
+use nix::unistd::{Gid, Uid};
+
+use super::accounts::{self, Account};
 
 #[derive(Clone, Debug)]
 pub struct Identity {
@@ -12,7 +13,7 @@ pub struct Identity {
     pub gid: Gid,
     pub groups: Vec<Gid>,
     /// `None` for a number that the user database does not know.
-    pub account: Option<User>,
+    pub account: Option<Account>,
 }
 
 /// `--user`, or else whoever called sudo. `None` means staying who we are.
@@ -34,31 +35,17 @@ pub fn choose(flag: Option<&str>) -> anyhow::Result<Option<Identity>> {
 fn find(named: &str) -> anyhow::Result<Identity> {
     let (user, group) =
         named.split_once(':').map_or((named, None), |(user, group)| (user, Some(group)));
-    // All ones tells the kernel to leave an id as it is, which would leave the command root.
-    let number = |text: &str| text.parse().ok().filter(|&id| id != u32::MAX);
-    let (uid, account) = if let Some(uid) = number(user).map(Uid::from_raw) {
-        (uid, User::from_uid(uid)?)
-    } else {
-        let account = User::from_name(user)?
-            .with_context(|| format!("there is no user {user:?}; give a name or a number"))?;
-        (account.uid, Some(account))
-    };
+    let account = accounts::user(user)?;
+    let uid = accounts::id(user).map(Uid::from_raw).or(account.as_ref().map(|account| account.uid));
+    let uid = uid.with_context(|| format!("there is no user {user:?}; give a name or a number"))?;
     let gid = match group {
-        Some(group) => match number(group) {
-            Some(gid) => Gid::from_raw(gid),
-            None => {
-                Group::from_name(group)?
-                    .with_context(|| {
-                        format!("there is no group {group:?}; give a name or a number")
-                    })?
-                    .gid
-            }
-        },
+        Some(group) if let Some(gid) = accounts::id(group) => Gid::from_raw(gid),
+        Some(group) => accounts::group(group)?
+            .with_context(|| format!("there is no group {group:?}; give a name or a number"))?,
         None => account.as_ref().map_or(Gid::from_raw(uid.as_raw()), |account| account.gid),
     };
-    let groups = match &account {
-        Some(account) => getgrouplist(&CString::new(account.name.as_str())?, gid)?,
-        None => vec![gid],
-    };
+    let mut groups = account.as_ref().map_or(Ok(Vec::new()), accounts::groups_of)?;
+    groups.retain(|&other| other != gid);
+    groups.insert(0, gid);
     Ok(Identity { uid, gid, groups, account })
 }

@@ -12,8 +12,8 @@ use clap::Args;
 use cpuherd_engine::Ledger;
 use cpuherd_engine::cgroup::{CgroupPath, Version};
 use cpuherd_host::Linux;
-use cpuherd_model::{CpuSet, Driver, Machine};
-use cpuherd_node::{Host, Request, View};
+use cpuherd_model::{CpuSet, Driver, ForeignPin, Machine};
+use cpuherd_node::{Host, Request, View, foreign_pins};
 use serde::Serialize;
 
 use self::kubelet::Kubelet;
@@ -55,6 +55,7 @@ struct Report<'a> {
     idle_cpus: &'a CpuSet,
     workloads: &'a [WorkloadReport],
     units: Vec<UnitReport>,
+    foreign_pins: &'a [ForeignPin],
     cgroup_root: Option<String>,
     cgroup_version: Option<Version>,
     cgroup_driver: Option<Driver>,
@@ -99,6 +100,7 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
     }
     let (View { machine, ledger, differences, .. }, linux) = (&view, node.host());
     let mut owners = Owners::of_ledger(&view, commands_and_pods(&view, linux, true));
+    owners.add_foreign(foreign_pins(linux, ledger, machine).pins);
     if kubelet_decides(&root, Some(ledger), linux.has_pods()) {
         owners.add(&Kubelet::read(&root, machine), machine, Some(ledger));
     }
@@ -115,13 +117,14 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
 }
 
 impl<'a> Report<'a> {
-    fn new(Owners { pools, workloads, notes, has_kubelet }: &'a Owners) -> Self {
+    fn new(Owners { pools, workloads, foreign_pins, notes, has_kubelet }: &'a Owners) -> Self {
         Self {
             shared_cpus: pools.shared.as_ref(),
             reserved_cpus: pools.reserved.as_ref(),
             idle_cpus: &pools.idle,
             workloads,
             units: Vec::new(),
+            foreign_pins,
             cgroup_root: None,
             cgroup_version: None,
             cgroup_driver: None,

@@ -3,7 +3,7 @@
 use cpuherd_engine::{Ledger, Placement};
 use cpuherd_host::Root;
 use cpuherd_kubelet::configuration;
-use cpuherd_model::{CpuId, CpuSet, Machine};
+use cpuherd_model::{CpuId, CpuSet, ForeignPin, Machine};
 use cpuherd_node::View;
 
 use super::kubelet::{self, Kubelet};
@@ -18,12 +18,15 @@ pub struct Pools {
     pub idle: CpuSet,
     /// Those that may or may not have an owner.
     pub unknown: CpuSet,
+    /// Those that a unit, a container or a process has chosen without cpuherd.
+    pub foreign: CpuSet,
 }
 
 #[derive(Default)]
 pub struct Owners {
     pub pools: Pools,
     pub workloads: Vec<WorkloadReport>,
+    pub foreign_pins: Vec<ForeignPin>,
     pub notes: Vec<String>,
     /// Whether there may be pods, of which not all are listed.
     pub has_kubelet: bool,
@@ -35,6 +38,7 @@ impl Pools {
         let kinds = [
             ('i', Some(&self.idle)),
             ('r', self.reserved.as_ref()),
+            ('p', Some(&self.foreign)),
             ('.', self.shared.as_ref()),
             ('?', Some(&self.unknown)),
         ];
@@ -55,7 +59,7 @@ impl Owners {
             shared: Some(view.shared_cpus.clone()),
             reserved: Some(view.ledger.reserved_cpus.clone()),
             idle: view.ledger.isolation.idle_cpus.clone(),
-            unknown: CpuSet::new(),
+            ..Pools::default()
         };
         Self { pools, workloads, ..Self::default() }
     }
@@ -70,6 +74,13 @@ impl Owners {
     pub fn unknown(machine: &Machine) -> Self {
         let pools = Pools { unknown: machine.cpus_where(|cpu| cpu.online), ..Pools::default() };
         Self { pools, ..Self::default() }
+    }
+
+    /// Those of the host at large are listed and not drawn, or they would cover the others.
+    pub fn add_foreign(&mut self, pins: Vec<ForeignPin>) {
+        self.pools.foreign =
+            pins.iter().filter(|pin| !pin.host_wide).map(|pin| &pin.cpus).collect();
+        self.foreign_pins = pins;
     }
 
     /// Adds the kubelet's pins, and takes its pool and its reserved CPUs.

@@ -79,6 +79,7 @@ pub(super) fn report(report: &Report<'_>, pools: &Pools, machine: &Machine) -> S
         drawing,
         legend(pools, machine, &holders),
         table,
+        foreign_pins(report),
         reasons.join("\n"),
         report.notes.iter().map(|note| map::wrap(note)).collect::<Vec<_>>().join("\n"),
         differences(report),
@@ -101,6 +102,7 @@ fn legend(pools: &Pools, machine: &Machine, holders: &BTreeMap<CpuId, String>) -
         ("i  idle sibling", Some(&pools.idle)),
         (".  shared pool", pools.shared.as_ref()),
         ("r  reserved", pools.reserved.as_ref()),
+        ("p  pinned by others", Some(&(&pools.foreign - &exclusive))),
         ("?  owner not known", Some(&pools.unknown)),
         ("-  kernel-isolated or outside the cgroup root", Some(&unused)),
         ("   offline", Some(&offline)),
@@ -110,6 +112,17 @@ fn legend(pools: &Pools, machine: &Machine, holders: &BTreeMap<CpuId, String>) -
         Some(cpus) => (!cpus.is_empty()).then(|| map::wrap(&format!("{kind}: {cpus}"))),
     });
     lines.collect::<Vec<_>>().join("\n")
+}
+
+fn foreign_pins(report: &Report<'_>) -> String {
+    if report.foreign_pins.is_empty() {
+        return String::new();
+    }
+    let rows = report.foreign_pins.iter().map(|pin| {
+        let key = if pin.host_wide { "" } else { "p" };
+        [key.to_owned(), pin.owner.clone(), pin.cpus.to_string(), pin.source.to_string()]
+    });
+    output::table(["", "PINNED BY OTHERS", "CPUS", "WITH"], rows.collect::<Vec<_>>())
 }
 
 fn differences(report: &Report<'_>) -> String {

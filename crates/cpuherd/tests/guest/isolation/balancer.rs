@@ -1,4 +1,4 @@
-//! Stands in for irqbalance, which the guest lacks: it answers on a socket as that does.
+//! Stands in for irqbalance, to hear each order that cpuherd gives it.
 
 use std::fs;
 use std::io::{Read, Write};

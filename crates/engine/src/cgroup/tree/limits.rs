@@ -9,7 +9,7 @@ use crate::cgroup::{Knob, Value, Values, Version};
 use crate::{ContainerLimits, Grant, Quota, Workload};
 
 impl Builder<'_> {
-    pub(super) fn pod_limits(&self, pod: &Pod) -> Values {
+    pub(super) fn pod_limits(&self, Workload { pod, caller, .. }: &Workload) -> Values {
         let requests = pod.requests();
         let shares = match pod.qos_class() {
             QosClass::BestEffort => Shares::MIN,
@@ -19,14 +19,12 @@ impl Builder<'_> {
         let cpu = pod.limit(&Resource::Cpu).filter(|_| self.settings.cpu_quota);
         let quota =
             cpu.map(|cpu| self.platform.pod_quota(cpu.to_millis().to_quota(period), period));
+        let memory = pod.limit(&Resource::Memory).map(Quantity::to_bytes);
         let mut values = Values::from([
             (Knob::Weight, self.platform.weight(shares)),
             (Knob::Quota, quota.unwrap_or(Value::Max)),
-            (
-                Knob::Memory,
-                self.platform.pages(pod.limit(&Resource::Memory).map(Quantity::to_bytes)),
-            ),
-            (Knob::Pids, self.platform.tasks(self.settings.pod_pids_limit)),
+            (Knob::Memory, self.platform.pages(caller.cap_memory(memory))),
+            (Knob::Pids, self.platform.tasks(caller.cap_tasks(self.settings.pod_pids_limit))),
         ]);
         values.extend(self.huge_pages(&requests));
         values

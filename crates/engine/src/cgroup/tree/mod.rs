@@ -227,7 +227,7 @@ impl<'a> Builder<'a> {
         let inherits = self.platform.version == Version::V2 && !workload.is_pinned();
         let mut values = self.cpuset(inherits && !self.levels_with_pool.contains(&workload.level));
         if !workload.rebuilt {
-            values.extend(self.pod_limits(&workload.pod));
+            values.extend(self.pod_limits(workload));
         }
         if workload.is_pinned() {
             values.insert(Knob::Quota, Value::Max);

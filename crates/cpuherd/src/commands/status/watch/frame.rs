@@ -35,8 +35,14 @@ impl Frame {
                 style: |_| Style::Warning,
             });
             let map = grid::draw(scene, detail, size.columns);
+            let foreign = Some(&scene.pools.foreign).filter(|cpus| !cpus.is_empty()).map(|cpus| {
+                Line { text: format!("p pinned by others: {cpus}"), style: |_| Style::Plain }
+            });
             let gap = Line { text: String::new(), style: |_| Style::Plain };
-            Self { detail, body: trouble.chain(map).chain([gap]).chain(table.clone()).collect() }
+            Self {
+                detail,
+                body: trouble.chain(map).chain(foreign).chain([gap]).chain(table.clone()).collect(),
+            }
         };
         match detail {
             Some(detail) => at(detail),

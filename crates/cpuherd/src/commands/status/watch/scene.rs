@@ -7,7 +7,8 @@ use anyhow::Context;
 use cpuherd_audit::sample::{Counters, Quota};
 use cpuherd_audit::{Activity, Rate, Share};
 use cpuherd_host::{CgroupMounts, Root, noise};
-use cpuherd_model::{CpuId, CpuSet, Machine};
+use cpuherd_model::{CpuId, CpuSet, ForeignPin, Machine};
+use cpuherd_node::foreign_pins;
 
 use crate::cli::Common;
 use crate::commands::status::as_granted;
@@ -16,8 +17,8 @@ use crate::commands::status::owners::{Owners, Pools, kubelet_decides};
 use crate::live::Live;
 use crate::load;
 
-/// Reading a kubelet's pins visits every pod's cgroups and every process, so not each map does it.
-const KUBELET_INTERVAL: Duration = Duration::from_secs(5);
+/// Reading other people's pins visits every cgroup and every process, so not each map does it.
+const PINS_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct Scene {
     pub machine: Machine,
@@ -45,14 +46,22 @@ pub struct Camera<'a> {
     quotas: BTreeMap<String, Quota>,
     /// With the time at which it was read.
     kubelet: Option<(Instant, Kubelet)>,
+    foreign_pins: Option<(Instant, Vec<ForeignPin>)>,
 }
 
 impl<'a> Camera<'a> {
     pub fn new(common: &'a Common) -> anyhow::Result<Self> {
         let (root, live) = (load::root(common)?, Live::as_it_stands(common)?);
         let counters = counters(&root, &load::machine(common)?)?;
-        let mut camera =
-            Self { common, root, live, counters, quotas: BTreeMap::new(), kubelet: None };
+        let mut camera = Self {
+            common,
+            root,
+            live,
+            counters,
+            quotas: BTreeMap::new(),
+            kubelet: None,
+            foreign_pins: None,
+        };
         camera.next()?;
         Ok(camera)
     }
@@ -92,7 +101,12 @@ impl<'a> Camera<'a> {
     fn owners(&mut self) -> anyhow::Result<(Machine, Owners, Option<String>)> {
         let (mut owners, machine, ledger, has_pods) = match self.live.view() {
             Ok((node, view)) => {
-                let owners = Owners::of_ledger(&view, as_granted(&view, node.host()));
+                let mut owners = Owners::of_ledger(&view, as_granted(&view, node.host()));
+                self.foreign_pins.take_if(|(read_at, _)| read_at.elapsed() >= PINS_INTERVAL);
+                let (_, pins) = self.foreign_pins.get_or_insert_with(|| {
+                    (Instant::now(), foreign_pins(node.host(), &view.ledger, &view.machine).pins)
+                });
+                owners.add_foreign(pins.clone());
                 (owners, view.machine, Ok(view.ledger), node.host().has_pods())
             }
             Err(fault) => {
@@ -100,7 +114,7 @@ impl<'a> Camera<'a> {
                 (Owners::unknown(&machine), machine, Err(fault.cause), false)
             }
         };
-        self.kubelet.take_if(|(read_at, _)| read_at.elapsed() >= KUBELET_INTERVAL);
+        self.kubelet.take_if(|(read_at, _)| read_at.elapsed() >= PINS_INTERVAL);
         if kubelet_decides(&self.root, ledger.as_ref().ok(), has_pods) {
             let read = || (Instant::now(), Kubelet::read(&self.root, &machine));
             let (_, kubelet) = self.kubelet.get_or_insert_with(read);

@@ -1,0 +1,181 @@
+//! The command line that gives a client's work what was asked of `run`.
+
+use cpuherd_model::{Bytes, CpuSet, MilliCpu};
+
+use super::{Client, Kind};
+
+/// The flags of `systemd-run` whose value may be the next word.
+const SYSTEMD_RUN_VALUED: &str = "-u --unit -p --property --description --slice --service-type \
+    --uid --gid --nice --working-directory -E --setenv --on-active --on-boot --on-startup \
+    --on-unit-active --on-unit-inactive --on-calendar --path-property --socket-property \
+    --timer-property -H --host -M --machine -C --capsule --expand-environment --job-mode --json";
+/// With these, the unit would not be root's on this machine.
+const SYSTEMD_RUN_ELSEWHERE: [&str; 8] =
+    ["--user", "--uid", "-H", "--host", "-M", "--machine", "-C", "--capsule"];
+
+/// What the refused `run` was asked for.
+#[derive(Clone, Debug, Default)]
+pub struct Asked {
+    /// cpuherd's own command line, up to the command.
+    pub run: Vec<String>,
+    /// The CPUs that it would have got.
+    pub cpus: CpuSet,
+    pub quota: Option<MilliCpu>,
+    pub memory: Option<Bytes>,
+}
+
+pub fn remedy(client: &Client, asked: &Asked) -> String {
+    let with_run = || format!("sudo {}", line(&asked.run));
+    let (head, tail) = client.words.split_at(client.verb + 1);
+    let cpus = &asked.cpus;
+    let operand = tail.iter().find(|word| !word.starts_with('-')).map_or("NAME", String::as_str);
+    match (client.kind, client.verb()) {
+        (Kind::Podman, "run") if !client.is_remote() => {
+            // A workload lasts as long as its command, so it is `run` that has to detach.
+            let mut tail = tail.to_vec();
+            let mut flags = tail.iter().take_while(|word| word.starts_with('-'));
+            let detach = flags.position(|flag| flag == "-d" || flag == "--detach");
+            let detach = detach.map(|at| tail.remove(at)).map_or("", |_| " --detach");
+            format!(
+                "Keep the container in cpuherd's cgroup:\n  {}{detach} -- {} --cgroups=disabled {}",
+                with_run(),
+                line(head),
+                line(&tail)
+            )
+        }
+        (Kind::Docker | Kind::Podman, "run" | "create") => format!(
+            "Give the container its own limits. {NOT_EXCLUSIVE}\n  {} {} {}",
+            line(head),
+            docker_flags(asked),
+            line(tail)
+        ),
+        (Kind::Docker | Kind::Podman, "start" | "restart" | "exec") => format!(
+            "Give the container its own limits. {NOT_EXCLUSIVE}\n  {} update {} {}",
+            client.name,
+            docker_flags(asked),
+            if client.verb() == "exec" { "CONTAINER".to_owned() } else { line(&[operand]) }
+        ),
+        (Kind::SystemdRun, _) => {
+            let (flags, command) = tail.split_at(systemd_run_command(tail));
+            let flags: Vec<_> = flags.iter().filter(|&flag| flag != "--").collect();
+            let is_elsewhere = flags.iter().any(|flag| {
+                flag.contains("User=")
+                    || SYSTEMD_RUN_ELSEWHERE.iter().any(|it| flag.starts_with(it))
+            });
+            if is_elsewhere {
+                return format!("Run it directly:\n  {} -- {}", with_run(), line(command));
+            }
+            let outer = line(&head.iter().chain(flags).chain(&asked.run).collect::<Vec<_>>());
+            format!("Run cpuherd inside the unit:\n  sudo {outer} -- {}", line(command))
+        }
+        (Kind::Systemctl, _) if !cpus.is_empty() => format!(
+            "Pin the service:\n  sudo cpuherd pin --unit {} --cpuset {cpus}",
+            line(&[operand])
+        ),
+        (Kind::Systemctl, _) => {
+            let quota = asked.quota.map(|quota| format!(" CPUQuota={}%", quota.0.div_ceil(10)));
+            let memory = asked.memory.map(|memory| format!(" MemoryMax={}", memory.0));
+            let properties: String = quota.into_iter().chain(memory).collect();
+            format!(
+                "Limit the unit:\n  sudo systemctl set-property {}{properties}",
+                line(&[operand])
+            )
+        }
+        (Kind::Virsh, verb) if !cpus.is_empty() => {
+            let virsh = line(&client.words[..client.verb]);
+            let named = ["start", "resume", "reboot"].contains(&verb);
+            let domain = line(&[if named { operand } else { "DOMAIN" }]);
+            format!(
+                "Pin the machine's virtual CPUs, and start it again. {NOT_EXCLUSIVE}\n  \
+                 for n in $(seq $({virsh} vcpucount {domain} --maximum --config)); do \
+                 {virsh} vcpupin {domain} $((n - 1)) {cpus} --config; done"
+            )
+        }
+        _ if cpus.is_empty() => format!("Set the limits in {}'s own settings.", client.name),
+        _ => format!("Give the work {cpus:#} in {}'s own settings. {NOT_EXCLUSIVE}", client.name),
+    }
+}
+
+const NOT_EXCLUSIVE: &str = "cpuherd stays off the CPUs that it is given, but the host does not.";
+
+/// Docker's swap limit counts memory too, so an equal one means no swap, as under `run`.
+fn docker_flags(Asked { cpus, quota, memory, .. }: &Asked) -> String {
+    let size = |Bytes(bytes)| match bytes % (1 << 20) {
+        0 => format!("{}m", bytes >> 20),
+        _ => bytes.to_string(),
+    };
+    let flags = [
+        (!cpus.is_empty()).then(|| format!("--cpuset-cpus={cpus}")),
+        quota.map(|MilliCpu(millis)| format!("--cpus={}.{:03}", millis / 1000, millis % 1000)),
+        memory.map(size).map(|size| format!("--memory={size} --memory-swap={size}")),
+    ];
+    flags.into_iter().flatten().collect::<Vec<_>>().join(" ")
+}
+
+/// Where the command starts in the arguments of `systemd-run`.
+fn systemd_run_command(arguments: &[String]) -> usize {
+    let mut at = 0;
+    while let Some(flag) = arguments.get(at).filter(|word| word.starts_with('-')) {
+        // Short flags can be joined, as in `-qu NAME`.
+        let is_valued = |valued: &str| match valued.strip_prefix('-') {
+            Some(letter) if letter.len() == 1 && !flag.starts_with("--") => {
+                flag.find(['u', 'p', 'E', 'H', 'M', 'C']) == Some(flag.len() - 1)
+            }
+            _ => valued == flag,
+        };
+        at += if SYSTEMD_RUN_VALUED.split_whitespace().any(is_valued) { 2 } else { 1 };
+        if flag == "--" {
+            break;
+        }
+    }
+    at.min(arguments.len())
+}
+
+/// Quoted for a shell. `shlex` would also quote `=` and `,`, which are in most flags.
+fn line(words: &[impl AsRef<str>]) -> String {
+    let quoted = words.iter().map(AsRef::as_ref).map(|word| {
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_=,.:/@+%".contains(c);
+        if !word.is_empty() && word.chars().all(is_plain) {
+            word.into()
+        } else {
+            shlex::try_quote(word).unwrap_or(word.into())
+        }
+    });
+    quoted.collect::<Vec<_>>().join(" ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_line_keeps_the_callers_own_words() {
+        let asked = Asked {
+            run: ["cpuherd", "run", "--cpus", "2"].map(String::from).into(),
+            cpus: "6-7".parse().unwrap(),
+            quota: None,
+            memory: Some(Bytes(64 << 20)),
+        };
+        let cases = [
+            (
+                "docker container run --rm a sh -c 'b; c'",
+                "docker container run --cpuset-cpus=6-7 --memory=64m --memory-swap=64m --rm a sh -c 'b; c'",
+            ),
+            (
+                "docker start -a db",
+                "docker update --cpuset-cpus=6-7 --memory=64m --memory-swap=64m db",
+            ),
+            ("podman run a", "sudo cpuherd run --cpus 2 -- podman run --cgroups=disabled a"),
+            (
+                "systemd-run -qu x -pNice=1 --slice y --wait -- z -u",
+                "sudo systemd-run -qu x -pNice=1 --slice y --wait cpuherd run --cpus 2 -- z -u",
+            ),
+            ("systemd-run --user -p Nice=1 z", "sudo cpuherd run --cpus 2 -- z"),
+            ("systemctl start redis", "sudo cpuherd pin --unit redis --cpuset 6-7"),
+        ];
+        for (typed, expected) in cases {
+            let remedy = remedy(&Client::find(&shlex::split(typed).unwrap()).unwrap(), &asked);
+            assert_eq!(remedy.lines().last().unwrap().trim(), expected);
+        }
+    }
+}

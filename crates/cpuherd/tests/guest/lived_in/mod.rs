@@ -1,0 +1,18 @@
+//! A host that is in use: by a user with sudo, by services and containers that chose their own
+//! CPUs, and by whatever unit starts cpuherd.
+
+mod caller;
+mod clients;
+mod isolcpus;
+mod main_job;
+mod pins;
+pub mod record;
+pub mod services;
+
+use crate::harness::{Driver, Test};
+
+pub fn tests() -> Vec<Test> {
+    let families = [main_job::tests(), pins::tests(), clients::tests()];
+    let by_default = families.into_iter().flatten().map(|test| test.with(&[Driver::Systemd]));
+    by_default.chain(caller::tests()).chain(isolcpus::tests()).collect()
+}

@@ -1,0 +1,77 @@
+//! What each of the host's threads gets, where the kernel would get it wrong.
+//!
+//! Since Linux 6.2 a thread has the part of its own affinity that its cpuset allows, and gets the
+//! rest back when the cpuset grows. This does the same for earlier kernels. And on any kernel, a
+//! thread that loses all its CPUs gets its whole cpuset, with the CPUs of `isolcpus=`.
+
+use cpuherd_model::{CpuSet, Pid};
+
+use super::{Mask, Narrowed, Plan};
+
+const INIT: Pid = Pid(1);
+
+impl Plan<'_> {
+    pub(super) fn threads(&mut self) {
+        let has_cpusets = !self.entries.is_empty();
+        let cpusets_change = !self.steps.let_go.is_empty() || !self.steps.take.is_empty();
+        let mut steps = Vec::new();
+        for (mask, now) in &self.survey.masks {
+            let Mask::Thread(thread) = mask else { continue };
+            let Some(bound) = self.survey.bounds.get(thread) else { continue };
+            let Some(mut entry) = self.thread_entry(mask, now, bound) else { continue };
+            let fitting = &entry.own & bound;
+            // The kernel takes the part that fits, and a newer one remembers all of it.
+            let (asked, given) = if fitting.is_disjoint(&self.usable) {
+                (self.housekeeping(bound), self.housekeeping(bound))
+            } else {
+                (entry.own.clone(), fitting)
+            };
+            let has_it = self.give(&mut entry, now, given);
+            let is_done = has_it || entry.asked.as_ref() == Some(&asked);
+            steps.extend((!is_done).then(|| mask.set(now, &asked)));
+            entry.asked = entry.asked.filter(|_| !has_it && !cpusets_change);
+            entry.is_exposed = cpusets_change || !is_done;
+            if has_cpusets || !is_done {
+                self.enter(entry);
+            }
+        }
+        // Each value fits the cpuset as it is now, so these cannot wait for its next change.
+        self.steps.let_go.splice(..0, steps);
+    }
+
+    /// `None` for a thread that the kernel can be left to.
+    fn thread_entry(&self, mask: &Mask, now: &CpuSet, bound: &CpuSet) -> Option<Narrowed> {
+        let known = self.known.get(mask);
+        // A new thread inherits what PID 1 has at that moment, and should have what PID 1 is owed.
+        let init =
+            self.survey.bounds.first_key_value().filter(|(first, of_init)| {
+                first.id == INIT && *of_init == bound && known.is_none()
+            });
+        let init = init.and_then(|(&thread, _)| self.known.get(&Mask::Thread(thread)));
+        if !self.is_same(mask, now, bound) {
+            let parent = init.filter(|init| self.is_same(mask, now, &init.given));
+            let own = || parent.map_or(now, |init| &init.own).clone();
+            return self.recognise(mask, now).or_else(|| Some(Narrowed::new(mask, own())));
+        }
+        // It has no affinity, unless it was cpuherd's change that erased it.
+        let is_erased = |known: &&Narrowed| {
+            known.own != self.every_cpu
+                && (known.is_exposed || self.is_same(mask, now, &known.given))
+        };
+        if let Some(erased) = known.filter(is_erased) {
+            return Some(erased.clone());
+        }
+        if self.isolated.is_empty() {
+            return None;
+        }
+        let own = match init.filter(|init| init.is_exposed) {
+            Some(init) => init.own.clone(),
+            None if now.is_subset(&self.claims.from_host) => {
+                &self.housekeeping(&self.every_cpu) | now
+            }
+            // Noted so that it is not later taken for a new one.
+            None => self.every_cpu.clone(),
+        };
+        Some(Narrowed::new(mask, own))
+    }
+}

@@ -1,0 +1,80 @@
+//! The limits and the unit of the process that starts a workload.
+
+use std::collections::BTreeSet;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use cpuherd_engine::CallerLimits;
+use cpuherd_engine::cgroup::{Knob, Value};
+use cpuherd_model::{Bytes, Pid};
+use cpuherd_node::Fault;
+
+use super::Linux;
+use crate::cgroup::{Hierarchy, processes_in};
+
+/// Where systemd notes which start of a unit a cgroup belongs to.
+const INVOCATION_ID: &str = "trusted.invocation_id";
+
+/// One run of a systemd unit, from a start to a stop.
+#[derive(Clone, Debug)]
+pub struct Invocation {
+    pub unit: String,
+    folder: PathBuf,
+    identity: Identity,
+}
+
+/// systemd may keep a unit's cgroup through a restart, so the inode alone does not tell.
+type Identity = (u64, [u8; 32]);
+
+impl Linux {
+    /// This process's cgroup and those above it, less those that hold the cgroup root too.
+    fn callers_folders(&self, hierarchy: &Hierarchy) -> Vec<PathBuf> {
+        let own = hierarchy.membership(&self.root, "self");
+        let own =
+            own.and_then(|own| self.around.mounts.showing(&hierarchy.name, &own)?.folder(&own));
+        let folders = own.iter().flat_map(|own| own.ancestors());
+        folders
+            .take_while(|folder| !hierarchy.root.starts_with(folder))
+            .map(PathBuf::from)
+            .collect()
+    }
+
+    /// The lowest limits that a workload would leave behind.
+    pub fn caller_limits(&self) -> CallerLimits {
+        let lowest = |knob: Knob| {
+            let hierarchy = self.cgroups.of(knob.controller())?;
+            let limits = self.callers_folders(hierarchy).into_iter().filter_map(|folder| {
+                let text = self.root.read_text(folder.join(knob.file(hierarchy.version))).ok()?;
+                Value::limit(text.parse().ok()?).number()
+            });
+            limits.min()
+        };
+        CallerLimits { memory: lowest(Knob::Memory).map(Bytes), tasks: lowest(Knob::Pids) }
+    }
+
+    /// The innermost service or scope that this process is in, a user's own included.
+    pub fn caller_unit(&self) -> Option<Invocation> {
+        let units = self.cgroups.of_units().filter(|_| self.platform.has_systemd)?;
+        let is_unit = |folder: &PathBuf| {
+            folder.extension().is_some_and(|kind| kind == "service" || kind == "scope")
+        };
+        let folder = self.callers_folders(units).into_iter().find(is_unit)?;
+        let unit = folder.file_name()?.to_str()?.to_owned();
+        Some(Invocation { unit, identity: identify(&folder)?, folder })
+    }
+}
+
+fn identify(folder: &Path) -> Option<Identity> {
+    let mut id = [0; 32];
+    // A user's own units have none.
+    let _ = rustix::fs::getxattr(folder, INVOCATION_ID, &mut id[..]);
+    Some((folder.metadata().ok()?.ino(), id))
+}
+
+impl Invocation {
+    /// There are none once the unit has stopped, even if it has started again.
+    pub fn processes(&self) -> Result<BTreeSet<Pid>, Fault> {
+        let processes = processes_in(self.folder.clone())?;
+        Ok(if identify(&self.folder) == Some(self.identity) { processes } else { BTreeSet::new() })
+    }
+}

@@ -1,0 +1,98 @@
+//! Keeps threads' affinities through changes of cpusets that would make the kernel erase them.
+//!
+//! Since Linux 6.2 a thread keeps an affinity that was set with `sched_setaffinity`. The one that
+//! `isolcpus=` gives PID 1, and so every process, was not. Earlier kernels keep none, even when the
+//! cpuset controller is only turned on or off; for changes of CPUs, see `Mask::Thread`.
+
+use std::collections::BTreeSet;
+
+use cpuherd_engine::cgroup::{Action, CgroupPath, Controller, Step, Version};
+use cpuherd_engine::isolation::Change;
+use cpuherd_node::{Affinity, Fault, Host};
+
+use super::Linux;
+use crate::affinity;
+use crate::masks::{isolated_cpus, online_cpus, possible_cpus, threads};
+
+/// A thread that forks before it is reached leaves a child for the next round.
+const MOST_ROUNDS: usize = 4;
+
+impl Linux {
+    pub(super) fn keeping_affinities(
+        &self,
+        step: &Step,
+        apply: impl FnOnce() -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        let toggles_cpusets = self.may_toggle_cpusets(step);
+        if !threads::kernel_forgets_affinities() {
+            if (toggles_cpusets || changes_host_cpuset(step)) && self.is_first_cpuset_change() {
+                self.make_isolcpus_explicit();
+            }
+            return apply();
+        }
+        let saved = if toggles_cpusets { self.narrow_affinities() } else { Vec::new() };
+        let result = apply();
+        for Affinity { thread, cpus, bound } in saved {
+            if affinity::of(thread.id) == Some(bound) && threads::is_alive(&self.root, thread) {
+                // It can only have ended since.
+                let _ = affinity::set(thread.id, &cpus);
+            }
+        }
+        result
+    }
+
+    fn may_toggle_cpusets(&self, step: &Step) -> bool {
+        self.platform.version == Version::V2
+            && match &step.action {
+                Action::HandDown(controllers) | Action::TakeBack(controllers) => {
+                    step.cgroup == CgroupPath::ROOT && controllers.contains(&Controller::Cpuset)
+                }
+                Action::Create { .. } | Action::Remove => {
+                    step.by_systemd && step.cgroup == self.platform.layout.top()
+                }
+                _ => false,
+            }
+    }
+
+    fn narrow_affinities(&self) -> Vec<Affinity> {
+        let Some(cpusets) = self.cpusets().ok().filter(|_| self.root.has_our_processes()) else {
+            return Vec::new();
+        };
+        let names = self.children(&CgroupPath::ROOT).unwrap_or_default();
+        let cgroups: Vec<_> = names.iter().map(|name| CgroupPath::ROOT.join(name)).collect();
+        cpusets.affinities(&self.root, &cgroups, |_, cpus, bound| cpus != bound)
+    }
+
+    /// Sets the affinity that `isolcpus=` gave a thread once more, so that the kernel keeps it, and
+    /// passes it on. No thread's CPUs change, so there is nothing to record or to undo.
+    fn make_isolcpus_explicit(&self) -> Option<()> {
+        let isolated = Some(isolated_cpus(&self.root)).filter(|cpus| !cpus.is_empty())?;
+        let cpusets = self.cpusets().ok().filter(|_| self.root.has_our_processes())?;
+        let inherited = &online_cpus(&self.root)? - &isolated;
+        let housekeeping = &possible_cpus(&self.root).ok()? - &isolated;
+        let mut seen = BTreeSet::new();
+        for _ in 0..MOST_ROUNDS {
+            let all = cpusets.threads_within(&CgroupPath::ROOT).ok()?;
+            seen.append(&mut threads::kernel_threads(&self.root));
+            let mut new = &all - &seen;
+            new.retain(|&id| affinity::of(id).as_ref() == Some(&inherited));
+            if new.is_empty() {
+                break;
+            }
+            for &id in &new {
+                // It can only have ended since.
+                let _ = affinity::set(id, &housekeeping);
+            }
+            seen.extend(all);
+        }
+        Some(())
+    }
+}
+
+fn changes_host_cpuset(step: &Step) -> bool {
+    match &step.action {
+        Action::Isolate(Change::Set { mask, .. }) => mask.cgroup().is_some(),
+        Action::Isolate(Change::Move(_)) => true,
+        _ => false,
+    }
+}

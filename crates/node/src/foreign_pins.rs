@@ -1,0 +1,51 @@
+//! Reads other people's pins, for the cycles that hand out CPUs.
+
+use cpuherd_engine::cgroup::CgroupPath;
+use cpuherd_engine::kubernetes::{KUBELETS_TOPS, Kubernetes};
+use cpuherd_engine::{HostAffinities, Ledger};
+use cpuherd_model::{ForeignPins, Machine};
+
+use crate::Host;
+use crate::cycle::{Cycle, Look};
+
+/// The pins to show beside the ledger's and the kubelet's.
+pub fn foreign_pins(host: &impl Host, ledger: &Ledger, machine: &Machine) -> ForeignPins {
+    let ignored = [own_cgroups(host, ledger), kubelets_cgroups(ledger)].concat();
+    host.host_affinities(&ignored).pins(ledger, machine, &ignored)
+}
+
+fn own_cgroups(host: &impl Host, ledger: &Ledger) -> Vec<CgroupPath> {
+    let units = ledger.units.iter().map(|unit| unit.cgroup.clone());
+    units.chain([host.platform().layout.top()]).collect()
+}
+
+fn kubelets_cgroups(ledger: &Ledger) -> Vec<CgroupPath> {
+    let known = ledger.kubernetes.as_ref().and_then(|record| record.top.as_ref());
+    let tops = KUBELETS_TOPS.into_iter().chain(known.map(CgroupPath::as_str));
+    tops.filter_map(|top| top.trim_start_matches('/').to_owned().try_into().ok()).collect()
+}
+
+impl<H: Host> Cycle<'_, H> {
+    /// Enters in `machine` the pins of all but the ledger's owners and `applicant`. This reads every
+    /// unit file and every thread, so only a cycle that may hand out CPUs does it.
+    pub fn read_foreign_pins(
+        &self,
+        machine: &mut Machine,
+        applicant: Option<&CgroupPath>,
+    ) -> HostAffinities {
+        let mut ignored = own_cgroups(self.host, &self.ledger);
+        ignored.extend(applicant.cloned());
+        if self.ledger.kubernetes.as_ref().is_some_and(Kubernetes::is_enforcing) {
+            ignored.extend(kubelets_cgroups(&self.ledger));
+        }
+        let affinities = self.host.host_affinities(&ignored);
+        machine.foreign_pins = affinities.pins(&self.ledger, machine, &ignored);
+        affinities
+    }
+
+    /// Has the placement of `look` go around other people's pins.
+    pub fn respect_foreign_pins(&self, look: &mut Look, is_forced: bool) {
+        self.read_foreign_pins(&mut look.machine, None);
+        look.placement.respect(ForeignPins { is_forced, ..look.machine.foreign_pins.clone() });
+    }
+}
