@@ -59,7 +59,7 @@ pub fn exclusive_cpus(pod: &Pod, container: &Container, settings: &Settings) -> 
 /// Whether a container's memory is confined to NUMA nodes. A pinned unit's never is.
 pub(crate) fn pins_memory(pod: &Pod, container: &Container, settings: &Settings) -> bool {
     let guaranteed = pod.resources.is_empty() && pod.qos_class() == QosClass::Guaranteed;
-    settings.memory_policy == MemoryPolicy::Static
+    (settings.memory_policy == MemoryPolicy::Static || pod.wishes.binds_memory)
         && pod.namespace != units::NAMESPACE
         && (guaranteed || exclusive_cpus(pod, container, settings) > 0)
 }

@@ -2,6 +2,7 @@
 
 mod affinity;
 mod cgroup;
+mod cpu_options;
 mod devices;
 mod evidence;
 mod linux;
@@ -15,6 +16,7 @@ mod systemd;
 mod topology;
 
 pub use cgroup::{CgroupMount, CgroupMounts, Lock, Membership, SiteWishes, memberships};
+pub use cpu_options::KeptCpuOptions;
 pub use devices::{DeviceError, device_nodes};
 pub use evidence::{FACTS, Given, gather, kubelet_folder, started_at};
 pub use linux::{Barrier, Invocation, Linux};

@@ -17,8 +17,8 @@ pub use machine::machine;
 pub use manifests::{Change, Manifests, PodEvent, Runnable, manifests, runnable};
 pub use problem::{InputError, Problem};
 pub use settings::{
-    LoadedSettings, SettingsReport, merged_settings, parse_duration, parse_switch, settings,
-    settings_on,
+    LoadedSettings, SettingsReport, cpu_option_names, inherit, merged_settings, parse_duration,
+    parse_switch, settings, settings_on,
 };
 
 /// The most bytes in a file of manifests.

@@ -11,6 +11,9 @@ pub struct KubernetesSettings {
     pub when_unplaceable: WhenUnplaceable,
     /// Those whose pods may use cpuherd's annotations. `*` stands for all.
     pub annotation_namespaces: BTreeSet<String>,
+    /// The alignment keys and options that cpuherd's file names. The kubelet decides the others.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub explicit: BTreeSet<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -56,6 +56,12 @@ pub struct Wishes {
     pub exclusive: bool,
     /// Exclusive CPUs come from these and no others. Empty means any.
     pub cpus: CpuSet,
+    /// CPUs and bound memory come from these NUMA nodes and no others. Empty means any.
+    #[serde(skip_serializing_if = "NodeSet::is_empty")]
+    pub nodes: NodeSet,
+    /// Its memory is bound whatever cpuherd's memory policy, because the kubelet's is Static.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub binds_memory: bool,
     /// The NUMA nodes of the devices that it wants to be near.
     pub near: NodeSet,
     /// On a hybrid machine, this kind of core instead of the fastest that has room.

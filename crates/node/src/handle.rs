@@ -23,10 +23,12 @@ impl<H: Host> Cycle<'_, H> {
             }
             _ => None,
         };
+        // A full disk does not undo a container's stop. It is recorded once that can be done.
+        let is_fact = is_sweep || matches!(&request, Request::Pods(news) if news.is_fact());
         let (before, told) = (self.ledger.clone(), self.events.len());
         let served = self.serve(request, &mut look).and_then(|outcome| {
             let (tree, steps) = self.decide(&look);
-            if !is_sweep {
+            if !is_fact {
                 self.record(!steps.is_empty())?;
             }
             Ok((outcome, (tree, steps)))

@@ -11,6 +11,7 @@ whenUnplaceable: fail
 annotationNamespaces: []
 
 # Further settings, under the keys of KubeletConfiguration. Reservations come from each node's kubelet.
+# So do the topology policy, scope and options and the CPU policy options, unless they are set here.
 settings: {}
 #  cpuManagerPolicyOptions: {full-pcpus-only: "true"}
 #  topologyManagerPolicy: single-numa-node

@@ -30,6 +30,8 @@ use shared::Shared;
 pub enum News {
     /// The Node's labels, at first and whenever they change.
     Labels(BTreeMap<String, String>),
+    /// The node's pods have been listed, or there is a new one. See [`Cluster::pod`].
+    Pods,
     /// The cause and the remedy, once for each outage or kind of refusal.
     Unreachable(String),
     /// All that was told as `Unreachable` is over. A start with no trouble brings no news.

@@ -6,6 +6,7 @@ use cpuherd_model::Pod;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use super::News;
 use super::shared::Shared;
 use super::trouble::Task;
 use super::watch::{Source, Update};
@@ -30,6 +31,21 @@ impl Pods {
         let mirror = || self.0.values().find(|entry| entry.mirrors.as_deref() == Some(uid));
         self.0.get(uid).or_else(mirror)?.pod.as_ref()
     }
+
+    /// Returns true if there may be a pod that was not known before.
+    fn apply(&mut self, update: Update<Entry>) -> bool {
+        match update {
+            Update::All(entries) => {
+                self.0 = entries.into_iter().map(|entry| (entry.uid.clone(), entry)).collect();
+                true
+            }
+            Update::Changed(entry) => self.0.insert(entry.uid.clone(), entry).is_none(),
+            Update::Deleted(entry) => {
+                self.0.remove(&entry.uid);
+                false
+            }
+        }
+    }
 }
 
 pub fn watch(shared: &Shared) {
@@ -44,12 +60,9 @@ pub fn watch(shared: &Shared) {
         may_be_stale: true,
     };
     source.follow(shared, |update: Update<Entry>| {
-        let keyed = |entry: Entry| (entry.uid.clone(), entry);
-        let Pods(pods) = &mut shared.state().pods;
-        match update {
-            Update::All(entries) => *pods = entries.into_iter().map(keyed).collect(),
-            Update::Changed(entry) => pods.extend([keyed(entry)]),
-            Update::Deleted(entry) => drop(pods.remove(&entry.uid)),
+        let has_new = shared.state().pods.apply(update);
+        if has_new {
+            (shared.news)(News::Pods);
         }
     });
 }

@@ -79,7 +79,9 @@ fn resources(linux: Option<messages::LinuxResources>) -> Resources {
         quota: positive(cpu.quota).map(Micros),
         period: positive(cpu.period).map(Micros),
         memory: positive(linux.memory.and_then(|memory| memory.limit)).map(Bytes),
-        huge_pages: (linux.hugepage_limits.iter().filter(|pages| pages.limit > 0))
+        huge_pages: linux
+            .hugepage_limits
+            .iter()
             .filter_map(|pages| Some((page_size(&pages.page_size)?, Bytes(pages.limit))))
             .collect(),
         cpus: cpu.cpus.parse().unwrap_or_default(),

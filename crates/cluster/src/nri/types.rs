@@ -31,7 +31,8 @@ pub struct Resources {
     pub period: Option<Micros>,
     /// The limit.
     pub memory: Option<Bytes>,
-    /// Each page size with its limit, less those whose limit is zero.
+    /// Each page size with its limit. Empty if the runtime leaves hugetlb limits out, as
+    /// containerd 1.7 does by default.
     pub huge_pages: Vec<(Bytes, Bytes)>,
     /// Empty if unset, or not a plain list.
     pub cpus: CpuSet,

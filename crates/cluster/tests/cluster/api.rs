@@ -46,6 +46,7 @@ fn pods_follow_pages_watches_bookmarks_and_expiry() {
     assert!(first.contains("spec.nodeName%3Dn1") && !first.contains("secret"), "{first}");
     assert!(server.next(PODS).answer(200, &list(&[pod("b")], "")).head.contains("continue=more"));
     let watch = server.next(PODS).answer(200, &event("ADDED", &pod("c")));
+    let watch = watch.then(&event("MODIFIED", &pod("c")));
     drop(watch.then(&event("DELETED", &pod("b"))).then(&bookmark()));
 
     let resumed = server.next(PODS);
@@ -59,7 +60,8 @@ fn pods_follow_pages_watches_bookmarks_and_expiry() {
     server.next(PODS).answer(200, &list(&[pod("b")], ""));
     let _watch = server.next(PODS);
     assert_eq!(known(), [false, true, false]);
-    assert_eq!(news.try_recv().ok(), None);
+    let told: Vec<_> = news.try_iter().collect();
+    assert_eq!(told, [const { News::Pods }; 3], "one for each list, and one for the new pod");
 }
 
 #[test]
@@ -71,7 +73,8 @@ fn each_trouble_is_told_once_and_so_is_its_end() {
     server.next(PODS).answer(200, &list(&[], ""));
     let _watch = server.next(PODS).answer(200, &bookmark());
     for expected in ["does not answer", "grant list and watch on pods", "Reachable"] {
-        let told = format!("{:?}", news.recv_timeout(PATIENCE).unwrap());
+        let mut all = std::iter::repeat_with(|| news.recv_timeout(PATIENCE).unwrap());
+        let told = format!("{:?}", all.find(|one| *one != News::Pods));
         assert!(told.contains(expected), "{told}");
     }
 }

@@ -1,8 +1,10 @@
 //! Brings the ledger into line with all that the runtime has, moving nothing that can stay.
 
-use cpuherd_model::{Container, CpuSet, Machine, MemoryPolicy};
+use cpuherd_model::{CpuSet, Machine, MemoryPolicy};
 
 use super::desk::Desk;
+use super::entry::cpu_differs;
+use super::memory::misalignment;
 use super::placing::Occasion;
 use super::{ClusterPod, NoticeKind, Seen, Sighting, Stance, is_container, is_level};
 use crate::cgroup::{CgroupPath, Knob, Snapshot, Value};
@@ -23,6 +25,7 @@ impl Desk<'_> {
     }
 
     pub fn census(&mut self, pods: &[Sighting], snapshot: &Snapshot) -> Result<(), Refusal> {
+        let machine = self.machine;
         let record = self.record();
         record.pods.retain_mut(|entry| {
             let sighting = pods.iter().find(|pod| pod.uid == entry.uid);
@@ -30,7 +33,7 @@ impl Desk<'_> {
                 sighting.is_some_and(|pod| pod.containers.iter().any(|one| one.id == id))
             };
             entry.instances.values_mut().for_each(|one| one.is_running &= is_there(&one.id));
-            sighting.is_some()
+            sighting.inspect(|pod| entry.merge_spec(pod)).is_some()
         });
         let mut unplaced = Vec::new();
         // A sandbox outlives its pod's cgroup.
@@ -43,10 +46,12 @@ impl Desk<'_> {
                 if entry.running().any(|(_, instance, _)| instance.id == seen.id) {
                     // It may have been resized meanwhile.
                     let known = entry.pod.container(&seen.container.name);
-                    let shares = |one: &Container| one.resources.requests.cpu().to_shares();
-                    unplaced.extend(
-                        (known.map(shares) != Some(shares(&seen.container))).then_some((pod, seen)),
-                    );
+                    let is_resized = known.is_none_or(|known| cpu_differs(known, &seen.container));
+                    unplaced.extend(is_resized.then_some((pod, seen)));
+                    let grant = entry.adopt_memory(seen);
+                    let warning =
+                        grant.and_then(|grant| misalignment(&seen.container.name, grant, machine));
+                    self.notices.extend(warning.map(|why| pod.notice(NoticeKind::Placement, why)));
                     continue;
                 }
                 entry.free_finished(&seen.container.name);
@@ -99,6 +104,7 @@ impl Desk<'_> {
         let mems = mems.filter(|_| pins_memory(&pod, &container, &self.ledger.settings));
         let grant = Grant { cpus, mems: mems.cloned().unwrap_or_default(), ..Grant::default() };
         let is_confined = grant.is_exclusive()
+            || !seen.mems.is_empty()
             || !(grant.mems.is_empty() || grant.mems == self.machine.memory_nodes());
         let is_free = grant.cpus.is_disjoint(&self.ledger.granted_cpus())
             && grant.cpus.is_disjoint(&self.ledger.settings.reserved_cpus)
@@ -115,12 +121,15 @@ impl Desk<'_> {
         if self.record().is_enforcing() && grant.is_exclusive() {
             let message = format!("container {name} keeps exclusive {:#}", grant.cpus);
             self.notices.push(sighting.notice(NoticeKind::Pinned, message));
+            let warning = misalignment(name, &grant, self.machine);
+            self.notices.extend(warning.map(|why| sighting.notice(NoticeKind::Placement, why)));
         }
         let entry = self.entry(sighting);
         entry.pod = pod;
         entry.grants.insert(name.clone(), grant);
         let instance = entry.run(seen);
         (instance.is_adopted, instance.refusal) = (true, None);
+        instance.kubelet_mems.clone_from(&seen.mems);
         self.note_leftovers(sighting, seen, snapshot);
         true
     }

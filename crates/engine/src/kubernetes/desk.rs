@@ -59,6 +59,7 @@ impl Desk<'_> {
             pods.len() - 1
         });
         pods[at].sandbox.clone_from(&sighting.sandbox);
+        pods[at].merge_spec(sighting);
         &mut pods[at]
     }
 

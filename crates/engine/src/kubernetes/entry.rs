@@ -2,20 +2,20 @@
 
 use std::collections::BTreeMap;
 
-use cpuherd_model::{MilliCpu, Pod, QosClass, Resource, Role, Wishes};
+use cpuherd_model::{Container, MilliCpu, Pod, QosClass, Requirements, Resource, Role, Wishes};
 
 use super::annotations::Annotations;
 use super::placing::Occasion;
 use super::{ClusterPod, Instance, Seen, Sighting, is_mixed};
-use crate::Admission;
+use crate::{Admission, Grant};
 
 impl ClusterPod {
     pub(super) fn new(sighting: &Sighting) -> Self {
         let (name, namespace) = (sighting.name.clone(), sighting.namespace.clone());
         Self {
             uid: sighting.uid.clone(),
-            pod: Pod { name, namespace, ..sighting.spec.clone().unwrap_or_default() },
-            has_spec: sighting.spec.is_some(),
+            pod: Pod { name, namespace, ..Pod::default() },
+            has_spec: false,
             qos: sighting.cgroup.qos,
             cgroup: sighting.cgroup.path.clone(),
             sandbox: String::new(),
@@ -23,11 +23,29 @@ impl ClusterPod {
             instances: BTreeMap::new(),
             period: None,
             // If it has a limit and no quota, that was lifted under a ledger that is lost.
-            is_lifted: sighting.cgroup.qos == QosClass::Guaranteed
-                || sighting.spec.as_ref().is_some_and(|spec| spec.limit(&Resource::Cpu).is_some()),
+            is_lifted: sighting.cgroup.qos == QosClass::Guaranteed,
             quota: None,
             requested: sighting.requested,
         }
+    }
+
+    /// Takes in the pod's spec the first time that there is one, which may be after its containers
+    /// have started. They keep their grants, and the sizes that the runtime gave them.
+    pub(super) fn merge_spec(&mut self, sighting: &Sighting) {
+        let Some(spec) = sighting.spec.as_ref().filter(|_| !self.has_spec) else { return };
+        let Pod { name, namespace, wishes, containers, .. } = std::mem::take(&mut self.pod);
+        self.pod = Pod { name, namespace, wishes, ..spec.clone() };
+        for running in containers {
+            match self.pod.containers.iter_mut().find(|one| one.name == running.name) {
+                Some(known) if spec.resources.is_empty() && cpu_differs(known, &running) => {
+                    resize(known, &running);
+                }
+                Some(_) => {}
+                None => self.pod.containers.push(running),
+            }
+        }
+        self.has_spec = true;
+        self.is_lifted |= spec.limit(&Resource::Cpu).is_some();
     }
 
     /// The pod, once what the runtime says of one container is taken in. The runtime is ahead of
@@ -40,29 +58,24 @@ impl ClusterPod {
         annotations: &Annotations,
     ) -> Pod {
         let mut pod = self.pod.clone();
-        let Wishes { counts, near, .. } = pod.wishes;
-        pod.wishes = Wishes { counts, near, ..annotations.wishes.clone() };
+        let Wishes { counts, near, binds_memory, .. } = pod.wishes;
+        let binds_memory = binds_memory || !seen.mems.is_empty();
+        pod.wishes = Wishes { counts, near, binds_memory, ..annotations.wishes.clone() };
         let (new, request) = (&seen.container, seen.container.resources.requests.cpu());
         let is_pod_level = !pod.resources.is_empty();
         match pod.containers.iter_mut().find(|known| known.name == new.name) {
             Some(_) if is_pod_level => {}
             Some(known) => {
-                let differs = known.resources.requests.cpu().to_shares() != request.to_shares();
-                if differs || (occasion == Occasion::Resize && request.0 > 0) {
-                    // Only the spec tells of its devices.
-                    let device = known
-                        .device()
-                        .cloned()
-                        .map(|device| (known.resources.limits.amount(&device), device));
-                    known.resources = new.resources.clone();
-                    if let Some((amount, device)) = device {
-                        known.resources.limits.set(device, amount);
-                    }
+                if cpu_differs(known, new) || (occasion == Occasion::Resize && request.0 > 0) {
+                    resize(known, new);
                 }
             }
             // An ephemeral container, which must not cost the pod its class.
             None if sighting.cgroup.qos == QosClass::Guaranteed && request.0 == 0 => {}
             None => pod.containers.push(new.clone()),
+        }
+        if occasion != Occasion::Resize {
+            self.assume_huge_pages(&mut pod, &new.name, sighting);
         }
         pod
     }
@@ -74,7 +87,7 @@ impl ClusterPod {
         let mut grants = self.grants.clone();
         let kept =
             grants.remove(name).filter(|grant| MilliCpu::from_cpus(grant.cpus.len()) <= request);
-        let kept = kept.unwrap_or_default();
+        let kept = kept.unwrap_or_else(|| Grant { mems: seen.mems.clone(), ..Grant::default() });
         // Otherwise it would get the rest as soon as any CPUs were free, whatever the rules.
         pod.wishes.counts.insert(name.clone(), kept.cpus.len());
         grants.insert(name.clone(), kept);
@@ -87,7 +100,8 @@ impl ClusterPod {
         let instance = self.instances.entry(seen.container.name.clone()).or_default();
         if instance.id != seen.id {
             let last_cpus = std::mem::take(&mut instance.last_cpus);
-            *instance = Instance { id: seen.id.clone(), last_cpus, ..Instance::default() };
+            let (id, kubelet_mems) = (seen.id.clone(), seen.mems.clone());
+            *instance = Instance { id, last_cpus, kubelet_mems, ..Instance::default() };
         }
         instance.is_running = true;
         instance
@@ -142,5 +156,21 @@ impl ClusterPod {
                 self.pod.wishes.counts.insert(container.name.clone(), 0);
             }
         }
+    }
+}
+
+/// Compares shares, which are all that the runtime has of a request.
+pub(super) fn cpu_differs(one: &Container, other: &Container) -> bool {
+    one.resources.requests.cpu().to_shares() != other.resources.requests.cpu().to_shares()
+}
+
+/// Gives `known` the CPU and memory of `new`. Nothing else can be resized, and the runtime may not
+/// tell of devices and huge pages.
+fn resize(known: &mut Container, new: &Container) {
+    let Requirements { requests, limits } = &mut known.resources;
+    for (old, new) in [(requests, &new.resources.requests), (limits, &new.resources.limits)] {
+        let fixed =
+            old.iter().filter(|(kind, _)| !matches!(kind, Resource::Cpu | Resource::Memory));
+        *old = fixed.chain(new.iter()).map(|(kind, amount)| (kind.clone(), amount)).collect();
     }
 }

@@ -8,13 +8,14 @@ mod annotations;
 mod census;
 mod desk;
 mod entry;
+mod memory;
 mod names;
 mod news;
 mod placing;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use cpuherd_model::{Container, CpuSet, Micros, MilliCpu, Mode, Pod, QosClass, Resource};
+use cpuherd_model::{Container, CpuSet, Micros, MilliCpu, Mode, NodeSet, Pod, QosClass, Resource};
 use serde::{Deserialize, Serialize};
 
 pub use self::names::{KUBELETS_TOPS, PodCgroup, is_container, is_level};
@@ -102,6 +103,9 @@ pub struct Instance {
     pub last_cpus: CpuSet,
     /// Which of its quota and memory nodes may have to be put back.
     pub changed: BTreeSet<Knob>,
+    /// The nodes that the kubelet's memory manager gave it, which are the ones to put back.
+    #[serde(skip_serializing_if = "NodeSet::is_empty")]
+    pub kubelet_mems: NodeSet,
 }
 
 impl Kubernetes {
@@ -134,6 +138,13 @@ impl Kubernetes {
     pub(crate) fn lent_cpus(&self) -> CpuSet {
         let grants = self.pods.iter().flat_map(|pod| pod.grants.values());
         &grants.map(|grant| &grant.cpus).collect::<CpuSet>() - &self.busy_cpus()
+    }
+}
+
+impl Instance {
+    /// Its memory nodes when cpuherd does not bind them, given `all` of the machine's.
+    pub fn original_mems<'a>(&'a self, all: &'a NodeSet) -> &'a NodeSet {
+        if self.kubelet_mems.is_empty() { all } else { &self.kubelet_mems }
     }
 }
 

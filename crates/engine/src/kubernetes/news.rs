@@ -5,7 +5,7 @@ use std::fmt;
 
 use cpuherd_model::{
     Container, KubernetesSettings, Machine, MemoryPolicy, Micros, MilliCpu, Mode, NodeSet, Pod,
-    QosClass, Settings, WhenUnplaceable,
+    QosClass, ResourceList, Settings, WhenUnplaceable,
 };
 use serde::{Deserialize, Serialize};
 
@@ -55,6 +55,9 @@ pub struct Sighting {
     pub spec: Option<Pod>,
     /// The CPU request of the whole pod when its sandbox was made, if the runtime tells.
     pub requested: Option<MilliCpu>,
+    /// The huge pages of the whole pod, where neither the spec nor the runtime tells a container's.
+    #[serde(default)]
+    pub huge_pages: ResourceList,
     /// The NUMA nodes of each container's devices.
     pub devices: BTreeMap<String, NodeSet>,
     pub containers: Vec<Seen>,
@@ -66,6 +69,9 @@ pub struct Seen {
     pub id: String,
     pub container: Container,
     pub period: Option<Micros>,
+    /// The nodes in its spec, if the kubelet's memory policy is Static.
+    #[serde(default)]
+    pub mems: NodeSet,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -96,6 +102,13 @@ pub fn is_relevant_annotation(key: &str) -> bool {
     key.starts_with(PREFIX) || key == CONFIG_SOURCE
 }
 
+impl News {
+    /// Whether it reports what has happened already, and so cannot be refused.
+    pub fn is_fact(&self) -> bool {
+        matches!(self, Self::Stirred(_) | Self::Stopped { .. } | Self::Ended { .. })
+    }
+}
+
 impl Ledger {
     /// Whether the ledger has to hear of these containers.
     pub fn is_concerned_with(&self, pod: &Sighting) -> bool {
@@ -111,7 +124,8 @@ fn is_whole(container: &Container) -> bool {
 impl Sighting {
     /// Whether the pod belongs in the ledger, once these containers are known.
     fn is_of_interest(&self, settings: &Settings) -> bool {
-        let pins_memory = settings.memory_policy == MemoryPolicy::Static;
+        let pins_memory = settings.memory_policy == MemoryPolicy::Static
+            || self.containers.iter().any(|seen| !seen.mems.is_empty());
         self.known_containers().any(is_whole)
             || self.is_annotated()
             || (pins_memory && self.cgroup.qos == QosClass::Guaranteed)

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use cpuherd_model::{Container, CpuSet, MilliCpu, NodeSet, Pod, Wishes};
+use cpuherd_model::{Container, CpuSet, MilliCpu, NodeSet, Pod};
 
 use super::annotations::Annotations;
 use super::desk::Desk;
+use super::memory::Target;
 use super::{ClusterPod, NoticeKind, Seen, Sighting};
 use crate::cgroup::Knob;
 use crate::{Admission, Grant, Reason, Refusal, exclusive_cpus};
@@ -34,6 +35,7 @@ impl Desk<'_> {
         occasion: Occasion,
     ) -> Result<(), Refusal> {
         let (annotations, name) = (self.annotations(sighting), &seen.container.name);
+        let machine = self.machine;
         let entry = self.entry(sighting);
         let is_first = entry.instances.is_empty();
         if occasion == Occasion::Start {
@@ -41,6 +43,9 @@ impl Desk<'_> {
         }
         let before = entry.grants.get(name).filter(|_| entry.instances.contains_key(name)).cloned();
         let mut pod = entry.pod_with(sighting, seen, occasion, &annotations);
+        if occasion == Occasion::Start {
+            entry.release_misaligned(&pod, name, machine);
+        }
         if is_first {
             let ignored = annotations.ignored.iter();
             self.notices
@@ -53,7 +58,7 @@ impl Desk<'_> {
             && sighting.may_be_refused(&self.ledger.settings.kubernetes);
         let plans_ahead = occasion == Occasion::Start && before.is_none();
         let (admission, refusal) =
-            match self.fit(sighting, &mut pod, name, plans_ahead, &annotations) {
+            match self.fit(sighting, &mut pod, seen, plans_ahead, &annotations) {
                 Ok(admission) => (admission, None),
                 Err(refusal) if may_refuse => return Err(refusal),
                 Err(refusal) => {
@@ -79,20 +84,30 @@ impl Desk<'_> {
         }
         let warnings = admission.warnings.iter().filter(|_| is_news);
         self.notices.extend(warnings.map(|why| sighting.notice(NoticeKind::Placement, why)));
+        let is_rebound = !grant.mems.is_empty() && !seen.mems.is_subset(&grant.mems);
+        if is_enforcing && is_news && occasion == Occasion::Found && is_rebound {
+            let message = format!(
+                "container {name} was running with its memory on NUMA node {}, which has no room \
+                 for it, and is now bound to node {}; restart it if the kernel cannot move its pages",
+                seen.mems, grant.mems
+            );
+            self.notices.push(sighting.notice(NoticeKind::Placement, message));
+        }
         Ok(())
     }
 
-    /// The pod's grants with one for `name`. If it `plans_ahead`, also for the containers that start
+    /// The pod's grants with one for `seen`. If it `plans_ahead`, also for the containers that start
     /// right after it and run beside it. Planning past an init container could book more CPUs than
     /// the scheduler has counted.
     fn fit(
         &mut self,
         sighting: &Sighting,
         pod: &mut Pod,
-        name: &str,
+        seen: &Seen,
         plans_ahead: bool,
         annotations: &Annotations,
     ) -> Result<Admission, Refusal> {
+        let name = seen.container.name.as_str();
         let near = |name: &str| sighting.devices.get(name).cloned().unwrap_or_default();
         let devices: BTreeSet<_> =
             sighting.devices.values().filter(|nodes| !nodes.is_empty()).collect();
@@ -129,15 +144,18 @@ impl Desk<'_> {
             .extend(staying.map(|one| entry.pod.container(&one.name).unwrap_or(one).clone()));
         let (native, moves) = self.ledger.settle(self.machine);
         self.moves.extend(moves);
-        let grants = &self.entry(sighting).grants;
-        let as_before = |cpus: &CpuSet| {
-            let wishes = Wishes { cpus: cpus.clone(), ..judged.wishes.clone() };
-            native.fit((&old, grants), &Pod { wishes, ..judged.clone() }).ok()
+        let entry = self.entry(sighting);
+        let mut admission = if fresh.is_empty() {
+            native.fit((&old, &entry.grants), &judged)?
+        } else {
+            let last_cpus = entry.instances.get(name).map(|instance| instance.last_cpus.clone());
+            let target = Target {
+                last_cpus: &last_cpus.unwrap_or_default(),
+                preferred: &seen.mems,
+                required: &entry.huge_page_nodes(sighting),
+            };
+            target.fit(&native, (&old, &entry.grants), &judged)?
         };
-        let last = entry.instances.get(name).map(|instance| &instance.last_cpus);
-        let admission =
-            last.filter(|cpus| !cpus.is_empty() && !fresh.is_empty()).and_then(as_before);
-        let mut admission = admission.map_or_else(|| native.fit((&old, grants), &judged), Ok)?;
         if !admission.grants.values().any(Grant::is_exclusive) {
             // A device says nothing of CPUs, for a pod that has none of its own.
             admission.warnings.clear();

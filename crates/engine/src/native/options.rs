@@ -1,5 +1,7 @@
 //! The places where one container could go, from the best down.
 
+use std::borrow::Cow;
+
 use cpuherd_model::CpuSet;
 
 use super::cover::{Cover, Need};
@@ -29,7 +31,7 @@ pub struct Options<'a> {
     must_be_near: bool,
     /// Its memory, pinned or not.
     memory: Vec<Need<'a>>,
-    domain: &'a [ZoneId],
+    domain: Cow<'a, [ZoneId]>,
     /// Of the pod's other containers: the CPUs that it cannot have, and those that it may borrow.
     taken: CpuSet,
     borrowable: CpuSet,
@@ -43,9 +45,15 @@ impl<'a> Options<'a> {
         near: bool,
         domain: &'a [ZoneId],
     ) -> Self {
+        let (layout, nodes) = (&vacancy.native.layout, &vacancy.wishes.nodes);
+        let mut domain = Cow::Borrowed(domain);
+        if !nodes.is_empty() && demand.kept_zones.is_empty() {
+            let named = layout.zones_of_nodes(nodes);
+            domain.to_mut().retain(|zone| named.contains(zone));
+        }
         Self {
             vacancy,
-            layout: &vacancy.native.layout,
+            layout,
             demand,
             width,
             must_be_near: near && demand.cpus > 0 && demand.kept.is_empty(),
@@ -99,7 +107,7 @@ impl<'a> Options<'a> {
                 // Cores of different sizes may add up in a way that the best fit misses.
                 None => tightest.iter().take(SETS_COMPARED).any(|zones| every_split(zones, done)),
             };
-            return found || every_split(self.domain, done);
+            return found || every_split(&self.domain, done);
         }
         by_size.any(|sets| {
             self.best_seat(available, &sets, &cpus).is_some_and(&mut *done)
@@ -112,7 +120,7 @@ impl<'a> Options<'a> {
         if self.demand.pins_memory {
             needs.extend(&self.memory);
         }
-        Cover::new(needs, &self.demand.kept_zones, self.domain)
+        Cover::new(needs, &self.demand.kept_zones, &self.domain)
     }
 
     /// The allowed sets of one size, the best first. `cpus` is what each zone has to offer.

@@ -3,7 +3,12 @@
 use cpuherd_engine::cgroup::{Knob, Observed, Snapshot, Value};
 use cpuherd_engine::kubernetes::{News, NoticeKind, PodCgroup, Seen, Sighting, Stance};
 use cpuherd_engine::{Ledger, Placement};
-use cpuherd_model::{Container, Machine, MilliCpu, Requirements, Role, WhenUnplaceable};
+use cpuherd_model::{
+    Container, Machine, MilliCpu, NodeSet, Requirements, ResourceList, Role, WhenUnplaceable,
+};
+
+mod alignment;
+mod late_spec;
 
 use crate::{cpus, hybrid, two_nodes};
 
@@ -23,7 +28,12 @@ fn pod(name: &str, level: &str, containers: &str, annotations: &[(&str, &str)]) 
             resources.limits = "".parse().unwrap();
         }
         let container = Container { name: container.to_owned(), role: Role::App, resources };
-        Seen { id: format!("{name}{}", container.name), container, period: None }
+        Seen {
+            id: format!("{name}{}", container.name),
+            container,
+            period: None,
+            mems: NodeSet::new(),
+        }
     };
     let annotation = |&(key, value): &(&str, &str)| (format!("cpuherd.io/{key}"), value.to_owned());
     Sighting {
@@ -35,6 +45,7 @@ fn pod(name: &str, level: &str, containers: &str, annotations: &[(&str, &str)]) 
         sandbox: String::new(),
         spec: None,
         requested: None,
+        huge_pages: ResourceList::default(),
         devices: [].into(),
         containers: containers.split(' ').map(seen).collect(),
     }

@@ -10,7 +10,7 @@ use cpuherd_model::{
     Threshold, TopologyPolicy,
 };
 
-use super::policies::cpu_switches;
+use super::policies::cpu_option_names;
 use super::reservations::ENFORCEMENTS;
 use crate::Problem;
 
@@ -49,27 +49,22 @@ pub fn contradictions(
     problems
 }
 
-fn chosen_options(settings: &Settings) -> Vec<&'static str> {
-    let mut options = settings.cpu_options;
-    cpu_switches(&mut options).into_iter().filter(|(_, on)| **on).map(|(name, _)| name).collect()
-}
-
 fn options_without_policy(settings: &Settings) -> Option<Problem> {
-    let chosen = chosen_options(settings);
+    let chosen = cpu_option_names(settings.cpu_options);
     (settings.cpu_policy == CpuPolicy::None && !chosen.is_empty()).then(|| {
         let cause = format!("the CPU policy none takes no options, but has {}", chosen.join(", "));
         Problem::new(OPTIONS, cause, "set cpuManagerPolicy: static, or remove the options")
     })
 }
 
-fn conflicting_options(settings: &Settings) -> Vec<Problem> {
+pub fn conflicting_options(settings: &Settings) -> Vec<Problem> {
     const OPPOSITES: [(&str, &str); 4] = [
         ("distribute-cpus-across-cores", "full-pcpus-only"),
         ("distribute-cpus-across-cores", "distribute-cpus-across-numa"),
         ("distribute-cpus-across-cores", "prefer-align-cpus-by-uncorecache"),
         ("distribute-cpus-across-numa", "prefer-align-cpus-by-uncorecache"),
     ];
-    let chosen = chosen_options(settings);
+    let chosen = cpu_option_names(settings.cpu_options);
     let mut problems = Vec::new();
     for (one, other) in OPPOSITES {
         if chosen.contains(&one) && chosen.contains(&other) {

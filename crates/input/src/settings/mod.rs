@@ -2,6 +2,7 @@
 
 mod check;
 mod go;
+mod inherit;
 mod keys;
 mod kubernetes;
 mod policies;
@@ -10,6 +11,8 @@ mod reservations;
 use cpuherd_model::{Isolation, Machine, Settings};
 
 pub use go::{parse_duration, parse_switch};
+pub use inherit::inherit;
+pub use policies::cpu_option_names;
 
 use crate::document::{lines, with_document};
 use crate::field::{Field, Notes};
@@ -77,7 +80,9 @@ impl SettingsReport {
 
 fn load(name: &str, bytes: &[u8], machine: Option<&Machine>) -> Result<LoadedSettings, InputError> {
     let (report, lines) = with_document(name, bytes, |document, is_dump| {
-        (report(document, is_dump.then_some(Owner::Kubelet)), lines(document))
+        let mut report = report(document, is_dump.then_some(Owner::Kubelet));
+        report.settings.kubernetes.explicit = inherit::explicit(Notes::default().read(document));
+        (report, lines(document))
     })?;
     let mut problems = report.problems(machine);
     if !problems.is_empty() {
@@ -118,7 +123,7 @@ fn report(document: &Node, known_owner: Option<Owner>) -> SettingsReport {
             kubernetes::read(top, &mut settings.kubernetes);
         }
         keys::check(top, owner);
-        policies::read(top, &mut settings);
+        policies::read(top, owner, &mut settings);
         reservations::read(top, owner, &mut settings);
         unenforced = keys::unenforced(top);
     }

@@ -7,13 +7,16 @@ use cpuherd_model::{
     TopologyScope,
 };
 
-use super::{parse_duration, parse_switch, set};
+use super::{Owner, parse_duration, parse_switch, set};
 use crate::field::Field;
 use crate::spelling::advice;
 
-pub fn read(top: Field, settings: &mut Settings) {
+pub const CLOSEST: &str = "prefer-closest-numa-nodes";
+pub const MOST_NODES: &str = "max-allowable-numa-nodes";
+
+pub(super) fn read(top: Field, owner: Owner, settings: &mut Settings) {
     cpus(top, settings);
-    topology(top, settings);
+    topology(top, owner, settings);
     memory(top, settings);
     set(&mut settings.cgroup_driver, top, "cgroupDriver", |field| {
         field.one_of(&[("cgroupfs", Driver::Cgroupfs), ("systemd", Driver::Systemd)]).map(Some)
@@ -64,9 +67,15 @@ pub fn cpu_switches(options: &mut CpuOptions) -> [(&'static str, &mut bool); 6] 
     ]
 }
 
-fn topology(top: Field, settings: &mut Settings) {
-    const CLOSEST: &str = "prefer-closest-numa-nodes";
-    const MOST_NODES: &str = "max-allowable-numa-nodes";
+/// The names of the options that are on.
+pub fn cpu_option_names(mut options: CpuOptions) -> Vec<&'static str> {
+    cpu_switches(&mut options).into_iter().filter(|(_, on)| **on).map(|(name, _)| name).collect()
+}
+
+fn topology(top: Field, owner: Owner, settings: &mut Settings) {
+    let inherits_policy = owner == Owner::Cpuherd
+        && top.peek("kubernetes").is_some()
+        && top.peek("topologyManagerPolicy").is_none();
     set(&mut settings.topology_policy, top, "topologyManagerPolicy", |field| {
         field.one_of(&TopologyPolicy::NAMES)
     });
@@ -76,10 +85,11 @@ fn topology(top: Field, settings: &mut Settings) {
     for (name, field) in top.entries_at("topologyManagerPolicyOptions") {
         match name {
             // The kubelet does not even look at them.
-            _ if settings.topology_policy == TopologyPolicy::None => field.warn(
-                "topology options have no effect while topologyManagerPolicy is none",
-                "set a policy, or remove them",
-            ),
+            _ if settings.topology_policy == TopologyPolicy::None && !inherits_policy => field
+                .warn(
+                    "topology options have no effect while topologyManagerPolicy is none",
+                    "set a policy, or remove them",
+                ),
             CLOSEST => settings.prefer_closest_numa_nodes = switch(field).unwrap_or(false),
             MOST_NODES => match field.integer() {
                 Some(nodes @ 8..) => settings.max_allowable_numa_nodes = nodes,

@@ -19,7 +19,7 @@ use anyhow::{Context, bail};
 use clap::Args;
 use cpuherd_engine::cgroup::Controller;
 use cpuherd_host::Linux;
-use cpuherd_node::{Configuration, Failure, Host, Reply, Request, Severity, Stay};
+use cpuherd_node::{Configuration, Failure, Fault, Host, Reply, Request, Severity, Stay};
 use nix::libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use nix::sys::signal::{SigSet, Signal};
 use rustix::fs::Mode;
@@ -97,7 +97,7 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
     let mut keeper = Keeper::new(node, log)?;
     let root = load::root(common)?;
     let plugin = is_plugin.then(|| Plugin::new(&arguments.kubernetes, root, &mut keeper));
-    let mut daemon = Daemon { plugin: plugin.transpose()?, keeper, settings };
+    let mut daemon = Daemon { plugin: plugin.transpose()?, keeper, settings, postponed: None };
     let served = daemon.start(configuration).and_then(|()| daemon.serve(&listener, &signals));
     daemon.stop(listener);
     served.map(|()| Status::YES)
@@ -124,6 +124,8 @@ fn notify(state: NotifyState<'_>) {
 struct Daemon {
     keeper: Keeper,
     settings: SettingsWatch,
+    /// Sound settings that a fault kept from taking effect. Each sweep tries them again.
+    postponed: Option<Configuration>,
     plugin: Option<Plugin>,
 }
 
@@ -131,7 +133,7 @@ impl Daemon {
     fn start(&mut self, configuration: Option<Configuration>) -> anyhow::Result<()> {
         let was_in_use = self.keeper.node.host().is_in_use();
         if let Some(configuration) = configuration
-            && let Err(failure) = self.configure(configuration).result
+            && let Err(failure) = self.configure_from_file(configuration)
         {
             if !was_in_use && matches!(failure, Failure::Invalid(_)) {
                 return Err(failure.into());
@@ -153,7 +155,10 @@ impl Daemon {
         }
         let how =
             format!("cgroup {:?}, {:?} driver", platform.version, platform.driver()).to_lowercase();
-        let count = self.keeper.ledger().workloads.len();
+        let ledger = self.keeper.ledger();
+        let pods = ledger.kubernetes.iter().filter(|record| record.is_enforcing());
+        let pinned = pods.flat_map(|record| &record.pods).filter(|pod| pod.is_pinned());
+        let count = ledger.workloads.len() + pinned.count();
         if let Some(plugin) = &mut self.plugin {
             plugin.connect(&mut self.keeper);
         }
@@ -232,6 +237,7 @@ impl Daemon {
         let Request::Configure(configuration) = request else { return self.keeper.handle(request) };
         let reply = self.configure(*configuration);
         if reply.result.is_ok() {
+            self.postponed = None;
             self.settings.adopt(self.keeper.ledger().settings_file.as_deref());
             self.watch_settings();
         }
@@ -245,14 +251,29 @@ impl Daemon {
         }
     }
 
+    fn configure_from_file(&mut self, configuration: Configuration) -> Result<(), Failure> {
+        let result = self.configure(configuration.clone()).result.map(drop);
+        self.postponed = matches!(result, Err(Failure::Fault(_))).then_some(configuration);
+        result.map_err(|failure| match failure {
+            Failure::Fault(fault) => Failure::Fault(Fault {
+                cause: format!("{}; it is tried again until that is over", fault.cause),
+                ..fault
+            }),
+            other => other,
+        })
+    }
+
     fn follow_settings(&mut self, is_asked: bool) {
         if let Some(plugin) = &mut self.plugin {
             plugin.follow_kubelet(&mut self.keeper);
         }
-        if let Some(configuration) = self.settings.changed(is_asked, &self.keeper.log)
-            && let Err(failure) = self.configure(configuration).result
-        {
-            self.settings.rejected(&failure, &self.keeper.log);
+        if let Some(configuration) = self.settings.changed(is_asked, &self.keeper.log) {
+            if let Err(failure) = self.configure_from_file(configuration) {
+                self.settings.rejected(&failure, &self.keeper.log);
+            }
+        } else if let Some(configuration) = self.postponed.take() {
+            // Its failure has been reported once.
+            let _ = self.configure_from_file(configuration);
         }
         self.watch_settings();
     }

@@ -5,6 +5,7 @@
 //! | `unannounced` | A test runtime in its place |
 //! | `runtime` | Nothing: the tests speak CRI |
 //! | `plugin` | A standalone kubelet |
+//! | `migration` | A standalone kubelet that starts with the static policies |
 //! | `cluster` | A kubelet, a control plane and the Helm chart |
 
 /// A long test whose function takes a node of this kind. It runs on v2 with systemd.
@@ -18,6 +19,7 @@ macro_rules! node_test {
 }
 
 mod cluster;
+mod migration;
 mod plugin;
 pub mod rig;
 mod runtime;
@@ -31,10 +33,17 @@ use crate::harness::{Driver, Hierarchy, Setup, Test, guest_test};
 pub fn tests() -> Vec<Test> {
     let smoke = guest_test!(smoke_a_guaranteed_pod_is_pinned).on(&[Hierarchy::V2]);
     let smoke = vec![smoke.with(&[Driver::Systemd])];
-    [unannounced::tests(), runtime::tests(), smoke, plugin::tests(), cluster::tests()]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        unannounced::tests(),
+        runtime::tests(),
+        smoke,
+        plugin::tests(),
+        migration::tests(),
+        cluster::tests(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
 fn on_v1(test: Test) -> Test {

@@ -4,10 +4,10 @@ use cpuherd_model::CpuSet;
 
 use super::on_v1;
 use super::rig::cri::{Class, Sandbox};
-use super::rig::{Kind, Node, all_cpus, daemon, numa_nodes, pool, settles};
+use super::rig::{Kind, Node, all_cpus, await_that, daemon, numa_nodes, pool, settles};
 use crate::harness::Test;
 use crate::lab::{allowed, assert_has, cpus};
-use crate::shell::{read, try_sh};
+use crate::shell::{read, sh, try_sh, write};
 
 /// More than the seven that are not reserved.
 const TOO_MANY: Class = Class::Guaranteed(8000);
@@ -21,6 +21,8 @@ pub fn tests() -> Vec<Test> {
         node_test!(a_stopped_container_lends_its_cpus_and_keeps_its_claim, Kind::Runtime),
         node_test!(a_container_created_in_the_daemons_absence_is_pinned, Kind::Runtime),
         node_test!(a_pod_may_ask_for_the_host_to_keep_off, Kind::Runtime),
+        node_test!(a_stop_that_cannot_be_recorded_is_not_lost, Kind::Runtime),
+        node_test!(reservations_that_cannot_be_recorded_are_tried_again, Kind::Runtime),
         on_v1(node_test!(shared_containers_have_left_before_each_of_20_starts, Kind::Runtime)),
     ]
 }
@@ -145,4 +147,45 @@ fn a_container_created_in_the_daemons_absence_is_pinned(node: &Node) {
     let id = pod.create("main").unwrap();
     daemon::run_with(daemon::USUAL);
     pod.start(&id).assert_pinned(2);
+}
+
+/// The daemon cannot write its state file while `act` runs, nor until it has heard of the result.
+fn with_read_only_state(node: &Node, act: impl FnOnce()) {
+    let mend = "umount -l /run/cpuherd";
+    node.afterwards(mend);
+    sh("mount --bind -o ro /run/cpuherd /run/cpuherd");
+    act();
+    // It answers the runtime only after it has dealt with what came before.
+    drop(Sandbox::new(node, "later", Class::BestEffort));
+    sh(mend);
+}
+
+fn a_stop_that_cannot_be_recorded_is_not_lost(node: &Node) {
+    let pods = [("pool", Class::BestEffort), ("owner", Class::Guaranteed(2000))];
+    let pods = pods.map(|(name, class)| Sandbox::new(node, name, class));
+    let [shared, owner] = pods.each_ref().map(|pod| pod.run("main"));
+    shared.assert_on(&pool(&[&owner.assert_started_pinned(2)]));
+    let stops = || daemon::metric(r#"cpuherd_nri_seconds_count{event="stop"}"#);
+    let before = stops();
+    with_read_only_state(node, || {
+        owner.finish();
+        await_that("the runtime has told of the stop", || stops() > before);
+    });
+    shared.assert_on(&all_cpus());
+    // Its counts of failures are not the next test's.
+    daemon::kill();
+}
+
+fn reservations_that_cannot_be_recorded_are_tried_again(node: &Node) {
+    const SETTINGS: &str = "/var/lib/kubelet/config.yaml";
+    const CHECKPOINT: &str = "/var/lib/kubelet/cpu_manager_state";
+    node.afterwards(&format!("mv /tmp/config.yaml {SETTINGS}; rm {CHECKPOINT}"));
+    with_read_only_state(node, || {
+        sh(&format!("cp {SETTINGS} /tmp/; sed -i \"/^reservedSystemCPUs/s/'1'/0-5/\" {SETTINGS}"));
+        write(CHECKPOINT, r#"{"policyName": "none"}"#);
+    });
+    let pod = Sandbox::new(node, "next", Class::Guaranteed(2000));
+    assert_eq!(pod.run("main").assert_started_pinned(2), cpus("6-7"));
+    drop(pod);
+    daemon::kill();
 }

@@ -10,7 +10,7 @@ use super::Cluster;
 use super::kubelet::{KubePod, quota};
 
 impl Cluster {
-    fn record(&self) -> Option<&Kubernetes> {
+    pub fn record(&self) -> Option<&Kubernetes> {
         self.node.as_ref()?.ledger().kubernetes.as_ref()
     }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use cpuherd_engine::cgroup::{Knob, Value, Version};
 use cpuherd_engine::kubernetes::{PodCgroup, Seen, Sighting};
 use cpuherd_model::{
-    Container, Micros, Pid, Pod, QosClass, Quantity, Resource, ResourceList, Role,
+    Container, Micros, NodeSet, Pid, Pod, QosClass, Quantity, Resource, ResourceList, Role,
 };
 
 use crate::kernel::Kernel;
@@ -94,7 +94,7 @@ impl KubePod {
                 let cpu = container.resources.requests.amount(&Resource::Cpu);
                 container.resources.requests = ResourceList::from_iter([(Resource::Cpu, cpu)]);
             }
-            Seen { id: format!("id{pid}"), container, period: Some(PERIOD) }
+            Seen { id: format!("id{pid}"), container, period: Some(PERIOD), mems: NodeSet::new() }
         };
         Sighting {
             uid: self.spec.name.clone(),
@@ -105,6 +105,7 @@ impl KubePod {
             annotations: self.annotations.clone(),
             spec: self.is_known.then(|| self.spec.clone()),
             requested: Some(self.spec.requests().cpu()),
+            huge_pages: ResourceList::default(),
             devices: BTreeMap::new(),
             containers: containers.into_iter().map(seen).collect(),
         }

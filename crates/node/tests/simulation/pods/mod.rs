@@ -125,7 +125,7 @@ impl Cluster {
 
     fn something_happens(&mut self) {
         let pod = (!self.pods.is_empty()).then(|| self.rng.usize(..self.pods.len()));
-        match (self.rng.u32(..24), pod) {
+        match (self.rng.u32(..25), pod) {
             (0..8, Some(at)) => self.advance(at),
             (8..10, Some(at)) => self.crash(at),
             (10..12, Some(at)) => self.remove(at),
@@ -134,8 +134,17 @@ impl Cluster {
             (14, _) => self.go_away(),
             (15, Some(at)) => self.nest(at),
             (16..20, _) if self.node.is_none() => self.come_back(),
+            (20, Some(at)) => self.deliver_spec(at),
             _ => self.add(),
         }
+    }
+
+    fn deliver_spec(&mut self, at: usize) {
+        self.tell(format_args!("the spec of {} arrives", self.pods[at].spec.name));
+        self.pods[at].is_known = true;
+        self.census(Stance::Enforce);
+        let entry = self.record().and_then(|record| record.pod(&self.pods[at].spec.name));
+        assert!(entry.is_none_or(|entry| entry.has_spec), "the spec was not merged");
     }
 
     fn go_away(&mut self) {
@@ -237,7 +246,11 @@ impl Cluster {
         let (uid, leaf) = (self.pods[at].spec.name.clone(), self.pods[at].leaf(pid));
         self.tell(format_args!("{uid}/{name} stops"));
         self.kernel(|kernel| destroy(kernel, &leaf));
-        self.hear(News::Stopped { uid, id: format!("id{pid}") });
+        let id = format!("id{pid}");
+        self.host.model.borrow_mut().faults.disk_is_full = one_in(&mut self.rng, 4);
+        self.hear(News::Stopped { uid, id: id.clone() });
+        self.host.model.borrow_mut().faults.disk_is_full = false;
+        assert!(self.record().is_none_or(|it| it.pod_running(&id).is_none()), "the stop was lost");
     }
 
     fn any_app(&mut self, at: usize) -> Option<String> {

@@ -29,13 +29,6 @@ fn tell_node(keeper: &mut Keeper, news: News) -> Result<(), Failure> {
     keeper.handle(Request::Pods(Box::new(news))).result.map(drop)
 }
 
-/// For news that cannot be refused. What goes wrong is reported by the cycle, which tries again.
-fn mention(keeper: &mut Keeper, news: News) {
-    if let Err(Failure::Fault(_)) = tell_node(keeper, news) {
-        keeper.handle(Request::Reconcile);
-    }
-}
-
 impl Plugin {
     pub(super) fn answer(&mut self, call: Call, keeper: &mut Keeper) -> Result<Change, String> {
         match call {
@@ -55,6 +48,21 @@ impl Plugin {
         Ok(Change::default())
     }
 
+    /// For news that cannot be refused. If the ledger misses it, a census brings it from the roster.
+    fn mention(&mut self, keeper: &mut Keeper, news: News) {
+        if tell_node(keeper, news).is_err() {
+            self.is_behind = true;
+            // This cycle reports what is wrong.
+            keeper.handle(Request::Reconcile);
+        }
+    }
+
+    /// For news that asks for CPUs.
+    fn ask(&mut self, keeper: &mut Keeper, news: News) -> Result<(), Failure> {
+        self.apply_kubelet_settings(keeper)?;
+        tell_node(keeper, news)
+    }
+
     /// A new pod has every CPU, unless the cgroup above it holds the pool.
     fn run_pod(&mut self, sandbox: Sandbox, keeper: &mut Keeper) {
         let is_covered =
@@ -62,7 +70,7 @@ impl Plugin {
         let cgroup = PodCgroup::new(&sandbox.cgroup_parent).filter(|pod| !is_covered(pod));
         self.roster.note_sandbox(sandbox);
         if let Some(cgroup) = cgroup.filter(|_| Self::is_enforcing(keeper)) {
-            mention(keeper, News::Stirred(cgroup));
+            self.mention(keeper, News::Stirred(cgroup));
         }
     }
 
@@ -74,7 +82,7 @@ impl Plugin {
         }
         keeper.log.forget(|notice| notice.uid == sandbox.uid);
         if Self::record(keeper).pod(&sandbox.uid).is_some_and(|pod| !pod.grants.is_empty()) {
-            mention(keeper, News::Ended { uid: sandbox.uid.clone() });
+            self.mention(keeper, News::Ended { uid: sandbox.uid.clone() });
         }
     }
 
@@ -84,8 +92,9 @@ impl Plugin {
         container: Container,
         keeper: &mut Keeper,
     ) -> Result<Change, String> {
-        // Only a kubelet with the static policy sends CPUs.
-        if !container.resources.cpus.is_empty() {
+        // Only a kubelet with a static policy sends CPUs or memory nodes.
+        let Resources { cpus, mems, .. } = &container.resources;
+        if !(cpus.is_empty() && mems.is_empty()) {
             self.follow_kubelet(keeper);
         }
         if !self.roster.has_sandbox(sandbox) {
@@ -98,13 +107,13 @@ impl Plugin {
     }
 
     fn place(
-        &self,
+        &mut self,
         sandbox: &Sandbox,
         container: &Container,
         keeper: &mut Keeper,
     ) -> Result<(), String> {
         let Some(pod) = self.sighting_to_place(sandbox, container, keeper) else { return Ok(()) };
-        let placed = tell_node(keeper, News::Starting(pod.clone()));
+        let placed = self.ask(keeper, News::Starting(pod.clone()));
         placed.or_else(|failure| Self::cannot_pin(&pod, &failure, keeper))
     }
 
@@ -181,7 +190,7 @@ impl Plugin {
         }
         container.resources.update(new);
         if let Some(pod) = self.sighting_to_place(sandbox, &container, keeper)
-            && let Err(failure) = tell_node(keeper, News::Resizing(pod.clone()))
+            && let Err(failure) = self.ask(keeper, News::Resizing(pod.clone()))
         {
             Self::cannot_pin(&pod, &failure, keeper)?;
         }
@@ -196,7 +205,7 @@ impl Plugin {
             .revise(&container.id, |known| known.resources = container.resources.clone());
         let Some(pod) = sighting(sandbox, &[container]).filter(|_| is_here) else { return };
         if Self::is_enforcing(keeper) {
-            mention(keeper, News::Stirred(pod.cgroup));
+            self.mention(keeper, News::Stirred(pod.cgroup));
         } else {
             self.is_behind |= keeper.ledger().is_concerned_with(&pod);
         }
@@ -206,7 +215,7 @@ impl Plugin {
     pub(super) fn end_container(&mut self, id: String, keeper: &mut Keeper) {
         self.roster.remove_container(&id);
         if let Some(uid) = Self::record(keeper).pod_running(&id).map(|pod| pod.uid.clone()) {
-            mention(keeper, News::Stopped { uid, id });
+            self.mention(keeper, News::Stopped { uid, id });
         }
     }
 
@@ -217,8 +226,10 @@ impl Plugin {
         container: &Container,
         keeper: &mut Keeper,
     ) -> Option<Sighting> {
-        let mut pod = sighting(sandbox, &[container]).filter(|_| Self::is_enforcing(keeper))?;
-        pod.spec = self.cluster.as_ref().and_then(|cluster| cluster.pod(&pod.uid));
+        if !Self::is_enforcing(keeper) {
+            return None;
+        }
+        let mut pod = self.describe(sandbox, &[container], keeper)?;
         if !keeper.ledger().is_concerned_with(&pod) {
             return None;
         }

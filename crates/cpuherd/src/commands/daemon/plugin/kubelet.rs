@@ -1,15 +1,18 @@
-//! What the plugin needs to know of the node's kubelet: its reservations, and whether it pins.
+//! What the plugin needs to know of the node's kubelet: its reservations, its alignment settings,
+//! and whether it pins.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use cpuherd_host::Root;
-use cpuherd_kubelet::configuration;
+use cpuherd_kubelet::checkpoint::{CPU_FILE, MEMORY_FILE};
+use cpuherd_kubelet::configuration::{self, Configuration, DEFAULT_ROOT_DIR};
 use cpuherd_model::{CpuPolicy, MemoryPolicy, Quantity, Resource, Settings};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 
-const DEFAULT_FOLDER: &str = "/var/lib/kubelet";
-const CHECKPOINT: &str = "cpu_manager_state";
+use super::cpu_options::Carried;
+
 const POD_RESOURCES: &str = "pod-resources/kubelet.sock";
 
 #[derive(Clone, Debug, Default)]
@@ -17,6 +20,9 @@ pub struct Kubelet {
     /// `None` if they were not found.
     pub settings: Option<Settings>,
     pub is_static: bool,
+    /// Whether its memory policy is Static.
+    pub binds_memory: bool,
+    pub carried: Carried,
     /// Its `--root-dir`, as this process can open it.
     folder: PathBuf,
     trace: Trace,
@@ -32,38 +38,57 @@ struct Trace {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Checkpoint {
-    policy_name: CpuPolicy,
+struct Checkpoint<Policy> {
+    policy_name: Policy,
+}
+
+fn is_edited_since(root: &Root, configuration: &Configuration, moment: (i64, i64)) -> bool {
+    let files = configuration.files.iter().filter_map(|file| root.resolve(file).ok());
+    files.filter_map(|file| file.metadata().ok()).any(|it| (it.ctime(), it.ctime_nsec()) > moment)
 }
 
 impl Kubelet {
-    /// The checkpoint tells the policy in force, where the settings may tell only the next. While
-    /// there is none, the policy is what it was `before`.
+    /// A checkpoint tells the policy in force, where the settings may tell only the next. Whatever
+    /// cannot be read just now is what it was `before`.
     pub fn read(root: &Root, before: Option<&Self>) -> Self {
         let running = configuration::running(root).map(|running| running.configuration);
         let found = running.or_else(|| configuration::discover(root));
-        let folder = found.as_ref().map_or(DEFAULT_FOLDER.into(), |found| found.root_dir.clone());
+        let folder = found.as_ref().map_or(DEFAULT_ROOT_DIR.into(), |found| found.root_dir.clone());
+        let earlier = before.and_then(|before| before.settings.clone());
+        let found = found.filter(|found| found.faults.is_empty() || earlier.is_none());
+        let read = found.as_ref().map(|it| cpuherd_input::merged_settings(&it.effective).settings);
         let mut kubelet = Self {
-            settings: found.map(|found| cpuherd_input::merged_settings(&found.effective).settings),
             folder: root.resolve(&folder).unwrap_or_else(|_| root.shown(&folder)),
+            carried: before.map(|before| before.carried.clone()).unwrap_or_default(),
             ..Self::default()
         };
         kubelet.trace = kubelet.trace_now();
+        let started = kubelet.trace.started.filter(|&moment| {
+            found.as_ref().is_some_and(|found| !is_edited_since(root, found, moment))
+        });
+        kubelet.carried.follow(root, read.as_ref(), started);
+        kubelet.carried.save(root);
+        kubelet.settings = read.or(earlier);
         let is_static = |policy| policy == CpuPolicy::Static;
         kubelet.is_static = (kubelet.trace.policy.map(is_static))
             .or(before.map(|before| before.is_static))
             .or(kubelet.settings.as_ref().map(|settings| is_static(settings.cpu_policy)))
             .unwrap_or(false);
+        let configured = kubelet.settings.as_ref().map(|settings| settings.memory_policy);
+        kubelet.binds_memory =
+            kubelet.policy_in(MEMORY_FILE).or(configured) == Some(MemoryPolicy::Static);
         kubelet
     }
 
+    fn policy_in<Policy: DeserializeOwned>(&self, checkpoint: &str) -> Option<Policy> {
+        let bytes = std::fs::read(self.folder.join(checkpoint)).ok()?;
+        serde_json::from_slice(&bytes).ok().map(|file: Checkpoint<Policy>| file.policy_name)
+    }
+
     fn trace_now(&self) -> Trace {
-        let checkpoint = std::fs::read(self.folder.join(CHECKPOINT)).unwrap_or_default();
         let socket = self.pod_resources().metadata().ok();
         Trace {
-            policy: serde_json::from_slice(&checkpoint)
-                .ok()
-                .map(|file: Checkpoint| file.policy_name),
+            policy: self.policy_in(CPU_FILE),
             started: socket.map(|socket| (socket.ctime(), socket.ctime_nsec())),
         }
     }
@@ -78,7 +103,7 @@ impl Kubelet {
 
     /// The files whose change [`Kubelet::has_changed`] looks for.
     pub fn files(&self) -> [PathBuf; 2] {
-        [self.folder.join(CHECKPOINT), self.pod_resources()]
+        [self.folder.join(CPU_FILE), self.pod_resources()]
     }
 
     /// Whether it leaves every CPU to the scheduler.
@@ -86,9 +111,14 @@ impl Kubelet {
         self.settings.as_ref().is_some_and(|theirs| !reserves_cpu(theirs))
     }
 
-    /// cpuherd's `own` settings, with the kubelet's reservations in place of theirs.
+    /// cpuherd's `own` settings, with the kubelet's reservations in place of theirs, and its
+    /// alignment settings where they are silent.
     pub fn complete(&self, own: &Settings) -> Settings {
-        let mut settings = own.clone();
+        let alignment = Settings {
+            cpu_options: self.carried.options().unwrap_or_default(),
+            ..self.settings.as_ref().unwrap_or(own).clone()
+        };
+        let mut settings = cpuherd_input::inherit(own, &alignment);
         let Some(theirs) = &self.settings else { return settings };
         settings.reserved_cpus = theirs.reserved_cpus.clone();
         settings.kube_reserved = theirs.kube_reserved.clone();
@@ -98,8 +128,8 @@ impl Kubelet {
             settings.reserved_cpus = own.reserved_cpus.clone();
             settings.system_reserved.set(Resource::Cpu, Quantity::whole(1));
         }
-        if theirs.memory_policy == MemoryPolicy::Static {
-            // It writes the memory nodes itself.
+        if self.binds_memory {
+            // Just the containers that it binds are bound, starting from its choice of nodes.
             settings.memory_policy = MemoryPolicy::None;
         }
         if !theirs.reserved_memory.is_empty() {
@@ -115,32 +145,4 @@ fn reserves_cpu(settings: &Settings) -> bool {
 }
 
 #[cfg(test)]
-mod tests {
-    use cpuherd_model::TopologyPolicy;
-
-    use super::*;
-
-    fn beside(theirs: Settings) -> Settings {
-        Kubelet { settings: Some(theirs), ..Kubelet::default() }.complete(&Settings::default())
-    }
-
-    #[test]
-    fn only_reservations_come_from_the_kubelet() {
-        let settings = beside(Settings {
-            reserved_cpus: "6-7".parse().unwrap(),
-            topology_policy: TopologyPolicy::Restricted,
-            ..Settings::kubelet_defaults()
-        });
-        let expected = Settings {
-            reserved_cpus: "6-7".parse().unwrap(),
-            system_reserved: "".parse().unwrap(),
-            ..Settings::default()
-        };
-        assert_eq!(settings, expected);
-    }
-
-    #[test]
-    fn one_cpu_is_reserved_where_the_kubelet_reserves_none() {
-        assert_eq!(beside(Settings::kubelet_defaults()).system_reserved.cpu().0, 1000);
-    }
-}
+mod tests;

@@ -1,9 +1,10 @@
 //! `daemon --nri`: cpuherd as the container runtime's plugin, beside a kubelet that does not pin.
 //!
 //! The runtime's calls become requests to the same cycle that commands use. All that is kept here
-//! can be had again from the runtime and the kubelet, so a restart loses nothing.
+//! can be had again from the runtime, the kubelet and the disk, so a restart loses nothing.
 
 mod calls;
+mod cpu_options;
 mod devices;
 mod exits;
 mod inbox;
@@ -12,11 +13,13 @@ mod kubelet;
 mod publish;
 mod recount;
 mod roster;
+mod settings;
 mod sighting;
 mod specs;
 mod strangers;
 mod verdict;
 
+use std::collections::BTreeSet;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 use std::sync::LazyLock;
@@ -28,7 +31,7 @@ use cpuherd_cluster::api::{self, Client, Cluster};
 use cpuherd_cluster::nri::{self, Census};
 use cpuherd_engine::kubernetes::Kubernetes;
 use cpuherd_host::Root;
-use cpuherd_model::{Mode, NodeSet};
+use cpuherd_model::{Bytes, Mode, NodeSet};
 use cpuherd_node::{Configuration, Fault, Host, Severity};
 
 use self::exits::Exits;
@@ -36,12 +39,13 @@ use self::inbox::{Call, Inbox, Message};
 use self::kubelet::Kubelet;
 use self::recount::{Recount, SECOND_LOOK};
 use self::roster::Roster;
+use self::settings::Progress;
 use self::specs::Specs;
 use self::strangers::Strangers;
 use self::verdict::{MODE_LABEL, Verdict};
 use super::keeper::{Keeper, SWEEP};
 
-/// How long the start waits for the node's label, and the end for the API server.
+/// How long the start waits for the node's label and pods, and the end for the API server.
 const API_PATIENCE: Duration = Duration::from_secs(3);
 /// A runtime that is away for longer is not merely restarting.
 const RESTART: Duration = Duration::from_secs(30);
@@ -72,8 +76,9 @@ pub struct Plugin {
     inbox: Inbox,
     cluster: Option<Cluster>,
     kubelet: Kubelet,
-    /// The settings in force, before the kubelet's reservations are put in.
+    /// The settings in force, before the kubelet's are put in.
     own: Configuration,
+    progress: Progress,
     label: Option<Mode>,
     /// The last that the ledger was told of.
     verdict: Option<Verdict>,
@@ -92,6 +97,7 @@ pub struct Plugin {
     /// Pins were taken back, so no spec may keep one.
     is_undoing: bool,
     all_mems: NodeSet,
+    page_sizes: BTreeSet<Bytes>,
     last_sweep: Duration,
 }
 
@@ -119,6 +125,7 @@ impl Plugin {
             root,
             inbox,
             cluster,
+            progress: Progress::Pending,
             verdict: None,
             connection: Err(None),
             outage: None,
@@ -130,6 +137,7 @@ impl Plugin {
             next_attempt: Duration::ZERO,
             is_undoing: false,
             all_mems: NodeSet::new(),
+            page_sizes: BTreeSet::new(),
             last_sweep: Duration::ZERO,
         };
         if plugin.kubelet.is_static {
@@ -141,16 +149,19 @@ impl Plugin {
 
     /// Connects, once the settings are in force.
     pub fn connect(&mut self, keeper: &mut Keeper) {
-        self.announce_kubelet(keeper);
+        // If cpuherd's own file was rejected, nothing has put the kubelet's settings in force yet.
+        drop(self.apply_kubelet_settings(keeper));
+        self.announce_reservations(keeper);
+        self.announce_options(None, keeper);
         let deadline = keeper.now() + API_PATIENCE;
+        let (mut has_label, mut has_pods) = (false, false);
         while self.cluster.is_some()
+            && !(has_label && has_pods)
             && let Some(message) = self.inbox.wait(deadline.saturating_sub(keeper.now()))
         {
-            let is_label = matches!(message, Message::Api(api::News::Labels(_)));
+            has_label |= matches!(message, Message::Api(api::News::Labels(_)));
+            has_pods |= matches!(message, Message::Api(api::News::Pods));
             self.take(message, keeper);
-            if is_label {
-                break;
-            }
         }
         self.inbox.post.serve_runtime(self.socket.clone());
     }
@@ -203,6 +214,7 @@ impl Plugin {
             Message::Api(api::News::Labels(labels)) => {
                 self.follow_label(labels.get(MODE_LABEL), keeper);
             }
+            Message::Api(api::News::Pods) => self.is_behind |= self.has_late_spec(keeper),
             Message::Api(api::News::Unreachable(why)) => {
                 keeper.log.say(Severity::Warning, "api-unreachable", why);
             }
@@ -210,6 +222,12 @@ impl Plugin {
                 keeper.log.say(Severity::Notice, "recovered", "the API server answers again");
             }
         }
+    }
+
+    /// Whether the API server now has the spec of a pod that was entered without one.
+    fn has_late_spec(&self, keeper: &Keeper) -> bool {
+        let mut without = Self::record(keeper).pods.iter().filter(|pod| !pod.has_spec);
+        self.cluster.as_ref().is_some_and(|api| without.any(|pod| api.pod(&pod.uid).is_some()))
     }
 
     /// An outage is logged when it begins, and once more if it lasts for another reason.

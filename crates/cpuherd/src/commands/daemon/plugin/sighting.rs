@@ -1,10 +1,53 @@
 //! What the runtime says of a pod, in the engine's terms.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use cpuherd_cluster::nri::{self, Resources, Sandbox};
+use cpuherd_engine::cgroup::{CgroupPath, Knob, Value};
 use cpuherd_engine::kubernetes::{PodCgroup, Seen, Sighting, is_relevant_annotation};
-use cpuherd_model::{Container, MilliCpu, QosClass, Requirements, Resource, ResourceList, Shares};
+use cpuherd_model::{
+    Bytes, Container, MilliCpu, NodeSet, QosClass, Requirements, Resource, ResourceList, Shares,
+};
+use cpuherd_node::Host;
+
+use super::{Keeper, Plugin};
+
+impl Plugin {
+    /// The [`sighting`], with what the API server, the kubelet and the pod's cgroup add to it.
+    pub(super) fn describe(
+        &self,
+        sandbox: &Sandbox,
+        containers: &[&nri::Container],
+        keeper: &Keeper,
+    ) -> Option<Sighting> {
+        let mut pod = sighting(sandbox, containers)?;
+        pod.spec = self.cluster.as_ref().and_then(|cluster| cluster.pod(&pod.uid));
+        if self.kubelet.binds_memory && pod.cgroup.qos == QosClass::Guaranteed {
+            for (seen, container) in pod.containers.iter_mut().zip(containers) {
+                seen.mems.clone_from(&container.resources.mems);
+            }
+        }
+        if pod.spec.is_none()
+            && containers.iter().all(|container| container.resources.huge_pages.is_empty())
+            && keeper.ledger().is_concerned_with(&pod)
+        {
+            pod.huge_pages =
+                huge_page_limits(keeper.node.host(), &pod.cgroup.path, &self.page_sizes);
+        }
+        Some(pod)
+    }
+}
+
+/// The kubelet sets them on the pod's cgroup, whatever the runtime does with the containers'.
+fn huge_page_limits(host: &impl Host, pod: &CgroupPath, sizes: &BTreeSet<Bytes>) -> ResourceList {
+    let limit = |&size| match host.read(pod, Knob::HugePages(size)) {
+        Ok(Some(Value::Number(bytes @ 1..))) => {
+            Some((Resource::HugePages(size), Bytes(bytes).into()))
+        }
+        _ => None,
+    };
+    sizes.iter().filter_map(limit).collect()
+}
 
 /// `None` for a sandbox that is not the kubelet's.
 pub fn sighting(sandbox: &Sandbox, containers: &[&nri::Container]) -> Option<Sighting> {
@@ -17,6 +60,7 @@ pub fn sighting(sandbox: &Sandbox, containers: &[&nri::Container]) -> Option<Sig
             ..Container::default()
         },
         period: container.resources.period,
+        mems: NodeSet::new(),
     };
     let annotations = sandbox.annotations.iter().filter(|(key, _)| is_relevant_annotation(key));
     Some(Sighting {
@@ -27,6 +71,7 @@ pub fn sighting(sandbox: &Sandbox, containers: &[&nri::Container]) -> Option<Sig
         sandbox: sandbox.id.clone(),
         spec: None,
         requested: request(&sandbox.resources).filter(|_| !is_capped(&sandbox.resources)),
+        huge_pages: ResourceList::default(),
         devices: BTreeMap::new(),
         containers: containers.iter().map(seen).collect(),
         cgroup,

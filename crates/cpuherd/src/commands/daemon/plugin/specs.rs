@@ -89,16 +89,18 @@ impl<'a> Specs<'a> {
     /// What is wrong with a spec, while pods are being pinned.
     pub fn correction(&self, container: &nri::Container) -> Change {
         let (has, wanted) = (&container.resources, self.at_creation(&container.id));
-        if wanted.quota.is_none() && wanted.mems.is_empty() {
+        let mems = if wanted.mems == has.mems { NodeSet::new() } else { wanted.mems.clone() };
+        if wanted.quota.is_none() {
             let unpinned = self.undoing(container);
             return Change {
                 cpus: if self.may_list_all(container) { unpinned.cpus } else { CpuSet::new() },
+                mems: if wanted.mems.is_empty() { unpinned.mems } else { mems },
                 ..unpinned
             };
         }
         Change {
             cpus: if wanted.cpus == has.cpus { CpuSet::new() } else { wanted.cpus },
-            mems: if wanted.mems == has.mems { NodeSet::new() } else { wanted.mems },
+            mems,
             quota: wanted.quota.filter(|_| has.quota.is_some()),
             env: Vec::new(),
         }
@@ -109,16 +111,13 @@ impl<'a> Specs<'a> {
     pub fn undoing(&self, container: &nri::Container) -> Change {
         let (has, tenant) = (&container.resources, self.tenant(&container.id));
         let is_narrow = !has.cpus.is_empty() && !self.all_cpus.is_subset(&has.cpus);
-        let had_mems =
-            tenant.is_some_and(|(.., grant)| !grant.mems.is_empty()) && !has.mems.is_empty();
+        let bound = tenant.filter(|(.., grant)| !grant.mems.is_empty() && !has.mems.is_empty());
+        let instance = bound.and_then(|(pod, container, _)| pod.instances.get(&container.name));
+        let mems = instance.map(|instance| instance.original_mems(self.all_mems));
         let quota = tenant.and_then(|(pod, container, _)| pod.quota_of(container));
         Change {
             cpus: if is_narrow { self.all_cpus.clone() } else { CpuSet::new() },
-            mems: if had_mems && has.mems != *self.all_mems {
-                self.all_mems.clone()
-            } else {
-                NodeSet::new()
-            },
+            mems: mems.filter(|&mems| *mems != has.mems).cloned().unwrap_or_default(),
             quota: quota.filter(|_| has.quota.is_none()).map(|(quota, _)| Quota::PerPeriod(quota)),
             env: Vec::new(),
         }

@@ -113,6 +113,18 @@ impl Container {
         field(&self.first_status(), "Mems_allowed_list").unwrap().to_owned()
     }
 
+    /// Its CPUs and its memory nodes. `None` once it has ended.
+    fn place(&self) -> Option<(String, String)> {
+        self.status_field("Cpus_allowed_list").zip(self.status_field("Mems_allowed_list"))
+    }
+
+    /// Its memory is bound to this NUMA node, and has been from its first act on.
+    #[track_caller]
+    pub fn assert_memory_on(&self, node: usize) {
+        let nodes = [Some(self.first_memory_nodes()), self.status_field("Mems_allowed_list")];
+        assert_eq!(nodes, [(); 2].map(|()| Some(node.to_string())), "the nodes of {}", self.name);
+    }
+
     /// A list of CPUs in its environment.
     pub fn variable(&self, name: &str) -> Option<CpuSet> {
         let environment = read(format!("/proc/{}/environ", self.pid));
@@ -204,14 +216,15 @@ pub struct Watch {
 impl Watch {
     pub fn start(containers: &[&Container]) -> Self {
         let mut watched: Vec<_> =
-            containers.iter().map(|&one| (one.clone(), Some(one.cpus().to_string()))).collect();
+            containers.iter().map(|&one| (one.clone(), one.place())).collect();
+        assert!(watched.iter().all(|(_, place)| place.is_some()), "one has ended: {watched:?}");
         let (stop, stopped) = mpsc::channel();
         let changes = thread::spawn(move || {
             let mut changes = Vec::new();
             loop {
                 let wait = stopped.recv_timeout(Duration::from_millis(200));
                 for (container, last) in &mut watched {
-                    let now = container.status_field("Cpus_allowed_list");
+                    let now = container.place();
                     if now != *last {
                         changes.push(format!("{} went from {last:?} to {now:?}", container.name));
                         *last = now;

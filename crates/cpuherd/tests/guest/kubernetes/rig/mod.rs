@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 use cpuherd_model::CpuSet;
 
 pub use container::{Container, Watch};
-pub use node::{Containerd, KUBELET_SETTINGS, Kind, Node};
+pub use node::{ALIGNMENT, Containerd, HUGE_PAGES, KUBELET_SETTINGS, Kind, Node, WHOLE_CORES};
 pub use pod::Pod;
 
 use crate::lab::cpus;

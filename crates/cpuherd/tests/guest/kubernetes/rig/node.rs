@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::{Container, Pod, api, await_some, await_that, cri, daemon, http};
 use crate::harness::{Driver, Setup};
-use crate::shell::{sh, try_sh, write};
+use crate::shell::{Done, sh, try_sh, write};
 
 const KUBELET_DROP_IN: &str = "/etc/kubernetes/conf.d/50.conf";
 const CONTAINERD_SETTINGS: &str = "/etc/containerd/config.toml";
@@ -22,6 +22,14 @@ kubeReserved: {memory: 156Mi}
 reservedMemory: [{numaNode: 0, limits: {memory: 256Mi}}]
 reservedSystemCPUs: '1'
 ";
+
+/// What a kubelet that aligns has beside [`KUBELET_SETTINGS`], under either CPU policy.
+pub const ALIGNMENT: &str =
+    "memoryManagerPolicy: Static\ntopologyManagerPolicy: single-numa-node\n";
+pub const WHOLE_CORES: &str =
+    "cpuManagerPolicy: static\ncpuManagerPolicyOptions: {full-pcpus-only: 'true'}\n";
+/// NUMA node 1's. Node 0 never has any.
+pub const HUGE_PAGES: &str = "/sys/devices/system/node/node1/hugepages/hugepages-2048kB";
 
 /// What is up. It is `None` while that changes, so a failure on the way starts afresh.
 static UP: Mutex<Option<(Kind, Driver)>> = Mutex::new(None);
@@ -38,6 +46,8 @@ pub enum Kind {
     Runtime,
     /// Also a kubelet, whose pods are static.
     Standalone(Containerd),
+    /// The same with containerd 1.7, huge pages, and a kubelet that pins and aligns.
+    Aligned,
     /// A control plane and a kubelet. The test installs the chart.
     Cluster,
 }
@@ -69,7 +79,8 @@ impl Node {
     fn bring_up(&self) {
         daemon::wipe();
         sh("[ ! -e /sys/class/net/lab0 ] || node down; rm -f /var/log/plugin.log");
-        write("/tmp/kubelet.yaml", KUBELET_SETTINGS);
+        let more = if self.kind == Kind::Aligned { [ALIGNMENT, WHOLE_CORES] } else { [""; 2] };
+        write("/tmp/kubelet.yaml", &[KUBELET_SETTINGS, &more.concat()].concat());
         let script = match self.kind {
             Kind::Runtime => "node containerd".to_owned(),
             Kind::Standalone(version) => {
@@ -78,6 +89,9 @@ impl Node {
                     version as u8
                 )
             }
+            Kind::Aligned => format!(
+                "echo 16 >{HUGE_PAGES}/nr_hugepages; node containerd; node service /tmp/kubelet.yaml"
+            ),
             Kind::Cluster => "IMAGES=image.tar node cluster /tmp/kubelet.yaml".to_owned(),
         };
         sh(&format!("export DRIVER={}; {script}", self.driver.name()));
@@ -169,13 +183,18 @@ impl Node {
     /// Gives the kubelet these settings by way of `cpuherd repair`, until the test ends.
     #[track_caller]
     pub fn change_kubelet(&self, settings: &str) {
+        let done = self.try_change_kubelet(settings);
+        assert_eq!(done.status, Some(0), "{}\n{}", done.stdout, done.stderr);
+    }
+
+    pub fn try_change_kubelet(&self, settings: &str) -> Done {
         let repair = "cpuherd repair --yes --restart --kubelet-version 1.34";
         self.afterwards(&format!(
             "[ \"$(</tmp/kubelet.yaml)\" = \"$(<{KUBELET_DROP_IN})\" ] && exit
              systemctl stop kubelet; cp /tmp/kubelet.yaml {KUBELET_DROP_IN}; {repair} --allow-moves; node service /tmp/kubelet.yaml"
         ));
         write(KUBELET_DROP_IN, settings);
-        sh(repair);
+        try_sh(repair)
     }
 
     pub fn restart_kubelet(&self, settings: &str) {
@@ -215,7 +234,7 @@ impl Node {
         let rest = try_sh(&format!(
             "exec 2>&1; set +e
              echo == cgroups; cd /sys/fs/cgroup
-             grep -r . kubepods* {{cpu,cpuset}}/kubepods* -s --include=cpuset.cpus --include=cpu.max --include=cpu.cfs_quota_us |
+             grep -r . kubepods* {{cpu,cpuset}}/kubepods* -s --include=cpuset.cpus --include=cpuset.mems --include=cpu.max --include=cpu.cfs_quota_us |
                  sed -E 's/([0-9a-f]{{6}})[-_0-9a-f]{{26,}}/\\1/g; s/kubepods-(burstable-|besteffort-)?//g'
              echo == status; timeout 20 cpuherd status | sed -n '/shared pool:/,$p'
              echo == errors; tail -n 400 /var/log/{{containerd,kubelet}}.log | grep -E 'level=error|^E[0-9]' | grep -vi cni | tail | cut -c -400

@@ -78,6 +78,18 @@ impl Pod {
         self
     }
 
+    /// Its `main` takes four huge pages as it starts, and fails if it cannot.
+    pub fn with_huge_pages(mut self) -> Self {
+        let spec = &mut self.manifest["spec"];
+        spec["volumes"] = json!([{"name": "huge", "emptyDir": {"medium": "HugePages"}}]);
+        let main = &mut spec["containers"][0];
+        main["resources"]["limits"]["hugepages-2Mi"] = "8Mi".into();
+        main["volumeMounts"] = json!([{"name": "huge", "mountPath": "/huge"}]);
+        main["command"][2] =
+            format!("busybox fallocate -l 8388608 /huge/a || exit; {SCRIPT}").into();
+        self
+    }
+
     pub fn privileged(mut self) -> Self {
         self.manifest["spec"]["containers"][0]["securityContext"] = json!({"privileged": true});
         self

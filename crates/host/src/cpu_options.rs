@@ -1,0 +1,54 @@
+//! The `cpuManagerPolicyOptions` that the kubelet last ran the static policy with.
+//!
+//! Under the policy `none` the kubelet refuses every option, so they have to leave its settings
+//! just when cpuherd takes over. They are kept on disk, where they outlast a reboot.
+
+use std::fs::{self, Permissions};
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use atomic_write_file::AtomicWriteFile;
+use cpuherd_model::CpuOptions;
+use serde::{Deserialize, Serialize};
+
+use crate::{FileError, Root};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct KeptCpuOptions {
+    #[serde(rename = "cpuManagerPolicyOptions")]
+    pub options: CpuOptions,
+    /// When the kubelet that has these options started, in seconds and nanoseconds, if that is known.
+    #[serde(default)]
+    pub kubelet_started: Option<(i64, i64)>,
+}
+
+impl KeptCpuOptions {
+    pub const FILE: &str = "/var/lib/cpuherd/kubelet-cpu-options.json";
+
+    /// `None` if none were kept.
+    pub fn read(root: &Root) -> Result<Option<Self>, FileError> {
+        let parse = |text: String| serde_json::from_str(&text);
+        let kept = root.read_optional(Self::FILE)?.map(parse).transpose();
+        kept.map_err(|error| FileError {
+            action: "read",
+            path: root.shown(Self::FILE),
+            cause: error.into(),
+        })
+    }
+
+    /// Replaces the file in one atomic step.
+    pub fn write(&self, root: &Root) -> Result<(), FileError> {
+        let path = root.resolve(Self::FILE)?;
+        let write = || {
+            fs::create_dir_all(path.parent().unwrap_or(Path::new("/")))?;
+            let mut file = AtomicWriteFile::open(&path)?;
+            file.set_permissions(Permissions::from_mode(0o644))?;
+            serde_json::to_writer_pretty(&mut file, self)?;
+            writeln!(file)?;
+            file.commit()
+        };
+        write().map_err(|cause| FileError { action: "write", path, cause })
+    }
+}
