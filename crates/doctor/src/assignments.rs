@@ -11,7 +11,8 @@ use cpuherd_model::{CpuSet, Machine, QosClass, Requirements};
 
 use crate::Node;
 use crate::case::Case;
-use crate::containers::{self, Container};
+use crate::case::records::recorded;
+use crate::containers::Container;
 use crate::node::{Cgroup, StateFiles};
 
 #[derive(Clone, Debug)]
@@ -138,12 +139,9 @@ fn pods(case: &Case, checkpoint: Option<&CpuState>) -> Vec<AssignedPod> {
     for (owner, blocks) in memory.flat_map(|file| &file.state.blocks) {
         pods.container(case, owner).memory.clone_from(blocks);
     }
-    for (owner, resources) in containers::recorded(case.node, StateFiles::ALLOCATED) {
-        if let Owner::Named { pod_uid, container } = owner
-            && let Some(one) =
-                pods.0.get_mut(&pod_uid).and_then(|pod| pod.containers.get_mut(&container))
-        {
-            one.resources = Some(resources);
+    for (uid, mut record) in recorded(case.node, StateFiles::ALLOCATED) {
+        for (name, one) in pods.0.get_mut(&uid).into_iter().flat_map(|pod| &mut pod.containers) {
+            one.resources = record.containers.remove(name);
         }
     }
     let mut pods: Vec<_> = pods.0.into_values().collect();

@@ -1,5 +1,9 @@
 //! A node's evidence, read once for every check to share, with what of it can be trusted.
 
+pub mod pods;
+pub mod records;
+
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::PathBuf;
@@ -12,9 +16,10 @@ use cpuherd_kubelet::checkpoint::{
 use cpuherd_kubelet::configuration::{Configuration, FaultKind};
 use cpuherd_kubelet::placement::reserved_cpus;
 use cpuherd_kubelet::startup::{Objection, Topic, objections, pods_path};
-use cpuherd_model::{CpuPolicy, CpuSet, Driver, Machine, Settings};
+use cpuherd_model::{CpuPolicy, CpuSet, Driver, Machine, Settings, TopologyPolicy};
 use serde_json::Value;
 
+use self::pods::KnownPod;
 use crate::containers::{self, Container};
 use crate::node::{Node, ProcessRole};
 
@@ -38,6 +43,7 @@ pub(crate) struct Case<'a> {
     pub memory_file: Option<Checkpoint<MemoryState>>,
     /// `None` where cgroups cannot tell what runs.
     pub containers: Option<Vec<Container<'a>>>,
+    pods: OnceCell<Vec<KnownPod>>,
 }
 
 impl<'a> Case<'a> {
@@ -64,6 +70,7 @@ impl<'a> Case<'a> {
             cpu_file: file(CPU_FILE).map(|bytes| CpuState::read(bytes, version)),
             memory_file: file(MEMORY_FILE).map(|bytes| MemoryState::read(bytes, version)),
             containers: None,
+            pods: OnceCell::new(),
         };
         let root = case.cgroup_root();
         let has_pods =
@@ -141,6 +148,12 @@ impl<'a> Case<'a> {
         self.settings.cpu_policy == CpuPolicy::Static
     }
 
+    /// Whether the topology policy rejects a pod that is not aligned.
+    pub fn demands_alignment(&self) -> bool {
+        let policy = self.settings.topology_policy;
+        matches!(policy, TopologyPolicy::Restricted | TopologyPolicy::SingleNumaNode)
+    }
+
     pub fn was_static(&self) -> bool {
         self.was_under("static")
     }
@@ -170,6 +183,10 @@ impl<'a> Case<'a> {
 
     pub fn containers(&self) -> impl Iterator<Item = &Container<'a>> + Clone {
         self.containers.iter().flatten()
+    }
+
+    pub fn pods(&self) -> &[KnownPod] {
+        self.pods.get_or_init(|| pods::known(self))
     }
 
     /// False only if the cgroups show that it is not.

@@ -1,13 +1,12 @@
 //! The running containers, as their cgroups show them with the kubelet and the runtime dead.
 
-use std::collections::BTreeMap;
 use std::fmt;
 
 use cpuherd_kubelet::checkpoint::Owner;
 use cpuherd_kubelet::startup::pods_path;
-use cpuherd_model::{CpuSet, Driver, MilliCpu, QosClass, Requirements, ResourceList, Shares};
-use serde_json::Value;
+use cpuherd_model::{Bytes, CpuSet, Driver, MilliCpu, QosClass, Requirements, Resource, Shares};
 
+use crate::case::records::recorded;
 use crate::node::{Cgroup, Cgroups, ContainerName, Node, StateFiles, Weight, parent};
 
 #[derive(Clone, Debug)]
@@ -27,32 +26,6 @@ pub(crate) struct Container<'a> {
     pub resources: Option<Requirements>,
     /// The CPUs that it has to itself.
     pub pin: Option<CpuSet>,
-}
-
-/// What the kubelet recorded in one of its files: the resources of each container.
-pub(crate) type Recorded = BTreeMap<Owner, Requirements>;
-
-pub(crate) fn recorded(node: &Node, file: &str) -> Recorded {
-    let data = || {
-        let outer: Value = serde_json::from_slice(node.state.as_ref()?.files.get(file)?).ok()?;
-        serde_json::from_str::<Value>(outer["data"].as_str()?).ok()
-    };
-    let data = data().unwrap_or_default();
-    let amounts = |list: &Value| -> ResourceList {
-        let amount = |(name, amount): (&String, &Value)| {
-            Some((name.parse().ok()?, amount.as_str()?.parse().ok()?))
-        };
-        list.as_object().into_iter().flatten().filter_map(amount).collect()
-    };
-    let mut recorded = Recorded::new();
-    for (uid, pod) in data["entries"].as_object().into_iter().flatten() {
-        for (name, of) in pod["ContainerResources"].as_object().into_iter().flatten() {
-            let resources =
-                Requirements { requests: amounts(&of["requests"]), limits: amounts(&of["limits"]) };
-            recorded.insert(Owner::named(uid, name), resources);
-        }
-    }
-    recorded
 }
 
 /// Those below `cgroup_root`, so that a nested kubelet's pods are not taken for this one's.
@@ -80,7 +53,7 @@ pub(crate) fn running<'a>(
             .map_or(QosClass::Guaranteed, |(_, qos)| qos);
         let name = node.names.get(id);
         let resources =
-            name.and_then(|name| recorded.get(&Owner::named(&pod_uid, &name.container)).cloned());
+            name.and_then(|name| recorded.get(&pod_uid)?.containers.get(&name.container).cloned());
         let stray = stray.is_some();
         Some(Container {
             id,
@@ -172,7 +145,7 @@ impl Container<'_> {
             return self
                 .cgroup
                 .weight
-                .is_none_or(|weight| is_weight_of(weight, count))
+                .is_none_or(|weight| is_weight_of(weight, MilliCpu::from_cpus(count)))
                 .then_some(count);
         };
         resources
@@ -182,19 +155,32 @@ impl Container<'_> {
             .filter(|_| resources.requests.cpu() == resources.limits.cpu())
     }
 
+    /// The memory and huge pages that it asks for, if its pod is Guaranteed.
+    pub fn memory(&self) -> Option<Vec<(Resource, Bytes)>> {
+        // A cgroup rounds its limit down to whole pages, so the kubelet's own record is better.
+        if let Some(resources) = &self.resources {
+            let memory = resources.requests.iter().filter(|(resource, _)| resource.is_memory());
+            return Some(memory.map(|(kind, amount)| (kind.clone(), amount.to_bytes())).collect());
+        }
+        let pages = self.cgroup.hugepage_limits.iter();
+        let pages = pages.map(|(&size, &limit)| (Resource::HugePages(size), limit));
+        Some(std::iter::once((Resource::Memory, self.cgroup.memory_limit?)).chain(pages).collect())
+    }
+
     /// Whether it asks for exactly `count` CPUs, where anything tells.
     fn asks_for(&self, count: usize) -> Option<bool> {
         let request = self.resources.as_ref().map(|resources| resources.requests.cpu());
         let by_amount =
             request.or(self.cgroup.cpu_limit).map(|amount| amount.whole() == Some(count));
-        by_amount.or(self.cgroup.weight.map(|weight| is_weight_of(weight, count)))
+        by_amount
+            .or(self.cgroup.weight.map(|weight| is_weight_of(weight, MilliCpu::from_cpus(count))))
     }
 }
 
 /// Runtimes turn shares into a weight in two ways: runc from 1.3.2 on, and crun, use a curve.
 #[expect(clippy::cast_precision_loss, reason = "shares and weights are below a million")]
-fn is_weight_of(weight: Weight, cpus: usize) -> bool {
-    let shares: Shares = MilliCpu::from_cpus(cpus).to_shares();
+pub(crate) fn is_weight_of(weight: Weight, request: MilliCpu) -> bool {
+    let shares: Shares = request.to_shares();
     match weight {
         Weight::V1(found) => found == shares,
         Weight::V2(found) => {
@@ -229,7 +215,8 @@ mod tests {
             (1, 1, false),
         ];
         for (weight, cpus, expected) in cases {
-            assert_eq!(is_weight_of(Weight::V2(weight), cpus), expected, "{weight} for {cpus}");
+            let request = MilliCpu::from_cpus(cpus);
+            assert_eq!(is_weight_of(Weight::V2(weight), request), expected, "{weight} for {cpus}");
         }
     }
 

@@ -2,7 +2,7 @@
 
 use cpuherd_engine::kubernetes::{ClusterPod, Kubernetes, Stance};
 use cpuherd_kubelet::checkpoint::Owner;
-use cpuherd_model::{CpuSet, QosClass, Role};
+use cpuherd_model::{CpuSet, QosClass};
 
 use crate::node::{ContainerName, Node, ProcessRole};
 
@@ -49,17 +49,6 @@ impl Node {
             let is_held = grant.is_exclusive() && (self.cpuherd_pins() || is_real);
             let cpus = if grant.is_exclusive() { &grant.cpus } else { &instance?.last_cpus };
             (!cpus.is_empty()).then_some(Pin { pod, container, cpus, running_as, is_held })
-        })
-    }
-
-    /// The init containers that a static kubelet would want CPUs for, with how many.
-    pub(crate) fn inits_known_to_cpuherd(&self) -> impl Iterator<Item = (Owner, usize)> {
-        let pods = self.plugin().into_iter().flat_map(|plugin| &plugin.pods);
-        pods.filter(|pod| pod.qos == QosClass::Guaranteed).flat_map(|pod| {
-            let inits = pod.pod.containers.iter().filter(|one| one.role == Role::Init);
-            inits.filter_map(|one| {
-                Some((Owner::named(&pod.uid, &one.name), one.resources.requests.cpu().whole()?))
-            })
         })
     }
 

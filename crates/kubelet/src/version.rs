@@ -14,6 +14,8 @@ pub struct VersionError(String);
 impl Version {
     /// The release that predictions were checked against, and the one assumed when none is known.
     pub const REFERENCE: Self = Self(34);
+    /// The last release whose rules are known.
+    pub const NEWEST: Self = Self(37);
 }
 
 impl FromStr for Version {

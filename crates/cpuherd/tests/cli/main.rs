@@ -12,6 +12,7 @@ mod node;
 mod on_call;
 mod parity;
 mod plan;
+mod readmission;
 mod releases;
 mod repair;
 mod snapshot;

@@ -20,6 +20,13 @@ pub(super) fn findings(case: &Case) -> Vec<Finding> {
     findings
 }
 
+/// Whether either checkpoint stops the kubelet.
+pub(crate) fn are_refused(case: &Case) -> bool {
+    let faults = [(cpu(case), CPU_FILE), (memory(case), MEMORY_FILE)];
+    let mut kept = faults.into_iter().filter(|(_, file)| case.deletion_of(file).is_none());
+    kept.any(|(fault, _)| fault.is_some_and(|fault| fault.fatal))
+}
+
 /// The kubelet then starts whatever the file says, and forgets who has which CPUs.
 fn deleted_at_start(case: &Case, file: &str, origin: &Origin) -> Option<Finding> {
     let pins = case.pins().into_iter().filter(|_| file == CPU_FILE && case.is_static());
@@ -35,11 +42,12 @@ fn with_remedy(case: &Case, finding: Finding, file: &str) -> Finding {
     if finding.code == Code::CheckpointForeign {
         return finding;
     }
-    let Some(rewrite) = repair::rewrite(case, file) else {
+    let Some(mut rewrite) = repair::rewrite(case, file) else {
         return finding.remedy(
             "`cpuherd repair` mends it without a drain, once it can read the node's CPUs and valid settings.",
         );
     };
+    repair::add_rejections(&mut rewrite.moves, &repair::rejections(case));
     let moves = rewrite.moves.iter().map(|moved| format!("repair moves {moved}"));
     let remedy = if rewrite.moves.is_empty() {
         "Run `cpuherd repair --yes --restart`. It needs no drain, and takes nothing from a running container."
@@ -246,7 +254,10 @@ pub(crate) fn memory(case: &Case) -> Option<Finding> {
     let bytes = |amount: Option<Bytes>| {
         amount.map_or("none".to_owned(), |amount| format!("{} bytes", amount.0))
     };
-    Some(match memory_misfit(&file.state, machine, &case.settings)? {
+    let Some(misfit) = memory_misfit(&file.state, machine, &case.settings) else {
+        return memory_elsewhere(case);
+    };
+    Some(match misfit {
         MemoryMisfit::Total { node, resource, was, is } => Finding::fatal(
             Code::MemoryTotalsChanged,
             format_args!("the {resource} of NUMA node {node} has changed since the memory checkpoint was written"),
@@ -266,6 +277,16 @@ pub(crate) fn memory(case: &Case) -> Option<Finding> {
             format_args!("the memory checkpoint gives {} memory that it has no table for", case.name_of(&owner)),
         ),
     })
+}
+
+/// The kubelet would load the file, and then hold CPUs to the nodes that it names.
+fn memory_elsewhere(case: &Case) -> Option<Finding> {
+    let rebound = repair::memory::rebound(case).into_iter();
+    Finding::warning(
+        Code::MemoryCheckpointInconsistent,
+        "the memory checkpoint books containers' memory on other NUMA nodes than they are bound to",
+    )
+    .if_seen(rebound.map(|(owner, to)| format!("{} is bound to NUMA {to:#}", case.name_of(&owner))))
 }
 
 /// The kubelet's other files fail in the same words, and hold no pins.

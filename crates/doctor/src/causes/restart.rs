@@ -1,118 +1,176 @@
 //! A kubelet that starts admits the running pods again, as if they were new, and ends those that fail.
 
-use std::collections::BTreeSet;
+use cpuherd_engine::{Allocatable, Reason};
+use cpuherd_kubelet::checkpoint::{CPU_FILE, CpuState, MEMORY_FILE, MemoryState, Owner};
+use cpuherd_kubelet::startup::Restart;
+use cpuherd_model::{Machine, MemoryPolicy, Quantity, Resource};
 
-use cpuherd_engine::Allocatable;
-use cpuherd_kubelet::Version;
-use cpuherd_model::{CpuSet, Machine, Quantity, Resource, TopologyPolicy};
-
+use super::checkpoints;
 use crate::case::Case;
-use crate::containers::Container;
+use crate::case::pods::KnownPod;
+use crate::repair::{self, Move};
 use crate::{Code, Finding};
-
-/// The releases that count a pod's own cores against it under `full-pcpus-only`.
-const COUNT_OWN_CORES: std::ops::RangeInclusive<Version> = Version(27)..=Version(37);
 
 pub(crate) struct Rejection {
     /// The settings that bring it about, or their first parts.
     pub keys: &'static [&'static str],
+    /// `None` if it hits whichever pods are the newest.
+    pub pod_uid: Option<String>,
     pub who: String,
     pub why: String,
+    /// False if it depends on the order of the pods, or on a request that is not known.
+    pub is_certain: bool,
+}
+
+impl Rejection {
+    pub fn to_move(&self) -> Move {
+        let will = if self.is_certain { "will" } else { "may" };
+        Move::new(&self.who, format_args!("the kubelet {will} reject its pod: {}", self.why))
+    }
 }
 
 pub(super) fn findings(case: &Case) -> Vec<Finding> {
-    let rejections = rejections(case).into_iter().map(|one| format!("{}: {}", one.who, one.why));
+    let rejections = rejections(case);
+    let will = if rejections.iter().any(|one| one.is_certain) { "will" } else { "may" };
     Finding::warning(
         Code::RestartRejectsPods,
-        "the kubelet's next start will reject pods that are running",
+        format_args!("the kubelet's next start {will} reject pods that are running"),
     )
     .remedy("Move those pods to another node first, or relax the setting named.")
-    .if_seen(rejections)
+    .if_seen(rejections.iter().map(|one| format!("{}: {}", one.who, one.why)))
     .into_iter()
     .collect()
 }
 
+/// At the next start that succeeds: with the checkpoints as they are, or else after a repair.
 pub(crate) fn rejections(case: &Case) -> Vec<Rejection> {
+    if checkpoints::are_refused(case) {
+        repair::rejections(case)
+    } else {
+        rejections_with(case, None, None)
+    }
+}
+
+/// With these checkpoints in place of the node's.
+pub(crate) fn rejections_with(
+    case: &Case,
+    cpus: Option<CpuState>,
+    memory: Option<MemoryState>,
+) -> Vec<Rejection> {
     let Some(machine) = case.machine_for_cpus() else { return Vec::new() };
-    let mut rejections = over_allocatable(case, machine);
-    if case.is_static() {
-        let pins = case.pins();
-        let taken: CpuSet = pins.iter().map(|(_, cpus)| cpus).collect();
-        let judge = |(who, cpus): &(String, CpuSet)| {
-            let (keys, why) = whole_cores(case, machine, cpus, &taken)
-                .or_else(|| one_node(case, machine, cpus))?;
-            Some(Rejection { keys, who: who.clone(), why })
+    let cpus = cpus.or_else(|| Some(case.cpu_file.as_ref()?.state.clone()));
+    let mut cpus = cpus.filter(|_| case.deletion_of(CPU_FILE).is_none()).unwrap_or_default();
+    let memory = memory.or_else(|| Some(case.memory_file.as_ref()?.state.clone()));
+    let memory = memory.filter(|_| case.deletion_of(MEMORY_FILE).is_none()).unwrap_or_default();
+    for one in case.containers() {
+        let by_id = cpus.pins.remove(&Owner::Id(one.id.to_owned()));
+        cpus.pins.extend(one.owner().zip(by_id));
+    }
+    let mut settings = case.settings.clone();
+    if case.machine_for_memory().is_none() {
+        settings.memory_policy = MemoryPolicy::None;
+    }
+    let version = case.version;
+    let restart = Restart { machine, settings: &settings, version, cpus: &cpus, memory: &memory };
+
+    let running: Vec<_> = case.pods().iter().filter(|pod| pod.may_be_running).collect();
+    let managed = running.iter().filter(|pod| pod.is_managed());
+    let specs: Vec<_> = managed.clone().map(|pod| (pod.uid.as_str(), &pod.spec)).collect();
+    let mut failures = restart.rejections(&specs);
+    let mut rejections = over_allocatable(case, machine, &running);
+    for pod in managed {
+        let (container, keys, why, is_certain) = match failures.remove(pod.uid.as_str()) {
+            Some(failure) => {
+                let (reason, message) = (failure.refusal.reason, failure.refusal.message);
+                let is_certain = failure.is_certain && pod.guessed.is_empty();
+                (failure.container, suspects(&reason), format!("{message} ({reason})"), is_certain)
+            }
+            None => match unrecorded(case, pod) {
+                Some(name) => (name.clone(), ALIGNMENT, UNRECORDED.to_owned(), false),
+                None => continue,
+            },
         };
-        rejections.extend(pins.iter().filter_map(judge));
+        let who = case.name_of(&Owner::named(&pod.uid, &container));
+        rejections.push(Rejection { keys, pod_uid: Some(pod.uid.clone()), who, why, is_certain });
     }
     rejections
 }
 
-type Verdict = Option<(&'static [&'static str], String)>;
+const UNRECORDED: &str = "it has finished, and nothing records how many CPUs it asked for, which \
+                          the topology policy holds its entry to";
 
-fn whole_cores(case: &Case, machine: &Machine, cpus: &CpuSet, taken: &CpuSet) -> Verdict {
-    if !case.settings.cpu_options.full_pcpus_only {
-        return None;
+/// A container whose entry may be of the wrong size, where that is fatal.
+fn unrecorded<'a>(case: &Case, pod: &'a KnownPod) -> Option<&'a String> {
+    pod.guessed.first().filter(|_| case.is_static() && case.demands_alignment())
+}
+
+const ALIGNMENT: &[&str] =
+    &["topologyManagerPolicy", "topologyManagerScope", "cpuManagerPolicy", "memoryManagerPolicy"];
+
+fn suspects(reason: &Reason) -> &'static [&'static str] {
+    match reason {
+        Reason::SmtAlignment => &[
+            "cpuManagerPolicyOptions.full-pcpus-only",
+            "cpuManagerPolicy",
+            "reservedSystemCPUs",
+            "kubeReserved.cpu",
+            "systemReserved.cpu",
+        ],
+        Reason::TopologyAffinity | Reason::Stalled => ALIGNMENT,
+        _ => &[
+            "cpuManagerPolicy",
+            "reservedSystemCPUs",
+            "kubeReserved.cpu",
+            "systemReserved.cpu",
+            "memoryManagerPolicy",
+            "reservedMemory",
+        ],
     }
-    let (all, cores) = (machine.usable_cpus(), machine.cores());
-    let threads = all.len().checked_div(cores.len())?;
-    let reserved: CpuSet = cores.iter().filter(|core| !core.is_disjoint(&case.reserved)).collect();
-    let (count, free) = (cpus.len(), (&(&all - taken) - &reserved).len());
-    let why = if !count.is_multiple_of(threads) {
-        format!("full-pcpus-only wants a multiple of {threads} CPUs, and it has {count}")
-    } else if count > free && COUNT_OWN_CORES.contains(&case.version) {
-        format!("full-pcpus-only looks for its {count} CPUs among the {free} that are free")
-    } else {
-        return None;
-    };
-    Some((&["cpuManagerPolicyOptions.full-pcpus-only"], why))
 }
 
-fn one_node(case: &Case, machine: &Machine, cpus: &CpuSet) -> Verdict {
-    let nodes = machine.nodes_of(cpus);
-    let room = |node| machine.cpus_where(|cpu| cpu.online && cpu.numa == Some(node)).len();
-    let (policy, is_too_wide) = match case.settings.topology_policy {
-        TopologyPolicy::SingleNumaNode => ("single-numa-node", true),
-        TopologyPolicy::Restricted if !case.settings.cpu_options.align_by_socket => {
-            ("restricted", nodes.iter().any(|node| room(node) >= cpus.len()))
-        }
-        _ => return None,
-    };
-    let why =
-        format!("it has {cpus:#} on NUMA {nodes:#}, which the topology policy {policy} forbids");
-    (is_too_wide && nodes.len() > 1).then_some((&["topologyManagerPolicy"], why))
-}
-
-fn over_allocatable(case: &Case, machine: &Machine) -> Vec<Rejection> {
+fn over_allocatable(case: &Case, machine: &Machine, pods: &[&KnownPod]) -> Vec<Rejection> {
+    const MOST_NAMES: usize = 8;
+    if case.containers.is_none() {
+        return Vec::new();
+    }
     let allocatable = Allocatable::new(machine, &case.settings).allocatable;
-    let request =
-        |one: &Container, resource| one.resources.as_ref().map(|of| of.requests.amount(resource));
-    let total = |resource| case.containers().filter_map(|one| request(one, resource)).sum();
-    let pods = case.containers().map(|one| &one.pod_uid).collect::<BTreeSet<_>>().len();
-    let demands: [(_, Quantity, &'static [&'static str]); 3] = [
-        (
-            Resource::Cpu,
-            total(&Resource::Cpu),
-            &["reservedSystemCPUs", "kubeReserved.cpu", "systemReserved.cpu"],
-        ),
-        (
-            Resource::Memory,
-            total(&Resource::Memory),
-            &["kubeReserved.memory", "systemReserved.memory", "evictionHard.memory"],
-        ),
-        (Resource::Pods, Quantity::whole(pods as u64), &["maxPods", "podsPerCore"]),
+    let mut resources: Vec<(_, &'static [&'static str])> = vec![
+        (Resource::Cpu, &["reservedSystemCPUs", "kubeReserved.cpu", "systemReserved.cpu"]),
+        (Resource::Pods, &["maxPods", "podsPerCore"]),
     ];
-    let is_known = |resource: &Resource| *resource != Resource::Memory || machine.memory().0 > 0;
-    let over = demands
-        .into_iter()
-        .filter(|(resource, asked, _)| is_known(resource) && *asked > allocatable.amount(resource));
-    over.map(|(resource, asked, keys)| Rejection {
-        keys,
-        who: "the newest pods".to_owned(),
-        why: format!(
-            "running pods take {asked} of {resource}, and {} is allocatable",
-            allocatable.amount(&resource)
-        ),
-    })
-    .collect()
+    if machine.memory().0 > 0 {
+        let keys = &["kubeReserved.memory", "systemReserved.memory", "evictionHard.memory"];
+        resources.push((Resource::Memory, keys));
+    }
+    resources
+        .extend(machine.hugepages().into_keys().map(|size| (Resource::HugePages(size), &[][..])));
+
+    let over = |(resource, keys): (Resource, _)| {
+        let request = |pod: &KnownPod| match resource {
+            Resource::Pods => Quantity::whole(1),
+            _ => pod.spec.requests().amount(&resource),
+        };
+        let (asked, room) =
+            (pods.iter().map(|pod| request(pod)).sum(), allocatable.amount(&resource));
+        if room >= asked {
+            return None;
+        }
+        let users = pods.iter().filter(|pod| !request(pod).is_zero());
+        let mut names: Vec<_> = users.map(|pod| case.pod_name(&pod.uid)).collect();
+        if names.len() > MOST_NAMES {
+            let more = names.split_off(MOST_NAMES).len();
+            names.push(format!("{more} more"));
+        }
+        Some(Rejection {
+            keys,
+            pod_uid: None,
+            who: match &names[..] {
+                [only] => only.clone(),
+                all => format!("the newest of {}", all.join(", ")),
+            },
+            why: format!("running pods take {asked} of {resource}, and {room} is allocatable"),
+            is_certain: true,
+        })
+    };
+    resources.into_iter().filter_map(over).collect()
 }

@@ -1,43 +1,43 @@
 //! The CPU checkpoint that keeps every pin which is still legal.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use cpuherd_engine::kubernetes::Kubernetes;
 use cpuherd_kubelet::checkpoint::{CpuState, Owner};
-use cpuherd_model::{CpuSet, Machine, QosClass};
+use cpuherd_model::{CpuSet, Machine, Role};
 
 use super::{Move, Rewrite};
 use crate::case::Case;
-use crate::containers::{Container, recorded};
-use crate::node::StateFiles;
+use crate::containers::Container;
 use crate::plugin::Pin;
 
 type Pins = BTreeMap<Owner, CpuSet>;
 
-pub(super) fn rewrite(case: &Case) -> Option<Rewrite> {
+pub(super) fn rewrite(case: &Case) -> Option<Rewrite<CpuState>> {
     if case.cpu_file.as_ref().is_some_and(|file| file.has_pod_entries) {
         return None;
     }
     let mut state = CpuState { policy: case.cpu_policy_name()?.to_owned(), ..CpuState::default() };
     let mut rewrite = Rewrite::default();
     if case.is_static() {
-        let online = case.machine_for_cpus()?.usable_cpus();
+        let machine = case.machine_for_cpus()?;
+        let online = machine.usable_cpus();
         let strict = case.settings.cpu_options.strict_cpu_reservation;
         let poolable = if strict { &online - &case.reserved } else { online.clone() };
         state.pins = held(case, &mut rewrite);
         drop_illegal(case, &online, &poolable, &mut state.pins, &mut rewrite);
-        seat_init_containers(case, &mut state.pins);
+        add_init_containers(case, machine, &poolable, &mut state.pins);
         state.shared = &poolable - &state.pinned();
-        foresee_admission(case, &state, &mut rewrite);
+        note_new_pins(case, &state, &mut rewrite);
         mind_cpuherd(case, &mut rewrite);
     } else if case.node.cpuherd_takes_over() {
         rewrite.notes.push("Containers keep their cpusets, for cpuherd to take over.".to_owned());
     } else {
         rewrite.moves.extend(case.pins().iter().map(|(who, cpus)| unpinned(who, cpus)));
     }
-    rewrite.text = state.write(case.version);
-    Some(rewrite)
+    Some(Rewrite { state, ..rewrite })
 }
 
 pub(super) fn unpinned(who: impl Display, cpus: &CpuSet) -> Move {
@@ -45,7 +45,7 @@ pub(super) fn unpinned(who: impl Display, cpus: &CpuSet) -> Move {
 }
 
 /// What the file says, corrected by what runs.
-fn held(case: &Case, rewrite: &mut Rewrite) -> Pins {
+fn held(case: &Case, rewrite: &mut Rewrite<CpuState>) -> Pins {
     let file = case.cpu_file.as_ref();
     let is_intact = file.is_some_and(cpuherd_kubelet::checkpoint::Checkpoint::is_intact);
     let by_id = CpuState::is_keyed_by_id(case.version);
@@ -95,7 +95,7 @@ fn held(case: &Case, rewrite: &mut Rewrite) -> Pins {
 }
 
 /// The pins of cpuherd's that a kubelet can keep, those of stopped containers included.
-fn handed_back(case: &Case, rewrite: &mut Rewrite) -> Pins {
+fn handed_back(case: &Case, rewrite: &mut Rewrite<CpuState>) -> Pins {
     let mut pins = Pins::new();
     let all = case.node.machine.as_ref().map(Machine::usable_cpus);
     let is_enforcing = case.node.plugin().is_some_and(Kubernetes::is_enforcing);
@@ -121,7 +121,7 @@ fn handed_back(case: &Case, rewrite: &mut Rewrite) -> Pins {
 }
 
 /// What else the ledger shows to be in the way of a static kubelet.
-fn mind_cpuherd(case: &Case, rewrite: &mut Rewrite) {
+fn mind_cpuherd(case: &Case, rewrite: &mut Rewrite<CpuState>) {
     let Some(ledger) = case.node.ledger.as_ref().filter(|_| !case.was_static()) else { return };
     if case.node.pins_of_cpuherd().any(|pin| !pin.cpus.is_disjoint(&case.reserved)) {
         rewrite.notes.push(format!(
@@ -144,7 +144,7 @@ fn drop_illegal(
     online: &CpuSet,
     poolable: &CpuSet,
     pins: &mut Pins,
-    rewrite: &mut Rewrite,
+    rewrite: &mut Rewrite<CpuState>,
 ) {
     let mut unpin = |owner: &Owner, cpus: &CpuSet, why: String| {
         if case.may_be_running(owner) {
@@ -169,65 +169,64 @@ fn drop_illegal(
     }
 }
 
-/// The init containers that are due CPUs and have no entry, with how many.
-///
-/// The kubelet lists them among what it has actuated, and not among what it has allocated.
-/// cpuherd's ledger has them where it had the pod's spec.
-fn unseated(case: &Case, pins: &Pins) -> BTreeMap<Owner, usize> {
-    let allocated = recorded(case.node, StateFiles::ALLOCATED);
-    let is_guaranteed = |owner: &Owner| {
-        case.containers().any(|one| {
-            one.qos == QosClass::Guaranteed && Some(one.pod_uid.as_str()) == owner.pod_uid()
-        })
-    };
-    let inits = recorded(case.node, StateFiles::ACTUATED).into_iter().filter(|(owner, _)| {
-        !allocated.is_empty() && !allocated.contains_key(owner) && is_guaranteed(owner)
-    });
-    let inits = inits.filter_map(|(owner, of)| Some((owner, of.requests.cpu().whole()?)));
-    let inits = inits.chain(case.node.inits_known_to_cpuherd());
-    inits.filter(|(owner, _)| !pins.contains_key(owner)).collect()
-}
-
 /// On its start the kubelet finds CPUs even for an init container that has long finished, and
-/// rejects the pod if there are none. Its pod's own CPUs cost nothing.
-fn seat_init_containers(case: &Case, pins: &mut Pins) {
-    for (init, count) in unseated(case, pins) {
-        let roomy = pins
-            .iter()
-            .find(|(owner, cpus)| owner.pod_uid() == init.pod_uid() && cpus.len() >= count);
-        if let Some(cpus) = roomy.map(|(_, cpus)| cpus.iter().take(count).collect()) {
-            pins.insert(init, cpus);
+/// rejects the pod if there are none. With an entry, it can share those of its own pod.
+fn add_init_containers(case: &Case, machine: &Machine, poolable: &CpuSet, pins: &mut Pins) {
+    if CpuState::is_keyed_by_id(case.version) {
+        return;
+    }
+    for pod in case.pods().iter().filter(|pod| pod.is_managed()) {
+        for init in pod.spec.containers.iter().filter(|one| one.role == Role::Init) {
+            let owner = Owner::named(&pod.uid, &init.name);
+            let of_pod = pins.iter().filter(|(other, _)| other.pod_uid() == owner.pod_uid());
+            let own: CpuSet = of_pod.map(|(_, cpus)| cpus).collect();
+            let count = init.resources.requests.cpu().whole();
+            let Some(count) = count.filter(|_| !own.is_empty() && !pins.contains_key(&owner))
+            else {
+                continue;
+            };
+            let pool = poolable - &pins.values().collect();
+            let cpus = cpus_for_init(case, machine, count, &own, &(&pool - &case.reserved));
+            pins.extend(cpus.filter(|cpus| !pool.is_subset(cpus)).map(|cpus| (owner, cpus)));
         }
     }
 }
 
-/// Says what the kubelet will do about the running pods that have no entry.
-fn foresee_admission(case: &Case, state: &CpuState, rewrite: &mut Rewrite) {
-    let mut wanted = BTreeMap::<&str, usize>::new();
-    for one in case.containers().filter(|one| one.qos == QosClass::Guaranteed && one.name.is_some())
-    {
-        let Some(count) =
-            one.whole_cpus().filter(|_| !state.pins.keys().any(|owner| one.is(owner)))
-        else {
-            continue;
-        };
-        *wanted.entry(&one.pod_uid).or_default() += count;
-        if !case.was_static() && one.pin.is_none() {
+/// `count` CPUs on few NUMA nodes: its pod's `own` where they will do, and otherwise `free` ones too.
+fn cpus_for_init(
+    case: &Case,
+    machine: &Machine,
+    count: usize,
+    own: &CpuSet,
+    free: &CpuSet,
+) -> Option<CpuSet> {
+    let nodes = machine.nodes_of(&(own | free));
+    let mut nodes: Vec<_> =
+        nodes.iter().map(|node| machine.cpus_where(|cpu| cpu.numa == Some(node))).collect();
+    nodes.sort_by_key(|cpus| Reverse((cpus.common(own), cpus.common(free))));
+    nodes.push(machine.usable_cpus());
+    let first = |parts: &[CpuSet]| {
+        let mut taken = CpuSet::new();
+        for part in parts {
+            taken |= &(part - &taken).iter().take(count - taken.len()).collect();
+        }
+        (taken.len() == count).then_some(taken)
+    };
+    let ours = nodes.iter().filter(|cpus| case.demands_alignment() && !cpus.is_disjoint(own));
+    let aligned = ours.into_iter().find_map(|cpus| first(&[cpus & own, cpus & free]));
+    let by_node = [own, free].into_iter().flat_map(|of| nodes.iter().map(move |cpus| cpus & of));
+    aligned.or_else(|| first(&by_node.collect::<Vec<_>>()))
+}
+
+/// At a switch to the static policy, running containers that were never pinned are due CPUs.
+fn note_new_pins(case: &Case, state: &CpuState, rewrite: &mut Rewrite<CpuState>) {
+    for one in case.containers().filter(|one| !case.was_static() && one.pin.is_none()) {
+        let is_managed = case.pods().iter().any(|pod| pod.uid == one.pod_uid && pod.is_managed());
+        let is_due = is_managed && one.owner().is_some_and(|of| !state.pins.contains_key(&of));
+        if let Some(count) = one.whole_cpus().filter(|_| is_due) {
             rewrite.notes.push(format!(
                 "The kubelet will pin {one}, which asks for {count} of the free CPUs."
             ));
         }
-    }
-    let inits = unseated(case, &state.pins);
-    for (init, count) in &inits {
-        let of_pod = wanted.entry(init.pod_uid().unwrap_or_default()).or_default();
-        *of_pod = (*of_pod).max(*count);
-    }
-    let (needed, free) = (wanted.values().sum::<usize>(), (&state.shared - &case.reserved).len());
-    if needed > free {
-        let why = format!(
-            "running pods need {needed} more exclusive CPUs and {free} are free, so the kubelet may reject it"
-        );
-        rewrite.moves.extend(wanted.keys().map(|uid| Move::new(case.pod_name(uid), &why)));
     }
 }

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use cpuherd_kubelet::checkpoint::{Block, MemoryState, NodeState, Owner};
 use cpuherd_kubelet::startup::idle_nodes;
-use cpuherd_model::{Bytes, Machine, MemoryPolicy, NodeId, QosClass, Resource};
+use cpuherd_model::{Bytes, Machine, MemoryPolicy, NodeId, NodeSet, QosClass, Resource};
 
 use super::{Move, Rewrite};
 use crate::case::Case;
 use crate::containers::Container;
 
-pub(super) fn rewrite(case: &Case) -> Option<Rewrite> {
+pub(super) fn rewrite(case: &Case) -> Option<Rewrite<MemoryState>> {
     let file = case.memory_file.as_ref().filter(|file| !file.has_pod_entries)?;
     let mut state =
         MemoryState { policy: case.memory_policy_name()?.to_owned(), ..MemoryState::default() };
@@ -18,6 +18,18 @@ pub(super) fn rewrite(case: &Case) -> Option<Rewrite> {
     if case.settings.memory_policy == MemoryPolicy::Static {
         let machine = case.machine_for_memory()?;
         let mut blocks = file.state.blocks.clone();
+        for (owner, nodes) in rebound(case) {
+            for block in blocks.get_mut(&owner).into_iter().flatten() {
+                block.nodes = nodes.iter().collect();
+            }
+            // The kubelet books these anew, beside their CPUs.
+            let pod = case.pods().iter().find(|pod| Some(&*pod.uid) == owner.pod_uid());
+            if let Some(pod) = pod {
+                for init in pod.spec.containers.iter().filter(|one| !one.role.stays()) {
+                    blocks.remove(&Owner::named(&pod.uid, &init.name));
+                }
+            }
+        }
         for one in case.containers() {
             let Some((owner, live)) = one.owner().zip(live_blocks(case, machine, one)) else {
                 continue;
@@ -35,7 +47,7 @@ pub(super) fn rewrite(case: &Case) -> Option<Rewrite> {
                 state.nodes = nodes;
                 state.blocks.insert(owner, blocks);
             } else if case.may_be_running(&owner) {
-                let why = "its memory no longer fits its NUMA nodes, so the kubelet will book it elsewhere or reject the pod";
+                let why = "its memory no longer fits its NUMA nodes, so the kubelet will book it elsewhere";
                 rewrite.moves.push(Move::new(case.name_of(&owner), why));
             }
         }
@@ -44,8 +56,29 @@ pub(super) fn rewrite(case: &Case) -> Option<Rewrite> {
             .notes
             .push("Running containers stay on their memory nodes until they restart.".to_owned());
     }
-    rewrite.text = state.write(case.version);
-    Some(rewrite)
+    Some(Rewrite { state, ..rewrite })
+}
+
+/// The entries whose containers are bound to other nodes, with those nodes.
+///
+/// Under the CPU policy none the kubelet books memory with no regard to CPUs, and cpuherd may bind
+/// it beside them instead. That matters once the static policy is back.
+pub(crate) fn rebound(case: &Case) -> Vec<(Owner, NodeSet)> {
+    let file = case.memory_file.as_ref().filter(|_| case.is_static() && !case.was_static());
+    let (Some(file), Some(machine)) = (file, case.machine_for_memory()) else { return Vec::new() };
+    let bound = |owner: &Owner| match (case.containers().find(|one| one.is(owner)), owner) {
+        (Some(one), _) => bound_nodes(case, machine, one),
+        (None, Owner::Named { pod_uid, container }) => {
+            let plugin = case.node.plugin().filter(|_| case.node.cpuherd_pins())?;
+            Some(&plugin.pod(pod_uid)?.grants.get(container)?.mems).filter(|of| !of.is_empty())
+        }
+        (None, Owner::Id(_)) => None,
+    };
+    let differs = |(owner, blocks): (&Owner, &Vec<Block>)| {
+        let (nodes, booked) = (bound(owner)?, &blocks.first()?.nodes);
+        (*nodes != booked.iter().copied().collect()).then(|| (owner.clone(), nodes.clone()))
+    };
+    file.state.blocks.iter().filter_map(differs).collect()
 }
 
 /// The tables with `blocks` booked, if they fit and tie no node into a second group.
@@ -67,33 +100,20 @@ fn with_blocks(
     Some(nodes)
 }
 
-fn live_blocks(case: &Case, machine: &Machine, one: &Container) -> Option<Vec<Block>> {
-    let mems = one
-        .cgroup
-        .mems
-        .as_ref()
-        .filter(|mems| one.qos == QosClass::Guaranteed && !mems.is_empty())?;
+fn bound_nodes<'a>(case: &Case, machine: &Machine, one: &'a Container) -> Option<&'a NodeSet> {
+    let mems = one.cgroup.mems.as_ref().filter(|_| one.qos == QosClass::Guaranteed)?;
     // On v1 a container that was given no nodes has them all.
     let is_unified = case.node.cgroups.as_ref()?.unified;
-    if !is_unified && mems.len() > 1 && *mems == machine.memory_nodes() {
-        return None;
-    }
-    // A cgroup rounds its limit down to whole pages, so the kubelet's own record is better.
-    let amounts: Vec<(Resource, Bytes)> = if let Some(resources) = &one.resources {
-        let memory = resources.requests.iter().filter(|(resource, _)| resource.is_memory());
-        memory.map(|(resource, amount)| (resource.clone(), amount.to_bytes())).collect()
-    } else {
-        let pages = one
-            .cgroup
-            .hugepage_limits
-            .iter()
-            .map(|(&size, &limit)| (Resource::HugePages(size), limit));
-        std::iter::once((Resource::Memory, one.cgroup.memory_limit?)).chain(pages).collect()
-    };
+    let is_default = !is_unified && mems.len() > 1 && *mems == machine.memory_nodes();
+    Some(mems).filter(|mems| !mems.is_empty() && !is_default)
+}
+
+fn live_blocks(case: &Case, machine: &Machine, one: &Container) -> Option<Vec<Block>> {
+    let mems = bound_nodes(case, machine, one)?;
     let block = |(resource, size): (Resource, Bytes)| Block {
         nodes: mems.iter().collect(),
         resource: resource.to_string(),
         size,
     };
-    Some(amounts.into_iter().map(block).collect())
+    Some(one.memory()?.into_iter().map(block).collect())
 }

@@ -4,7 +4,7 @@
 //! as it is, and so is one whose meaning is not known.
 
 mod cpu;
-mod memory;
+pub(crate) mod memory;
 
 use std::fmt;
 use std::path::PathBuf;
@@ -14,6 +14,7 @@ use cpuherd_model::{CpuSet, Driver};
 use serde::{Deserialize, Serialize};
 
 use crate::case::Case;
+use crate::causes::restart::{self, Rejection};
 use crate::causes::{self, checkpoints, writers};
 use crate::finding::one_line;
 use crate::{Code, Finding, Node};
@@ -21,7 +22,7 @@ use crate::{Code, Finding, Node};
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Repair {
     pub changes: Vec<Change>,
-    /// What the changes take from running containers.
+    /// What the changes and the kubelet's next start take from running containers.
     pub moves: Vec<Move>,
     pub notes: Vec<String>,
     /// What will still keep the kubelet from starting: mostly settings, which are not touched.
@@ -52,12 +53,18 @@ pub enum Cpusets {
     Keep,
 }
 
-/// A checkpoint's new text.
+/// A checkpoint's new content.
 #[derive(Default)]
-pub(crate) struct Rewrite {
-    pub text: String,
+pub(crate) struct Rewrite<State> {
+    state: State,
     pub moves: Vec<Move>,
-    pub notes: Vec<String>,
+    notes: Vec<String>,
+}
+
+impl<State> Rewrite<State> {
+    fn map<New>(self, convert: impl FnOnce(State) -> New) -> Rewrite<New> {
+        Rewrite { state: convert(self.state), moves: self.moves, notes: self.notes }
+    }
 }
 
 impl Move {
@@ -73,8 +80,26 @@ impl fmt::Display for Move {
 }
 
 /// `None` if the settings or the machine that the file must suit are not known.
-pub(crate) fn rewrite(case: &Case, file: &str) -> Option<Rewrite> {
-    if file == CPU_FILE { cpu::rewrite(case) } else { memory::rewrite(case) }
+pub(crate) fn rewrite(case: &Case, file: &str) -> Option<Rewrite<String>> {
+    if file == CPU_FILE {
+        Some(cpu::rewrite(case)?.map(|state| state.write(case.version)))
+    } else {
+        Some(memory::rewrite(case)?.map(|state| state.write(case.version)))
+    }
+}
+
+/// The pods that the kubelet rejects once every faulty checkpoint is repaired.
+pub(crate) fn rejections(case: &Case) -> Vec<Rejection> {
+    let cpus = checkpoints::cpu(case).and_then(|_| Some(cpu::rewrite(case)?.state));
+    let memory = checkpoints::memory(case).and_then(|_| Some(memory::rewrite(case)?.state));
+    restart::rejections_with(case, cpus, memory)
+}
+
+/// Losing its pod is the worse news for a container, and replaces any other.
+pub(crate) fn add_rejections(moves: &mut Vec<Move>, rejections: &[Rejection]) {
+    let rejected: Vec<_> = rejections.iter().map(Rejection::to_move).collect();
+    moves.retain(|moved| rejected.iter().all(|one| one.container != moved.container));
+    moves.extend(rejected);
 }
 
 pub fn repair(node: &Node, cpusets: Cpusets) -> Repair {
@@ -93,7 +118,7 @@ pub fn repair(node: &Node, cpusets: Cpusets) -> Repair {
             continue;
         };
         let before = node.state.as_ref().and_then(|state| state.files.get(file));
-        if before.is_some_and(|before| before == rewrite.text.as_bytes()) {
+        if before.is_some_and(|before| before == rewrite.state.as_bytes()) {
             continue;
         }
         if keeps && file == CPU_FILE && !case.is_static() {
@@ -110,7 +135,7 @@ pub fn repair(node: &Node, cpusets: Cpusets) -> Repair {
             path,
             reason: fault.summary,
             before,
-            after: Some(rewrite.text),
+            after: Some(rewrite.state),
         });
         repair.moves.append(&mut rewrite.moves);
         repair.notes.extend(rewrite.notes.into_iter().map(one_line));
@@ -120,6 +145,7 @@ pub fn repair(node: &Node, cpusets: Cpusets) -> Repair {
     if !keeps && !is_foreign && (cpusets == Cpusets::Clear || case.was_static()) {
         clear_cpusets(&case, &mut repair);
     }
+    add_rejections(&mut repair.moves, &rejections(&case));
     repair.remaining = causes::at_next_start(&case);
     repair.remaining.retain(|finding| finding.fatal && !mended.contains(&finding.code));
     repair.remaining.sort_by_key(|finding| finding.code);

@@ -1,10 +1,13 @@
 //! Checkpoints that real kubelets wrote, and the rules by which each release reads them.
 #![expect(clippy::unwrap_used, reason = "a test fails by panicking")]
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use cpuherd_kubelet::Version;
 use cpuherd_kubelet::checkpoint::{CPU_FILE, CpuState, Damage, MemoryState, Owner};
+use cpuherd_kubelet::startup::Restart;
+use cpuherd_model::QosClass;
 use serde_json::Value;
 
 /// Written by kubelet 1.34.3 in the lab.
@@ -114,4 +117,53 @@ fn every_recorded_checkpoint_is_written_back_byte_for_byte() {
         }
     }
     assert!(with_memory > 100);
+}
+
+#[test]
+#[ignore = "needs ../shared"]
+fn every_recorded_restart_rejects_the_pods_that_are_foreseen() {
+    let shared = PathBuf::from(std::env::var_os("CPUHERD_SHARED").unwrap()).join("kubelet-oracle");
+    let (version, mut restarts, mut rejected) = (Version::REFERENCE, 0, 0);
+    for file in shared.join("scenarios").read_dir().unwrap() {
+        let path = file.unwrap().path();
+        let steps = lines(&path);
+        let topology = format!("topologies/{}.json", steps[0]["topology"].as_str().unwrap());
+        let machine = cpuherd_input::machine("", &std::fs::read(shared.join(topology)).unwrap());
+        let settings = cpuherd_input::merged_settings(&steps[0]["config"]).settings;
+        let (mut cpus, mut memory) = (CpuState::default(), MemoryState::default());
+        let mut pods = BTreeMap::new();
+        for step in &steps[1..] {
+            if step["op"] == "restart" && step["started"] == true {
+                let (machine, settings) = (machine.as_ref().unwrap(), &settings);
+                let restart = Restart { machine, settings, version, cpus: &cpus, memory: &memory };
+                let running: Vec<_> = pods.values().map(|&(uid, ref pod)| (uid, pod)).collect();
+                let foreseen = restart.rejections(&running);
+                for (name, (uid, _)) in &pods {
+                    let ours = foreseen.get(uid).map(|one| one.refusal.reason.to_string());
+                    let theirs = step["rejected"][name]["reason"].as_str();
+                    assert_eq!(ours.as_deref(), theirs, "{}: {name}", path.display());
+                }
+                pods.retain(|name, _| step["rejected"][name].is_null());
+                (restarts, rejected) = (restarts + 1, rejected + foreseen.len());
+            } else if step["admitted"] == true {
+                let mut manifest = step["pod"].clone();
+                (manifest["apiVersion"], manifest["kind"]) = ("v1".into(), "Pod".into());
+                let read = cpuherd_input::manifests("", manifest.to_string().as_bytes());
+                let pod = read.unwrap().events.remove(0).pod;
+                if pod.qos_class() == QosClass::Guaranteed && pod.resources.is_empty() {
+                    let uid = step["pod"]["metadata"]["uid"].as_str().unwrap();
+                    pods.insert(pod.name.clone(), (uid, pod));
+                }
+            } else if let Some(name) = step["name"].as_str() {
+                pods.remove(name);
+            }
+            if let Some(text) = step["cpuState"].as_str() {
+                cpus = CpuState::read(text.as_bytes(), version).state;
+            }
+            if let Some(text) = step["memoryState"].as_str() {
+                memory = MemoryState::read(text.as_bytes(), version).state;
+            }
+        }
+    }
+    assert!(restarts >= 15 && rejected >= 7, "{restarts} restarts, {rejected} rejections");
 }

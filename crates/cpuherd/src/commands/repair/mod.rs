@@ -40,7 +40,7 @@ pub struct Arguments {
     #[arg(long, conflicts_with = "yes")]
     dry_run: bool,
 
-    /// Also when that takes CPUs or memory from a running container
+    /// Also when that takes CPUs or memory from a running container, or gets its pod rejected
     #[arg(long)]
     allow_moves: bool,
 
@@ -142,14 +142,14 @@ fn carry_out(
         };
     }
     kubelet.check_restartable()?;
+    if plan.repair.changes.is_empty() && plan.repair.remaining.is_empty() && kubelet.is_up()? {
+        return Ok(plan.into_outcome());
+    }
     if let Some(reason) = plan.lacks_consent(arguments) {
         return Ok(plan.refuse(reason));
     }
     if !plan.repair.remaining.is_empty() {
         return Ok(plan.refuse("The kubelet would not start again, so it was not stopped."));
-    }
-    if plan.repair.changes.is_empty() && kubelet.is_up()? {
-        return Ok(plan.into_outcome());
     }
     // It may have written its files since they were read. Whatever happens now, it is started again.
     let repaired =

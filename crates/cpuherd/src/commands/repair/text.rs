@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::{Arguments, Outcome};
 use crate::commands::doctor::text::findings;
+use crate::output::line;
 
 /// What a diff shows of a file that is not JSON.
 const LONGEST_EXCERPT: usize = 120;
@@ -18,10 +19,10 @@ pub fn outcome(outcome: &Outcome, arguments: &Arguments) -> String {
         outcome
             .moves
             .iter()
-            .flat_map(|moved| ["Moves ".to_owned(), moved.to_string(), "\n".to_owned()])
+            .flat_map(|moved| ["Moves ".to_owned(), line(moved), "\n".to_owned()])
             .collect(),
     );
-    parts.push(outcome.notes.iter().flat_map(|note| [note, "\n"]).collect());
+    parts.push(outcome.notes.iter().map(|note| line(note) + "\n").collect());
     if !outcome.remaining.is_empty() {
         parts.push(format!("No repair mends these:\n{}", findings(&outcome.remaining)));
     }
@@ -31,14 +32,14 @@ pub fn outcome(outcome: &Outcome, arguments: &Arguments) -> String {
 }
 
 fn conclusion(outcome: &Outcome, arguments: &Arguments) -> String {
-    let backups: Vec<_> = outcome.backups.iter().map(|path| path.display().to_string()).collect();
+    let backups: Vec<_> = outcome.backups.iter().map(|path| line(path.display())).collect();
     let kept = if backups.is_empty() {
         String::new()
     } else {
         format!(" What was replaced is in {}.", backups.join(" and "))
     };
     let done = match &outcome.refusal {
-        Some(reason) => format!("Nothing was changed. {reason}"),
+        Some(reason) => format!("Nothing was changed. {}", line(reason)),
         None if outcome.changes.is_empty() && !outcome.remaining.is_empty() => {
             "Nothing was changed. Mend what is above, and then run this again.".to_owned()
         }
@@ -62,16 +63,18 @@ fn conclusion(outcome: &Outcome, arguments: &Arguments) -> String {
 fn diff(change: &Change) -> String {
     match change {
         Change::Cpuset { container, before, after, .. } => {
-            format!("cpuset of {container}\n- {before}\n+ {after}\n")
+            format!("cpuset of {}\n- {before}\n+ {after}\n", line(container))
         }
         Change::Checkpoint { path, reason, before, after } => {
             let (before, after) = (lines(before.as_deref()), lines(after.as_deref()));
             let mut changed: Vec<_> = before.difference(&after).map(|line| (line, "- ")).collect();
             changed.extend(after.difference(&before).map(|line| (line, "+ ")));
             changed.sort_by_key(|(line, _)| line.split_once(": ").map(|(key, _)| key));
-            let changed: String =
-                changed.into_iter().flat_map(|(line, sign)| [sign, line, "\n"]).collect();
-            format!("{}: {reason}\n{changed}", path.display())
+            let changed: String = changed
+                .into_iter()
+                .flat_map(|(text, sign)| [sign.into(), line(text), "\n".into()])
+                .collect();
+            format!("{}: {}\n{changed}", line(path.display()), line(reason))
         }
     }
 }
