@@ -165,6 +165,7 @@ codes! {
     NodeNotReporting = "node-not-reporting",
     CheckpointMissing = "checkpoint-missing",
     RestartRejectsPods = "restart-rejects-pods",
+    AlignmentDropped = "alignment-dropped",
     SettingsNotInEffect = "settings-not-in-effect",
     SettingIgnored = "setting-ignored",
     EvictionDefaultsDropped = "eviction-defaults-dropped",
@@ -219,6 +220,7 @@ codes! {
     // What is not known.
     KubeletNotRunning = "kubelet-not-running",
     SettingsNotFound = "settings-not-found",
+    NotKnown = "not-known",
     ChecksSkipped = "checks-skipped",
 }
 

@@ -7,6 +7,7 @@ mod assignments;
 mod case;
 mod causes;
 mod containers;
+mod doubts;
 mod finding;
 mod log;
 pub mod node;
@@ -21,6 +22,8 @@ use serde::Serialize;
 pub use assignments::{AssignedContainer, AssignedPod, Assignments};
 use case::Case;
 pub use containers::container_id;
+use doubts::Doubt;
+pub use doubts::is_known as is_known_release;
 pub use finding::{Code, Finding, Severity};
 pub use log::Log;
 pub use node::Node;
@@ -31,7 +34,8 @@ pub use repair::{Change, Cpusets, Move, Repair, repair};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Report {
-    /// True if no check that could run fails. `None` if the settings were not found.
+    /// True if no check that could run fails. `None` if the settings were not found, or if
+    /// those checks cannot tell.
     pub kubelet_starts: Option<bool>,
     /// The root cause comes first.
     pub findings: Vec<Finding>,
@@ -39,16 +43,24 @@ pub struct Report {
 
 pub fn diagnose(node: &Node) -> Report {
     let case = Case::new(node);
-    Report::new(&case, causes::all(&case))
+    Report::new(&case, causes::all(&case), Vec::new())
 }
 
 impl Report {
-    fn new(case: &Case, mut findings: Vec<Finding>) -> Self {
+    fn new(case: &Case, mut findings: Vec<Finding>, further_doubts: Vec<Doubt>) -> Self {
+        let doubts = [doubts::of(case), further_doubts].concat();
         let starts = !findings.iter().any(|finding| finding.fatal);
         findings.extend(causes::not_running(case).filter(|_| starts));
+        findings.extend(doubts::finding(&doubts));
         findings.extend(causes::skipped(case));
         findings.sort_by_key(|finding| (finding.severity, !finding.fatal, finding.code));
-        Self { kubelet_starts: case.configuration.map(|_| starts), findings }
+        let is_void = starts && doubts.iter().any(|doubt| doubt.voids_verdict);
+        Self { kubelet_starts: case.configuration.filter(|_| !is_void).map(|_| starts), findings }
+    }
+
+    /// Whether nothing that bears on the answer went unchecked.
+    pub fn is_conclusive(&self) -> bool {
+        self.kubelet_starts.is_some() && self.findings.iter().all(|one| one.code != Code::NotKnown)
     }
 
     pub fn has_errors(&self) -> bool {

@@ -1,10 +1,13 @@
 //! The gate before a rollout or an upgrade: what would each changed setting do to this node?
 
+mod placement;
+mod unseen;
+
 use std::collections::BTreeSet;
 
 use cpuherd_kubelet::Version;
 use cpuherd_kubelet::checkpoint::{CPU_FILE, MEMORY_FILE};
-use cpuherd_kubelet::configuration::differences;
+use cpuherd_kubelet::configuration::{differences, is_about_resources};
 use cpuherd_model::{Driver, QosClass};
 use serde::Serialize;
 use serde_json::Value;
@@ -34,12 +37,24 @@ pub struct SettingChange {
 #[serde(rename_all = "lowercase")]
 pub enum Effect {
     Safe,
+    /// It is not about CPUs, memory or cgroups, and its value was not checked.
+    Unchecked,
+    /// Running pods stay as they are, and new ones are placed by other rules.
+    Placement,
+    /// It depends on a part of the node that was not seen.
+    Unknown,
     /// The kubelet starts only after `cpuherd repair`, which takes nothing from any container.
     Repair,
     /// Running containers lose CPUs, memory or their place on the node.
     Moves,
     /// The kubelet does not start with it, repaired or not.
     Refused,
+}
+
+impl SettingChange {
+    fn raise_to(&mut self, effect: Effect) {
+        self.effect = self.effect.max(effect);
+    }
 }
 
 /// `next` is `node` with other settings, another version, or both.
@@ -66,12 +81,14 @@ pub fn propose(node: &Node, next: &Node) -> (Report, Vec<SettingChange>) {
             [node, next].map(|node| node.version.map(|version| version.to_string()).into());
         different.push((VERSION.to_owned(), from, to));
     }
-    let safe =
-        |(key, from, to)| SettingChange { key, from, to, effect: Effect::Safe, moves: Vec::new() };
-    let mut changes: Vec<_> = different.into_iter().map(safe).collect();
+    let change = |(key, from, to): (String, _, _)| {
+        let is_checked = is_about_resources(&key) || [VERSION, "failCgroupV1"].contains(&&*key);
+        let effect = if is_checked { Effect::Safe } else { Effect::Unchecked };
+        SettingChange { key, from, to, effect, moves: Vec::new() }
+    };
+    let mut changes: Vec<_> = different.into_iter().map(change).collect();
     // No value in a file takes effect if the kubelet cannot read the file.
-    let faults = |case: &Case| case.configuration.map_or(0, |found| found.faults.len());
-    if faults(&new) > faults(&old) {
+    if new.configuration.is_some_and(|found| !found.faults.is_empty()) {
         for change in changes.iter_mut().filter(|change| change.key != VERSION) {
             change.effect = Effect::Refused;
         }
@@ -79,7 +96,10 @@ pub fn propose(node: &Node, next: &Node) -> (Report, Vec<SettingChange>) {
     for consequence in consequences(&old, &new, &findings) {
         consequence.blame(&mut changes);
     }
-    (Report::new(&new, findings), changes)
+    findings.extend(placement::judge(&old, &new, &mut changes));
+    let (doubts, warnings) = unseen::judge(&old, &new, &mut changes);
+    findings.extend(warnings);
+    (Report::new(&new, findings, doubts), changes)
 }
 
 struct Consequence {
@@ -111,7 +131,7 @@ impl Consequence {
             return;
         };
         for change in changes.iter_mut().filter(|change| is_among(change, keys)) {
-            change.effect = change.effect.max(self.effect);
+            change.raise_to(self.effect);
             change.moves.extend(self.moves.iter().cloned());
         }
     }

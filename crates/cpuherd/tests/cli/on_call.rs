@@ -1,5 +1,7 @@
 //! What somebody on call meets first: the manual's example, and the slips that are easy to make.
 
+mod not_known;
+
 use crate::node::{Node, STATIC, settings};
 
 /// Somebody has turned the static policy off, on a node with a pinned container.

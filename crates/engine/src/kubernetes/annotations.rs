@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use cpuherd_model::{
-    Container, CoreType, Isolation, KubernetesSettings, Machine, MilliCpu, TopologyPolicy, Wishes,
-    counted,
+    Container, CoreType, Isolation, KubernetesSettings, Machine, MilliCpu, Pod, TopologyPolicy,
+    Wishes, counted,
 };
 
 use super::Sighting;
@@ -25,22 +25,30 @@ pub struct Annotations {
 
 impl Annotations {
     pub fn read(pod: &Sighting, settings: &KubernetesSettings, machine: &Machine) -> Self {
+        Self::parse(&pod.annotations, &pod.namespace, pod.spec.as_ref(), settings, machine)
+    }
+
+    pub fn parse(
+        annotations: &BTreeMap<String, String>,
+        namespace: &str,
+        spec: Option<&Pod>,
+        settings: &KubernetesSettings,
+        machine: &Machine,
+    ) -> Self {
         let mut read = Self::default();
-        for (key, value) in &pod.annotations {
+        for (key, value) in annotations {
             let Some(name) = key.strip_prefix(PREFIX) else { continue };
-            let taken = if settings.allows_annotations_in(&pod.namespace) {
+            let taken = if settings.allows_annotations_in(namespace) {
                 read.take(name, value.trim(), machine)
             } else {
                 Err(format!(
-                    "namespace {} may not use it; an operator can add that to cpuherd's \
-                     kubernetes.annotationNamespaces",
-                    pod.namespace
+                    "namespace {namespace} may not use it; an operator can add that to cpuherd's \
+                     kubernetes.annotationNamespaces"
                 ))
             };
             read.ignored.extend(taken.err().map(|why| format!("{key} is ignored: {why}")));
         }
-        let is_unknown =
-            |name: &&String| pod.spec.as_ref().is_some_and(|spec| spec.container(name).is_none());
+        let is_unknown = |name: &&String| spec.is_some_and(|spec| spec.container(name).is_none());
         let strangers = read.counts.keys().filter(is_unknown);
         read.ignored.extend(strangers.map(|name| {
             format!("{PREFIX}exclusive-cpus names {name:?}, which is no container of this pod")

@@ -18,6 +18,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use cpuherd_model::{Container, CpuSet, Micros, MilliCpu, Mode, NodeSet, Pod, QosClass, Resource};
 use serde::{Deserialize, Serialize};
 
+pub use self::annotations::Annotations;
 pub use self::names::{KUBELETS_TOPS, PodCgroup, is_container, is_level};
 pub use self::news::{News, Notice, NoticeKind, Seen, Sighting, is_relevant_annotation};
 use crate::cgroup::{CgroupPath, Knob, Nested, Value};

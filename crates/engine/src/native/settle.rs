@@ -6,7 +6,8 @@
 use std::collections::BTreeMap;
 
 use cpuherd_model::{
-    Container, CpuPolicy, CpuSet, Machine, NodeSet, Pod, ResourceList, Settings, Wishes,
+    Container, CpuPolicy, CpuSet, Machine, NodeSet, Pod, ResourceList, Settings, TopologyPolicy,
+    Wishes,
 };
 
 use super::demand::{Demand, run_together};
@@ -73,6 +74,22 @@ impl Native {
             native.hold(pod, grants, |_| true);
         }
         (native, grants)
+    }
+
+    /// Counts a pod that runs already and whose grants are not known. It gets what admission would
+    /// give without the rules of alignment and allocatable, or else the shared pool.
+    pub fn adopt(&mut self, pod: &Pod) -> Grants {
+        let wishes = Wishes {
+            counts: pod.wishes.counts.clone(),
+            whole_cores: Some(false),
+            topology_policy: Some(TopologyPolicy::None),
+            ..Wishes::default()
+        };
+        let lenient = Pod { wishes, ..pod.clone() };
+        let demands = Demand::all(&lenient, &self.settings);
+        let admission = self.decide(&self.load, &lenient, &demands, Ok(())).unwrap_or_default();
+        self.hold(pod, &admission.grants, |container| container.role.stays());
+        admission.grants
     }
 
     fn repair_cpus(&mut self, tenants: &mut [Tenant]) {

@@ -1,12 +1,41 @@
 //! What `doctor` and `repair` read, as the command line directs.
 
+use std::fmt;
+
 use cpuherd_doctor::{Log, Node};
 use cpuherd_host::{Given, Root};
 use cpuherd_input::LARGEST_SETTINGS;
-use cpuherd_kubelet::configuration::{self, Configuration};
+use cpuherd_kubelet::checkpoint::CPU_FILE;
+use cpuherd_kubelet::configuration::{self, Configuration, is_about_resources};
+use serde_json::Value;
 
 use crate::cli::Common;
-use crate::load;
+use crate::{load, output};
+
+/// A file that was given as a node's settings and holds none, so it must not pass for the defaults.
+#[derive(Debug)]
+pub struct NoSettings {
+    name: String,
+    why: String,
+}
+
+impl fmt::Display for NoSettings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { name, why } = self;
+        write!(
+            f,
+            "{name} holds no kubelet settings: {why}; give a KubeletConfiguration or a node's /configz"
+        )
+    }
+}
+
+impl std::error::Error for NoSettings {}
+
+/// Whether a kubelet is installed here, or has left a checkpoint.
+pub fn has_kubelet(root: &Root) -> bool {
+    configuration::discover(root).is_some()
+        || root.exists(cpuherd_host::kubelet_folder(None).join(CPU_FILE))
+}
 
 /// Where the node's files are. `None` when `--topology` alone stands in for this host.
 pub fn root(common: &Common) -> anyhow::Result<Option<Root>> {
@@ -47,8 +76,35 @@ pub fn configuration(
     if found.as_ref().is_some_and(is_its_own) {
         return Ok(found);
     }
-    let alone = configuration::from_file(&load::name(path), &load::bytes(path, LARGEST_SETTINGS)?)?;
+    let alone = settings_file(&load::name(path), &load::bytes(path, LARGEST_SETTINGS)?)?;
     Ok(Some(in_place_of(alone, found)))
+}
+
+/// The settings in a file from the command line. It fails with [`NoSettings`] if there are none.
+pub fn settings_file(name: &str, bytes: &[u8]) -> anyhow::Result<Configuration> {
+    let document = cpuherd_input::document(name, bytes)?.value;
+    let dump = serde_json::from_slice::<Value>(bytes).unwrap_or_default();
+    match why_no_settings(dump.get("kubeletconfig").unwrap_or(&document)) {
+        Some(why) => Err(NoSettings { name: name.to_owned(), why: output::line(why) }.into()),
+        None => Ok(configuration::from_file(name, bytes)?),
+    }
+}
+
+/// A file with a wrong or missing kind still counts, since that may be why its kubelet is down.
+fn why_no_settings(document: &Value) -> Option<String> {
+    let text = |key: &str| document[key].as_str().unwrap_or_default();
+    let keys = || document.as_object().into_iter().flatten().map(|(key, _)| key);
+    let is_settings = text("kind") == "KubeletConfiguration"
+        || text("apiVersion").starts_with("kubelet.config.")
+        || keys().any(|key| is_about_resources(key));
+    match text("kind") {
+        _ if is_settings => None,
+        "Status" => Some(format!("it is an error from the API server ({})", text("message"))),
+        "" if keys().next().is_none() && !document.is_string() => Some("it is empty".to_owned()),
+        "" => Some("it has no kind".to_owned()),
+        "Config" => Some("it is a kubeconfig".to_owned()),
+        kind => Some(format!("its kind is {kind}")),
+    }
 }
 
 /// A file says nothing of where the kubelet keeps its state, or of how it is run.

@@ -9,11 +9,12 @@ use std::path::PathBuf;
 
 use clap::Args;
 use cpuherd_doctor::{Log, Node, Report, SettingChange};
-use cpuherd_host::Given;
-use cpuherd_kubelet::Version;
+use cpuherd_host::{Given, Root};
+use cpuherd_kubelet::{Version, configuration};
 use serde::Serialize;
 use serde_json::json;
 
+use self::evidence::NoSettings;
 use crate::cli::{Common, Status};
 use crate::output;
 
@@ -63,13 +64,21 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
         output::answer(common.output, &json!({"signatures": cues}), || cues.join("\n"))?;
         return Ok(Status::YES);
     }
+    let log = logs::read(&arguments.log)?;
     let root = evidence::root(common)?;
+    let brings_files = log.is_some() || common.config.is_some() || arguments.proposed.is_some();
+    // Where there is no kubelet, those files are another machine's, and this one is beside the point.
+    let root =
+        root.filter(|root| common.root.is_some() || !brings_files || evidence::has_kubelet(root));
     let root = root.as_ref();
-    let (configuration, log) =
-        (evidence::configuration(common, root)?, logs::read(&arguments.log)?);
-    // Where there is no kubelet, a log is another machine's, and this one's state is beside the point.
-    let is_elsewhere = log.is_some() && configuration.is_none() && common.root.is_none();
-    let root = root.filter(|_| !is_elsewhere);
+    let (configuration, no_settings) = match evidence::configuration(common, root) {
+        Err(error) if error.is::<NoSettings>() => (None, Some(error.to_string())),
+        found => (found?, None),
+    };
+    let is_replaced = |root: &Root| configuration::discover(root) != configuration;
+    if common.config.is_some() && common.root.is_none() && root.is_some_and(is_replaced) {
+        output::notice("judging this machine; for another node, give --topology or --root");
+    }
     let proposed = arguments
         .proposed
         .as_ref()
@@ -77,11 +86,13 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
         .transpose()?;
     // With a proposal, the version that is given is proposed too.
     let version = arguments.kubelet_version.filter(|_| proposed.is_none());
-    let node = evidence::node(
+    let mut node = evidence::node(
         common,
         root,
         Given { configuration, proposed: proposed.as_ref(), version, log, ..Given::default() },
     )?;
+    no_settings.iter().for_each(output::notice);
+    node.unread.extend(no_settings);
 
     let answer = if proposed.is_some() {
         let next = Node {
@@ -98,9 +109,9 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
         Some(changes) => text::proposal(&answer.report, changes),
         None => text::diagnosis(&answer.report, &node),
     })?;
-    Ok(match answer.report.kubelet_starts {
-        _ if answer.report.has_errors() => Status::NO,
-        Some(_) if node.unread.is_empty() => Status::YES,
+    Ok(match &answer.report {
+        report if report.has_errors() => Status::NO,
+        report if report.is_conclusive() => Status::YES,
         _ => CANNOT_TELL,
     })
 }

@@ -10,20 +10,26 @@ const WIDTH: usize = 100;
 /// For the rest of a line that is folded.
 const INDENT: &str = "    ";
 
+const NOT_KNOWN: &str = "Whether the kubelet starts is not known: there is too little evidence.";
+
 pub fn diagnosis(report: &Report, node: &Node) -> String {
     let is_running = node.processes_in(ProcessRole::Kubelet).next().is_some();
     let is_troubled = report.findings.iter().any(|finding| finding.severity < Severity::Info);
     let verdict = match report.kubelet_starts {
         Some(false) if is_running => "A kubelet is running now, but its next start will fail.",
         Some(false) => "The kubelet will not start.",
+        Some(true) if !report.is_conclusive() && !report.has_errors() => NOT_KNOWN,
         Some(true) if is_troubled => {
             "Nothing found keeps the kubelet from starting, but something else is wrong."
         }
+        Some(true) if node.state.is_none() => {
+            "Nothing wrong was found in the settings. The node's checkpoints were not checked."
+        }
         Some(true) => "No check that could run found anything wrong.",
         None if report.has_errors() => {
-            "Something is wrong. Without the kubelet's settings, whether it starts now is not known."
+            "Something is wrong. Whether the kubelet starts now is not known."
         }
-        None => "There is too little evidence to tell whether the kubelet starts.",
+        None => NOT_KNOWN,
     };
     format!("{verdict}\n{}", findings(&report.findings))
 }
@@ -31,6 +37,13 @@ pub fn diagnosis(report: &Report, node: &Node) -> String {
 pub fn proposal(report: &Report, changes: &[SettingChange]) -> String {
     let worst = changes.iter().map(|change| change.effect).max();
     let verdict = match (report.kubelet_starts, worst) {
+        (None, _) => "Whether the kubelet would start is not known: there is too little evidence.",
+        (Some(true), _) if !report.is_conclusive() => {
+            "Whether this change is safe is not known: there is too little evidence."
+        }
+        (Some(true), Some(Effect::Placement)) => {
+            "The kubelet would start, and would place new pods differently."
+        }
         (Some(true), Some(Effect::Moves)) => {
             "The kubelet would start, and running containers would be moved."
         }
@@ -43,6 +56,9 @@ pub fn proposal(report: &Report, changes: &[SettingChange]) -> String {
     let row = |change: &SettingChange| {
         let effect = match change.effect {
             Effect::Safe => "safe",
+            Effect::Unchecked => "not checked",
+            Effect::Placement => "changes placement",
+            Effect::Unknown => "not known",
             Effect::Repair => "needs a repair",
             Effect::Moves => "moves pods",
             Effect::Refused => "refused",
@@ -54,7 +70,7 @@ pub fn proposal(report: &Report, changes: &[SettingChange]) -> String {
         _ => output::table(["SETTING", "FROM", "TO", "EFFECT"], changes.iter().map(row)),
     };
     let moves = changes.iter().flat_map(|change| {
-        change.moves.iter().map(|moved| format!("\n  {} moves {moved}", change.key))
+        change.moves.iter().map(|moved| format!("\n  {} moves {moved}", output::line(&change.key)))
     });
     format!("{verdict}\n\n{table}{}\n{}", moves.collect::<String>(), findings(&report.findings))
 }

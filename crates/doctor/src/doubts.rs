@@ -1,0 +1,80 @@
+//! What keeps an answer from being a yes, although no error was found.
+
+use cpuherd_kubelet::Version;
+use cpuherd_model::{MemoryPolicy, TopologyPolicy};
+
+use crate::case::Case;
+use crate::{Code, Finding};
+
+/// Something that bears on the answer and could not be checked.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Doubt {
+    pub what: String,
+    pub remedy: &'static str,
+    /// The checks that did run say nothing of whether the kubelet starts.
+    pub voids_verdict: bool,
+}
+
+pub(crate) const ON_THE_NODE: &str =
+    "Run as root on the node, or give its `cpuherd snapshot` with --root.";
+pub(crate) const GIVE_TOPOLOGY: &str =
+    "Give the node's `cpuherd topology -o json` with --topology, or its files with --root.";
+
+/// Whether the start-up checks of a release are known.
+pub fn is_known(release: Version) -> bool {
+    (Version(16)..=Version(37)).contains(&release)
+}
+
+/// Those that hold for the node's next start, whatever is proposed.
+pub(crate) fn of(case: &Case) -> Vec<Doubt> {
+    let (node, settings) = (case.node, &case.settings);
+    let mut doubts = Vec::new();
+    if !is_known(case.version) {
+        doubts.push(Doubt {
+            what: format!(
+                "this cpuherd does not know what kubelet {} accepts, and applied the rules of the nearest release that it knows",
+                case.version
+            ),
+            remedy: "Use a cpuherd that knows that release, or try the kubelet on one drained node.",
+            voids_verdict: true,
+        });
+    }
+    let depends_on_machine = case.is_static()
+        || !settings.reserved_cpus.is_empty()
+        || settings.memory_policy == MemoryPolicy::Static
+        || settings.topology_policy != TopologyPolicy::None;
+    let has_only_settings = node.state.is_none() && node.cgroups.is_none();
+    if case.configuration.is_some()
+        && node.machine.is_none()
+        && (depends_on_machine || has_only_settings)
+    {
+        doubts.push(Doubt {
+            what: "the settings were not compared with the node's CPUs and memory".to_owned(),
+            remedy: GIVE_TOPOLOGY,
+            voids_verdict: false,
+        });
+    }
+    if case.configuration.is_some() && !node.unread.is_empty() {
+        doubts.push(Doubt {
+            what: "some of the node's files could not be read".to_owned(),
+            remedy: ON_THE_NODE,
+            voids_verdict: false,
+        });
+    }
+    doubts
+}
+
+pub(crate) fn finding(doubts: &[Doubt]) -> Option<Finding> {
+    let (mut evidence, mut remedies) = (Vec::new(), Vec::new());
+    for Doubt { what, remedy, .. } in doubts {
+        if !evidence.contains(&what) {
+            evidence.push(what);
+        }
+        if !remedies.contains(remedy) {
+            remedies.push(*remedy);
+        }
+    }
+    Finding::info(Code::NotKnown, "the answer depends on what could not be checked")
+        .remedy(remedies.join(" "))
+        .if_seen(evidence)
+}
