@@ -1,25 +1,20 @@
 //! What every command reads: the root, the machine, settings and manifests.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, IsTerminal, Read};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, bail};
-use cpuherd_host::{Root, Snapshot};
+use cpuherd_host::Root;
 use cpuherd_input::{
     InputError, LARGEST_MANIFESTS, LARGEST_SETTINGS, LoadedSettings, Manifests, Runnable,
 };
 use cpuherd_model::{Machine, NodeSet, Settings};
-use tempfile::TempDir;
 
 use crate::cli::Common;
-use crate::output;
+use crate::{output, unpacked};
 
 pub const DEFAULT_SETTINGS: &str = "/etc/cpuherd/config.yaml";
-
-static UNPACKED: Mutex<BTreeMap<PathBuf, TempDir>> = Mutex::new(BTreeMap::new());
 
 #[derive(Clone, Debug, Default)]
 pub struct SettingsFile {
@@ -41,14 +36,9 @@ pub fn root(common: &Common) -> anyhow::Result<Root> {
         }
         return Ok(Root::new(path)?);
     }
-    let mut unpacked = UNPACKED.lock().unwrap_or_else(PoisonError::into_inner);
-    if !unpacked.contains_key(path) {
-        let folder = TempDir::with_prefix("cpuherd-snapshot-")
-            .and_then(|folder| Snapshot::unpack(path, folder.path()).map(|()| folder))
-            .with_context(|| format!("cannot unpack the snapshot {}", path.display()))?;
-        unpacked.insert(path.clone(), folder);
-    }
-    Ok(Root::new(unpacked[path].path())?)
+    let folder = unpacked::folder(path)
+        .with_context(|| format!("cannot unpack the snapshot {}", path.display()))?;
+    Ok(Root::new(&folder)?)
 }
 
 /// Whether `path` is a gzipped file, as `cpuherd snapshot` writes.
@@ -57,11 +47,6 @@ pub fn is_snapshot(path: &Path) -> bool {
     path.is_file()
         && File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
         && start == [0x1f, 0x8b]
-}
-
-/// Removes the folders that snapshots were unpacked into.
-pub fn clean_up() {
-    UNPACKED.lock().unwrap_or_else(PoisonError::into_inner).clear();
 }
 
 /// The whole machine: its bounds are left open.

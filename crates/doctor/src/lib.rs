@@ -15,8 +15,8 @@ mod pinned;
 mod plugin;
 mod proposal;
 mod repair;
-pub mod secrets;
 
+use cpuherd_kubelet::configuration::Configuration;
 use serde::Serialize;
 
 pub use assignments::{AssignedContainer, AssignedPod, Assignments};
@@ -25,7 +25,7 @@ pub use containers::container_id;
 use doubts::Doubt;
 pub use doubts::is_known as is_known_release;
 pub use finding::{Code, Finding, Severity};
-pub use log::Log;
+pub use log::{Log, excerpt};
 pub use node::Node;
 pub use pinned::{Pinned, pinned};
 pub use proposal::{Effect, SettingChange, propose};
@@ -41,8 +41,12 @@ pub struct Report {
     pub findings: Vec<Finding>,
 }
 
+/// It quotes settings as a snapshot holds them, since findings get pasted into tickets too.
 pub fn diagnose(node: &Node) -> Report {
-    let case = Case::new(node);
+    let [configuration, running] = [&node.configuration, &node.running]
+        .map(|found| found.as_ref().map(Configuration::redacted));
+    let node = Node { configuration, running, ..node.clone() };
+    let case = Case::new(&node);
     Report::new(&case, causes::all(&case), Vec::new())
 }
 

@@ -18,7 +18,7 @@ mod topology;
 pub use cgroup::{CgroupMount, CgroupMounts, Lock, Membership, SiteWishes, memberships};
 pub use cpu_options::KeptCpuOptions;
 pub use devices::{DeviceError, device_nodes};
-pub use evidence::{FACTS, Given, gather, kubelet_folder, started_at};
+pub use evidence::{FACTS, Given, gather, kubelet_folder, newer_files};
 pub use linux::{Barrier, Invocation, Linux};
 pub use repairs::{Repairs, Undo};
 pub use root::{FileError, Root};

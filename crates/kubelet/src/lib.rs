@@ -3,6 +3,7 @@
 pub mod checkpoint;
 pub mod configuration;
 pub mod placement;
+pub mod redact;
 pub mod startup;
 mod version;
 

@@ -1,8 +1,7 @@
 //! `cpuherd snapshot`: a node in one small archive, for a ticket or for `--root`.
 
-use std::fs::{File, Permissions};
-use std::io::{self, BufWriter, IsTerminal};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::fs::{self, File};
+use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
@@ -13,13 +12,11 @@ use serde_json::json;
 use crate::cli::{Common, Status};
 use crate::{load, output};
 
-/// Logs and the names of pods are not for every user of the node.
-const PRIVATE: u32 = 0o600;
-
 /// Save this node in one small archive that --root accepts
 ///
-/// It holds the topology, the kubelet's settings, checkpoints and recent log, the pods' cgroups,
-/// and cpuherd's own ledger and cgroups. It holds no keys, tokens, kubeconfigs or environments.
+/// It holds the topology, the kubelet's settings and checkpoints, the pods' cgroups and names,
+/// cpuherd's own ledger, and the log lines that cpuherd understands. Text that cpuherd does not
+/// recognise is left out.
 #[derive(Debug, Args)]
 #[command(after_help = "Examples:
   sudo cpuherd snapshot worker-3.tar.gz
@@ -37,29 +34,32 @@ pub fn execute(Arguments { file }: &Arguments, common: &Common) -> anyhow::Resul
     if file == "-" && io::stdout().is_terminal() {
         bail!("an archive is not for a terminal; redirect it, or name a file");
     }
-    let state = common.state_dir.as_deref();
-    let snapshot = Snapshot::take(&load::root(common)?, Path::new(load::DEFAULT_SETTINGS), state);
-    snapshot.gaps.iter().for_each(|gap| output::notice(format_args!("left out: {gap}")));
+    // A device or a pipe has no size, and is written to and not replaced.
+    let has_content = file != "-" && file.metadata().is_ok_and(|about| about.len() > 0);
+    if has_content && !Snapshot::is_one(file) {
+        bail!("{} exists and is not a snapshot; name another file", file.display());
+    }
+    let snapshot = Snapshot::take(&load::root(common)?, common.state_dir.as_deref());
+    for gap in &snapshot.gaps {
+        output::notice(format_args!("left out: {}", output::line(gap)));
+    }
+    if snapshot.has_unknown_exit {
+        output::notice(
+            "it holds the message of an exit that cpuherd does not know\n\
+             `cpuherd doctor` shows it; read it before you pass the snapshot on.",
+        );
+    }
+    let mut archive = Vec::new();
+    snapshot.write(&mut archive).context("cannot make the archive")?;
     if file == "-" {
-        snapshot
-            .write(BufWriter::new(io::stdout().lock()))
+        let mut out = io::stdout().lock();
+        out.write_all(&archive)
+            .and_then(|()| out.flush())
             .context("cannot write to standard output")?;
         return Ok(Status::YES);
     }
-    if file.exists() && !Snapshot::is_one(file) && file.metadata()?.len() > 0 {
-        bail!("{} exists and is not a snapshot; name another file", file.display());
-    }
-    let write = || {
-        let mut options = File::options();
-        let archive = options.write(true).create(true).truncate(true).mode(PRIVATE).open(file)?;
-        // One that was there already has kept its mode.
-        if archive.metadata()?.is_file() {
-            archive.set_permissions(Permissions::from_mode(PRIVATE))?;
-        }
-        snapshot.write(BufWriter::new(&archive))?;
-        archive.metadata()
-    };
-    let bytes = write().with_context(|| format!("cannot write {}", file.display()))?.len();
+    replace(file, &archive).with_context(|| format!("cannot write {}", file.display()))?;
+    let bytes = archive.len();
     let answer =
         json!({"file": file, "bytes": bytes, "files": snapshot.files(), "leftOut": snapshot.gaps});
     output::answer(common.output, &answer, || {
@@ -71,4 +71,18 @@ pub fn execute(Arguments { file }: &Arguments, common: &Common) -> anyhow::Resul
         )
     })?;
     Ok(Status::YES)
+}
+
+/// Leaves `file` as it was, or with all of `content` and readable by its owner alone.
+fn replace(file: &Path, content: &[u8]) -> io::Result<()> {
+    if file.metadata().is_ok_and(|about| !about.is_file()) {
+        return File::options().write(true).open(file)?.write_all(content);
+    }
+    let file = fs::canonicalize(file).or_else(|_| std::path::absolute(file))?;
+    // It is made with mode 0600.
+    let mut draft =
+        tempfile::Builder::new().prefix(".cpuherd-").tempfile_in(file.parent().unwrap_or(&file))?;
+    draft.as_file_mut().write_all(content)?;
+    draft.as_file().sync_all()?;
+    draft.persist(file).map(drop).map_err(|failure| failure.error)
 }

@@ -5,6 +5,9 @@ use memchr::memmem;
 
 use super::signatures::{COMMAND_FAILED, HEARSAY, LAST_WORDS, MESSAGE};
 
+pub const FATAL: [&str; 3] = ["level=fatal", "\"level\":\"fatal\"", "fatal error: "];
+pub const FAILURE: [&str; 2] = ["Main process exited", "/FAILURE"];
+
 pub fn is_exit(line: &[u8]) -> bool {
     LAST_WORDS.into_iter().any(|words| {
         let Some(at) = memmem::find(line, words.as_bytes()) else { return false };
@@ -17,11 +20,18 @@ pub fn is_exit(line: &[u8]) -> bool {
 
 /// klog puts a value of several lines below its own line, indented by a tab.
 pub fn is_hearsay(line: &[u8], above: &[u8]) -> bool {
-    let is_indented =
-        |line: &[u8]| line.starts_with(b"\t") || memmem::find(line, b": \t").is_some();
     let lines = std::iter::once(line).chain(above.rsplit(|&byte| byte == b'\n').skip(1));
     let heading = lines.into_iter().find(|line| !is_indented(line)).unwrap_or(line);
     HEARSAY.iter().any(|words| memmem::find(heading, words.as_bytes()).is_some())
+}
+
+pub fn is_indented(line: &[u8]) -> bool {
+    line.starts_with(b"\t") || memmem::find(line, b": \t").is_some()
+}
+
+/// Whether systemd says that the kubelet has failed.
+pub fn is_failure(line: &str) -> bool {
+    FAILURE.iter().all(|words| line.contains(words))
 }
 
 pub fn version_in(line: &str) -> Option<Version> {
@@ -30,10 +40,9 @@ pub fn version_in(line: &str) -> Option<Version> {
 }
 
 pub fn is_fatal(line: &str) -> bool {
-    let marks = ["level=fatal", "\"level\":\"fatal\"", "fatal error: "];
     // The kubelet quotes the output of probes and runtimes, inside its lines or indented below them.
     let is_quoted = line.contains('\t') || b"IWE".iter().any(|&level| has_level(line, level));
-    let is_marked = has_level(line, b'F') || marks.iter().any(|mark| line.contains(mark));
+    let is_marked = has_level(line, b'F') || FATAL.iter().any(|mark| line.contains(mark));
     !is_quoted && (is_marked || line.starts_with("panic: ") || line.contains("]: panic: "))
 }
 

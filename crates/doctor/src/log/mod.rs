@@ -3,9 +3,11 @@
 //! No format is parsed. Glog, klog, JSON, events and lines nested in another program's all carry
 //! the same phrases, so one vectorised search for those finds the few lines worth a closer look.
 
+mod excerpt;
 mod lines;
 mod meanings;
 mod pieces;
+mod reduce;
 mod signatures;
 
 use std::collections::BTreeMap;
@@ -16,7 +18,8 @@ use aho_corasick::{AhoCorasick, AhoCorasickKind, Input, MatchKind};
 use cpuherd_kubelet::Version;
 use memchr::{memchr, memmem, memrchr};
 
-use lines::{has_level, is_exit, is_fatal, is_hearsay, is_newest_first, version_in};
+pub use excerpt::excerpt;
+use lines::{has_level, is_exit, is_failure, is_fatal, is_hearsay, is_newest_first, version_in};
 pub(crate) use meanings::meaning;
 use pieces::Pieces;
 use signatures::{HARMLESS, LAST_WORDS, SIGNATURES};
@@ -140,30 +143,17 @@ impl Log {
     }
 
     fn note(&mut self, bytes: &[u8], above: &[u8]) {
-        let cues: Vec<&[u8]> = SEARCH.find_iter(bytes).map(|found| &bytes[found.range()]).collect();
-        let has = |cue: &str| cues.contains(&cue.as_bytes());
-        let holds = |word: &str| memmem::find(bytes, word.as_bytes()).is_some();
-        if has(STARTED) {
-            // The same words announce a shutdown.
-            if holds("Starting") {
-                self.period += 1;
-                (self.running_since, self.last_exit) = (self.period, None);
-            }
-            return;
+        let line = Line::read(bytes, above);
+        if line.starts {
+            self.period += 1;
+            (self.running_since, self.last_exit) = (self.period, None);
         }
-        if VERSION.into_iter().any(has) {
-            self.version = version_in(&String::from_utf8_lossy(bytes)).or(self.version);
-        }
-        self.driver_from_runtime |= has(DRIVER_FROM_RUNTIME);
-        let matches = |signature: &Signature| {
-            signature.cues.iter().copied().any(has)
-                && (signature.with.is_empty() || signature.with.iter().copied().any(holds))
-                && (signature.impact != Impact::Exits || !is_hearsay(bytes, above))
-        };
-        if let Some(position) = SIGNATURES.iter().position(matches).filter(|_| !holds(HARMLESS)) {
+        self.version = line.version.or(self.version);
+        self.driver_from_runtime |= line.driver_from_runtime;
+        if let Some(position) = line.signature {
             self.sightings.entry(position).or_default().record(bytes, self.period);
         }
-        if LAST_WORDS.into_iter().any(has) && is_exit(bytes) && !is_hearsay(bytes, above) {
+        if line.exits {
             self.exit(bytes);
         }
     }
@@ -183,7 +173,7 @@ impl Log {
         let mut crashed = false;
         for line in unknown {
             // The last error before systemd saw the kubelet fail is as good as a fatal line.
-            crashed |= line.contains("Main process exited") && line.contains("/FAILURE");
+            crashed |= is_failure(line);
             let excused = line.contains("invalid capacity 0") || line.contains("Skipping pod sync");
             if is_fatal(line) || (crashed && has_level(line, b'E') && !excused) {
                 // A wrapper's echo of an exit that is already noted says less than that did.
@@ -219,6 +209,44 @@ impl Log {
     /// Whether the kubelet took its cgroup driver from the runtime, and not from its settings.
     pub(crate) fn driver_is_from_runtime(&self) -> bool {
         self.driver_from_runtime
+    }
+}
+
+/// What one line says.
+#[derive(Debug, Default, PartialEq, Eq)]
+struct Line {
+    /// The kubelet has started.
+    starts: bool,
+    version: Option<Version>,
+    driver_from_runtime: bool,
+    /// Its position in [`SIGNATURES`].
+    signature: Option<usize>,
+    exits: bool,
+}
+
+impl Line {
+    /// `above` is the text before it.
+    fn read(bytes: &[u8], above: &[u8]) -> Self {
+        let cues: Vec<&[u8]> = SEARCH.find_iter(bytes).map(|found| &bytes[found.range()]).collect();
+        let has = |cue: &str| cues.contains(&cue.as_bytes());
+        let holds = |word: &str| memmem::find(bytes, word.as_bytes()).is_some();
+        if has(STARTED) {
+            // The same words announce a shutdown.
+            return Self { starts: holds("Starting"), ..Self::default() };
+        }
+        let matches = |signature: &Signature| {
+            signature.cues.iter().copied().any(has)
+                && (signature.with.is_empty() || signature.with.iter().copied().any(holds))
+                && (signature.impact != Impact::Exits || !is_hearsay(bytes, above))
+        };
+        let has_version = VERSION.into_iter().any(has);
+        Self {
+            starts: false,
+            version: has_version.then(|| version_in(&String::from_utf8_lossy(bytes))).flatten(),
+            driver_from_runtime: has(DRIVER_FROM_RUNTIME),
+            signature: SIGNATURES.iter().position(matches).filter(|_| !holds(HARMLESS)),
+            exits: LAST_WORDS.into_iter().any(has) && is_exit(bytes) && !is_hearsay(bytes, above),
+        }
     }
 }
 

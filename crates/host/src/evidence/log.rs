@@ -3,10 +3,10 @@
 use std::io::{Read, Seek, SeekFrom};
 use std::process::Command;
 
-use cpuherd_doctor::secrets::clean_text;
+use cpuherd_doctor::excerpt;
 use cpuherd_kubelet::configuration::{Configuration, Distribution};
 
-use super::output_of;
+use super::{FACTS, output_of};
 use crate::Root;
 
 /// Where a snapshot keeps it.
@@ -21,7 +21,8 @@ const TAGS: [&str; 5] = ["kubelet[", "kubelet:", "kubenswrapper[", "k3s[", "kube
 const RECENT_BYTES: u64 = 4 << 20;
 const RECENT_LINES: &str = "--lines=5000";
 
-/// Without its secrets, since findings quote it and get pasted into tickets.
+/// Only what is known to be safe, since findings quote it and get pasted into tickets. The log in
+/// a snapshot is taken as it is.
 pub fn recent(root: &Root, configuration: Option<&Configuration>) -> Option<String> {
     // RKE2's journal has only its supervisor's lines.
     let in_journal = configuration.filter(|found| found.distribution != Distribution::Rke2);
@@ -35,7 +36,8 @@ pub fn recent(root: &Root, configuration: Option<&Configuration>) -> Option<Stri
                 .collect();
             Some(own).filter(|own| !own.is_empty())
         });
-    text.map(|text| clean_text(&text))
+    let is_snapshot = !root.is_live() && root.exists(FACTS);
+    text.map(|text| if is_snapshot { text } else { excerpt(&text) })
 }
 
 fn journal(root: &Root, unit: &str) -> Option<String> {
@@ -60,7 +62,7 @@ fn newest(root: &Root, paths: &[&str]) -> Option<String> {
     let files = paths.iter().filter_map(|path| root.open(path).ok());
     let mut file =
         files.max_by_key(|file| file.metadata().and_then(|about| about.modified()).ok())?;
-    // A snapshot's log has been cut already, and may since have grown a little by redaction.
+    // A snapshot's log has been cut already, but not to the byte.
     let size = file.metadata().ok()?.len();
     let skipped = if size > 2 * RECENT_BYTES { size - RECENT_BYTES } else { 0 };
     let mut bytes = Vec::new();

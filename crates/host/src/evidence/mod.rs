@@ -1,10 +1,10 @@
 //! Gathers what `doctor` judges. Whatever is missing is left out, and nothing is written.
 //!
-//! A snapshot holds exactly what was read here, so it gives the same findings as its node.
+//! A snapshot is made from what is read here, so it gives the same findings as its node.
 
-mod age;
 mod cgroups;
 mod facts;
+mod files;
 mod log;
 mod own;
 mod source;
@@ -18,11 +18,12 @@ use cpuherd_kubelet::Version;
 use cpuherd_kubelet::configuration::{self, Configuration};
 use cpuherd_model::Machine;
 
-pub use age::started_at;
 pub use facts::FACTS;
 pub(crate) use facts::Facts;
+pub(crate) use files::FileFacts;
+pub use files::newer_files;
 pub(crate) use log::KEPT_LOG;
-pub(crate) use own::keep_cgroups;
+pub(crate) use own::{KEPT_STATE, keep_cgroups};
 pub(crate) use source::{Entry, Source};
 
 use crate::Root;
@@ -49,7 +50,8 @@ pub fn gather(root: &Root, given: Given) -> Node {
 /// Also gives what a snapshot keeps in place of programs' answers and of files with secrets.
 pub(crate) fn gather_from(source: &Source, given: Given) -> (Node, Facts, Option<String>) {
     let Given { machine, configuration, proposed, version, log, skip_log, state_dir } = given;
-    let state = state_files(source, configuration.as_ref());
+    let unread_on_node = FileFacts::saved(source.root).unread;
+    let state = state_files(source, configuration.as_ref()).filter(|_| unread_on_node.is_empty());
     let settings: Vec<_> = configuration.iter().chain(proposed).collect();
     let cgroups = cgroups::read(source, &settings);
     let running = configuration::running(source.root);
@@ -81,7 +83,7 @@ pub(crate) fn gather_from(source: &Source, given: Given) -> (Node, Facts, Option
         gpu_links_missing: facts.gpu_links_missing,
         swap: swap(source),
         ledger: own::ledger(source, state_dir),
-        unread: source.failures(),
+        unread: [unread_on_node, source.failures()].concat(),
         machine,
         configuration,
         cgroups,
@@ -98,7 +100,10 @@ pub fn kubelet_folder(configuration: Option<&Configuration>) -> PathBuf {
 }
 
 /// `None` if any is there and cannot be read.
-fn state_files(source: &Source, configuration: Option<&Configuration>) -> Option<StateFiles> {
+pub(crate) fn state_files(
+    source: &Source,
+    configuration: Option<&Configuration>,
+) -> Option<StateFiles> {
     let mut state = StateFiles { folder: kubelet_folder(configuration), ..StateFiles::default() };
     for name in StateFiles::NAMES {
         let bytes = source.bytes(state.folder.join(name)).ok()?;
@@ -118,7 +123,7 @@ fn swap(source: &Source) -> Vec<String> {
 }
 
 /// The output of a program that ends in good time, up to `largest` bytes of it.
-fn output_of(command: &mut std::process::Command, largest: u64) -> Option<Vec<u8>> {
+pub(crate) fn output_of(command: &mut std::process::Command, largest: u64) -> Option<Vec<u8>> {
     use std::process::Stdio;
     const PATIENCE: std::time::Duration = std::time::Duration::from_secs(15);
     let mut child =

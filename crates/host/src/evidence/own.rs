@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use cpuherd_engine::Ledger;
 use cpuherd_engine::cgroup::{CgroupPath, outside_cgroups};
+use cpuherd_kubelet::redact::is_amount;
 use cpuherd_node::{Host, recorded_ledger};
 
 use super::{Entry, Source};
@@ -20,6 +21,8 @@ const FILES: [&str; 27] = [
     "memory.oom.group", "memory.stat", "memory.swap.max", "memory.usage_in_bytes",
     "pids.max", "release_agent",
 ];
+/// Where a snapshot keeps the state file in use, whatever its folder and name.
+pub(crate) const KEPT_STATE: &str = "/run/cpuherd/state.json";
 const SYSTEMD: &str = "/run/systemd/system";
 
 /// `given` is a folder from the command line, and so is not under the root.
@@ -33,7 +36,7 @@ pub fn ledger(source: &Source, given: Option<&Path>) -> Option<Ledger> {
     let state = state_dir(source.root, given)?;
     let (site, ledger) = recorded_ledger(|name| {
         let bytes = state.read(name).ok()??;
-        source.keep(Path::new(StateDir::DEFAULT).join(name), Entry::File(bytes.clone()));
+        source.keep(KEPT_STATE, Entry::File(bytes.clone()));
         Some(bytes)
     })?;
     let boot_id = source.text("/proc/sys/kernel/random/boot_id");
@@ -75,8 +78,9 @@ pub fn keep_cgroups(source: &Source, given: Option<&Path>) {
 
 fn keep_cgroup(source: &Source, folder: &Path) {
     let is_wanted = |name: &&String| {
-        let is_limit = [".max", ".limit_in_bytes"].iter().any(|ending| name.ends_with(ending));
-        FILES.contains(&name.as_str()) || (name.starts_with("hugetlb.") && is_limit)
+        let parts: Vec<_> = name.split('.').collect();
+        FILES.contains(&name.as_str())
+            || matches!(parts[..], ["hugetlb", size, "max" | "limit_in_bytes"] | ["hugetlb", size, "rsvd", "max" | "limit_in_bytes"] if is_amount(size))
     };
     if source.has_folder(folder) {
         for name in source.root.list(folder).unwrap_or_default().iter().filter(is_wanted) {

@@ -1,4 +1,4 @@
-//! Reads under a root, and remembers what it read for a snapshot to hold.
+//! Reads under a root, and remembers what it read for a snapshot to be made from.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -15,7 +15,6 @@ pub(crate) struct Source<'a> {
 pub(crate) enum Entry {
     File(Vec<u8>),
     Folder,
-    Link(PathBuf),
 }
 
 impl<'a> Source<'a> {

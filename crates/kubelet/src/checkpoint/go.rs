@@ -136,7 +136,7 @@ impl Decoder {
     }
 }
 
-fn wrapped_checksum(data: &str) -> u32 {
+pub fn wrapped_checksum(data: &str) -> u32 {
     checksum(&format!("(string){data}"))
 }
 

@@ -11,6 +11,7 @@ mod memory;
 use std::fmt;
 
 pub use cpu::CpuState;
+pub(crate) use go::wrapped_checksum;
 pub use memory::{Block, MemoryState, MemoryTable, NodeState};
 
 use crate::Version;

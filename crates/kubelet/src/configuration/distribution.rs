@@ -11,7 +11,7 @@ use super::Configuration;
 use super::flag_keys::flag_of;
 use super::reader::Reader;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Distribution {
     Kubeadm,
@@ -25,6 +25,7 @@ pub enum Distribution {
     Bottlerocket,
     MicroK8s,
     Gardener,
+    #[default]
     Unknown,
 }
 

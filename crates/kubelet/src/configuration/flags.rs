@@ -4,14 +4,25 @@ use serde_json::{Map, Value, json};
 
 use super::flag_keys::{Form, key_of};
 use super::reader::Reader;
+use super::sources::FlagSetting;
 use super::words::Word;
 use super::{FaultKind, Flag, Origin};
+use crate::redact::{self, HIDDEN};
+
+/// Enough for the `false` that a switch does not take after a space.
+const LONGEST_QUOTED: usize = 5;
 
 pub fn parse(reader: &mut Reader, arguments: Vec<Word>) -> Vec<Flag> {
-    let (mut words, mut flags) = (arguments.into_iter().peekable(), Vec::new());
+    let (mut words, mut flags) = (arguments.into_iter().peekable(), Vec::<Flag>::new());
     while let Some(Word { text, origin }) = words.next() {
         let Some(flag) = text.strip_prefix("--").or_else(|| text.strip_prefix('-')) else {
-            let cause = format!("the kubelet takes only flags, but is given {text:?}");
+            // It may be the rest of a value that lost its quotes, such as a header.
+            let word = match flags.last().map(|flag| flag.name.as_str()) {
+                _ if redact::is_known(&text) && text.len() <= LONGEST_QUOTED => format!("{text:?}"),
+                Some(name) if redact::is_plain(name) => format!("a word after --{name}"),
+                _ => "a word that is not one".to_owned(),
+            };
+            let cause = format!("the kubelet takes only flags, but is given {word}");
             let remedy = "remove it, or join it to its flag with `=`";
             reader.fault(FaultKind::Flag, origin, cause, remedy);
             continue;
@@ -32,6 +43,22 @@ pub fn parse(reader: &mut Reader, arguments: Vec<Word>) -> Vec<Flag> {
         });
     }
     flags
+}
+
+/// The values that `flags` give to keys, in order.
+pub fn settings(reader: &mut Reader, flags: &[Flag]) -> Vec<FlagSetting> {
+    let setting = |Flag { name, value, origin }: &Flag| {
+        let (key, form) = key_of(name)?;
+        if let Some(value) = form.read(value.as_deref()) {
+            return Some(FlagSetting { key: key.to_owned(), value, origin: origin.clone() });
+        }
+        let text = value.as_deref().unwrap_or_default();
+        let cause =
+            format!("{:?} cannot be parsed", if redact::is_plain(text) { text } else { HIDDEN });
+        reader.fault(FaultKind::Flag, origin.clone(), cause, format!("give it {}", form.example()));
+        None
+    };
+    flags.iter().filter_map(setting).collect()
 }
 
 impl Form {

@@ -1,104 +1,78 @@
 //! Merges `--config`, the files of `--config-dir` and the flags, in the kubelet's order.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value, json};
 
-use super::flag_keys::{Form, key_of};
-use super::locate::Launch;
-use super::reader::Reader;
-use super::{
-    Configuration, DEFAULT_ROOT_DIR, Distribution, FaultKind, Flag, Origin, Overridden, flags,
-    leaves,
-};
+use super::flag_keys::{Form, form_of};
+use super::layer::Layer;
+use super::sources::{FlagSetting, Sources};
+use super::{Configuration, DEFAULT_ROOT_DIR, Origin, Overridden, leaves};
+use crate::redact::HIDDEN;
 
-const KIND: &str = "KubeletConfiguration";
-const API_VERSION: &str = "kubelet.config.k8s.io/v1beta1";
 const EVICTION: &str = "evictionHard";
 
 /// Where each value of a patch is written, by its path.
 type Origins<'a> = &'a dyn Fn(&str) -> Origin;
 
-struct Merger<'a> {
-    reader: Reader<'a>,
+#[derive(Default)]
+struct Merger {
     effective: Value,
     origins: BTreeMap<String, Origin>,
     overridden: Vec<Overridden>,
+    notes: Vec<String>,
 }
 
-pub fn configuration(mut reader: Reader, launch: Launch) -> Configuration {
-    let flags = flags::parse(&mut reader, launch.arguments);
-    let path = |name: &str| {
-        let flag = flags.iter().rfind(|flag| flag.name == name)?;
-        Some((Path::new(flag.value.as_deref().filter(|path| !path.is_empty())?), &flag.origin))
-    };
-    let effective = json!({});
-    let mut merger = Merger { reader, effective, origins: BTreeMap::new(), overridden: Vec::new() };
-    if let Some((file, origin)) = path("config") {
-        merger.file(file, origin);
-        merger.default_evictions();
-    }
-    if let Some((folder, origin)) = path("config-dir") {
-        merger.forget_empty_enforcement();
-        for file in drop_ins(&mut merger.reader, folder, origin, &launch.copies) {
-            merger.file(&file, origin);
-        }
-    }
-    merger.defaults();
-    merger.flags(&flags);
+pub fn effective(sources: &Sources) -> Value {
+    Merger::of(sources).effective
+}
 
-    let Merger { reader, mut effective, mut origins, overridden } = merger;
+pub fn configuration(sources: Sources) -> Configuration {
+    let Merger { mut effective, mut origins, overridden, notes } = Merger::of(&sources);
     // These may carry credentials, and the result gets pasted into tickets.
     if let Some(headers) = effective.get_mut("staticPodURLHeader").and_then(Value::as_object_mut) {
-        headers.values_mut().for_each(|value| *value = json!(["(hidden)"]));
+        headers.values_mut().for_each(|value| *value = json!([HIDDEN]));
     }
     let keys = leaves(&effective);
     origins.retain(|key, _| keys.contains_key(key));
+    let faults = sources.faults.iter().chain(sources.layers().flat_map(|layer| &layer.faults));
     Configuration {
-        distribution: launch.distribution.unwrap_or_else(|| Distribution::of(&reader, &effective)),
-        root_dir: path("root-dir").map_or(DEFAULT_ROOT_DIR.into(), |(folder, _)| folder.into()),
-        unit: launch.unit,
-        program: launch.program,
+        distribution: sources.distribution,
+        root_dir: sources.path("root-dir").map_or(DEFAULT_ROOT_DIR.into(), |(path, _)| path.into()),
+        unit: sources.unit.clone(),
+        program: sources.program.clone(),
         effective,
         origins,
         overridden,
-        flags,
-        deletions: reader.deletions,
-        files: reader.read,
-        faults: reader.faults,
-        notes: reader.notes,
+        flags: sources.flags.clone(),
+        deletions: sources.deletions.clone(),
+        files: sources.files.clone(),
+        faults: faults.cloned().collect(),
+        notes: [&sources.notes[..], &notes].concat(),
+        sources: Some(Box::new(sources)),
     }
 }
 
-impl Merger<'_> {
-    fn file(&mut self, path: &Path, named_by: &Origin) {
-        let bytes = self.reader.bytes(path, Some(named_by));
-        let Some(document) = bytes.and_then(|bytes| self.reader.document(path, &bytes)) else {
-            return;
-        };
-        let origin = |key: &str| Origin::at(path, document.lines.get(key).copied());
-        let mut settings = document.value.as_object().cloned().unwrap_or_default();
-        let [kind, version] =
-            ["kind", "apiVersion"].map(|key| settings.remove(key).unwrap_or_default());
-        let header = format!("begin it with `apiVersion: {API_VERSION}` and `kind: {KIND}`");
-        let mut malformed = |key, cause: String, remedy: &str| {
-            self.reader.fault(FaultKind::Malformed, origin(key), cause, remedy);
-        };
-        match (kind.as_str(), version.as_str()) {
-            (Some(KIND), Some(API_VERSION)) => {}
-            (Some(KIND), Some(other)) => {
-                malformed("apiVersion", format!("the kubelet does not know {other}"), &header);
-            }
-            (Some(KIND) | None, _) => {
-                malformed("kind", "it lacks its kind or apiVersion".into(), &header);
-            }
-            (Some(other), _) => {
-                let cause = format!("this is a {other}, not a {KIND}");
-                return malformed("kind", cause, "name the file with the kubelet's settings");
+impl Merger {
+    fn of(sources: &Sources) -> Self {
+        let mut merger = Self { effective: json!({}), ..Self::default() };
+        if let Some(layer) = &sources.config {
+            merger.file(layer);
+            merger.default_evictions();
+        }
+        if let Some(drop_ins) = &sources.drop_ins {
+            merger.forget_empty_enforcement();
+            for layer in drop_ins {
+                merger.file(layer);
             }
         }
-        self.patch(settings, &origin);
+        merger.defaults();
+        merger.flags(&sources.flag_settings);
+        merger
+    }
+
+    fn file(&mut self, layer: &Layer) {
+        self.patch(layer.settings.clone(), &|key| layer.origin(key));
     }
 
     /// They come with `--config`, before any drop-in. Without that flag there are none.
@@ -122,7 +96,7 @@ impl Merger<'_> {
         const KEY: &str = "enforceNodeAllocatable";
         if let Some(origin) = self.origins.get(KEY).filter(|_| self.effective[KEY] == json!([])) {
             let note = format!("{origin}: with --config-dir an empty {KEY} is lost; write [none]");
-            self.reader.notes.push(note);
+            self.notes.push(note);
             self.set(KEY, Value::Null, &Origin::by_default());
         }
     }
@@ -154,19 +128,14 @@ impl Merger<'_> {
     }
 
     /// A flag replaces a file's whole list or map, except for feature gates. Given again, it adds.
-    fn flags(&mut self, flags: &[Flag]) {
+    fn flags(&mut self, settings: &[FlagSetting]) {
         let mut given = BTreeSet::new();
-        for flag in flags {
-            let Some((key, form)) = key_of(&flag.name) else { continue };
-            let Some(mut value) = form.read(flag.value.as_deref()) else {
-                let cause =
-                    format!("{:?} cannot be parsed", flag.value.as_deref().unwrap_or_default());
-                let remedy = format!("give it {}", form.example());
-                self.reader.fault(FaultKind::Flag, flag.origin.clone(), cause, remedy);
-                continue;
-            };
+        for FlagSetting { key, value, origin } in settings {
+            let mut value = value.clone();
             match (given.insert(key), &mut value, &self.effective[key]) {
-                (true, Value::Object(new), Value::Object(old)) if form != Form::Gates => {
+                (true, Value::Object(new), Value::Object(old))
+                    if form_of(key) != Some(Form::Gates) =>
+                {
                     for name in old.keys() {
                         new.entry(name).or_insert(Value::Null);
                     }
@@ -177,7 +146,7 @@ impl Merger<'_> {
                 }
                 _ => {}
             }
-            self.set(key, value, &flag.origin);
+            self.set(key, value, origin);
         }
     }
 
@@ -227,53 +196,4 @@ impl Merger<'_> {
             into.extend((!value.is_null()).then_some((name, value)));
         }
     }
-}
-
-/// The `.conf` files below `folder`, in the kubelet's order. Where a copy is about to be replaced
-/// by a source that differs, that source takes its place.
-fn drop_ins(
-    reader: &mut Reader,
-    folder: &Path,
-    named_by: &Origin,
-    copies: &[(PathBuf, PathBuf)],
-) -> Vec<PathBuf> {
-    if let Err(error) = reader.files.list(folder) {
-        reader.failed(folder, &error, Some(named_by));
-    }
-    let mut files: BTreeMap<_, _> =
-        below(reader, folder).into_iter().map(|p| (p.clone(), p)).collect();
-    for (copy, source) in copies.iter().filter(|(_, source)| reader.exists(source)) {
-        let stale =
-            files.extract_if(.., |place, _| place.starts_with(copy)).collect::<BTreeMap<_, _>>();
-        let sources = if reader.files.list(source).is_ok() {
-            below(reader, source)
-        } else {
-            vec![source.clone()]
-        };
-        for file in sources {
-            let place: PathBuf =
-                copy.iter().chain(file.strip_prefix(source).unwrap_or(&file)).collect();
-            let is_current = stale.contains_key(&place)
-                && reader.files.read(&place).ok() == reader.files.read(&file).ok();
-            files.insert(place.clone(), if is_current { place } else { file });
-        }
-    }
-    let mut counted = Vec::new();
-    for (place, file) in files {
-        if place.as_os_str().as_encoded_bytes().ends_with(b".conf") {
-            counted.push(file);
-        } else {
-            reader.notes.push(format!("{} is ignored: drop-ins end in .conf", file.display()));
-        }
-    }
-    counted
-}
-
-/// Like the kubelet, it does not follow links to folders.
-fn below(reader: &Reader, folder: &Path) -> Vec<PathBuf> {
-    let entry = |path: PathBuf| {
-        let is_folder = reader.files.read_link(&path).is_err() && reader.files.list(&path).is_ok();
-        if is_folder { below(reader, &path) } else { vec![path] }
-    };
-    reader.list(folder).into_iter().flat_map(|name| entry(folder.join(name))).collect()
 }

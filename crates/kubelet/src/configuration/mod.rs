@@ -9,10 +9,13 @@ mod distribution;
 mod embedded;
 mod flag_keys;
 mod flags;
+mod layer;
 mod locate;
 mod merge;
 mod process;
 mod reader;
+mod saved;
+mod sources;
 mod unit;
 mod words;
 
@@ -29,6 +32,8 @@ pub use compare::{comparable, differences, is_about_resources, leaves, restart_h
 pub use distribution::Distribution;
 pub(crate) use flag_keys::{Form, form_of};
 use reader::Reader;
+pub use saved::Saved;
+pub use sources::Sources;
 
 /// Where the kubelet keeps its state, unless `--root-dir` says otherwise.
 pub const DEFAULT_ROOT_DIR: &str = "/var/lib/kubelet";
@@ -62,9 +67,12 @@ pub struct Configuration {
     pub faults: Vec<Fault>,
     /// What is ignored, or could not be followed.
     pub notes: Vec<String>,
+    /// What all this was merged from, if it was read from a node.
+    #[serde(skip)]
+    pub sources: Option<Box<Sources>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Flag {
     /// Without its dashes.
     pub name: String,
@@ -125,22 +133,31 @@ pub struct Running {
 
 /// What the kubelet would start with next. `None` if the node shows no trace of one.
 pub fn discover(files: &dyn Files) -> Option<Configuration> {
+    if let Some(saved) = Saved::read(files) {
+        return saved.next.map(merge::configuration);
+    }
     let mut reader = Reader::new(files);
     let launch = locate::launch(&mut reader)?;
-    Some(merge::configuration(reader, launch))
+    Some(merge::configuration(Sources::read(reader, launch)))
 }
 
 /// The running kubelet, if `/proc` shows one that is a process of its own.
 pub fn running(files: &dyn Files) -> Option<Running> {
-    let (pid, launch) = process::find(files)?;
-    Some(Running { pid, configuration: merge::configuration(Reader::new(files), launch) })
+    let (pid, sources) = if let Some(saved) = Saved::read(files) {
+        saved.running?
+    } else {
+        let (pid, launch) = process::find(files)?;
+        (pid, Sources::read(Reader::new(files), launch))
+    };
+    Some(Running { pid, configuration: merge::configuration(sources) })
 }
 
 /// The settings of one file, with no flags: a KubeletConfiguration, or a dump of `/configz`.
 pub fn from_file(name: &str, bytes: &[u8]) -> Result<Configuration, InputError> {
     cpuherd_input::document(name, bytes)?;
     let files = BTreeMap::from([(PathBuf::from(name), bytes)]);
-    Ok(merge::configuration(Reader::new(&files), locate::Launch::of_file(Path::new(name))))
+    let sources = Sources::read(Reader::new(&files), locate::Launch::of_file(Path::new(name)));
+    Ok(Configuration { sources: None, ..merge::configuration(sources) })
 }
 
 impl Configuration {
@@ -157,16 +174,17 @@ impl Configuration {
         self.distribution.how_to_change(self, key)
     }
 
-    /// The same settings, with `name` as the origin of whatever is written in `file`.
-    pub fn with_file_called(mut self, file: &Path, name: &str) -> Self {
-        let lost = self.overridden.iter_mut().flat_map(|lost| [&mut lost.origin, &mut lost.by]);
-        let faults = self.faults.iter_mut().map(|fault| &mut fault.origin);
-        for origin in self.origins.values_mut().chain(lost).chain(faults) {
-            if origin.file.as_deref() == Some(file) {
-                origin.file = Some(name.into());
-            }
-        }
-        self
+    /// A node's settings once the file at `path` is rolled out. Its flags and later drop-ins still
+    /// override that file, which origins call `name`. `None` if the node reads no file.
+    pub fn with_proposed(&self, path: &Path, name: &str, bytes: &[u8]) -> Option<Self> {
+        let document = cpuherd_input::document(name, bytes).ok()?;
+        self.sources.as_ref()?.with(path, Path::new(name), document).map(merge::configuration)
+    }
+
+    /// A node's settings as its snapshot has them. Those of a file alone are unchanged.
+    pub fn redacted(&self) -> Self {
+        let redacted = self.sources.as_deref().map(Sources::redacted);
+        redacted.map_or_else(|| self.clone(), merge::configuration)
     }
 
     /// The value of the last flag called `name`.

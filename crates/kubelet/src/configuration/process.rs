@@ -12,8 +12,11 @@ use super::words::Word;
 pub fn find(files: &dyn Files) -> Option<(Pid, Launch)> {
     let names = files.list(Path::new("/proc")).ok()?;
     let pids = names.iter().filter_map(|name| name.parse().ok()).map(Pid);
-    let kubelets = pids.filter_map(|pid| Some((pid, launch(files, pid)?)));
-    kubelets.filter(|&(pid, _)| is_of_this_node(files, pid)).min_by_key(|&(pid, _)| pid)
+    // Reading a command line waits for the process's memory lock, which its owner can hold.
+    let may_be = |&pid: &Pid| has_its_name(files, pid) && is_of_this_node(files, pid);
+    pids.filter(may_be)
+        .filter_map(|pid| Some((pid, launch(files, pid)?)))
+        .min_by_key(|&(pid, _)| pid)
 }
 
 fn path(pid: Pid, name: &str) -> PathBuf {
@@ -24,11 +27,16 @@ fn text(files: &dyn Files, pid: Pid, name: &str) -> Option<String> {
     Some(String::from_utf8_lossy(&files.read(&path(pid, name)).ok()?).into_owned())
 }
 
+/// Any user can run `sudo` under the name `kubelet`, and it is then root's. Its program tells.
+fn has_its_name(files: &dyn Files, pid: Pid) -> bool {
+    let is_kubelets = |program: PathBuf| {
+        program.file_name().is_some_and(|name| name.to_string_lossy().contains("kube"))
+    };
+    text(files, pid, "comm").is_none_or(|name| name.contains("kube"))
+        && files.read_link(&path(pid, "exe")).map_or(true, is_kubelets)
+}
+
 fn launch(files: &dyn Files, pid: Pid) -> Option<Launch> {
-    // Reading a command line waits for the process's memory lock, so the name is tried first.
-    if text(files, pid, "comm").is_some_and(|name| !name.contains("kube")) {
-        return None;
-    }
     let origin = Origin::at(&path(pid, "cmdline"), None);
     let word = |text: &str| Word { text: text.to_owned(), origin: origin.clone() };
     let words: Vec<_> = text(files, pid, "cmdline")?.split_terminator('\0').map(word).collect();

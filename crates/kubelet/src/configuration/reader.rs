@@ -8,6 +8,7 @@ use cpuherd_input::{Document, InputError};
 use cpuherd_model::Files;
 
 use super::{Fault, FaultKind, Origin};
+use crate::redact;
 
 #[derive(Clone)]
 pub struct Reader<'a> {
@@ -56,7 +57,8 @@ impl<'a> Reader<'a> {
         let malformed = |error: InputError| {
             for problem in error.problems {
                 let origin = Origin::at(path, problem.line);
-                self.fault(FaultKind::Malformed, origin, problem.cause, problem.remedy);
+                let cause = redact::without_words_of(bytes, &problem.cause);
+                self.fault(FaultKind::Malformed, origin, cause, problem.remedy);
             }
         };
         cpuherd_input::document("", bytes).map_err(malformed).ok()

@@ -3,10 +3,9 @@
 //! It does not tell what it read at its start. Its command line and its checkpoints tell a part,
 //! and the age of its files tells whether there may be more.
 
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use cpuherd_host::{Root, started_at};
+use cpuherd_host::{Root, newer_files};
 use cpuherd_kubelet::checkpoint::{CPU_FILE, MEMORY_FILE};
 use cpuherd_kubelet::configuration::{self, Configuration, Distribution};
 use cpuherd_model::Pid;
@@ -40,7 +39,9 @@ pub fn compare(
     disk: &Configuration,
     wanted: impl Fn(&str) -> bool,
 ) -> Option<Process> {
-    let configuration::Running { pid, configuration: mut running } = configuration::running(root)?;
+    let kubelet = configuration::running(root)?;
+    let (pid, newer_files) = (kubelet.pid, newer_files(root, &kubelet));
+    let mut running = kubelet.configuration;
     for (file, key) in CHECKPOINTS {
         let bytes = root.read(running.root_dir.join(file)).unwrap_or_default();
         let checkpoint: Value = serde_json::from_slice(&bytes).unwrap_or_default();
@@ -61,16 +62,7 @@ pub fn compare(
         let [running, disk] = [&running, disk].map(|side| side.root_dir.to_string_lossy().into());
         differences.push(Difference { key: "--root-dir".into(), running, disk });
     }
-
-    let started = started_at(root, pid);
-    // The start is rounded down twice: the boot, and the time since.
-    let is_newer =
-        |file: &PathBuf| started.zip(written_at(root, file)).is_some_and(|(s, w)| w > s + 1);
-    Some(Process {
-        pid,
-        differences,
-        newer_files: running.files.into_iter().filter(is_newer).collect(),
-    })
+    Some(Process { pid, differences, newer_files })
 }
 
 pub fn text(process: &Process) -> String {
@@ -86,8 +78,4 @@ pub fn text(process: &Process) -> String {
     let newer = process.newer_files.iter().map(|file| output::line(file.display()));
     lines.extend(newer.map(|file| format!("{file} was written after it started.")));
     lines.join("\n")
-}
-
-fn written_at(root: &Root, file: &Path) -> Option<u64> {
-    root.resolve(file).ok()?.metadata().ok()?.mtime().try_into().ok()
 }

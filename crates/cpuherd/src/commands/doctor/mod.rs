@@ -82,7 +82,7 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
     let proposed = arguments
         .proposed
         .as_ref()
-        .map(|path| proposed::settings(path, root, configuration.as_ref()))
+        .map(|path| proposed::settings(path, configuration.as_ref()))
         .transpose()?;
     // With a proposal, the version that is given is proposed too.
     let version = arguments.kubelet_version.filter(|_| proposed.is_none());

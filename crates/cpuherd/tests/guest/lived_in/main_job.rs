@@ -83,7 +83,7 @@ fn users_come_from_every_source_and_no_nss_module_is_loaded(setup: Setup) {
     assert_eq!(sh(&format!("cp /usr/bin/id /tmp/; {without_getent}")), "1000 27 100");
 
     let lookup =
-        "strace -o /tmp/trace -e trace=openat timeout 20 cpuherd daemon --metrics absent.invalid:9";
+        "strace -o /tmp/trace -e trace=openat timeout 20 cpuherd daemon --listen absent.invalid:9";
     assert_ne!(try_sh(&lookup.replace("strace", "strace -f")).status, Some(0));
     let trace = read("/tmp/trace");
     assert!(trace.contains("/etc/hosts") && !trace.contains("libnss"), "{trace}");
