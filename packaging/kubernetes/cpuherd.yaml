@@ -150,6 +150,7 @@ spec:
             - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
             - {name: cgroups, mountPath: /host/sys/fs/cgroup}
             - {name: state, mountPath: /host/run/cpuherd}
+            - {name: kept, mountPath: /host/var/lib/cpuherd}
             - {name: settings, mountPath: /etc/cpuherd, readOnly: true}
       volumes:
         # The runtime's and systemd's sockets, the kubelet's settings, and the topology.
@@ -159,6 +160,9 @@ spec:
           hostPath: {path: /sys/fs/cgroup, type: Directory}
         - name: state
           hostPath: {path: /run/cpuherd, type: DirectoryOrCreate}
+        # The kubelet's cpuManagerPolicyOptions, which have to outlast a reboot.
+        - name: kept
+          hostPath: {path: /var/lib/cpuherd, type: DirectoryOrCreate}
         - name: settings
           configMap:
             name: cpuherd

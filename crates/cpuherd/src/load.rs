@@ -147,6 +147,6 @@ pub fn read_settings(
             }
         }
     };
-    let LoadedSettings { settings, notices } = read(&name(&path), &bytes)?;
+    let LoadedSettings { settings, notices, .. } = read(&name(&path), &bytes)?;
     Ok(SettingsFile { settings, path: Some(path), notices })
 }

@@ -11,11 +11,11 @@ use std::path::PathBuf;
 use cpuherd_input::{Problem, merged_settings};
 use cpuherd_kubelet::Version;
 use cpuherd_kubelet::checkpoint::{
-    CPU_FILE, Checkpoint, CpuState, Damage, MEMORY_FILE, MemoryState, Owner,
+    CPU_FILE, Checkpoint, CpuState, MEMORY_FILE, MemoryState, Owner, POD_LEVEL_GATE,
 };
 use cpuherd_kubelet::configuration::{Configuration, FaultKind};
 use cpuherd_kubelet::placement::reserved_cpus;
-use cpuherd_kubelet::startup::{Objection, Topic, objections, pods_path};
+use cpuherd_kubelet::startup::{Fork, Objection, Topic, objections, pods_path};
 use cpuherd_model::{CpuPolicy, CpuSet, Driver, Machine, Settings, TopologyPolicy};
 use serde_json::Value;
 
@@ -28,7 +28,9 @@ pub(crate) const ASKS_FOR_DRIVER_SINCE: Version = Version(31);
 
 pub(crate) struct Case<'a> {
     pub node: &'a Node,
+    /// The reference if it is not known, unless the checkpoints show a later one.
     pub version: Version,
+    pub fork: Fork,
     /// `None` if the settings were not found, or could be read only in part.
     pub configuration: Option<&'a Configuration>,
     /// With defaults for what is not known: see [`Case::trusts`].
@@ -54,24 +56,35 @@ impl<'a> Case<'a> {
         let configuration = node.configuration.as_ref().filter(is_whole);
         let effective = configuration.map_or(&Value::Null, |found| &found.effective);
         let (report, machine) = (merged_settings(effective), node.machine.as_ref());
-        let version = node.version.unwrap_or_else(|| assumed_version(node));
+        let version =
+            node.version.or_else(|| node.earliest_release()).unwrap_or(Version::REFERENCE);
+        let distribution = node.configuration.as_ref().map(|found| found.distribution);
+        let fork = Fork::of(distribution.unwrap_or_default(), node.workload_pinning);
+        let (tolerated, objections): (Vec<_>, _) = objections(effective, &report, machine, version)
+            .into_iter()
+            .partition(|objection| fork.tolerates(objection));
+        let tolerated = tolerated.into_iter().map(|objection| objection.problem);
         let file = |name| node.state.as_ref()?.files.get(name);
         let mut case = Self {
             node,
             version,
             configuration,
-            objections: objections(effective, &report, machine, version),
+            fork,
+            objections,
             reserved: machine
                 .map(|machine| reserved_cpus(machine, &report.settings))
                 .unwrap_or_default(),
             settings: report.settings,
-            ignored: report.warnings,
+            ignored: report.warnings.into_iter().chain(tolerated).collect(),
             driver: Driver::Cgroupfs,
             cpu_file: file(CPU_FILE).map(|bytes| CpuState::read(bytes, version)),
             memory_file: file(MEMORY_FILE).map(|bytes| MemoryState::read(bytes, version)),
             containers: None,
             pods: OnceCell::new(),
         };
+        if !case.has_pod_level_managers() {
+            case.ignore_pod_entries();
+        }
         let root = case.cgroup_root();
         let has_pods =
             |driver| node.cgroups.iter().any(|of| of.groups.contains_key(&pods_path(root, driver)));
@@ -88,6 +101,18 @@ impl<'a> Case<'a> {
             case.take_pins_from_ledger();
         }
         case
+    }
+
+    pub fn has_pod_level_managers(&self) -> bool {
+        self.settings.feature_gates.get(POD_LEVEL_GATE) == Some(&true)
+    }
+
+    fn ignore_pod_entries(&mut self) {
+        let version = self.version;
+        self.cpu_file = self.cpu_file.take().map(|file| file.without_pod_level_managers(version));
+        self.cpu_file.iter_mut().for_each(|file| file.state.pods.clear());
+        self.memory_file =
+            self.memory_file.take().map(|file| file.without_pod_level_managers(version));
     }
 
     /// A pin then need not be told from a pool by its shape.
@@ -254,20 +279,6 @@ impl<'a> Case<'a> {
             None => advice.to_string(),
         }
     }
-}
-
-/// The reference, unless the checkpoints show that another release wrote them.
-fn assumed_version(node: &Node) -> Version {
-    let file = |name| node.state.as_ref()?.files.get(name);
-    let reads = |&version: &Version| {
-        let cpu = file(CPU_FILE).and_then(|bytes| CpuState::read(bytes, version).damage);
-        let memory = file(MEMORY_FILE).and_then(|bytes| MemoryState::read(bytes, version).damage);
-        [cpu, memory].iter().all(|damage| !matches!(damage, Some(Damage::Format { .. })))
-    };
-    (Version::REFERENCE.0..Version::REFERENCE.0 + 4)
-        .map(Version)
-        .find(reads)
-        .unwrap_or(Version::REFERENCE)
 }
 
 pub(crate) fn driver_name(driver: Driver) -> &'static str {

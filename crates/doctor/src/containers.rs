@@ -4,7 +4,9 @@ use std::fmt;
 
 use cpuherd_kubelet::checkpoint::Owner;
 use cpuherd_kubelet::startup::pods_path;
-use cpuherd_model::{Bytes, CpuSet, Driver, MilliCpu, QosClass, Requirements, Resource, Shares};
+use cpuherd_model::{
+    Bytes, CpuSet, Driver, MilliCpu, NodeSet, QosClass, Requirements, Resource, Shares,
+};
 
 use crate::case::records::recorded;
 use crate::node::{Cgroup, Cgroups, ContainerName, Node, StateFiles, Weight, parent};
@@ -18,6 +20,8 @@ pub(crate) struct Container<'a> {
     pub name: Option<&'a ContainerName>,
     pub path: &'a str,
     pub cgroup: &'a Cgroup,
+    /// See [`Cgroups::INNER`].
+    pub inner: Option<&'a Cgroup>,
     /// The driver by which the kubelet named its pod's cgroup.
     pub driver: Driver,
     /// The runtime took a systemd name for a path, and so put it outside its pod.
@@ -62,6 +66,7 @@ pub(crate) fn running<'a>(
             name,
             path,
             cgroup,
+            inner: cgroups.groups.get(&format!("{path}/{}", Cgroups::INNER)),
             driver,
             stray,
             resources,
@@ -127,11 +132,20 @@ impl Container<'_> {
 
     /// The cpuset that it was given, if any.
     pub fn cpus(&self) -> Option<&CpuSet> {
-        self.cgroup
-            .cpus
-            .as_ref()
-            .or(self.cgroup.effective_cpus.as_ref())
-            .filter(|cpus| !cpus.is_empty())
+        let outer = self.cgroup.cpus.as_ref().or(self.cgroup.effective_cpus.as_ref());
+        self.written_cpus().or(outer).filter(|cpus| !cpus.is_empty())
+    }
+
+    /// The innermost cpuset that was written for it.
+    pub fn written_cpus(&self) -> Option<&CpuSet> {
+        let layers = self.inner.into_iter().chain([self.cgroup]);
+        layers.filter_map(|cgroup| cgroup.cpus.as_ref()).find(|cpus| !cpus.is_empty())
+    }
+
+    /// The innermost memory nodes that were written for it.
+    pub fn mems(&self) -> Option<&NodeSet> {
+        let layers = self.inner.into_iter().chain([self.cgroup]);
+        layers.filter_map(|cgroup| cgroup.mems.as_ref()).find(|mems| !mems.is_empty())
     }
 
     /// Its CPU request, if that is known and is a whole number that its limit equals.

@@ -1,6 +1,7 @@
 //! What keeps an answer from being a yes, although no error was found.
 
 use cpuherd_kubelet::Version;
+use cpuherd_kubelet::startup::{Fork, WORKLOAD_PINNING_FILE};
 use cpuherd_model::{MemoryPolicy, TopologyPolicy};
 
 use crate::case::Case;
@@ -21,8 +22,15 @@ pub(crate) const GIVE_TOPOLOGY: &str =
     "Give the node's `cpuherd topology -o json` with --topology, or its files with --root.";
 
 /// Whether the start-up checks of a release are known.
-pub fn is_known(release: Version) -> bool {
-    (Version(16)..=Version(37)).contains(&release)
+pub(crate) fn is_known(release: Version) -> bool {
+    (Version(16)..=Version::NEWEST).contains(&release)
+}
+
+impl Case<'_> {
+    /// Whether it is not known which rules the CPU checkpoint is held to.
+    pub fn is_vendor_in_doubt(&self) -> bool {
+        self.is_static() && self.node.workload_pinning && self.fork == Fork::Upstream
+    }
 }
 
 /// Those that hold for the node's next start, whatever is proposed.
@@ -36,6 +44,15 @@ pub(crate) fn of(case: &Case) -> Vec<Doubt> {
                 case.version
             ),
             remedy: "Use a cpuherd that knows that release, or try the kubelet on one drained node.",
+            voids_verdict: true,
+        });
+    }
+    if case.is_vendor_in_doubt() {
+        doubts.push(Doubt {
+            what: format!(
+                "{WORKLOAD_PINNING_FILE} exists, but the kubelet is not set up as OpenShift's"
+            ),
+            remedy: "Remove that file if this is a stock kubelet.",
             voids_verdict: true,
         });
     }

@@ -23,13 +23,12 @@ pub use assignments::{AssignedContainer, AssignedPod, Assignments};
 use case::Case;
 pub use containers::container_id;
 use doubts::Doubt;
-pub use doubts::is_known as is_known_release;
 pub use finding::{Code, Finding, Severity};
 pub use log::{Log, excerpt};
 pub use node::Node;
 pub use pinned::{Pinned, pinned};
 pub use proposal::{Effect, SettingChange, propose};
-pub use repair::{Change, Cpusets, Move, Repair, repair};
+pub use repair::{Change, Cpusets, Move, Repair, repair, undo};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use cpuherd_engine::Ledger;
 use cpuherd_kubelet::Version;
+use cpuherd_kubelet::checkpoint::{CPU_FILE, CpuState, MEMORY_FILE, MemoryState};
 use cpuherd_kubelet::configuration::Configuration;
 use cpuherd_model::{Bytes, CpuSet, Driver, Machine, MilliCpu, NodeSet, Pid, Shares};
 use serde::{Deserialize, Serialize};
@@ -28,6 +29,8 @@ pub struct Node {
     pub swap: Vec<String>,
     /// An NVIDIA driver is loaded, and `/dev/char` has no link to its devices.
     pub gpu_links_missing: bool,
+    /// OpenShift's file for workload pinning exists.
+    pub workload_pinning: bool,
     pub log: Option<Log>,
     /// cpuherd's own.
     pub ledger: Option<Ledger>,
@@ -141,8 +144,8 @@ impl Runtime {
 
 impl StateFiles {
     pub const NAMES: [&str; 6] = [
-        cpuherd_kubelet::checkpoint::CPU_FILE,
-        cpuherd_kubelet::checkpoint::MEMORY_FILE,
+        CPU_FILE,
+        MEMORY_FILE,
         Self::ALLOCATED,
         Self::ACTUATED,
         "dra_manager_state",
@@ -153,6 +156,9 @@ impl StateFiles {
 }
 
 impl Cgroups {
+    /// crun keeps a container's processes, and a copy of its cpuset, in a child of this name.
+    pub const INNER: &str = "container";
+
     pub(crate) fn root(&self) -> Option<&Cgroup> {
         self.groups.get("/")
     }
@@ -174,6 +180,24 @@ impl Cgroups {
 impl Node {
     pub fn processes_in(&self, role: ProcessRole) -> impl Iterator<Item = &Process> {
         self.processes.iter().flatten().filter(move |process| process.role == role)
+    }
+
+    /// The same node with other content in one of the kubelet's files, or without it.
+    pub(crate) fn with_file(&self, name: &'static str, content: Option<&[u8]>) -> Self {
+        let mut node = self.clone();
+        let files = &mut node.state.get_or_insert_default().files;
+        files.remove(name);
+        files.extend(content.map(|bytes| (name, bytes.to_vec())));
+        node
+    }
+
+    /// The first release that writes checkpoints like this node's, if that is a recent one.
+    pub(crate) fn earliest_release(&self) -> Option<Version> {
+        let file = |name| self.state.as_ref()?.files.get(name);
+        let cpu = file(CPU_FILE).and_then(|it| CpuState::read(it, Version::NEWEST).written_since);
+        cpu.max(
+            file(MEMORY_FILE).and_then(|it| MemoryState::read(it, Version::NEWEST).written_since),
+        )
     }
 
     pub(crate) fn runs(&self, role: ProcessRole) -> bool {

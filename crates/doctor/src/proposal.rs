@@ -154,9 +154,13 @@ fn consequences(old: &Case, new: &Case, findings: &[Finding]) -> Vec<Consequence
         [(CPU_FILE, checkpoints::cpu(new)), (MEMORY_FILE, checkpoints::memory(new))]
     {
         let Some(fault) = fault.filter(|fault| fault.fatal) else { continue };
-        found.push(match rewrite(new, file).filter(|_| fault.code != Code::CheckpointForeign) {
-            Some(rewrite) => Consequence::new(suspects(fault.code), Effect::Repair, rewrite.moves),
-            None => Consequence::new(suspects(fault.code), Effect::Refused, Vec::new()),
+        found.push(match rewrite(new, file) {
+            Ok(rewrite) => Consequence::new(suspects(fault.code), Effect::Repair, rewrite.moves),
+            Err(obstacle) => {
+                let effect =
+                    if obstacle.is_about_release() { Effect::Unknown } else { Effect::Refused };
+                Consequence::new(suspects(fault.code), effect, Vec::new())
+            }
         });
     }
     let is_repairable =
@@ -169,8 +173,7 @@ fn consequences(old: &Case, new: &Case, findings: &[Finding]) -> Vec<Consequence
         found.push(Consequence::new(&[&[key]], Effect::Refused, Vec::new()));
     }
     for rejection in restart::rejections(new) {
-        let moved =
-            Move::new(rejection.who, format_args!("it will be rejected: {}", rejection.why));
+        let moved = rejection.to_move();
         found.push(Consequence::new(&[rejection.keys], Effect::Moves, vec![moved]));
     }
     if new.is_static() && !old.is_static() {

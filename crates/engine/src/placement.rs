@@ -13,6 +13,10 @@ pub trait Placement {
     /// Admits `pod` and runs it up to the end of its init containers.
     fn admit(&mut self, pod: &Pod) -> Result<Admission, Refusal>;
 
+    /// Counts a pod that runs already, even if it would be refused today. Unless its grants are
+    /// `known`, it gets the nearest to those of an admission.
+    fn adopt(&mut self, pod: &Pod, known: Option<&Grants>) -> Grants;
+
     /// Frees what a pod holds. One that holds nothing is no error.
     fn release(&mut self, pod: &PodKey);
 

@@ -20,7 +20,7 @@ pub use cpu_options::KeptCpuOptions;
 pub use devices::{DeviceError, device_nodes};
 pub use evidence::{FACTS, Given, gather, kubelet_folder, newer_files};
 pub use linux::{Barrier, Invocation, Linux};
-pub use repairs::{Repairs, Undo};
+pub use repairs::{RepairLock, Repairs, Undo};
 pub use root::{FileError, Root};
 pub use snapshot::Snapshot;
 pub use state_dir::StateDir;

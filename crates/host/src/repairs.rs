@@ -1,12 +1,14 @@
 //! Makes a repair's changes, after recording how to undo them.
 //!
 //! Repair number N leaves `FILE.cpuherd-N` beside each checkpoint that it replaces, and the list of
-//! its changes as `cpuherd-repair-N.json`.
+//! its changes as `cpuherd-repair-N.json`. An undo leaves `FILE.cpuherd-undone-M`, which is never
+//! replaced or removed.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use atomic_write_file::AtomicWriteFile;
 use cpuherd_doctor::Change;
@@ -18,6 +20,9 @@ use crate::systemd::Systemd;
 use crate::{FileError, Root};
 
 const RECORD: (&str, &str) = ("cpuherd-repair-", ".json");
+/// Not the folder itself, which any user can lock.
+const LOCK: &str = "cpuherd-repair.lock";
+const LOCK_PATIENCE: Duration = Duration::from_secs(10);
 const REPAIRS_KEPT: usize = 10;
 /// The kernel's limit for one extended attribute, and for the list of their names.
 const LARGEST_ATTRIBUTE: usize = 64 << 10;
@@ -26,6 +31,11 @@ const LARGEST_ATTRIBUTE: usize = 64 << 10;
 pub struct Repairs<'a> {
     root: &'a Root,
     folder: &'a Path,
+}
+
+/// While it lasts, no other repair changes that folder.
+pub struct RepairLock {
+    _file: File,
 }
 
 /// The way back from the last repair.
@@ -40,8 +50,7 @@ impl<'a> Repairs<'a> {
     }
 
     /// Returns the backups. It changes nothing if a file is no longer as the changes expect.
-    pub fn apply(&self, changes: &[Change]) -> Result<Vec<PathBuf>, FileError> {
-        let _lock = self.lock()?;
+    pub fn apply(&self, changes: &[Change], _: &RepairLock) -> Result<Vec<PathBuf>, FileError> {
         let numbers = self.numbers();
         let number = numbers.last().map_or(1, |last| last.saturating_add(1));
         let backups = self.back_up(changes, &number.to_string())?;
@@ -85,23 +94,24 @@ impl<'a> Repairs<'a> {
         };
         Ok(Some(Undo {
             number,
-            changes: changes.into_iter().map(reverse).collect::<Result<_, _>>()?,
+            changes: changes.into_iter().rev().map(reverse).collect::<Result<_, _>>()?,
         }))
     }
 
     /// Returns the backups of what it replaced, which the kubelet may have added to since.
-    pub fn undo(&self, undo: &Undo) -> Result<Vec<PathBuf>, FileError> {
-        let _lock = self.lock()?;
-        let backups = self.back_up(&undo.changes, "undone")?;
-        for change in &undo.changes {
+    pub fn undo(&self, undo: &Undo, _: &RepairLock) -> Result<Vec<PathBuf>, FileError> {
+        // The backups have the very bytes, which need not have been text.
+        let earlier = undo.changes.iter().map(|change| match change {
+            Change::Checkpoint { path, after: Some(_), .. } => {
+                self.root.read(backup(path, &undo.number.to_string())).map(Some)
+            }
+            _ => Ok(None),
+        });
+        let earlier = earlier.collect::<Result<Vec<_>, _>>()?;
+        let backups = self.back_up(&undo.changes, &self.unused_label())?;
+        for (change, bytes) in undo.changes.iter().zip(earlier) {
             match change {
-                Change::Checkpoint { path, after, .. } => {
-                    // The backup has the very bytes, which need not have been text.
-                    let bytes = after
-                        .as_ref()
-                        .map(|_| self.root.read(backup(path, &undo.number.to_string())));
-                    self.set(path, bytes.transpose()?.as_deref())?;
-                }
+                Change::Checkpoint { path, .. } => self.set(path, bytes.as_deref())?,
                 Change::Cpuset { path, unit, after, .. } => {
                     self.set_cpus(path, unit.as_deref(), after)?;
                 }
@@ -111,11 +121,30 @@ impl<'a> Repairs<'a> {
         Ok(backups)
     }
 
-    fn lock(&self) -> Result<File, FileError> {
-        let real = self.root.resolve(self.folder)?;
-        File::open(real)
-            .and_then(|folder| folder.lock().map(|()| folder))
-            .map_err(|cause| self.root.error("lock", self.folder, cause))
+    pub fn lock(&self) -> Result<RepairLock, FileError> {
+        let path = self.folder.join(LOCK);
+        let (real, start) = (self.root.resolve(&path)?, Instant::now());
+        let lock = || {
+            let file = File::options().create(true).append(true).mode(0o600).open(real)?;
+            loop {
+                match file.try_lock() {
+                    Ok(()) => return Ok(RepairLock { _file: file }),
+                    Err(TryLockError::Error(cause)) => return Err(cause),
+                    Err(TryLockError::WouldBlock) if start.elapsed() > LOCK_PATIENCE => {
+                        return Err(io::Error::other("another repair is running; wait for it"));
+                    }
+                    Err(TryLockError::WouldBlock) => std::thread::sleep(LOCK_PATIENCE / 100),
+                }
+            }
+        };
+        lock().map_err(|cause| self.root.error("lock", &path, cause))
+    }
+
+    fn unused_label(&self) -> String {
+        let names = self.root.list(self.folder).unwrap_or_default();
+        let numbers = names.iter().filter_map(|name| name.split_once(".cpuherd-undone-"));
+        let last = numbers.filter_map(|(_, number)| number.parse::<u32>().ok()).max();
+        format!("undone-{}", last.map_or(1, |last| u64::from(last) + 1))
     }
 
     fn record(&self, number: u32) -> PathBuf {

@@ -16,6 +16,8 @@ impl Version {
     pub const REFERENCE: Self = Self(34);
     /// The last release whose rules are known.
     pub const NEWEST: Self = Self(37);
+    /// A kubelet whose release is not known is taken to be no older.
+    pub const OLDEST_LIKELY: Self = Self(31);
 }
 
 impl FromStr for Version {

@@ -42,6 +42,8 @@ impl Mode {
 }
 
 impl KubernetesSettings {
+    pub const ANNOTATION_PREFIX: &str = "cpuherd.io/";
+
     pub fn allows_annotations_in(&self, namespace: &str) -> bool {
         [namespace, "*"].iter().any(|&name| self.annotation_namespaces.contains(name))
     }

@@ -142,6 +142,9 @@ impl<H: Host> Cycle<'_, H> {
         if let News::Resizing(pod) = news {
             self.troubles.excuse(&pod.cgroup.path);
         }
+        if self.ledger.moves_the_host_for(news, &look.machine) {
+            self.read_foreign_pins(&mut look.machine, None);
+        }
         let (notices, moves) = self.ledger.hear(news, &look.machine, &look.snapshot)?;
         outcome.moves = moves;
         self.events.extend(notices.into_iter().map(Event::Pod));

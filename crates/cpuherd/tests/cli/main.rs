@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, clippy::panic, reason = "helpers of tests fail as tests do")]
 
 mod audit;
+mod cases;
 mod config;
 mod doctor;
 mod doctor_logs;
@@ -15,6 +16,7 @@ mod plan;
 mod readmission;
 mod releases;
 mod repair;
+mod secrets;
 mod snapshot;
 mod status;
 mod topology;

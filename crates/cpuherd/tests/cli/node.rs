@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::process::Command;
 
 use serde_json::Value;
 use tempfile::TempDir;
@@ -22,6 +23,22 @@ pub struct Node(TempDir);
 impl Node {
     pub fn empty() -> Self {
         Self(TempDir::new().unwrap())
+    }
+
+    pub fn copy_of(folder: &str) -> Self {
+        let node = Self::empty();
+        let copy = Command::new("cp").args(["-rT", folder]).arg(node.path("")).status();
+        assert!(copy.unwrap().success());
+        node
+    }
+
+    /// `files` maps each path to its content.
+    pub fn with_files(files: &Value) -> Self {
+        let node = Self::empty();
+        for (path, text) in files.as_object().unwrap() {
+            node.put(path, text.as_str().unwrap());
+        }
+        node
     }
 
     pub fn healthy() -> Self {

@@ -1,6 +1,7 @@
 //! What somebody on call meets first: the manual's example, and the slips that are easy to make.
 
 mod not_known;
+mod running_pods;
 
 use crate::node::{Node, STATIC, settings};
 

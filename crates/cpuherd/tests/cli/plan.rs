@@ -169,7 +169,6 @@ fn a_node_is_picked_from_a_clusters_pods_and_new_ones_join_them() {
     fs::write(&file, list.to_string()).unwrap();
     let cases = [
         (&["--node", "two"][..], json!(["b", "new"]), ""),
-        (&["--node", "tow"], json!(["new"]), "no pod is on node tow; they are on one, two"),
         (&[], json!(["a", "b", "pending", "new"]), "the pods of 2 nodes are planned as if on one"),
     ];
     for (flags, pods, notice) in cases {

@@ -30,6 +30,8 @@ fn node_with(settings: &str, containers: &[Container]) -> Node {
     for cpu in 0..8 {
         let topology = format!("sys/devices/system/cpu/cpu{cpu}/topology");
         node.put(&format!("{topology}/core_id"), &(cpu / 2).to_string());
+        node.put(&format!("{topology}/thread_siblings_list"), &format!("{}-{}", cpu & !1, cpu | 1));
+        node.put(&format!("{topology}/core_siblings_list"), ["0-3", "4-7"][cpu / 4]);
         node.put(&format!("{topology}/physical_package_id"), &(cpu / 4).to_string());
     }
     for (id, cpus) in ["0-3", "4-7"].into_iter().enumerate() {
@@ -110,7 +112,7 @@ const ROWS: &[Row] = &[
     ("an init container's memory is booked again", &[SINGLE, MEMORY], &[("a/init", 2, "1500Mi", "", ""), ("a/main", 2, "1Gi", "4-5", "1")],
         &[["shop/a/init: the kubelet will reject", TOPOLOGY]]),
     ("no CPUs for an init container", &[], &[("a/init", 3, "1Gi", "", ""), ("a/main", 1, "1Gi", "2", ""), ("b/main", 4, "1Gi", "4-7", "")],
-        &[["the newest of shop/a, shop/b", "7 of cpu"], ["shop/a/init: the kubelet will reject", UNEXPECTED]]),
+        &[["shop/a/init: the kubelet will reject", UNEXPECTED], ["the newest of shop/a, shop/b", "7 of cpu"]]),
     ("an unpinned pod that fits no node", &[SINGLE], &[("a/main", 3, "1Gi", "0-7", ""), ("b/main", 2, "1Gi", "4-5", "")], &[[WILL, TOPOLOGY]]),
     ("two that want one node", &[SINGLE], &[("a/main", 3, "1Gi", "0-7", ""), ("b/main", 3, "1Gi", "0-7", "")],
         &[["shop/a/main: the kubelet may reject", TOPOLOGY], ["shop/b/main: the kubelet may reject", TOPOLOGY]]),

@@ -3,6 +3,8 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
+use cpuherd_kubelet::Version;
+use cpuherd_kubelet::checkpoint::CpuState;
 use serde_json::json;
 
 use crate::node::{CHECKPOINT, CPU_FILE, Node, PINNED, SHARED, STATIC, troubles};
@@ -92,9 +94,10 @@ fn it_leaves_alone_what_it_must_not_touch() {
     let foreign = CHECKPOINT.replace("static", "enhanced-static");
     let by_pod =
         CHECKPOINT.replace("\"checksum", "\"podEntries\":{\"a\":{\"cpuSet\":\"2-3\"}},\"checksum");
+    let gated = format!("{STATIC}featureGates: {{PodLevelResourceManagers: true}}");
     let cases = [
         ("a vendor's policy", foreign.as_str(), STATIC, "sleep"),
-        ("pod-level entries", &by_pod, STATIC, "sleep"),
+        ("pod-level entries", &by_pod, &gated, "sleep"),
         ("invalid settings", "", "cpuManagerPolicy: static", "sleep"),
         ("a running kubelet", "", STATIC, "/usr/bin/kubelet"),
     ];
@@ -151,4 +154,62 @@ fn memory_is_rebuilt_from_the_cgroups_and_follows_new_totals() {
 fn before_a_start_it_is_silent_on_a_healthy_node() {
     let outcome = Node::healthy().run("repair --before-start --yes --allow-moves", "");
     assert_eq!((outcome.status, outcome.stdout.as_str()), (0, ""));
+}
+
+#[test]
+fn each_undo_keeps_what_it_replaces() {
+    let node = Node::healthy();
+    for damage in ["first", "second"] {
+        node.put(CPU_FILE, damage).json("repair --yes");
+    }
+    node.put(CPU_FILE, "the kubelet's own");
+    let undo = || node.json("repair --undo --yes")["backups"][0].as_str().unwrap()[1..].to_owned();
+    let backups = [undo(), undo()];
+    assert_eq!(backups.map(|file| node.read(&file)), ["the kubelet's own", "second"]);
+    assert_eq!(node.read(CPU_FILE), "first");
+}
+
+#[test]
+fn an_undo_that_forgets_a_newer_pin_is_a_move() {
+    let node = Node::healthy();
+    let idle =
+        CpuState { policy: "static".into(), shared: "0-7".parse().unwrap(), ..CpuState::default() };
+    node.put(CPU_FILE, &idle.write(Version::REFERENCE)).json("repair --yes");
+    let refused = node.json("repair --undo --yes");
+    assert_eq!(refused["moves"][0]["container"], "shop/db/main", "{refused:#}");
+    assert_eq!(node.read(CPU_FILE), CHECKPOINT);
+}
+
+#[test]
+fn another_user_can_neither_hold_it_up_nor_pose_as_a_manager() {
+    for (name, uid, program) in [
+        ("k3s-server", 1000, "/tmp/k3s"),
+        ("k3s-server", 0, "/usr/bin/sudo"),
+        ("kubelet", 0, "/usr/bin/sudo"),
+        ("cpuherd daemon --nri", 1000, "/usr/bin/cpuherd"),
+        ("koordlet", 1000, "/tmp/koordlet"),
+    ] {
+        let node = Node::healthy();
+        node.settings("").process(5, name).put("proc/5/status", &format!("Uid: {uid} 0 0 0"));
+        std::os::unix::fs::symlink(program, node.path("proc/5/exe")).unwrap();
+        let folder = fs::File::open(node.path("var/lib/kubelet")).unwrap();
+        folder.lock().unwrap();
+        assert_eq!(node.json("repair --yes --allow-moves")["applied"], true, "{name}");
+        assert_eq!(cpusets(&node), ["0-7", "0-7"], "{name}");
+        let lock = node.path("var/lib/kubelet/cpuherd-repair.lock").metadata().unwrap();
+        assert_eq!(lock.permissions().mode() & 0o077, 0);
+    }
+}
+
+#[test]
+fn in_doubt_of_the_release_or_the_vendor_it_changes_nothing_and_says_why() {
+    let pinning = "etc/kubernetes/openshift-workload-pinning";
+    for (flags, file, why) in [(" --kubelet-version 1.40", "other", "1.40"), ("", pinning, pinning)]
+    {
+        let node = Node::healthy();
+        node.put(CPU_FILE, "").put(file, "");
+        let outcome = node.run(&format!("repair --before-start --yes --allow-moves{flags}"), "");
+        assert_eq!((outcome.status, node.read(CPU_FILE).as_str()), (1, ""), "{why}");
+        assert!(outcome.stdout.contains(why), "{}", outcome.stdout);
+    }
 }

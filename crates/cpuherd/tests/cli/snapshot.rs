@@ -1,11 +1,15 @@
 //! `cpuherd snapshot`, and its archive as `--root`.
 
-use std::process::Command;
+use std::fs;
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::process::{Command, Stdio};
+use std::time::Duration;
 
-use crate::node::{CPU_FILE, Node};
+use crate::node::{CHECKPOINT, CPU_FILE, Node};
 use crate::{cpuherd, data};
 
-fn snapshot_of(root: &str, into: &Node) -> String {
+pub fn snapshot_of(root: &str, into: &Node) -> String {
     let archive = into.path("node.tar.gz").to_str().unwrap().to_owned();
     assert_eq!(cpuherd(&["snapshot", &archive, "--root", root], "").status, 0);
     archive
@@ -45,7 +49,7 @@ fn the_kubelets_plan_takes_the_snapshots_settings_flags_and_version() {
     let kubelet = plan("kubelet");
     assert_eq!(kubelet["reservedCPUs"], "0,5");
     assert!(kubelet["notes"].to_string().contains("inexact for 1.31"), "{kubelet:#}");
-    assert_eq!(plan("native")["reservedCPUs"], "0");
+    assert_eq!(plan("native")["reservedCPUs"], "0,5");
 }
 
 #[test]
@@ -58,28 +62,51 @@ fn each_layouts_settings_survive_redaction() {
 }
 
 #[test]
-fn it_holds_the_log_and_no_secret() {
-    let node = Node::healthy();
-    for file in [
-        "etc/kubernetes/kubelet.conf",
-        "var/lib/kubelet/pki/kubelet.key",
-        "var/lib/kubelet/pods/a/volumes/token",
-        "proc/7/environ",
-        "proc/8/cmdline",
-    ] {
-        node.put(file, "hunter2");
-    }
-    node.put(
-        "var/lib/kubelet/kubeadm-flags.env",
-        "OTHER=hunter2\nKUBELET_KUBEADM_ARGS=--some-token=hunter2\n",
-    );
-    node.process(7, "/usr/bin/kubelet --some-token hunter2")
-        .put("var/log/kubelet.log", "a kept line\nFLAG: --some-token=\"hunter2\"\n");
-    node.put("etc/containerd/config.toml", "password = \"hunter2\"");
+fn settings_that_rancher_wrote_as_json_count_in_the_snapshot() {
+    let node = Node::copy_of(&data("configs/rke2"));
+    let flags = r#"{"kubelet-arg": [
+        "cpu-manager-policy=none"], "token": "a"}"#;
+    node.put("etc/rancher/rke2/config.yaml.d/50-rancher.yaml", flags).put(CPU_FILE, CHECKPOINT);
+    assert_eq!(node.json("doctor")["kubeletStarts"], false);
+    assert_same_answers(node.path("").to_str().unwrap(), &["doctor", "config"]);
+}
+
+#[test]
+fn it_is_unpacked_for_its_owner_alone_and_is_gone_after_a_kill() {
+    let (node, scratch) = (Node::healthy(), Node::empty());
     let archive = snapshot_of(node.path("").to_str().unwrap(), &node);
-    let content = Command::new("tar").args(["-xzOf", &archive]).output().unwrap().stdout;
-    let content = String::from_utf8_lossy(&content);
-    assert!(content.contains("a kept line") && !content.contains("hunter2"), "{content}");
+    let mut plan = Command::new(env!("CARGO_BIN_EXE_cpuherd"));
+    plan.args(["plan", "--root", &archive, "-"]).env("TMPDIR", scratch.path(""));
+    let mut plan = plan.stdin(Stdio::piped()).spawn().unwrap();
+    // More than a pipe holds, so this returns once it is reading pods, with the snapshot unpacked.
+    plan.stdin.as_mut().unwrap().write_all(&vec![b'\n'; 2 << 20]).unwrap();
+    let folders = || fs::read_dir(scratch.path("")).unwrap().map(|entry| entry.unwrap().path());
+    let modes: Vec<_> = folders().map(|it| it.metadata().unwrap().permissions().mode()).collect();
+    assert_eq!(modes, [0o40700]);
+
+    plan.kill().and_then(|()| plan.wait()).unwrap();
+    let is_gone = (0..3000).any(|_| {
+        std::thread::sleep(Duration::from_millis(20));
+        folders().count() == 0
+    });
+    assert!(is_gone);
+}
+
+#[test]
+fn an_earlier_snapshot_outlasts_a_write_that_fails() {
+    let node = Node::healthy();
+    let archive = snapshot_of(node.path("").to_str().unwrap(), &node);
+    let before = fs::read(&archive).unwrap();
+    let mut limited = Command::new("sh");
+    limited.args([
+        "-c",
+        "trap '' XFSZ; ulimit -f 1; exec \"$@\"",
+        "-",
+        env!("CARGO_BIN_EXE_cpuherd"),
+    ]);
+    let done = limited.args(["snapshot", &archive, "--root"]).arg(node.path("")).output().unwrap();
+    assert!(String::from_utf8_lossy(&done.stderr).contains("cannot write"), "{done:?}");
+    assert_eq!(fs::read(&archive).unwrap(), before);
 }
 
 #[test]

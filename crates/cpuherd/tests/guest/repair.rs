@@ -77,6 +77,9 @@ pub fn tests() -> Vec<Test> {
             .with(&[Driver::Cgroupfs])
             .long(),
         guest_test!(a_file_keeps_its_owner_mode_and_label).with(&[Driver::Systemd]),
+        guest_test!(an_interrupted_repair_leaves_the_kubelet_running)
+            .on(&[Hierarchy::V2])
+            .with(&[Driver::Systemd]),
         guest_test!(status_is_the_same_on_a_snapshot).core(),
     ]
 }
@@ -118,6 +121,45 @@ fn a_file_keeps_its_owner_mode_and_label(_: Setup) {
         assert_eq!(&label[..length], LABEL.1, "{flags} {file}");
         assert_eq!(sh(&format!("stat -c '%u:%g %a' {file}")), "12:34 640", "{flags} {file}");
     }
+}
+
+/// The kubelet is a script that takes until it is told to stop. An ordinary user is in the way.
+fn an_interrupted_repair_leaves_the_kubelet_running(_: Setup) {
+    sh(&format!(
+        "install -D /dev/null {CPU_FILE}; cp /bin/sleep /tmp/k3s-server
+         printf '#!/bin/sh\\nexec sleep 999' | install /dev/stdin /tmp/kubelet"
+    ));
+    write("/var/lib/kubelet/config.yaml", STATIC.split("cpuManager").next().unwrap());
+    write(
+        UNIT,
+        "[Service]\nExecStart=/tmp/kubelet --config /var/lib/kubelet/config.yaml\nExecStop=cat /tmp/go\n",
+    );
+    let state = || sh("systemctl show -P ActiveState kubelet");
+    let result = catch_unwind(|| {
+        sh("mkfifo /tmp/go; systemctl daemon-reload; systemctl start kubelet
+            systemd-run -u in-the-way --uid tester flock /var/lib/kubelet /tmp/k3s-server 999");
+        for signal in ["TERM", "KILL"] {
+            write(CPU_FILE, "");
+            let repair = format!("cpuherd repair --yes --restart {VERSION}");
+            let pid = sh(&format!("{repair} &>/dev/null & echo $!"));
+            wait_until("the kubelet is stopping", || state() == "deactivating");
+            sh(&format!("kill -{signal} {pid}; echo >/tmp/go"));
+            if signal == "KILL" {
+                wait_until("the kubelet has stopped", || state() == "inactive");
+                // As the timer does in a while.
+                sh("systemctl is-active cpuherd-repair-recovery.timer
+                    systemctl start cpuherd-repair-recovery.service");
+            }
+            wait_until("the kubelet runs again", || state() == "active");
+            assert_eq!(read(CPU_FILE).contains("none"), signal == "TERM");
+        }
+    });
+    try_sh(&format!(
+        "set +e; rm /tmp/{{go,kubelet,k3s-server}}
+         systemctl stop in-the-way cpuherd-repair-recovery.timer kubelet
+         rm -r {UNIT} /var/lib/kubelet; systemctl daemon-reload; systemctl reset-failed"
+    ));
+    result.unwrap();
 }
 
 /// Goes on after a failure, since a node takes minutes to start.

@@ -6,6 +6,7 @@ use cpuherd_kubelet::startup::{CpuMisfit, MemoryMisfit, cpu_misfit, memory_misfi
 use cpuherd_model::{Bytes, CpuPolicy, CpuSet, MemoryPolicy};
 
 use crate::case::Case;
+use crate::repair::Obstacle;
 use crate::{Code, Finding, repair};
 
 pub(super) fn findings(case: &Case) -> Vec<Finding> {
@@ -37,15 +38,19 @@ fn deleted_at_start(case: &Case, file: &str, origin: &Origin) -> Option<Finding>
         .if_seen(pins.map(|(who, cpus)| format!("{who} runs on {cpus:#}")))
 }
 
-fn with_remedy(case: &Case, finding: Finding, file: &str) -> Finding {
+fn with_remedy(case: &Case, finding: Finding, file: &'static str) -> Finding {
     let finding = finding.seen(format_args!("the file is {}", case.state_path(file).display()));
-    if finding.code == Code::CheckpointForeign {
+    if !finding.remedy.is_empty() {
         return finding;
     }
-    let Some(mut rewrite) = repair::rewrite(case, file) else {
-        return finding.remedy(
+    let mut rewrite = match repair::rewrite(case, file) {
+        Ok(rewrite) => rewrite,
+        Err(Obstacle::LacksEvidence) => return finding.remedy(
             "`cpuherd repair` mends it without a drain, once it can read the node's CPUs and valid settings.",
-        );
+        ),
+        Err(obstacle) => {
+            return finding.remedy(format_args!("`cpuherd repair` leaves it alone. {}", obstacle.explain()));
+        }
     };
     repair::add_rejections(&mut rewrite.moves, &repair::rejections(case));
     let moves = rewrite.moves.iter().map(|moved| format!("repair moves {moved}"));
@@ -55,6 +60,11 @@ fn with_remedy(case: &Case, finding: Finding, file: &str) -> Finding {
         "Run `cpuherd repair --yes --restart --allow-moves`. It needs no drain, and only the containers named are moved."
     };
     finding.seen_in(moves).remedy(remedy)
+}
+
+/// What is wrong with one of the two checkpoints.
+pub(crate) fn fault(case: &Case, file: &str) -> Option<Finding> {
+    if file == CPU_FILE { cpu(case) } else { memory(case) }
 }
 
 /// What is wrong with the CPU checkpoint, without the remedy.
@@ -78,8 +88,9 @@ pub(crate) fn cpu(case: &Case) -> Option<Finding> {
     if let Some(finding) = unmigratable(case, &file.state) {
         return Some(finding);
     }
-    let machine = case.machine_for_cpus().filter(|_| case.is_static() && !file.has_pod_entries)?;
-    match cpu_misfit(&file.state, machine, &case.settings) {
+    let machine =
+        case.machine_for_cpus().filter(|_| case.is_static() && !case.is_vendor_in_doubt())?;
+    match cpu_misfit(&file.state, machine, &case.settings, case.fork) {
         Some(misfit) => Some(explain_cpu(case, &file.state, misfit)),
         None => missing(case),
     }
@@ -141,7 +152,10 @@ fn unmigratable(case: &Case, state: &CpuState) -> Option<Finding> {
 
 /// With no entry for them, the kubelet starts well and then gives pinned containers other CPUs.
 fn missing(case: &Case) -> Option<Finding> {
-    let is_blank = case.cpu_file.as_ref().is_none_or(|file| file.state.pins.is_empty());
+    let is_blank = case
+        .cpu_file
+        .as_ref()
+        .is_none_or(|file| file.state.pins.is_empty() && !file.has_pod_entries);
     if !is_blank || !case.is_static() || case.node.state.is_none() {
         return None;
     }
@@ -167,6 +181,23 @@ fn explain_cpu(case: &Case, state: &CpuState, misfit: CpuMisfit) -> Finding {
             Code::CpuCheckpointInconsistent,
             format_args!("the CPU checkpoint gives {cpus:#} both to {} and to the shared pool", case.name_of(&owner)),
         ),
+        CpuMisfit::StrictWithoutPinning(cpus) => Finding::fatal(
+            Code::CpuStrictReservationChanged,
+            format_args!(
+                "OpenShift's kubelet accepts no checkpoint under strict-cpu-reservation unless workload \
+                 partitioning is on: it wants the reserved {cpus:#} both in it and out of it"
+            ),
+        )
+        .seen_in(strictness)
+        .remedy(case.advise(
+            "cpuManagerPolicyOptions",
+            "Remove that option, and then run `cpuherd repair --yes --restart`.",
+        )),
+        CpuMisfit::ReservedInPool(cpus) if case.fork.has_workload_pinning() => Finding::fatal(
+            Code::CpuReservationChanged,
+            format_args!("the checkpoint has the reserved {cpus:#} in the shared pool, which workload partitioning forbids"),
+        )
+        .seen_in(reservation),
         CpuMisfit::ReservedInPool(cpus) => Finding::fatal(
             Code::CpuStrictReservationChanged,
             format_args!("the checkpoint has the strictly reserved {cpus:#} in the shared pool"),
@@ -209,7 +240,7 @@ fn other_cpus(case: &Case, extra: &CpuSet, lacking: &CpuSet) -> Finding {
             Code::CpuCheckpointInconsistent,
             format!("the checkpoint has lost the entry for {lacking:#}, which a container holds"),
         )
-    } else if case.settings.cpu_options.strict_cpu_reservation {
+    } else if case.settings.cpu_options.strict_cpu_reservation || case.fork.has_workload_pinning() {
         (
             Code::CpusChanged,
             format!(
@@ -249,12 +280,16 @@ pub(crate) fn memory(case: &Case) -> Option<Finding> {
                 .seen_in(case.setting("memoryManagerPolicy")),
         );
     }
-    let is_judged = case.settings.memory_policy == MemoryPolicy::Static && !file.has_pod_entries;
+    let is_judged = case.settings.memory_policy == MemoryPolicy::Static;
     let machine = case.machine_for_memory().filter(|_| is_judged)?;
     let bytes = |amount: Option<Bytes>| {
         amount.map_or("none".to_owned(), |amount| format!("{} bytes", amount.0))
     };
-    let Some(misfit) = memory_misfit(&file.state, machine, &case.settings) else {
+    // The entries of whole pods are not read, so only the tables can be judged beside them.
+    let is_sure = |misfit: &MemoryMisfit| {
+        !file.has_pod_entries || !matches!(misfit, MemoryMisfit::Accounts(_))
+    };
+    let Some(misfit) = memory_misfit(&file.state, machine, &case.settings).filter(is_sure) else {
         return memory_elsewhere(case);
     };
     Some(match misfit {

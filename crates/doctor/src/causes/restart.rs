@@ -14,8 +14,6 @@ use crate::{Code, Finding};
 pub(crate) struct Rejection {
     /// The settings that bring it about, or their first parts.
     pub keys: &'static [&'static str],
-    /// `None` if it hits whichever pods are the newest.
-    pub pod_uid: Option<String>,
     pub who: String,
     pub why: String,
     /// False if it depends on the order of the pods, or on a request that is not known.
@@ -77,7 +75,7 @@ pub(crate) fn rejections_with(
     let managed = running.iter().filter(|pod| pod.is_managed());
     let specs: Vec<_> = managed.clone().map(|pod| (pod.uid.as_str(), &pod.spec)).collect();
     let mut failures = restart.rejections(&specs);
-    let mut rejections = over_allocatable(case, machine, &running);
+    let mut rejections = Vec::new();
     for pod in managed {
         let (container, keys, why, is_certain) = match failures.remove(pod.uid.as_str()) {
             Some(failure) => {
@@ -91,8 +89,9 @@ pub(crate) fn rejections_with(
             },
         };
         let who = case.name_of(&Owner::named(&pod.uid, &container));
-        rejections.push(Rejection { keys, pod_uid: Some(pod.uid.clone()), who, why, is_certain });
+        rejections.push(Rejection { keys, who, why, is_certain });
     }
+    rejections.extend(over_allocatable(case, machine, &running));
     rejections
 }
 
@@ -163,7 +162,6 @@ fn over_allocatable(case: &Case, machine: &Machine, pods: &[&KnownPod]) -> Vec<R
         }
         Some(Rejection {
             keys,
-            pod_uid: None,
             who: match &names[..] {
                 [only] => only.clone(),
                 all => format!("the newest of {}", all.join(", ")),

@@ -87,12 +87,14 @@ fn invalid(case: &Case, Objection { topic, problem }: &Objection) -> Finding {
         Topic::NumaNodes => Code::TooManyNumaNodes,
         Topic::MemoryPolicy => Code::MemoryPolicyInvalid,
         Topic::ReservedMemory => Code::ReservedMemoryMismatch,
-        Topic::FeatureGate => Code::FeatureGateRemoved,
+        Topic::UnknownGate | Topic::LockedGate => Code::FeatureGateRemoved,
         Topic::Other => Code::SettingInvalid,
     };
     let (key, summary) = (&problem.key, format!("{}: {}", problem.key, problem.cause));
     let finding = match topic {
-        Topic::FeatureGate if case.node.version.is_none() => Finding::info(code, summary),
+        Topic::UnknownGate | Topic::LockedGate if case.node.version.is_none() => {
+            Finding::info(code, summary)
+        }
         _ => Finding::fatal(code, summary),
     };
     let place = if *topic == Topic::NoCpuReserved { "reservedSystemCPUs" } else { key };

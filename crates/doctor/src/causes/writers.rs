@@ -105,7 +105,11 @@ pub(crate) fn stale_containers<'a>(case: &'a Case) -> Vec<&'a Container<'a>> {
         return Vec::new();
     }
     let is_confined = |one: &&Container| {
-        let cpus = one.cgroup.cpus.as_ref().filter(|cpus| !cpus.is_empty());
+        // With workload pinning, CRI-O keeps OpenShift's own pods on the reserved CPUs.
+        let is_crios = |cpus: &&CpuSet| {
+            case.node.workload_pinning && cpus.is_subset(&case.settings.reserved_cpus)
+        };
+        let cpus = one.written_cpus().filter(|cpus| !is_crios(cpus));
         cpus.zip(ceiling(case, one)).is_some_and(|(cpus, allowed)| !allowed.is_subset(cpus))
     };
     let confined: Vec<_> = case.containers().filter(is_confined).collect();

@@ -239,7 +239,7 @@ mod tests {
                 "an unknown exit keeps its message, and no other field",
                 Detail::Message,
                 r#""command failed" err="the moon is wrong: Get https://bob:moon@a.example/b: hunter2" args=["moon"] note="a \" moon" x=moon"#,
-                r#""command failed" err="the moon is wrong: Get https://…" args=["…"] note="a \" …" x=…"#,
+                r#""command failed" err="the moon is wrong: Get https://…@a.…" args=["…"] note="a \" …" x=…"#,
             ),
         ];
         for (why, detail, line, expected) in cases {

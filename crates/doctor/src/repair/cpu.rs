@@ -5,26 +5,29 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use cpuherd_engine::kubernetes::Kubernetes;
-use cpuherd_kubelet::checkpoint::{CpuState, Owner};
+use cpuherd_kubelet::Version;
+use cpuherd_kubelet::checkpoint::{CPU_FILE, CpuState, Owner};
 use cpuherd_model::{CpuSet, Machine, Role};
 
-use super::{Move, Rewrite};
+use super::{Move, Obstacle, Rewrite};
 use crate::case::Case;
 use crate::containers::Container;
 use crate::plugin::Pin;
 
 type Pins = BTreeMap<Owner, CpuSet>;
 
-pub(super) fn rewrite(case: &Case) -> Option<Rewrite<CpuState>> {
-    if case.cpu_file.as_ref().is_some_and(|file| file.has_pod_entries) {
-        return None;
-    }
-    let mut state = CpuState { policy: case.cpu_policy_name()?.to_owned(), ..CpuState::default() };
-    let mut rewrite = Rewrite::default();
+pub(super) fn rewrite(case: &Case) -> Result<Rewrite<CpuState>, Obstacle> {
+    let policy = case.cpu_policy_name().ok_or(Obstacle::LacksEvidence)?.to_owned();
+    let (mut state, mut rewrite) = (CpuState { policy, ..CpuState::default() }, Rewrite::default());
     if case.is_static() {
-        let machine = case.machine_for_cpus()?;
+        if case.is_vendor_in_doubt() {
+            return Err(Obstacle::VendorInDoubt);
+        }
+        super::require_no_pod_entries(case, case.cpu_file.as_ref())?;
+        let machine = case.machine_for_cpus().ok_or(Obstacle::LacksEvidence)?;
         let online = machine.usable_cpus();
-        let strict = case.settings.cpu_options.strict_cpu_reservation;
+        let strict =
+            case.settings.cpu_options.strict_cpu_reservation || case.fork.has_workload_pinning();
         let poolable = if strict { &online - &case.reserved } else { online.clone() };
         state.pins = held(case, &mut rewrite);
         drop_illegal(case, &online, &poolable, &mut state.pins, &mut rewrite);
@@ -37,7 +40,21 @@ pub(super) fn rewrite(case: &Case) -> Option<Rewrite<CpuState>> {
     } else {
         rewrite.moves.extend(case.pins().iter().map(|(who, cpus)| unpinned(who, cpus)));
     }
-    Some(Rewrite { state, ..rewrite })
+    rewrite.moves.extend(pods_pinned_whole(case));
+    Ok(Rewrite { state, ..rewrite })
+}
+
+/// The running pods that the file pins as a whole, whether or not this kubelet can read that.
+fn pods_pinned_whole(case: &Case) -> Vec<Move> {
+    let bytes = case.node.state.as_ref().and_then(|state| state.files.get(CPU_FILE));
+    let pods =
+        bytes.into_iter().flat_map(|bytes| CpuState::read(bytes, Version::NEWEST).state.pods);
+    let runs =
+        |uid: &str| case.containers.is_none() || case.containers().any(|it| it.pod_uid == uid);
+    let moved = |(uid, cpus): (String, CpuSet)| {
+        Move::new(case.pod_name(&uid), format_args!("the pod as a whole loses {cpus:#}"))
+    };
+    pods.filter(|(uid, _)| runs(uid)).map(moved).collect()
 }
 
 pub(super) fn unpinned(who: impl Display, cpus: &CpuSet) -> Move {

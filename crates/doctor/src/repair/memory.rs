@@ -6,17 +6,18 @@ use cpuherd_kubelet::checkpoint::{Block, MemoryState, NodeState, Owner};
 use cpuherd_kubelet::startup::idle_nodes;
 use cpuherd_model::{Bytes, Machine, MemoryPolicy, NodeId, NodeSet, QosClass, Resource};
 
-use super::{Move, Rewrite};
+use super::{Move, Obstacle, Rewrite};
 use crate::case::Case;
 use crate::containers::Container;
 
-pub(super) fn rewrite(case: &Case) -> Option<Rewrite<MemoryState>> {
-    let file = case.memory_file.as_ref().filter(|file| !file.has_pod_entries)?;
-    let mut state =
-        MemoryState { policy: case.memory_policy_name()?.to_owned(), ..MemoryState::default() };
+pub(super) fn rewrite(case: &Case) -> Result<Rewrite<MemoryState>, Obstacle> {
+    let known = case.memory_file.as_ref().zip(case.memory_policy_name());
+    let (file, policy) = known.ok_or(Obstacle::LacksEvidence)?;
+    let mut state = MemoryState { policy: policy.to_owned(), ..MemoryState::default() };
     let mut rewrite = Rewrite::default();
     if case.settings.memory_policy == MemoryPolicy::Static {
-        let machine = case.machine_for_memory()?;
+        super::require_no_pod_entries(case, Some(file))?;
+        let machine = case.machine_for_memory().ok_or(Obstacle::LacksEvidence)?;
         let mut blocks = file.state.blocks.clone();
         for (owner, nodes) in rebound(case) {
             for block in blocks.get_mut(&owner).into_iter().flatten() {
@@ -56,7 +57,7 @@ pub(super) fn rewrite(case: &Case) -> Option<Rewrite<MemoryState>> {
             .notes
             .push("Running containers stay on their memory nodes until they restart.".to_owned());
     }
-    Some(Rewrite { state, ..rewrite })
+    Ok(Rewrite { state, ..rewrite })
 }
 
 /// The entries whose containers are bound to other nodes, with those nodes.
@@ -101,11 +102,11 @@ fn with_blocks(
 }
 
 fn bound_nodes<'a>(case: &Case, machine: &Machine, one: &'a Container) -> Option<&'a NodeSet> {
-    let mems = one.cgroup.mems.as_ref().filter(|_| one.qos == QosClass::Guaranteed)?;
+    let mems = one.mems().filter(|_| one.qos == QosClass::Guaranteed)?;
     // On v1 a container that was given no nodes has them all.
     let is_unified = case.node.cgroups.as_ref()?.unified;
     let is_default = !is_unified && mems.len() > 1 && *mems == machine.memory_nodes();
-    Some(mems).filter(|mems| !mems.is_empty() && !is_default)
+    (!is_default).then_some(mems)
 }
 
 fn live_blocks(case: &Case, machine: &Machine, one: &Container) -> Option<Vec<Block>> {

@@ -4,20 +4,28 @@
 //! as it is, and so is one whose meaning is not known.
 
 mod cpu;
+mod cpusets;
 pub(crate) mod memory;
+mod obstacle;
+mod rehearsal;
+mod undo;
 
 use std::fmt;
 use std::path::PathBuf;
 
-use cpuherd_kubelet::checkpoint::{CPU_FILE, MEMORY_FILE};
-use cpuherd_model::{CpuSet, Driver};
+use cpuherd_kubelet::checkpoint::{CPU_FILE, Checkpoint, MEMORY_FILE};
+use cpuherd_model::{CpuSet, QosClass};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::obstacle::Obstacle;
+pub(crate) use self::rehearsal::rewrite;
+pub use self::undo::undo;
 use crate::case::Case;
+use crate::case::pods::KnownPod;
 use crate::causes::restart::{self, Rejection};
-use crate::causes::{self, checkpoints, writers};
+use crate::causes::{self, checkpoints};
 use crate::finding::one_line;
-use crate::{Code, Finding, Node};
+use crate::{Finding, Node, doubts};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Repair {
@@ -27,6 +35,10 @@ pub struct Repair {
     pub notes: Vec<String>,
     /// What will still keep the kubelet from starting: mostly settings, which are not touched.
     pub remaining: Vec<Finding>,
+    /// A faulty checkpoint is left alone. The notes say why.
+    pub is_withheld: bool,
+    /// It is an undo, and the kubelet will not start on its result.
+    pub restores_refused_file: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -79,19 +91,21 @@ impl fmt::Display for Move {
     }
 }
 
-/// `None` if the settings or the machine that the file must suit are not known.
-pub(crate) fn rewrite(case: &Case, file: &str) -> Option<Rewrite<String>> {
-    if file == CPU_FILE {
-        Some(cpu::rewrite(case)?.map(|state| state.write(case.version)))
-    } else {
-        Some(memory::rewrite(case)?.map(|state| state.write(case.version)))
-    }
+/// Fails if the kubelet keeps entries for whole pods in `file`, or would have in a sound one.
+fn require_no_pod_entries<State>(
+    case: &Case,
+    file: Option<&Checkpoint<State>>,
+) -> Result<(), Obstacle> {
+    let is_due_one = |pod: &KnownPod| pod.qos == QosClass::Guaranteed && !pod.is_managed();
+    let has_some = file.is_some_and(|file| file.has_pod_entries)
+        || (case.has_pod_level_managers() && case.pods().iter().any(is_due_one));
+    if has_some { Err(Obstacle::PodLevelEntries) } else { Ok(()) }
 }
 
 /// The pods that the kubelet rejects once every faulty checkpoint is repaired.
 pub(crate) fn rejections(case: &Case) -> Vec<Rejection> {
-    let cpus = checkpoints::cpu(case).and_then(|_| Some(cpu::rewrite(case)?.state));
-    let memory = checkpoints::memory(case).and_then(|_| Some(memory::rewrite(case)?.state));
+    let cpus = checkpoints::cpu(case).and_then(|_| Some(cpu::rewrite(case).ok()?.state));
+    let memory = checkpoints::memory(case).and_then(|_| Some(memory::rewrite(case).ok()?.state));
     restart::rejections_with(case, cpus, memory)
 }
 
@@ -104,76 +118,83 @@ pub(crate) fn add_rejections(moves: &mut Vec<Move>, rejections: &[Rejection]) {
 
 pub fn repair(node: &Node, cpusets: Cpusets) -> Repair {
     let case = Case::new(node);
-    let cpu_fault = checkpoints::cpu(&case);
+    let faults = [CPU_FILE, MEMORY_FILE].into_iter();
+    let faults = faults.filter_map(|file| Some((file, checkpoints::fault(&case, file)?)));
+    let faults: Vec<_> = faults.map(|(file, fault)| (file, fault, rewrite(&case, file))).collect();
     // Only along with a checkpoint, or what an observer never adopted could not be cleared later.
-    let keeps = cpusets == Cpusets::Keep || (cpu_fault.is_some() && node.cpuherd_takes_over());
+    let has_cpu_fault = faults.iter().any(|(file, ..)| *file == CPU_FILE);
+    let keeps = cpusets == Cpusets::Keep || (has_cpu_fault && node.cpuherd_takes_over());
+    // A kubelet that stays down gains nothing from half a repair.
+    let is_blocked = faults.iter().any(|(_, fault, rewrite)| fault.fatal && rewrite.is_err());
+
     let (mut repair, mut mended) = (Repair::default(), Vec::new());
-    for (file, fault) in [(CPU_FILE, cpu_fault), (MEMORY_FILE, checkpoints::memory(&case))] {
-        let Some(fault) = fault else { continue };
-        let path = case.state_path(file);
-        let Some(mut rewrite) =
-            rewrite(&case, file).filter(|_| fault.code != Code::CheckpointForeign)
-        else {
-            repair.notes.push(format!("{} is left alone: {}", path.display(), fault.summary));
-            continue;
-        };
-        let before = node.state.as_ref().and_then(|state| state.files.get(file));
-        if before.is_some_and(|before| before == rewrite.state.as_bytes()) {
-            continue;
+    for (file, fault, rewrite) in faults {
+        match rewrite {
+            Err(obstacle) => {
+                let (path, why) = (case.state_path(file), obstacle.explain());
+                repair.is_withheld |= obstacle != Obstacle::VendorsPolicy;
+                repair.notes.push(format!(
+                    "{} is left alone: {}. {why}",
+                    path.display(),
+                    fault.summary
+                ));
+            }
+            Ok(_) if is_blocked => {}
+            Ok(mut rewrite) => {
+                if keeps && file == CPU_FILE && !case.is_static() {
+                    rewrite.moves.clear();
+                }
+                let code = fault.code;
+                mended.extend(repair.replace(&case, file, fault.summary, rewrite).then_some(code));
+            }
         }
-        if keeps && file == CPU_FILE && !case.is_static() {
-            rewrite.moves.clear();
-        }
-        if let Some(origin) = case.deletion_of(file) {
-            rewrite
-                .notes
-                .push(format!("{origin} will delete {file} again before the kubelet starts."));
-        }
-        let before = before.map(|bytes| String::from_utf8_lossy(bytes).into_owned());
-        mended.push(fault.code);
-        repair.changes.push(Change::Checkpoint {
-            path,
-            reason: fault.summary,
-            before,
-            after: Some(rewrite.state),
-        });
-        repair.moves.append(&mut rewrite.moves);
-        repair.notes.extend(rewrite.notes.into_iter().map(one_line));
     }
-    let is_foreign =
-        case.cpu_file.as_ref().is_some_and(|file| checkpoints::is_foreign(&file.state.policy));
-    if !keeps && !is_foreign && (cpusets == Cpusets::Clear || case.was_static()) {
-        clear_cpusets(&case, &mut repair);
+    if !is_blocked {
+        let file = case.cpu_file.as_ref();
+        let is_stock = doubts::is_known(case.version)
+            && !file.is_some_and(|file| checkpoints::is_foreign(&file.state.policy));
+        if !keeps && is_stock && (cpusets == Cpusets::Clear || case.was_static()) {
+            cpusets::clear(&case, &mut repair);
+        }
+        let rejections = if repair.is_withheld { restart::rejections } else { rejections };
+        add_rejections(&mut repair.moves, &rejections(&case));
     }
-    add_rejections(&mut repair.moves, &rejections(&case));
     repair.remaining = causes::at_next_start(&case);
     repair.remaining.retain(|finding| finding.fatal && !mended.contains(&finding.code));
     repair.remaining.sort_by_key(|finding| finding.code);
+    if repair.changes.is_empty() && !repair.is_withheld {
+        let doubts = doubts::of(&case).into_iter().filter(|doubt| doubt.voids_verdict);
+        repair.notes.extend(
+            doubts.map(|it| format!("Whether the kubelet starts is not known: {}.", it.what)),
+        );
+    }
     repair
 }
 
-fn clear_cpusets(case: &Case, repair: &mut Repair) {
-    let is_unified = case.node.cgroups.as_ref().is_some_and(|cgroups| cgroups.unified);
-    for one in writers::stale_containers(case) {
-        let (Some(before), Some(after)) = (one.cpus().cloned(), writers::ceiling(case, one)) else {
-            continue;
-        };
-        let container = one_line(one);
-        if one.pin.is_some() && !repair.moves.iter().any(|moved| moved.container == container) {
-            repair.moves.push(cpu::unpinned(one, &before));
+impl Repair {
+    /// Returns false if the file has that content already.
+    fn replace(
+        &mut self,
+        case: &Case,
+        file: &str,
+        reason: String,
+        mut rewrite: Rewrite<String>,
+    ) -> bool {
+        let before = case.node.state.as_ref().and_then(|state| state.files.get(file));
+        if before.is_some_and(|before| before == rewrite.state.as_bytes()) {
+            return false;
         }
-        let scope = one
-            .path
-            .rsplit('/')
-            .next()
-            .filter(|_| is_unified && one.driver == Driver::Systemd && !one.stray);
-        let path = one.cgroup.cpuset_folder.join("cpuset.cpus");
-        repair.changes.push(Change::Cpuset {
-            path,
-            container,
-            unit: scope.map(str::to_owned),
-            before,
-            after,
-        });
+        let deletion = case.deletion_of(file);
+        rewrite.notes.extend(
+            deletion.map(|origin| {
+                format!("{origin} will delete {file} again before the kubelet starts.")
+            }),
+        );
+        let before = before.map(|bytes| String::from_utf8_lossy(bytes).into_owned());
+        let (path, after) = (case.state_path(file), Some(rewrite.state));
+        self.changes.push(Change::Checkpoint { path, reason, before, after });
+        self.moves.append(&mut rewrite.moves);
+        self.notes.extend(rewrite.notes.into_iter().map(one_line));
+        true
     }
 }

@@ -14,7 +14,7 @@ impl Plan<'_> {
     pub(super) fn threads(&mut self) {
         let has_cpusets = !self.entries.is_empty();
         let cpusets_change = !self.steps.let_go.is_empty() || !self.steps.take.is_empty();
-        let mut steps = Vec::new();
+        let (mut steps, mut entries) = (Vec::new(), Vec::new());
         for (mask, now) in &self.survey.masks {
             let Mask::Thread(thread) = mask else { continue };
             let Some(bound) = self.survey.bounds.get(thread) else { continue };
@@ -31,9 +31,11 @@ impl Plan<'_> {
             steps.extend((!is_done).then(|| mask.set(now, &asked)));
             entry.asked = entry.asked.filter(|_| !has_it && !cpusets_change);
             entry.is_exposed = cpusets_change || !is_done;
-            if has_cpusets || !is_done {
-                self.enter(entry);
-            }
+            entries.push(entry);
+        }
+        // While another pass is due, a thread without an entry would be taken for a new one.
+        if has_cpusets || !steps.is_empty() {
+            self.entries.extend(entries.into_iter().map(|entry| (entry.mask.clone(), entry)));
         }
         // Each value fits the cpuset as it is now, so these cannot wait for its next change.
         self.steps.let_go.splice(..0, steps);

@@ -9,7 +9,7 @@ use cpuherd_model::{
 
 use super::Sighting;
 
-pub const PREFIX: &str = "cpuherd.io/";
+pub const PREFIX: &str = KubernetesSettings::ANNOTATION_PREFIX;
 const KEYS: &str = "exclusive, exclusive-cpus, whole-cores, core-type, numa or isolate";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use cpuherd_model::{
-    Container, KubernetesSettings, Machine, MemoryPolicy, Micros, MilliCpu, Mode, NodeSet, Pod,
-    QosClass, ResourceList, Settings, WhenUnplaceable,
+    Container, Isolation, KubernetesSettings, Machine, MemoryPolicy, Micros, MilliCpu, Mode,
+    NodeSet, Pod, QosClass, ResourceList, Settings, WhenUnplaceable,
 };
 use serde::{Deserialize, Serialize};
 
@@ -110,6 +110,19 @@ impl News {
 }
 
 impl Ledger {
+    /// Whether `news` may give CPUs to a pod that the host is kept off.
+    pub fn moves_the_host_for(&self, news: &News, machine: &Machine) -> bool {
+        let pods = match news {
+            News::Starting(pod) | News::Resizing(pod) => std::slice::from_ref(pod),
+            News::Census { stance: Stance::Enforce, pods: Some(pods), .. } => pods,
+            _ => &[],
+        };
+        pods.iter().filter(|pod| self.is_concerned_with(pod)).any(|pod| {
+            let wishes = Annotations::read(pod, &self.settings.kubernetes, machine).wishes;
+            wishes.isolation.or(self.settings.isolation) >= Some(Isolation::Host)
+        })
+    }
+
     /// Whether the ledger has to hear of these containers.
     pub fn is_concerned_with(&self, pod: &Sighting) -> bool {
         pod.is_of_interest(&self.settings)

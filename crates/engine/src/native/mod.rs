@@ -209,6 +209,12 @@ impl Placement for Native {
         Ok(admission)
     }
 
+    fn adopt(&mut self, pod: &Pod, known: Option<&Grants>) -> Grants {
+        let grants = known.cloned().unwrap_or_else(|| self.likely_grants(pod));
+        self.hold(pod, &grants, |container| container.role.stays());
+        grants
+    }
+
     fn release(&mut self, pod: &PodKey) {
         for holding in self.pods.remove(pod).unwrap_or_default() {
             self.load.remove(&self.layout, &holding);

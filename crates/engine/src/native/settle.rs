@@ -76,9 +76,8 @@ impl Native {
         (native, grants)
     }
 
-    /// Counts a pod that runs already and whose grants are not known. It gets what admission would
-    /// give without the rules of alignment and allocatable, or else the shared pool.
-    pub fn adopt(&mut self, pod: &Pod) -> Grants {
+    /// What admission would give without the rules of alignment and allocatable, or else nothing.
+    pub(super) fn likely_grants(&self, pod: &Pod) -> Grants {
         let wishes = Wishes {
             counts: pod.wishes.counts.clone(),
             whole_cores: Some(false),
@@ -87,9 +86,7 @@ impl Native {
         };
         let lenient = Pod { wishes, ..pod.clone() };
         let demands = Demand::all(&lenient, &self.settings);
-        let admission = self.decide(&self.load, &lenient, &demands, Ok(())).unwrap_or_default();
-        self.hold(pod, &admission.grants, |container| container.role.stays());
-        admission.grants
+        self.decide(&self.load, &lenient, &demands, Ok(())).unwrap_or_default().grants
     }
 
     fn repair_cpus(&mut self, tenants: &mut [Tenant]) {

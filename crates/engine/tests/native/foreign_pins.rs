@@ -36,7 +36,7 @@ fn cpus_are_taken_in_the_order_of_the_harm_that_it_does() {
         ("those that the host's slices leave", "host=0-11", 2, "12-13", None),
         ("the host's, before a service's", "host=0-7 a=8-15", 2, "2-3", None),
         ("from the widest pin", "a=1-3 b=4-15", 2, "4-5", Some("b")),
-        ("never the last", "a=1-7 b=8-15", 8, "1,9-15", Some("a")),
+        ("never the last", "a=1-7 b=8-15", 8, "2-3,10-15", Some("a")),
         ("all but the reserved CPU", "a=0-7 b=8 c=9-15", 7, "1-7", Some("a")),
     ];
     for (why, pins, count, expected, named) in cases {

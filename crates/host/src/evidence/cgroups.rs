@@ -14,6 +14,8 @@ use crate::{CgroupMounts, memberships};
 
 /// The kubelet looks for cgroup v2 here and nowhere else.
 const USUAL_PLACE: &str = "/sys/fs/cgroup";
+pub const CONTROLLERS: &str = "blkio cpu cpuacct cpuset debug devices dmem freezer hugetlb io memory \
+    misc name=systemd net_cls net_prio perf_event pids rdma";
 const V1_HIERARCHIES: [&str; 8] =
     ["cpu", "cpuacct", "cpuset", "devices", "hugetlb", "memory", "pids", "systemd"];
 /// What v1 shows for no limit is the largest multiple of a page.
@@ -57,6 +59,8 @@ pub fn read(source: &Source, settings: &[&Configuration]) -> Option<Cgroups> {
     let top = tree.below("/", 2);
     let strays = top.iter().cloned().chain(tree.below("/system.slice/containerd.service", 1));
     pods.extend(strays.filter(|path| path.contains(".slice:")));
+    let containers = pods.iter().filter(|path| is_container(path));
+    pods.extend(containers.map(|path| format!("{path}/{}", Cgroups::INNER)).collect::<Vec<_>>());
 
     let above = named.iter().chain(&pods).flat_map(|path| Path::new(path).ancestors());
     let above: Vec<_> = above.map(|path| path.to_string_lossy().into_owned()).collect();
@@ -84,6 +88,10 @@ pub fn read(source: &Source, settings: &[&Configuration]) -> Option<Cgroups> {
         init,
         groups,
     })
+}
+
+fn is_container(path: &str) -> bool {
+    path.rsplit('/').next().and_then(container_id).is_some()
 }
 
 /// PID 1's, which are the kubelet's too, whatever sandbox this process is in.
@@ -143,9 +151,8 @@ impl Tree<'_> {
         let hierarchies =
             if self.is_unified() { &[""][..] } else { &["cpuset", "memory", "systemd"] };
         let folders = hierarchies.iter().filter_map(|hierarchy| self.folder(hierarchy, path));
-        let is_container = path.rsplit('/').next().and_then(container_id).is_some();
         let children: BTreeSet<_> = folders
-            .filter(|_| levels > 0 && !is_container)
+            .filter(|_| levels > 0 && !is_container(path))
             .flat_map(|folder| self.source.folders_in(&folder))
             .collect();
         let deeper = children.iter().flat_map(|name| {
@@ -162,6 +169,7 @@ impl Tree<'_> {
                 self.value("", path, file)
                     .unwrap_or_default()
                     .split_whitespace()
+                    .filter(|name| CONTROLLERS.split_whitespace().any(|known| known == *name))
                     .map(str::to_owned)
                     .collect()
             };
@@ -211,7 +219,7 @@ impl Tree<'_> {
             .and_then(|(quota, period)| quota.saturating_mul(1000).checked_div(period))
             .map(MilliCpu);
 
-        if path.rsplit('/').next().and_then(container_id).is_none() {
+        if !is_container(path) {
             return;
         }
         for size in ["64KB", "2MB", "32MB", "512MB", "1GB", "16GB"] {
@@ -221,9 +229,11 @@ impl Tree<'_> {
             cgroup.hugepage_limits.extend(size.zip(limit));
         }
         if let Some(folder) = self.folder("devices", path).filter(|_| !self.is_unified()) {
-            let children = self.source.folders_in(&folder);
-            cgroup.has_device_children =
-                children.iter().any(|name| self.source.has_folder(&folder.join(name)));
+            cgroup.has_device_children = !self.source.folders_in(&folder).is_empty();
+            if cgroup.has_device_children {
+                // The container chose their names.
+                self.source.keep(folder.join("child"), Entry::Folder);
+            }
         }
     }
 }

@@ -10,7 +10,10 @@ use cpuherd_doctor::container_id;
 use cpuherd_doctor::node::{Cgroups, ContainerName, Process, ProcessRole, Runtime};
 use cpuherd_kubelet::Version;
 use cpuherd_kubelet::checkpoint::CPU_FILE;
-use cpuherd_kubelet::configuration::{Configuration, Distribution, Running};
+use cpuherd_kubelet::configuration::{
+    Configuration, Distribution, Running, is_nodes_own, is_privileged,
+};
+use cpuherd_kubelet::startup::WORKLOAD_PINNING_FILE;
 use cpuherd_model::{Driver, Pid};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -34,6 +37,7 @@ pub(crate) struct Facts {
     pub runtime: Runtime,
     pub checkpoint_just_changed: bool,
     pub gpu_links_missing: bool,
+    pub workload_pinning: bool,
 }
 
 impl Facts {
@@ -67,6 +71,7 @@ impl Facts {
             },
             checkpoint_just_changed: kubelet_runs && age.is_some_and(|age| age < SETTLING_TIME),
             gpu_links_missing: root.exists("/dev/nvidia0") && !gpu_links,
+            workload_pinning: root.exists(WORKLOAD_PINNING_FILE),
         }
     }
 }
@@ -114,6 +119,8 @@ fn processes(
             .ok()
             .and_then(|mut all| all.pop())
             .map(|one| one.path);
+        // Only a real-time process has a name that is not one of those looked for.
+        let name = if is_kubelet { "kubelet".to_owned() } else { name };
         Some(Process { pid, name, role, cgroup })
     };
     (!pids.is_empty()).then(|| pids.iter().filter_map(process).collect())
@@ -125,24 +132,22 @@ fn role(root: &Root, pid: Pid, name: &str) -> Option<ProcessRole> {
         root.read_text(format!("/proc/{pid}/cmdline"))
             .is_ok_and(|words| words.split(['\0', ' ']).any(|word| word == wanted))
     };
-    // The same program in a container is a nested node's.
-    let is_of_this_node = || {
-        let status = root.read_text(format!("/proc/{pid}/status")).unwrap_or_default();
-        status
-            .lines()
-            .find_map(|line| line.strip_prefix("NSpid:"))
-            .is_none_or(|levels| levels.split_whitespace().count() == 1)
-    };
+    let program = name.split('-').next().unwrap_or(name);
+    let is_real = || is_privileged(root, pid, program);
     match name {
-        "k3s-server" | "k3s-agent" | "kubelite" if is_of_this_node() => Some(ProcessRole::Kubelet),
-        "k3s" if (has_word("server") || has_word("agent")) && is_of_this_node() => {
+        "k3s-server" | "k3s-agent" | "kubelite" if is_nodes_own(root, pid, program) => {
             Some(ProcessRole::Kubelet)
         }
-        "cpuherd" if has_word("daemon") && has_word("--nri") => Some(ProcessRole::Cpuherd),
-        "nri-resource-po" | "dracpu" | "dra-driver-cpu" => {
+        "k3s" if is_nodes_own(root, pid, program) && (has_word("server") || has_word("agent")) => {
+            Some(ProcessRole::Kubelet)
+        }
+        "cpuherd" if is_real() && has_word("daemon") && has_word("--nri") => {
+            Some(ProcessRole::Cpuherd)
+        }
+        "nri-resource-po" | "dracpu" | "dra-driver-cpu" if is_real() => {
             Some(ProcessRole::CpuManager { uses_nri: true })
         }
-        "koordlet" | "cri-resmgr" | "cpusetter" => {
+        "koordlet" | "cri-resmgr" | "cpusetter" if is_real() => {
             Some(ProcessRole::CpuManager { uses_nri: false })
         }
         _ => None,

@@ -18,6 +18,7 @@ use cpuherd_kubelet::Version;
 use cpuherd_kubelet::configuration::{self, Configuration};
 use cpuherd_model::Machine;
 
+pub(crate) use cgroups::CONTROLLERS;
 pub use facts::FACTS;
 pub(crate) use facts::Facts;
 pub(crate) use files::FileFacts;
@@ -81,6 +82,7 @@ pub(crate) fn gather_from(source: &Source, given: Given) -> (Node, Facts, Option
         processes: facts.processes.clone(),
         runtime: facts.runtime.clone(),
         gpu_links_missing: facts.gpu_links_missing,
+        workload_pinning: facts.workload_pinning,
         swap: swap(source),
         ledger: own::ledger(source, state_dir),
         unread: [unread_on_node, source.failures()].concat(),
@@ -118,6 +120,7 @@ fn swap(source: &Source) -> Vec<String> {
         .lines()
         .skip(1)
         .filter_map(|line| line.split_whitespace().next())
+        .filter(|area| area.starts_with('/'))
         .map(str::to_owned)
         .collect()
 }

@@ -2,13 +2,12 @@
 
 use cpuherd_kubelet::redact::{is_amount, is_plain};
 
+use crate::evidence::CONTROLLERS;
 use crate::{CgroupMount, CgroupMounts};
 
 /// Stands for a word that is not recognised. No reader can parse it either.
 const UNKNOWN: &str = "?";
 
-const CONTROLLERS: &str = "blkio cpu cpuacct cpuset debug devices dmem freezer hugetlb io memory \
-    misc name=systemd net_cls net_prio perf_event pids rdma";
 const STATES: &str = "domain invalid isolated max member root threaded";
 /// Of the files that have a name and a number on each line.
 const COUNTERS: &str = "MemTotal: SwapTotal: active_file hierarchical_memory_limit inactive_file \
@@ -78,6 +77,7 @@ pub fn init_name(text: &str) -> String {
 /// The names of the swap areas, which a finding gives.
 pub fn swaps(text: &str) -> String {
     let areas = text.lines().skip(1).filter_map(|line| line.split_whitespace().next());
+    let areas = areas.filter(|area| area.starts_with('/'));
     ["Filename"].into_iter().chain(areas).flat_map(|name| [name, "\n"]).collect()
 }
 

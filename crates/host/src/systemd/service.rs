@@ -2,14 +2,20 @@
 
 use std::time::Duration;
 
+use cpuherd_model::Micros;
 use cpuherd_node::Fault;
 use zbus::OwnedObjectPath;
 
-use super::{Systemd, SystemdError};
+use super::units::Property;
+use super::{PATIENCE, Systemd, SystemdError};
 use crate::Root;
 
 /// systemd ends the job itself when the unit's time-outs run out, by default after 90 s each.
 const LONGEST_STOP: Duration = Duration::from_mins(15);
+const TIMER: &str = "cpuherd-repair-recovery.timer";
+const TIMERS_SERVICE: &str = "cpuherd-repair-recovery.service";
+/// Longer than a stop takes by default.
+const TIMER_DELAY: Micros = Micros(100_000_000);
 
 /// A row of `ListUnits`: the name, description, three states, a followed unit, a path and its job.
 type Listed =
@@ -69,8 +75,9 @@ impl Service {
         })
     }
 
-    /// Returns once it has stopped.
+    /// Returns once it has stopped. A timer starts it again if this process never does.
     pub fn stop(&self) -> Result<(), Fault> {
+        self.set_timer().map_err(|error| error.to_fault("start", TIMER))?;
         self.systemd
             .stop_within(&self.unit, LONGEST_STOP)
             .map_err(|error| error.to_fault("stop", &self.unit))
@@ -81,6 +88,33 @@ impl Service {
         // A crash loop may have used up the starts that systemd allows. An unloaded unit has not.
         let _ = self.systemd.call("ResetFailedUnit", &(self.unit.as_str(),));
         let started = self.systemd.call("StartUnit", &(self.unit.as_str(), "replace"));
-        started.map(drop).map_err(|error| error.to_fault("start", &self.unit))
+        started.map_err(|error| error.to_fault("start", &self.unit))?;
+        // If it stays, it only starts what is running.
+        let _ = self.systemd.stop(TIMER);
+        Ok(())
+    }
+
+    fn set_timer(&self) -> Result<(), SystemdError> {
+        // That of a repair which was killed.
+        self.systemd.stop(TIMER)?;
+        let description = format!("Start {} after an interrupted cpuherd repair", self.unit);
+        let common = || -> Vec<Property> {
+            vec![
+                ("Description", description.clone().into()),
+                ("CollectMode", "inactive-or-failed".into()),
+            ]
+        };
+        let (mut timer, mut service) = (common(), common());
+        timer.extend([
+            ("TimersMonotonic", vec![("OnActiveSec", TIMER_DELAY.0)].into()),
+            ("AccuracyUSec", 1_000_000_u64.into()),
+            ("RemainAfterElapse", false.into()),
+        ]);
+        service.extend([
+            ("Wants", vec![self.unit.clone()].into()),
+            ("ExecStart", vec![("/bin/true", vec!["/bin/true"], true)].into()),
+        ]);
+        let arguments = (TIMER, "replace", timer, vec![(TIMERS_SERVICE, service)]);
+        self.systemd.run_job("StartTransientUnit", &arguments, PATIENCE)
     }
 }

@@ -8,7 +8,7 @@ use zbus::Variant;
 
 use super::{PATIENCE, Systemd, SystemdError};
 
-type Property = (&'static str, Variant<'static>);
+pub(super) type Property = (&'static str, Variant<'static>);
 
 /// What systemd takes for "no limit", and for "not set".
 const UNSET: u64 = u64::MAX;

@@ -31,7 +31,6 @@ pub fn is_unread(key: &str) -> bool {
     matches!(
         key,
         "affinity"
-            | "annotations"
             | "conditions"
             | "containerStatuses"
             | "env"

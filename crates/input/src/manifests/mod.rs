@@ -6,6 +6,8 @@ mod objects;
 mod pod;
 mod resources;
 
+use std::collections::BTreeMap;
+
 use cpuherd_model::{Launch, Pod};
 
 use crate::field::{Field, Notes};
@@ -29,6 +31,14 @@ pub struct PodEvent {
     pub node_name: Option<String>,
     /// Whether it has `resourceClaims`, which name devices.
     pub claims_devices: bool,
+    /// `metadata.uid`, if it comes from a cluster.
+    pub uid: Option<String>,
+    /// A kubelet has admitted it: its phase is `Running`, or it has a `startTime`.
+    pub is_running: bool,
+    /// `status.startTime`, as it is written.
+    pub started: Option<String>,
+    /// Only cpuherd's own.
+    pub annotations: BTreeMap<String, String>,
     pub line: u32,
 }
 

@@ -1,9 +1,9 @@
 //! Finds the pods in Kubernetes objects.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 
-use cpuherd_model::Pod;
+use cpuherd_model::{KubernetesSettings, Pod};
 
 use super::{Change, Found, PodEvent, keys, pod};
 use crate::Problem;
@@ -148,7 +148,8 @@ impl<T: Clone> Collector<T> {
 
     fn pod(&mut self, object: Field, change: Change) {
         let Some((namespace, name)) = self.identify(object) else { return };
-        let phase = object.get("status").and_then(|status| status.text_at("phase"));
+        let in_status = |key| object.get("status").and_then(|status| status.text_at(key));
+        let phase = in_status("phase");
         let ended = matches!(phase, Some("Succeeded" | "Failed"));
         let change = if ended { Change::Freed } else { change };
         let spec = match change {
@@ -157,6 +158,10 @@ impl<T: Clone> Collector<T> {
         };
         let Some(spec) = spec else { return };
         let (mut event, beside) = self.read(object, spec, change);
+        event.annotations = annotations(object);
+        event.uid = object.get("metadata").and_then(|it| it.text_at("uid")).map(str::to_owned);
+        event.started = in_status("startTime").map(str::to_owned);
+        event.is_running = !ended && (phase == Some("Running") || event.started.is_some());
         event.pod.name = match name {
             Name::Given(name) => name.to_owned(),
             Name::Prefix(prefix) => self.generate(namespace, prefix),
@@ -167,8 +172,10 @@ impl<T: Clone> Collector<T> {
 
     fn controller(&mut self, object: Field, kind: &str) {
         let Some((namespace, name)) = self.identify(object) else { return };
-        let Some((spec, count)) = template(object, kind) else { return };
+        let Some((template, count)) = template(object, kind) else { return };
+        let Some(spec) = template.require("spec") else { return };
         let (mut replica, beside) = self.read(object, spec, Change::Added);
+        replica.annotations = annotations(template);
         namespace.clone_into(&mut replica.pod.namespace);
 
         let containers = count.saturating_mul(replica.pod.containers.len().max(1));
@@ -195,6 +202,10 @@ impl<T: Clone> Collector<T> {
             pod,
             node_name: spec.text_at("nodeName").map(str::to_owned),
             claims_devices: spec.items_at("resourceClaims").next().is_some(),
+            uid: None,
+            is_running: false,
+            started: None,
+            annotations: BTreeMap::new(),
             line: object.line(),
         };
         (event, (self.beside)(spec))
@@ -236,11 +247,18 @@ fn meant_kind(kind: &str) -> Option<&'static str> {
     closest(kind, KINDS.into_iter().chain(["List"]))
 }
 
+fn annotations(pod: Field) -> BTreeMap<String, String> {
+    let all =
+        pod.get("metadata").into_iter().flat_map(|metadata| metadata.entries_at("annotations"));
+    let ours = all.filter(|(key, _)| key.starts_with(KubernetesSettings::ANNOTATION_PREFIX));
+    ours.filter_map(|(key, value)| Some((key.to_owned(), value.text()?.to_owned()))).collect()
+}
+
 fn has_items(object: Field) -> bool {
     object.get("items").is_some()
 }
 
-/// A controller's pod spec, and how many such pods run at once.
+/// A controller's pod template, and how many such pods run at once.
 fn template<'a>(object: Field<'a>, kind: &str) -> Option<(Field<'a>, usize)> {
     let mut spec = object.require("spec")?;
     if kind == "CronJob" {
@@ -259,5 +277,5 @@ fn template<'a>(object: Field<'a>, kind: &str) -> Option<(Field<'a>, usize)> {
         }
         _ => number("replicas").unwrap_or(1),
     };
-    Some((spec.require("template")?.require("spec")?, count))
+    Some((spec.require("template")?, count))
 }

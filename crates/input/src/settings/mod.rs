@@ -22,6 +22,8 @@ use crate::{InputError, Problem};
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct LoadedSettings {
     pub settings: Settings,
+    /// Whether the file is a KubeletConfiguration, and not cpuherd's own.
+    pub is_kubelets: bool,
     /// To be shown once: unknown keys, and resource settings that cpuherd does not enforce.
     pub notices: Vec<String>,
 }
@@ -39,6 +41,7 @@ pub struct SettingsReport {
     pub unenforced: Vec<String>,
     /// The file is for a Kubernetes node, where the kubelet's reservations replace its own.
     is_beside_kubelet: bool,
+    owner: Option<Owner>,
 }
 
 /// Whose file it is, which decides the defaults and whether an unknown key is an error.
@@ -102,7 +105,8 @@ fn load(name: &str, bytes: &[u8], machine: Option<&Machine>) -> Result<LoadedSet
         notices
             .push(format!("{name}: accepted but not enforced: {}", report.unenforced.join(", ")));
     }
-    Ok(LoadedSettings { settings: report.settings, notices })
+    let is_kubelets = report.owner == Some(Owner::Kubelet);
+    Ok(LoadedSettings { settings: report.settings, is_kubelets, notices })
 }
 
 fn top_key(key: &str) -> &str {
@@ -114,7 +118,8 @@ fn report(document: &Node, known_owner: Option<Owner>) -> SettingsReport {
     let top = notes.read(document);
     let mut settings = Settings::kubelet_defaults();
     let mut unenforced = Vec::new();
-    if let Some(owner) = known_owner.or_else(|| owner(top)) {
+    let owner = known_owner.or_else(|| owner(top));
+    if let Some(owner) = owner {
         if owner == Owner::Cpuherd {
             settings = Settings::default();
             set(&mut settings.isolation, top, "isolation", |field| {
@@ -129,7 +134,7 @@ fn report(document: &Node, known_owner: Option<Owner>) -> SettingsReport {
     }
     let is_beside_kubelet = top.peek("kubernetes").is_some();
     let (invalid, warnings) = notes.finish();
-    SettingsReport { settings, invalid, warnings, unenforced, is_beside_kubelet }
+    SettingsReport { settings, invalid, warnings, unenforced, is_beside_kubelet, owner }
 }
 
 fn owner(top: Field) -> Option<Owner> {

@@ -25,6 +25,8 @@ pub struct CpuState {
     /// `defaultCpuSet`.
     pub shared: CpuSet,
     pub pins: BTreeMap<Owner, CpuSet>,
+    /// By UID: the CPUs of each pod that is pinned as a whole. They are not written.
+    pub pods: BTreeMap<String, CpuSet>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,7 +66,9 @@ impl CpuState {
         let document = go.open(bytes, reader);
         let body = &document.body;
         let (policy, shared) = (go.text(body, "policyName"), go.text(body, "defaultCpuSet"));
-        let has_pod_entries = !go.entries(go::field(body, "podEntries"), "podEntries").is_empty();
+        let pods = read_pod_entries(&mut go, body);
+        let has_pod_entries = !pods.is_empty();
+        let mut written_since = document.checksum.is_none().then_some(WRAPPED_SINCE);
         let (lists, printout) = read_entries(&mut go, go::field(body, "entries"));
 
         let by_id = lists.iter().filter(|(owner, _)| owner.pod_uid().is_none()).count();
@@ -83,6 +87,9 @@ impl CpuState {
             // Zero stands for no checksum. How Go prints a pod's entry is not known here.
             let unchecked = stored == 0 || has_pod_entries;
             let fitting = formats.iter().filter(|&&f| unchecked || u64::from(sum(f)) == stored);
+            if fitting.clone().eq(&[Format::PodLevel]) {
+                written_since = Some(POD_LEVEL_SINCE);
+            }
             let verdict = fitting.map(|format| format.refusal(reader)).min_by_key(Option::is_some);
             let wrong = Damage::Checksum { stored, computed: sum(formats[0]) };
             verdict.unwrap_or(Some(wrong)).into_iter().for_each(|damage| go.refuse(damage));
@@ -92,7 +99,8 @@ impl CpuState {
         let pins = lists.into_iter();
         let pins =
             pins.filter_map(|(owner, list)| Some((owner, parse_list(&mut go, list)?))).collect();
-        Checkpoint { state: Self { policy, shared, pins }, damage: go.damage, has_pod_entries }
+        let state = Self { policy, shared, pins, pods };
+        Checkpoint { state, damage: go.damage, has_pod_entries, written_since }
     }
 
     /// Whether `reader` keys its entries by container id. It keeps no entry of the other kind.
@@ -165,6 +173,15 @@ fn read_entries<'a>(
         printed.push((key, go::map(containers)));
     }
     (lists, go::map(printed))
+}
+
+fn read_pod_entries(go: &mut Decoder, body: &Value) -> BTreeMap<String, CpuSet> {
+    let entries = go.entries(go::field(body, "podEntries"), "podEntries").into_iter();
+    let entry = |(uid, entry): (&str, &Value)| {
+        let list = go.text(entry, "cpuSet");
+        (uid.to_owned(), parse_list(go, &list).unwrap_or_default())
+    };
+    entries.map(entry).collect()
 }
 
 fn parse_list(go: &mut Decoder, list: &str) -> Option<CpuSet> {

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::go::{self, Decoder};
-use super::{ByPod, Checkpoint, Damage, Owner, POD_LEVEL_SINCE, by_pod};
+use super::{ByPod, Checkpoint, Damage, Owner, POD_LEVEL_SINCE, WRAPPED_SINCE, by_pod};
 use crate::Version;
 
 /// The kernel's `MAX_NUMNODES`.
@@ -76,6 +76,7 @@ impl MemoryState {
             }
         }
 
+        let mut written_since = document.checksum.is_none().then_some(WRAPPED_SINCE);
         if let Some(stored) = document.checksum {
             let computed = state.checksum(&entries, "");
             let pod_level =
@@ -83,6 +84,7 @@ impl MemoryState {
             // Unlike the CPU manager, this one took no zero for a checksum until it had two formats.
             let unchecked = stored == 0 && reader >= POD_LEVEL_SINCE;
             if has_pod_entries || stored == u64::from(pod_level) {
+                written_since = Some(POD_LEVEL_SINCE);
                 if reader < POD_LEVEL_SINCE {
                     go.refuse(Damage::Format { written_by: "from 1.36", reader });
                 }
@@ -90,7 +92,7 @@ impl MemoryState {
                 go.refuse(Damage::Checksum { stored, computed });
             }
         }
-        Checkpoint { state, damage: go.damage, has_pod_entries }
+        Checkpoint { state, damage: go.damage, has_pod_entries, written_since }
     }
 
     /// The file that `reader` would write.

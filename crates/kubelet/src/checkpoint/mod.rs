@@ -23,6 +23,8 @@ pub const MEMORY_FILE: &str = "memory_manager_state";
 const WRAPPED_SINCE: Version = Version(37);
 /// The release whose pod-level managers added a field to both files.
 const POD_LEVEL_SINCE: Version = Version(36);
+pub const POD_LEVEL_GATE: &str = "PodLevelResourceManagers";
+const WITH_THE_GATE: &str = "that have the gate PodLevelResourceManagers on";
 
 /// A checkpoint, as one version of the kubelet sees it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,8 +33,10 @@ pub struct Checkpoint<State> {
     pub state: State,
     /// Why that version would not load the file.
     pub damage: Option<Damage>,
-    /// It assigns resources to whole pods, which `state` does not show.
+    /// It assigns resources to whole pods, which are read at most in part, and never written.
     pub has_pod_entries: bool,
+    /// The first release that writes its format, if that is a recent one.
+    pub written_since: Option<Version>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -43,7 +47,7 @@ pub enum Damage {
     Malformed(String),
     #[error("its checksum is {stored}, but its content sums to {computed}")]
     Checksum { stored: u64, computed: u32 },
-    #[error("it is in the format of kubelets {written_by}, which {reader} cannot read")]
+    #[error("it is in the format of kubelets {written_by}, which this {reader} cannot read")]
     Format { written_by: &'static str, reader: Version },
 }
 
@@ -86,6 +90,14 @@ impl<State> Checkpoint<State> {
     /// Whether the state is what a kubelet wrote, all of it.
     pub fn is_intact(&self) -> bool {
         matches!(self.damage, None | Some(Damage::Format { .. }))
+    }
+
+    /// As `reader` sees it while the gate `PodLevelResourceManagers` is off.
+    pub fn without_pod_level_managers(mut self, reader: Version) -> Self {
+        if reader == POD_LEVEL_SINCE && self.written_since == Some(POD_LEVEL_SINCE) {
+            self.damage.get_or_insert(Damage::Format { written_by: WITH_THE_GATE, reader });
+        }
+        Self { has_pod_entries: false, ..self }
     }
 }
 

@@ -31,6 +31,7 @@ use serde_json::Value;
 pub use compare::{comparable, differences, is_about_resources, leaves, restart_hash};
 pub use distribution::Distribution;
 pub(crate) use flag_keys::{Form, form_of};
+pub use process::{is_nodes_own, is_privileged};
 use reader::Reader;
 pub use saved::Saved;
 pub use sources::Sources;

@@ -12,8 +12,10 @@ use super::words::Word;
 pub fn find(files: &dyn Files) -> Option<(Pid, Launch)> {
     let names = files.list(Path::new("/proc")).ok()?;
     let pids = names.iter().filter_map(|name| name.parse().ok()).map(Pid);
-    // Reading a command line waits for the process's memory lock, which its owner can hold.
-    let may_be = |&pid: &Pid| has_its_name(files, pid) && is_of_this_node(files, pid);
+    let may_be = |&pid: &Pid| {
+        text(files, pid, "comm").is_none_or(|name| name.contains("kube"))
+            && is_nodes_own(files, pid, "kube")
+    };
     pids.filter(may_be)
         .filter_map(|pid| Some((pid, launch(files, pid)?)))
         .min_by_key(|&(pid, _)| pid)
@@ -25,15 +27,6 @@ fn path(pid: Pid, name: &str) -> PathBuf {
 
 fn text(files: &dyn Files, pid: Pid, name: &str) -> Option<String> {
     Some(String::from_utf8_lossy(&files.read(&path(pid, name)).ok()?).into_owned())
-}
-
-/// Any user can run `sudo` under the name `kubelet`, and it is then root's. Its program tells.
-fn has_its_name(files: &dyn Files, pid: Pid) -> bool {
-    let is_kubelets = |program: PathBuf| {
-        program.file_name().is_some_and(|name| name.to_string_lossy().contains("kube"))
-    };
-    text(files, pid, "comm").is_none_or(|name| name.contains("kube"))
-        && files.read_link(&path(pid, "exe")).map_or(true, is_kubelets)
 }
 
 fn launch(files: &dyn Files, pid: Pid) -> Option<Launch> {
@@ -51,14 +44,26 @@ fn launch(files: &dyn Files, pid: Pid) -> Option<Launch> {
     Some(Launch { unit, ..Launch::of_command(&words)? })
 }
 
-/// Any user can start a program called `kubelet`, so it must be root's, or the user's of PID 1.
-fn is_of_this_node(files: &dyn Files, pid: Pid) -> bool {
-    let field = |pid, name: &str| -> Option<Vec<String>> {
-        let status = text(files, pid, "status")?;
-        let line = status.lines().find_map(|line| line.strip_prefix(name))?;
-        Some(line.split_whitespace().map(str::to_owned).collect())
-    };
-    let user = |pid| field(pid, "Uid:")?.into_iter().next();
-    field(pid, "NSpid:").is_none_or(|levels| levels.len() == 1)
-        && user(pid).is_none_or(|uid| uid == "0" || Some(uid) == user(Pid(1)))
+/// Whether `pid` is the node's own `program`, and neither a nested node's nor an imitation.
+pub fn is_nodes_own(files: &dyn Files, pid: Pid, program: &str) -> bool {
+    is_privileged(files, pid, program)
+        && status(files, pid, "NSpid:").is_none_or(|levels| levels.len() == 1)
+}
+
+/// Whether `pid` is root's, or the user's of PID 1, and its program has `program` in its name.
+///
+/// Any user can give a process any name, even that of a `sudo` which is then root's. Nothing is read
+/// that waits for the process's memory lock, which its owner can hold.
+pub fn is_privileged(files: &dyn Files, pid: Pid, program: &str) -> bool {
+    let user = |pid| status(files, pid, "Uid:")?.into_iter().next();
+    let is_it =
+        |path: PathBuf| path.file_name().is_some_and(|it| it.to_string_lossy().contains(program));
+    user(pid).is_none_or(|uid| uid == "0" || Some(uid) == user(Pid(1)))
+        && files.read_link(&path(pid, "exe")).map_or(true, is_it)
+}
+
+fn status(files: &dyn Files, pid: Pid, name: &str) -> Option<Vec<String>> {
+    let status = text(files, pid, "status")?;
+    let line = status.lines().find_map(|line| line.strip_prefix(name))?;
+    Some(line.split_whitespace().map(str::to_owned).collect())
 }

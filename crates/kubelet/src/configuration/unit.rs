@@ -148,7 +148,10 @@ impl Service {
             "ExecStart" => self.exec_start = words,
             "ExecStartPre" => self.before_start(&words),
             "EnvironmentFile" if words.is_empty() => self.environment_files.clear(),
-            "EnvironmentFile" => self.environment_files.extend(words),
+            // systemd ignores a path that is not absolute.
+            "EnvironmentFile" => self.environment_files.extend(
+                words.into_iter().filter(|word| word.text.trim_start_matches('-').starts_with('/')),
+            ),
             "Environment" if words.is_empty() => self.environment.clear(),
             "Environment" => self.environment.extend(words.into_iter().filter_map(|word| {
                 let (name, value) = word.text.split_once('=')?;

@@ -158,13 +158,13 @@ impl Kubelet {
         peak
     }
 
-    fn exclusive_cpus(&self, container: &Container) -> usize {
+    pub(super) fn exclusive_cpus(&self, container: &Container) -> usize {
         let whole = container.resources.requests.cpu().whole();
         whole.filter(|_| self.settings.cpu_policy == CpuPolicy::Static).unwrap_or(0)
     }
 }
 
 /// Whether the CPU and memory managers take any notice of a pod.
-fn is_managed(pod: &Pod) -> bool {
+pub(super) fn is_managed(pod: &Pod) -> bool {
     pod.resources.is_empty() && pod.qos_class() == QosClass::Guaranteed
 }

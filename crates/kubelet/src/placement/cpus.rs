@@ -157,7 +157,12 @@ impl CpuPool {
         Err(Refusal::new(Reason::SmtAlignment, message))
     }
 
-    fn choose(&self, free: CpuSet, count: usize, effort: &mut Effort) -> Result<CpuSet, Refusal> {
+    pub(super) fn choose(
+        &self,
+        free: CpuSet,
+        count: usize,
+        effort: &mut Effort,
+    ) -> Result<CpuSet, Refusal> {
         if self.options.distribute_cpus_across_numa {
             distribute(&self.layout, self.options, free, count, effort)
         } else {

@@ -4,6 +4,7 @@
 //! search that the kubelet would not finish is a refusal. Devices are not modelled.
 
 mod admit;
+mod adopt;
 mod choices;
 pub(crate) mod cpus;
 mod distribute;
@@ -19,7 +20,7 @@ mod tests;
 
 use std::collections::HashMap;
 
-use cpuherd_engine::{Admission, Allocatable, Budget, Placement, Refusal, Rule};
+use cpuherd_engine::{Admission, Allocatable, Budget, Grants, Placement, Refusal, Rule};
 use cpuherd_model::{Bounds, CpuSet, Machine, MemoryPolicy, Pod, PodKey, ResourceList, Settings};
 
 use self::admit::Attempt;
@@ -110,6 +111,11 @@ impl Placement for Kubelet {
         self.budget.add(&requests);
         self.pods.insert(key, Holding { requests, ..holding });
         Ok(admission)
+    }
+
+    fn adopt(&mut self, pod: &Pod, known: Option<&Grants>) -> Grants {
+        self.release(&pod.key());
+        self.hold(pod, known)
     }
 
     fn release(&mut self, pod: &PodKey) {

@@ -189,7 +189,12 @@ mod tests {
 
     fn state() -> CpuState {
         let pins = [(Owner::named("77f0a56c-5425", "app7x"), "2-3".parse().unwrap())].into();
-        CpuState { policy: "static".into(), shared: "0-1,4-7".parse().unwrap(), pins }
+        CpuState {
+            policy: "static".into(),
+            shared: "0-1,4-7".parse().unwrap(),
+            pins,
+            pods: [].into(),
+        }
     }
 
     #[test]

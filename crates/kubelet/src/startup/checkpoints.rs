@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use cpuherd_model::{Bytes, CpuSet, Machine, NodeId, Settings};
 
+use super::Fork;
 use crate::checkpoint::{CpuState, MemoryState, MemoryTable, NodeState, Owner};
 use crate::placement::{NodeMemory, memory_table, reserved_cpus};
 
@@ -17,18 +18,28 @@ pub enum CpuMisfit {
     ReservedInPool(CpuSet),
     /// An entry holds CPUs that are in the pool too.
     PinnedInPool(Owner, CpuSet),
+    /// OpenShift's kubelet wants these strictly reserved CPUs both in the file and out of it.
+    StrictWithoutPinning(CpuSet),
     /// The file knows other CPUs than the kubelet has to share out.
     OtherCpus { known: CpuSet, expected: CpuSet },
 }
 
 /// The first fault that the static policy would find.
-pub fn cpu_misfit(state: &CpuState, machine: &Machine, settings: &Settings) -> Option<CpuMisfit> {
+pub fn cpu_misfit(
+    state: &CpuState,
+    machine: &Machine,
+    settings: &Settings,
+    fork: Fork,
+) -> Option<CpuMisfit> {
     if state.shared.is_empty() {
         // With no entries either, it starts afresh.
         return (!state.pins.is_empty()).then_some(CpuMisfit::EmptyPool);
     }
     let (reserved, mut expected) = (reserved_cpus(machine, settings), machine.usable_cpus());
-    if settings.cpu_options.strict_cpu_reservation {
+    if settings.cpu_options.strict_cpu_reservation || fork.has_workload_pinning() {
+        if fork == (Fork::OpenShift { workload_pinning: false }) {
+            return Some(CpuMisfit::StrictWithoutPinning(reserved));
+        }
         if !reserved.is_disjoint(&state.shared) {
             return Some(CpuMisfit::ReservedInPool(&reserved & &state.shared));
         }
@@ -41,7 +52,7 @@ pub fn cpu_misfit(state: &CpuState, machine: &Machine, settings: &Settings) -> O
     {
         return Some(CpuMisfit::PinnedInPool(owner.clone(), cpus & &state.shared));
     }
-    let known = &state.shared | &state.pinned();
+    let known = &(&state.shared | &state.pinned()) | &state.pods.values().collect();
     (known != expected).then_some(CpuMisfit::OtherCpus { known, expected })
 }
 

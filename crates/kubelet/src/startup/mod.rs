@@ -6,6 +6,7 @@
 mod admission;
 mod cgroups;
 mod checkpoints;
+mod fork;
 mod releases;
 mod settings;
 mod types;
@@ -13,5 +14,6 @@ mod types;
 pub use admission::{Rejection, Restart};
 pub use cgroups::{cgroup_root_path, pods_path, reserved_cgroup_path};
 pub use checkpoints::{CpuMisfit, MemoryMisfit, cpu_misfit, idle_nodes, memory_misfit};
+pub use fork::{Fork, WORKLOAD_PINNING_FILE};
 pub use releases::flag_removed_in;
 pub use settings::{Objection, Topic, objections, type_objection};

@@ -32,7 +32,8 @@ pub enum Topic {
     NumaNodes,
     MemoryPolicy,
     ReservedMemory,
-    FeatureGate,
+    UnknownGate,
+    LockedGate,
     Other,
 }
 
@@ -144,7 +145,8 @@ fn removed_gates(settings: &Settings, version: Version) -> impl Iterator<Item = 
         let locked = reached(releases::gate_locked_in(gate).filter(|_| !is_on))
             .map(|release| format!("since {release} this gate cannot be turned off"));
         let key = format!("featureGates.{gate}");
-        Some(object(Topic::FeatureGate, &key, removed.or(locked)?, "remove it"))
+        let topic = if removed.is_some() { Topic::UnknownGate } else { Topic::LockedGate };
+        Some(object(topic, &key, removed.or(locked)?, "remove it"))
     })
 }
 

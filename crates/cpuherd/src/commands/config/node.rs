@@ -31,7 +31,7 @@ pub fn show(
     let hash = is_complete.then(|| restart_hash(&configuration.effective));
     let answer = Answer { configuration, hash, running };
     output::answer(common.output, &answer, || text(&answer, arguments))?;
-    configuration.faults.iter().for_each(output::notice);
+    configuration.faults.iter().map(output::line).for_each(output::notice);
     Ok(match answer.running {
         _ if !is_complete => Status::BAD_INPUT,
         Some(process) if !process.differences.is_empty() => Status::NO,
@@ -46,7 +46,7 @@ fn text(answer: &Answer, arguments: &Arguments) -> String {
         facts.push(configuration.distribution.to_string());
     }
     facts.extend(configuration.unit.clone());
-    facts.push(format!("state in {}", configuration.root_dir.display()));
+    facts.push(format!("state in {}", output::line(configuration.root_dir.display())));
     facts.extend(answer.hash.iter().map(|hash| format!("hash {hash}")));
     let mut sections = vec![output::line(format_args!("Kubelet: {}", facts.join(", ")))];
 

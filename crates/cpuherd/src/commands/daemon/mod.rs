@@ -27,6 +27,7 @@ use sd_notify::NotifyState;
 
 use self::keeper::{CALM, Keeper};
 use self::log::Log;
+pub use self::plugin::Kubelet;
 use self::plugin::Plugin;
 use self::settings::SettingsWatch;
 use crate::cli::{Common, Status};

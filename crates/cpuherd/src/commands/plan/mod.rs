@@ -1,20 +1,26 @@
-//! `cpuherd plan`: what an empty node would do with some pods, under either placement.
+//! `cpuherd plan`: what a node would do with some pods, under either placement.
 
+mod annotations;
+mod node;
 mod notes;
 mod pods;
 mod replay;
 mod settings;
 mod text;
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 use cpuherd_engine::{Allocatable, Native};
 use cpuherd_kubelet::Version;
 use cpuherd_kubelet::placement::Kubelet;
+use cpuherd_model::CpuSet;
 use serde::Serialize;
 
-use self::replay::Plan;
+use self::node::Node;
+use self::replay::{Inputs, Plan};
+use super::doctor::evidence;
 use crate::cli::{Common, Status};
 use crate::{load, output};
 
@@ -42,6 +48,10 @@ pub struct Arguments {
     #[arg(long, value_name = "NAME")]
     node: Option<String>,
 
+    /// Start from an empty node, and not from the pins and pods that it has
+    #[arg(long)]
+    empty: bool,
+
     /// Judge the settings for this kubelet, such as 1.35 [default: the one installed, or 1.34]
     #[arg(long, value_name = "VERSION")]
     kubelet_version: Option<Version>,
@@ -65,23 +75,34 @@ struct Comparison<'a> {
 pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status> {
     let machine = load::machine(common)?;
     let for_kubelet = arguments.compare || arguments.placement == Some(Kind::Kubelet);
+    let root = evidence::root(common)?.filter(|_| common.topology.is_none());
+    let node = root.as_ref().map(|root| Node::read(common, root, &machine)).unwrap_or_default();
     let loaded = if for_kubelet {
         settings::for_kubelet(common, &machine, arguments.kubelet_version)?
     } else {
-        settings::from_file(common, &machine, None)?
+        settings::for_cpuherd(common, &machine, root.as_ref(), node.ledger.as_ref())?
     };
     // Freeing a long stream pod by pod would only delay the exit.
     let events: &[_] = pods::load(&arguments.files, arguments.node.as_deref())?.leak();
     let settings = &loaded.settings;
 
+    let running = if arguments.empty { &[] } else { &node.running[..] };
+    let inputs = |kind, annotated| Inputs { kind, settings, running, events, annotated };
+
     let native = || {
-        let allocatable = Allocatable::new(&machine, settings);
-        Plan::new(Kind::Native, allocatable, Native::new(&machine, settings), settings, events)
+        let inputs = inputs(Kind::Native, annotations::read(events, settings, &machine));
+        let reserved = node.ledger.as_ref().filter(|_| !arguments.empty);
+        let reserved = reserved.map_or_else(CpuSet::new, |ledger| ledger.reserved_cpus.clone());
+        let (native, _) = Native::settle(&machine, settings, &reserved, &[]);
+        let mut plan = Plan::new(Allocatable::new(&machine, settings), native, &inputs);
+        plan.notes.extend(notes::on_unseen_pins(running, events));
+        plan
     };
     let kubelet = || {
         let kubelet = Kubelet::new(&machine, settings);
         let allocatable = kubelet.allocatable().clone();
-        let mut plan = Plan::new(Kind::Kubelet, allocatable, kubelet, settings, events);
+        let mut plan = Plan::new(allocatable, kubelet, &inputs(Kind::Kubelet, HashMap::new()));
+        plan.notes.extend(notes::on_unseen_pins(running, events));
         plan.notes.extend(notes::on_kubelet(&machine, &loaded, events));
         plan.kubelet_starts = Some(loaded.objections.is_empty());
         plan
@@ -97,7 +118,8 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
         plan.is_a_yes()
     };
     let is_unasked = !for_kubelet && arguments.placement.is_none() && loaded.defaulted;
-    if is_unasked && settings::has_kubelet(common)? {
+    let has_plugin = node.ledger.is_some_and(|ledger| ledger.kubernetes.is_some());
+    if is_unasked && !has_plugin && settings::has_kubelet(common)? {
         output::notice(
             "this is cpuherd's plan; for that of the node's kubelet, add --placement kubelet",
         );

@@ -3,9 +3,10 @@
 use cpuherd_engine::{Reason, Refusal};
 use cpuherd_input::PodEvent;
 use cpuherd_kubelet::Version;
-use cpuherd_model::{Machine, Resource, Settings, TopologyPolicy};
+use cpuherd_model::{CpuSet, Machine, Resource, Settings, TopologyPolicy};
 
 use super::Kind;
+use super::node::Running;
 use super::settings::Loaded;
 
 /// The kubelet keeps a set of NUMA nodes in one 64-bit word.
@@ -27,12 +28,8 @@ pub fn on_kubelet(machine: &Machine, loaded: &Loaded, events: &[PodEvent]) -> Ve
             "the settings are cpuherd's defaults; give the kubelet's own with --config".to_owned(),
         );
     }
-    if events.iter().any(|event| event.node_name.is_some()) {
-        notes.push(
-            "pods are admitted in the order given, so the answers may be inexact for a node that \
-             got them in another, or that has had others"
-                .to_owned(),
-        );
+    if events.iter().any(|event| !event.annotations.is_empty()) {
+        notes.push("a kubelet takes no notice of cpuherd.io annotations".to_owned());
     }
     let highest = machine.numa.last().map_or(0, |node| node.id.0);
     let sparse = highest as usize >= machine.numa.len().max(1);
@@ -45,6 +42,25 @@ pub fn on_kubelet(machine: &Machine, loaded: &Loaded, events: &[PodEvent]) -> Ve
         ));
     }
     notes
+}
+
+/// About a plan that starts from the node's own files.
+pub fn on_running(running: &[&Running]) -> Option<String> {
+    let grants = running.iter().flat_map(|one| one.grants.values());
+    let pinned: CpuSet = grants.map(|grant| &grant.cpus).collect();
+    let pins = if pinned.is_empty() { String::new() } else { format!(", with {pinned:#} pinned") };
+    (!running.is_empty()).then(|| {
+        format!("the plan starts from what runs on the node{pins}; --empty leaves that out")
+    })
+}
+
+/// About a plan that has a cluster's pods, and nothing to say where they are.
+pub fn on_unseen_pins(running: &[Running], events: &[PodEvent]) -> Option<String> {
+    (running.is_empty() && events.iter().any(|event| event.node_name.is_some())).then(|| {
+        "the CPUs of running pods are worked out from their order, so the answers may be inexact for a \
+         node that has had others; its snapshot, given with --root, has the real ones"
+            .to_owned()
+    })
 }
 
 /// About one pod.

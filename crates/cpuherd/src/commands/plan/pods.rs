@@ -1,9 +1,10 @@
 //! The events to plan: those of each file in turn, less other nodes' pods.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::PathBuf;
 
-use cpuherd_input::PodEvent;
+use anyhow::bail;
+use cpuherd_input::{Change, PodEvent};
 
 use crate::{load, output};
 
@@ -28,7 +29,10 @@ pub fn load(files: &[PathBuf], node: Option<&str>) -> anyhow::Result<Vec<PodEven
     }
     match node {
         Some(node) if !nodes.is_empty() && !nodes.contains(node) => {
-            output::notice(format_args!("no pod is on node {node}; they are on {}", some(&nodes)));
+            bail!(
+                "no pod is on node {node}; they are on {}. If it is indeed empty, give only the new pods",
+                some(&nodes)
+            );
         }
         None if nodes.len() > 1 => output::notice(format_args!(
             "the pods of {} nodes are planned as if on one; give --node with one of {}",
@@ -37,11 +41,46 @@ pub fn load(files: &[PathBuf], node: Option<&str>) -> anyhow::Result<Vec<PodEven
         )),
         _ => {}
     }
+    if events.iter().any(|event| event.is_running) {
+        mark_admitted(&mut events);
+        put_running_first(&mut events);
+    }
     Ok(events)
 }
 
+fn name(event: &PodEvent) -> (&str, &str) {
+    (&event.pod.namespace, &event.pod.name)
+}
+
+/// A pod that a later event of a watch shows running was admitted when it came.
+fn mark_admitted(events: &mut [PodEvent]) {
+    let mut running = HashSet::new();
+    for event in events.iter_mut().rev() {
+        let identity = (event.pod.key(), event.uid.clone());
+        if event.change == Change::Freed {
+            running.remove(&identity);
+        } else if event.is_running && event.change == Change::Modified {
+            running.insert(identity);
+        } else {
+            event.is_running |= running.contains(&identity);
+        }
+    }
+}
+
+/// A list is in order of name, and a new pod may be given before it. But what runs is there first,
+/// the oldest before the others. No event passes one that is about an earlier pod.
+fn put_running_first(events: &mut [PodEvent]) {
+    let mut seen = HashSet::new();
+    let repeats = (0..events.len()).filter(|&at| !seen.insert(name(&events[at])));
+    let (ends, mut start): (Vec<_>, _) = (repeats.chain([events.len()]).collect(), 0);
+    for end in ends {
+        events[start..end].sort_by_cached_key(|event| (!event.is_running, event.started.clone()));
+        start = end + 1;
+    }
+}
+
 fn some(names: &BTreeSet<String>) -> String {
-    let shown: Vec<_> = names.iter().take(NAMES_SHOWN).map(String::as_str).collect();
+    let shown: Vec<_> = names.iter().take(NAMES_SHOWN).map(output::line).collect();
     match names.len() - shown.len() {
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),

@@ -12,7 +12,21 @@ use cpuherd_model::{
 };
 use serde::{Serialize, Serializer};
 
+use super::annotations::Annotated;
+use super::node::Running;
 use super::{Kind, notes};
+
+const REPLACES: &str = "it replaces the earlier pod of this name";
+
+/// What one placement is fed.
+pub struct Inputs<'a, 's> {
+    pub kind: Kind,
+    pub settings: &'s Settings,
+    pub running: &'s [Running],
+    pub events: &'a [PodEvent],
+    /// By the position of each event.
+    pub annotated: HashMap<usize, Annotated>,
+}
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -102,22 +116,38 @@ fn as_text<S: Serializer>(why: &Pinning, to: S) -> Result<S::Ok, S::Error> {
 
 impl<'a> Plan<'a> {
     pub fn new(
-        kind: Kind,
         Allocatable { capacity, allocatable, .. }: Allocatable,
         placement: impl Placement,
-        settings: &Settings,
-        events: &'a [PodEvent],
+        inputs: &Inputs<'a, '_>,
     ) -> Self {
-        let memory = capacity.memory();
-        let mut node = Node { kind, placement, settings, memory, known: HashMap::new() };
+        let mut node = Node {
+            inputs,
+            placement,
+            memory: capacity.memory(),
+            known: HashMap::new(),
+            unlisted: Vec::new(),
+        };
+        // A kubelet knows nothing of commands and units.
+        for one in
+            inputs.running.iter().filter(|it| inputs.kind == Kind::Native || it.uid.is_some())
+        {
+            node.placement.adopt(&one.pod, Some(&one.grants));
+            node.unlisted.push(one);
+        }
+        let notes = notes::on_running(&node.unlisted).into_iter().collect();
         Self {
-            placement: kind,
+            placement: inputs.kind,
             kubelet_starts: None,
-            notes: Vec::new(),
+            notes,
             capacity,
             allocatable,
             reserved_cpus: node.placement.reserved_cpus(),
-            steps: events.iter().map(|event| node.step(event)).collect(),
+            steps: inputs
+                .events
+                .iter()
+                .enumerate()
+                .map(|(at, event)| node.step(at, event))
+                .collect(),
             shared_cpus: node.placement.shared_cpus(),
         }
     }
@@ -133,21 +163,23 @@ impl<'a> Plan<'a> {
 }
 
 struct Node<'a, 's, P> {
-    kind: Kind,
+    inputs: &'s Inputs<'a, 's>,
     placement: P,
-    settings: &'s Settings,
     memory: Bytes,
+    /// What runs on the node, and has had no event yet.
+    unlisted: Vec<&'s Running>,
     /// Each pod that was judged and has not ended, and whether it was admitted.
     known: HashMap<(&'a str, &'a str), (&'a Pod, bool)>,
 }
 
-impl<'a, P: Placement> Node<'a, '_, P> {
-    fn step(&mut self, event: &'a PodEvent) -> Step<'a> {
+impl<'a, 's, P: Placement> Node<'a, 's, P> {
+    fn step(&mut self, at: usize, event: &'a PodEvent) -> Step<'a> {
         let pod = &event.pod;
         let (name, namespace) = (pod.name.as_str(), pod.namespace.as_str());
         let (mut warnings, mut notes) = (Vec::new(), Vec::new());
         let action = match (event.change, self.known.get(&(namespace, name)).copied()) {
             (Change::Freed, _) => {
+                self.take_unlisted(event);
                 if let Some((_, true)) = self.known.remove(&(namespace, name)) {
                     self.placement.release(&pod.key());
                 }
@@ -163,29 +195,64 @@ impl<'a, P: Placement> Node<'a, '_, P> {
             (Change::Added | Change::Modified, before) => {
                 if let Some((_, true)) = before {
                     self.placement.release(&pod.key());
-                    notes.push("it replaces the earlier pod of this name".to_owned());
+                    notes.push(REPLACES.to_owned());
                 }
-                self.add(event, &mut warnings, &mut notes)
+                self.add(at, event, &mut warnings, &mut notes)
             }
         };
         let shared_cpus = self.placement.shared_cpus();
         Step { pod: name, namespace, action, warnings, notes, shared_cpus }
     }
 
+    /// Frees what the node's files show of this pod, and returns that.
+    fn take_unlisted(&mut self, event: &PodEvent) -> Option<&'s Running> {
+        let is_it = |one: &&Running| {
+            one.uid.is_some() && (one.uid == event.uid || one.pod.key() == event.pod.key())
+        };
+        let found = self.unlisted.swap_remove(self.unlisted.iter().position(is_it)?);
+        self.placement.release(&found.pod.key());
+        Some(found)
+    }
+
+    /// A pod that runs is where the node says, or else where it would be admitted. It is never refused.
+    fn adopt(&mut self, pod: &Pod, found: Option<&Running>, notes: &mut Vec<String>) -> Admission {
+        let known = found.map(|one| &one.grants);
+        if known.is_none() {
+            match self.placement.admit(pod) {
+                Ok(admission) => return admission,
+                Err(refusal) => notes.push(format!(
+                    "may be inexact: it is running, so its CPUs are a guess; as a new pod it would be refused ({})",
+                    refusal.reason
+                )),
+            }
+        }
+        Admission { grants: self.placement.adopt(pod, known), warnings: Vec::new() }
+    }
+
     fn add(
         &mut self,
+        at: usize,
         event: &'a PodEvent,
         warnings: &mut Vec<String>,
         notes: &mut Vec<String>,
     ) -> Action<'a> {
-        let pod = &event.pod;
-        let verdict = self.placement.admit(pod);
-        self.known.insert((&pod.namespace, &pod.name), (pod, verdict.is_ok()));
-        notes.extend(notes::on_pod(self.kind, self.settings, event, verdict.as_ref().err()));
+        let (annotated, found) = (self.inputs.annotated.get(&at), self.take_unlisted(event));
+        let pod = annotated.map_or(&event.pod, |annotated| &annotated.pod);
+        warnings.extend(annotated.iter().flat_map(|annotated| annotated.ignored.clone()));
+        let verdict = if event.is_running {
+            Ok(self.adopt(pod, found, notes))
+        } else {
+            notes.extend(found.map(|_| REPLACES.to_owned()));
+            let refusal = annotated.and_then(|annotated| annotated.refusal.clone());
+            refusal.map_or_else(|| self.placement.admit(pod), Err)
+        };
+        self.known.insert((&event.pod.namespace, &event.pod.name), (&event.pod, verdict.is_ok()));
+        let Inputs { kind, settings, .. } = *self.inputs;
+        notes.extend(notes::on_pod(kind, settings, event, verdict.as_ref().err()));
         match verdict {
             Ok(Admission { mut grants, warnings: given }) => {
-                *warnings = given;
-                let grants = pod.containers.iter().map(|c| (c, grants.remove(&c.name)));
+                warnings.extend(given);
+                let grants = event.pod.containers.iter().map(|c| (c, grants.remove(&c.name)));
                 let placed =
                     grants.map(|(c, grant)| self.placed(pod, c, grant.unwrap_or_default()));
                 Action::Admit {
@@ -204,14 +271,14 @@ impl<'a, P: Placement> Node<'a, '_, P> {
     }
 
     fn placed(&self, pod: &Pod, container: &'a Container, grant: Grant) -> Placed<'a> {
-        let exclusive = grant.is_exclusive();
-        let limits = ContainerLimits::new(pod, container, exclusive, self.settings, self.memory);
-        let why = Pinning::of(pod, container, self.settings, &grant);
+        let (exclusive, settings) = (grant.is_exclusive(), self.inputs.settings);
+        let limits = ContainerLimits::new(pod, container, exclusive, settings, self.memory);
+        let why = Pinning::of(pod, container, settings, &grant);
         Placed {
             name: &container.name,
             role: container.role,
             exclusive,
-            cpus: match self.settings.cpu_policy {
+            cpus: match settings.cpu_policy {
                 _ if exclusive => Some(grant.cpus),
                 CpuPolicy::Static => Some(self.placement.shared_cpus()),
                 CpuPolicy::None => None,

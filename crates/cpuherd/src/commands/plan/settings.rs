@@ -1,14 +1,16 @@
 //! The settings to plan with, and whether a kubelet would start with them.
 
 use anyhow::bail;
-use cpuherd_host::Given;
+use cpuherd_engine::Ledger;
+use cpuherd_host::{Given, Root};
 use cpuherd_input::{InputError, Problem};
 use cpuherd_kubelet::Version;
 use cpuherd_kubelet::configuration::{Configuration, discover};
-use cpuherd_kubelet::startup::objections;
+use cpuherd_kubelet::startup::{Fork, objections};
 use cpuherd_model::{Machine, Settings};
 
 use crate::cli::Common;
+use crate::commands::daemon::Kubelet as NodeKubelet;
 use crate::commands::doctor::evidence;
 use crate::{load, output};
 
@@ -16,6 +18,8 @@ pub struct Loaded {
     pub settings: Settings,
     /// Whether there is no file, so that cpuherd's defaults hold.
     pub defaulted: bool,
+    /// Whether they are a KubeletConfiguration.
+    is_kubelets: bool,
     /// Why the kubelet would not start, where cpuherd would.
     pub objections: Vec<String>,
     pub version: Version,
@@ -23,6 +27,27 @@ pub struct Loaded {
 
 pub fn has_kubelet(common: &Common) -> anyhow::Result<bool> {
     Ok(evidence::root(common)?.is_some_and(|root| discover(&root).is_some()))
+}
+
+/// cpuherd's settings. Beside a kubelet they have its reservations and alignment, as the plugin's do.
+pub fn for_cpuherd(
+    common: &Common,
+    machine: &Machine,
+    root: Option<&Root>,
+    ledger: Option<&Ledger>,
+) -> anyhow::Result<Loaded> {
+    let mut loaded = from_file(common, machine, None)?;
+    match ledger.filter(|ledger| ledger.kubernetes.is_some() && common.config.is_none()) {
+        // The chart's file is in the plugin's pod, and not among the node's.
+        Some(ledger) => loaded.settings.clone_from(&ledger.settings),
+        None => {
+            if let Some(root) = root.filter(|root| !loaded.is_kubelets && discover(*root).is_some())
+            {
+                loaded.settings = NodeKubelet::read(root, None).complete(&loaded.settings);
+            }
+        }
+    }
+    Ok(loaded)
 }
 
 /// Those of the node's own kubelet, if it has one and `--config` names no others.
@@ -55,8 +80,16 @@ fn from_node(found: &Configuration, machine: &Machine, version: Version) -> anyh
         bail!("the kubelet would not start: {}", problems.join("\n"));
     }
     let objections = objections(&found.effective, &report, Some(machine), version);
-    let objections = objections.iter().map(|objection| located(&objection.problem)).collect();
-    Ok(Loaded { settings: report.settings, defaulted: false, objections, version })
+    let fork = Fork::of(found.distribution, false);
+    let objections = objections.iter().filter(|objection| !fork.tolerates(objection));
+    let objections = objections.map(|objection| located(&objection.problem)).collect();
+    Ok(Loaded {
+        settings: report.settings,
+        defaulted: false,
+        is_kubelets: true,
+        objections,
+        version,
+    })
 }
 
 /// `kubelet` is the version to be predicted, if one is.
@@ -65,9 +98,10 @@ pub fn from_file(
     machine: &Machine,
     kubelet: Option<Version>,
 ) -> anyhow::Result<Loaded> {
-    let mut found = Vec::new();
+    let (mut found, mut is_kubelets) = (Vec::new(), false);
     let file = load::read_settings(common, |name, bytes| {
         let loaded = cpuherd_input::settings_on(name, bytes, machine)?;
+        is_kubelets = loaded.is_kubelets;
         if let Some(version) = kubelet {
             let document = cpuherd_input::document(name, bytes)?.value;
             let mut report = cpuherd_input::merged_settings(&document);
@@ -86,6 +120,7 @@ pub fn from_file(
     Ok(Loaded {
         settings: file.settings,
         defaulted: file.path.is_none(),
+        is_kubelets,
         objections: found,
         version: kubelet.unwrap_or(Version::REFERENCE),
     })

@@ -1,5 +1,6 @@
 //! Plans as text for people.
 
+use std::collections::HashSet;
 use std::iter::once;
 
 use cpuherd_model::{CpuSet, Role};
@@ -33,7 +34,7 @@ pub fn plan(plan: &Plan) -> String {
             steps.push(indented(format!("{}: {}", name(step), verdict(step)), lines));
         }
     }
-    paragraphs([heading(plan), steps.join("\n"), outcome(plan), notes(plan)])
+    paragraphs([heading(plan), steps.join("\n"), outcome(plan), notes(&[plan])])
 }
 
 /// A row for each container, then what each placement has to say.
@@ -73,7 +74,13 @@ pub fn comparison(native: &Plan, kubelet: &Plan) -> String {
     };
     let headings = [native, kubelet].map(heading).join("\n");
     let outcomes = [native, kubelet].map(|plan| format!("{}: {}", kind(plan), outcome(plan)));
-    paragraphs([headings, table, details.join("\n"), outcomes.join("\n"), notes(kubelet)])
+    paragraphs([
+        headings,
+        table,
+        details.join("\n"),
+        outcomes.join("\n"),
+        notes(&[native, kubelet]),
+    ])
 }
 
 fn paragraphs<const N: usize>(parts: [String; N]) -> String {
@@ -109,8 +116,10 @@ fn outcome(plan: &Plan) -> String {
     format!("{admitted} admitted, {refused} refused; shared CPUs: {}", listed(&plan.shared_cpus))
 }
 
-fn notes(plan: &Plan) -> String {
-    plan.notes.iter().map(|note| format!("note: {note}")).collect::<Vec<_>>().join("\n")
+fn notes(plans: &[&Plan]) -> String {
+    let mut seen = HashSet::new();
+    let notes = plans.iter().flat_map(|plan| &plan.notes).filter(|note| seen.insert(*note));
+    notes.map(|note| format!("note: {}", output::line(note))).collect::<Vec<_>>().join("\n")
 }
 
 fn listed(cpus: &CpuSet) -> String {
@@ -162,7 +171,7 @@ fn remarks(step: &Step) -> Vec<String> {
             lines.extend(explanation.to_string().lines().map(str::to_owned));
         }
     }
-    lines.extend(step.warnings.iter().map(|warning| format!("warning: {warning}")));
-    lines.extend(step.notes.iter().map(|note| format!("note: {note}")));
+    lines.extend(step.warnings.iter().map(|warning| format!("warning: {}", output::line(warning))));
+    lines.extend(step.notes.iter().map(|note| format!("note: {}", output::line(note))));
     lines
 }

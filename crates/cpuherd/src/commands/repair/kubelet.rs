@@ -26,6 +26,11 @@ pub struct Kubelet<'a> {
     healthz: Option<SocketAddr>,
 }
 
+/// A start that has been queued.
+pub struct Start {
+    old_socket: Option<SystemTime>,
+}
+
 impl<'a> Kubelet<'a> {
     /// `from_its_unit` says that systemd is waiting for this command before it starts the kubelet.
     pub fn new(root: &'a Root, node: &Node, from_its_unit: bool) -> anyhow::Result<Self> {
@@ -89,10 +94,15 @@ impl<'a> Kubelet<'a> {
         Ok(self.service()?.stop()?)
     }
 
-    /// Starts it and waits. Returns what is wrong if it does not become healthy.
-    pub fn start(&self) -> anyhow::Result<Option<String>> {
-        let (service, old_socket) = (self.service()?, self.socket_time());
-        service.start()?;
+    pub fn start(&self) -> anyhow::Result<Start> {
+        let start = Start { old_socket: self.socket_time() };
+        self.service()?.start()?;
+        Ok(start)
+    }
+
+    /// Returns what is wrong if it does not become healthy.
+    pub fn await_health(&self, &Start { old_socket }: &Start) -> anyhow::Result<Option<String>> {
+        let service = self.service()?;
         let (deadline, mut healthy_since) = (Instant::now() + PATIENCE, None);
         while Instant::now() < deadline {
             std::thread::sleep(GLANCE);

@@ -9,14 +9,14 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use clap::Args;
 use cpuherd_doctor::{Change, Cpusets, Finding, Move, Node, Repair};
-use cpuherd_host::{Given, Repairs, Root, Undo};
+use cpuherd_host::{Given, RepairLock, Repairs, Root, Undo};
 use cpuherd_kubelet::Version;
 use serde::Serialize;
 
 use self::kubelet::Kubelet;
 use super::doctor::evidence;
 use crate::cli::{Common, Status};
-use crate::{load, output};
+use crate::{load, output, signals};
 
 /// Well within the 90 s after which systemd would fail the kubelet's start.
 const BEFORE_START_LIMIT: Duration = Duration::from_secs(45);
@@ -24,7 +24,7 @@ const BEFORE_START_LIMIT: Duration = Duration::from_secs(45);
 /// Rewrite the kubelet's checkpoints so that it starts and containers keep their CPUs
 ///
 /// Without --yes it only shows the changes. It never changes settings. It exits 1 if it refuses,
-/// or if the kubelet will still not start.
+/// leaves a faulty file alone, or finds that the kubelet will still not start.
 #[derive(Debug, Args)]
 #[command(after_help = "Examples:
   sudo cpuherd repair                     # show what would change
@@ -79,6 +79,8 @@ struct Outcome {
     refusal: Option<String>,
     /// After `--restart`.
     kubelet_healthy: Option<bool>,
+    #[serde(skip)]
+    is_withheld: bool,
 }
 
 /// A node as it was just read, and what to do to it.
@@ -106,10 +108,13 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
     } else {
         plan.into_outcome()
     };
-    if !(arguments.before_start && outcome.changes.is_empty() && outcome.remaining.is_empty()) {
+    let Outcome { changes, moves, notes, remaining, .. } = &outcome;
+    let is_eventful = changes.len() + moves.len() + notes.len() + remaining.len() > 0;
+    if is_eventful || !arguments.before_start {
         output::answer(common.output, &outcome, || text::outcome(&outcome, arguments))?;
     }
-    let has_failed = outcome.refusal.is_some() || outcome.kubelet_healthy == Some(false);
+    let has_failed =
+        outcome.refusal.is_some() || outcome.is_withheld || outcome.kubelet_healthy == Some(false);
     Ok(if has_failed || !outcome.remaining.is_empty() { Status::NO } else { Status::YES })
 }
 
@@ -138,28 +143,37 @@ fn carry_out(
     if !arguments.restart {
         return match kubelet.why_not_now()? {
             Some(reason) => Ok(plan.refuse(reason)),
-            None => plan.apply(arguments, root),
+            None if let Some(reason) = plan.lacks_consent(arguments) => Ok(plan.refuse(reason)),
+            None => {
+                let lock = Repairs::new(root, &plan.folder).lock()?;
+                plan.apply(root, &lock)
+            }
         };
     }
     kubelet.check_restartable()?;
     if plan.repair.changes.is_empty() && plan.repair.remaining.is_empty() && kubelet.is_up()? {
         return Ok(plan.into_outcome());
     }
-    if let Some(reason) = plan.lacks_consent(arguments) {
-        return Ok(plan.refuse(reason));
+    if let Some(reason) = plan.why_no_restart(arguments) {
+        return Ok(plan.refuse(format!("{reason} The kubelet was left as it is.")));
     }
-    if !plan.repair.remaining.is_empty() {
-        return Ok(plan.refuse("The kubelet would not start again, so it was not stopped."));
-    }
-    // It may have written its files since they were read. Whatever happens now, it is started again.
+    let lock = Repairs::new(root, &plan.folder).lock()?;
+    // Whatever happens from here on, it is started again. Ctrl-C waits for that.
+    signals::hold();
+    // It may have written its files since they were read.
     let repaired =
         kubelet.stop().and_then(|()| Plan::new(arguments, common, root)).and_then(|plan| {
-            match Kubelet::new(root, &plan.node, false)?.why_not_now()? {
+            let racing = Kubelet::new(root, &plan.node, false)?.why_not_now()?;
+            match racing.or(plan.why_no_restart(arguments).map(str::to_owned)) {
                 Some(reason) => Ok(plan.refuse(reason)),
-                None => plan.apply(arguments, root),
+                None => plan.apply(root, &lock),
             }
         });
-    let trouble = kubelet.start();
+    // The kubelet's unit may run a repair of its own.
+    drop(lock);
+    let start = kubelet.start();
+    signals::release();
+    let trouble = start.and_then(|start| kubelet.await_health(&start));
     let mut outcome = repaired?;
     let trouble = trouble.unwrap_or_else(|error| Some(error.to_string()));
     outcome.kubelet_healthy = Some(trouble.is_none());
@@ -186,7 +200,7 @@ impl Plan {
             let undo = undo.with_context(|| {
                 format!("{} holds no repair to undo", root.shown(&folder).display())
             })?;
-            let repair = Repair { changes: undo.changes.clone(), ..Repair::default() };
+            let repair = cpuherd_doctor::undo(&node, undo.changes.clone());
             return Ok(Self { node, folder, repair, undo: Some(undo) });
         }
         if node.configuration.is_none() {
@@ -207,15 +221,22 @@ impl Plan {
             .then_some("Add --allow-moves to accept the moves above.")
     }
 
-    fn apply(self, arguments: &Arguments, root: &Root) -> anyhow::Result<Outcome> {
-        if let Some(reason) = self.lacks_consent(arguments) {
-            return Ok(self.refuse(reason));
-        }
+    fn why_no_restart(&self, arguments: &Arguments) -> Option<&'static str> {
+        let would_fail = !self.repair.remaining.is_empty() || self.repair.restores_refused_file;
+        self.lacks_consent(arguments)
+            .or(would_fail.then_some("The kubelet would not start again."))
+            .or(self
+                .repair
+                .is_withheld
+                .then_some("The kubelet would start on a faulty checkpoint."))
+    }
+
+    fn apply(self, root: &Root, lock: &RepairLock) -> anyhow::Result<Outcome> {
         let repairs = Repairs::new(root, &self.folder);
         let backups = match &self.undo {
-            Some(undo) => repairs.undo(undo)?,
+            Some(undo) => repairs.undo(undo, lock)?,
             None if self.repair.changes.is_empty() => return Ok(self.into_outcome()),
-            None => repairs.apply(&self.repair.changes)?,
+            None => repairs.apply(&self.repair.changes, lock)?,
         };
         Ok(Outcome { applied: true, backups, ..self.into_outcome() })
     }
@@ -225,7 +246,7 @@ impl Plan {
     }
 
     fn into_outcome(self) -> Outcome {
-        let Repair { changes, moves, notes, remaining } = self.repair;
-        Outcome { changes, moves, notes, remaining, ..Outcome::default() }
+        let Repair { changes, moves, notes, remaining, is_withheld, .. } = self.repair;
+        Outcome { changes, moves, notes, remaining, is_withheld, ..Outcome::default() }
     }
 }

@@ -40,6 +40,9 @@ fn conclusion(outcome: &Outcome, arguments: &Arguments) -> String {
     };
     let done = match &outcome.refusal {
         Some(reason) => format!("Nothing was changed. {}", line(reason)),
+        None if outcome.changes.is_empty() && outcome.is_withheld => {
+            "Nothing was changed.".to_owned()
+        }
         None if outcome.changes.is_empty() && !outcome.remaining.is_empty() => {
             "Nothing was changed. Mend what is above, and then run this again.".to_owned()
         }

@@ -40,9 +40,12 @@ pub fn user(key: &str) -> anyhow::Result<Option<Account>> {
             None => account.name == key,
         }),
     };
-    // `getent` reads more as a number than `id` does, and wraps what is too large.
-    let is_numeric = key.trim_start_matches([' ', '+', '-']).bytes().all(|c| c.is_ascii_digit());
-    Ok(found.filter(|account| !is_numeric || id(key) == Some(account.uid.as_raw())))
+    Ok(found.filter(|account| !is_numeric(key) || id(key) == Some(account.uid.as_raw())))
+}
+
+/// `getent` reads more as a number than [`id`] does, and wraps what is too large.
+fn is_numeric(key: &str) -> bool {
+    key.trim_start().trim_start_matches(['+', '-']).bytes().all(|c| c.is_ascii_digit())
 }
 
 pub fn group(name: &str) -> anyhow::Result<Option<Gid>> {
@@ -50,7 +53,7 @@ pub fn group(name: &str) -> anyhow::Result<Option<Gid>> {
         Some(answer) => groups(&answer).next().map(|group| group.gid),
         None => groups(&file("/etc/group")?).find(|it| it.name == name.as_bytes()).map(|it| it.gid),
     };
-    Ok(found.filter(|_| name.parse::<i128>().is_err()))
+    Ok(found.filter(|_| !is_numeric(name)))
 }
 
 /// The groups that list `account` as a member.

@@ -80,8 +80,8 @@ fn every_pod_stays_aligned_on_the_way_in_and_back(node: &Node) {
     // Under `full-pcpus-only` the kubelet admits a running pod again only while a core is free.
     of_old.assert_none_moved_or_ended();
     node.remove(&[old_pod]);
-    let odd_pod = Pod::guaranteed("odd", "1");
-    assert_not_pinned(&node.start([&odd_pod])[0]);
+    let half_core_pod = Pod::guaranteed("odd", "1");
+    assert_not_pinned(&node.start([&half_core_pod])[0]);
     daemon::assert_untroubled();
 
     // Not back, while there is a pod that the kubelet would reject.
@@ -94,7 +94,7 @@ fn every_pod_stays_aligned_on_the_way_in_and_back(node: &Node) {
     assert_eq!(state(), before);
 
     // Back. A new pod comes after the running ones in the kubelet's admission.
-    node.remove(&[odd_pod]);
+    node.remove(&[half_core_pod]);
     node.change_kubelet(&back);
     let [last] = node.start([&Pod::guaranteed("last", "2")]);
     assert_aligned(&last, 0);

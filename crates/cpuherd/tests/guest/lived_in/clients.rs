@@ -40,8 +40,11 @@ fn docker_is_refused_and_its_own_flags_work(setup: Setup) {
 fn podman_and_systemd_run_are_refused_and_get_exclusive_cpus_another_way(setup: Setup) {
     let lab = Lab::new(setup);
     services::podman(&lab);
-    let probe = format!("{CPUS}; grep Cpus_allowed_list /proc/1/status | cut -f2");
-    let podman = format!("podman run --rm --network none --pid host {IMAGE}");
+    let of_init = "grep -hs Cpus_allowed_list /host/1/status /proc/1/status | head -n 1 | cut -f2";
+    let probe = format!("{CPUS}; {of_init}");
+    let in_hosts_pids = format!("podman run --rm --network none --pid host {IMAGE}");
+    assert_eq!(instead(&lab, &in_hosts_pids, &probe), "6-7\n0-7");
+    let podman = format!("podman run --rm --network none -v /proc:/host {IMAGE}");
     for client in [&podman, "systemd-run -q --pipe", "env A=1 systemd-run -q --scope"] {
         assert_eq!(instead(&lab, client, &probe), "6-7\n0-5", "{client}");
     }

@@ -74,7 +74,7 @@ fn users_come_from_every_source_and_no_nss_module_is_loaded(setup: Setup) {
     };
     assert_eq!(who("--user remote"), "remote /home/remote 5000 5000 5001");
     assert_eq!(who("--user 5000:traders"), "remote /home/remote 5000 5001");
-    assert_eq!(who("--user record"), "record / 6000 100");
+    assert_eq!(who("--user record"), "record /home/record 6000 100");
     assert_eq!(who("--user tester:remotes"), "tester /home/tester 1000 5000 27 100");
     assert_has(&lab.cpuherd("run --user absent -- true").stderr, &["there is no user \"absent\""]);
 
@@ -102,7 +102,8 @@ fn redis_is_pinned_beside_irqbalance(setup: Setup) {
     };
     lab.afterwards("cpuherd reset --yes");
     sh("cpuherd pin --unit redis-server --cpus 2 --isolate full");
-    assert_eq!((allowed(redis), intruders(&cpus("2-3"), redis)), (cpus("2-3"), Vec::new()));
+    assert_eq!(allowed(redis), cpus("2-3"));
+    wait_until("nothing else may run there", || intruders(&cpus("2-3"), redis).is_empty());
     wait_until("irqbalance keeps off", || banned() == 0b1100);
     assert_eq!(sh("redis-cli ping"), "PONG");
     sh("cpuherd unpin --unit redis-server");

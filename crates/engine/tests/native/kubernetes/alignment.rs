@@ -111,7 +111,9 @@ fn a_pod_with_no_cpus_beside_its_huge_pages_is_never_just_pinned() {
 fn a_running_container_whose_memory_has_to_follow_its_cpus_is_told() {
     let mut node = strict(MemoryPolicy::None);
     let pods = [bound("a", "c=6", "0"), bound("b", "c=2", "0")];
-    pods.iter().for_each(|pod| node.finds_bound(pod, "0-15"));
+    for pod in &pods {
+        node.finds_bound(pod, "0-15");
+    }
     node.census(Stance::Enforce, &pods);
     assert_eq!([node.nodes_of("a", "c"), node.nodes_of("b", "c")], [["0", "0"], ["1", "1"]]);
     assert_eq!(node.kinds(), [Pinned, Pinned, Placement]);

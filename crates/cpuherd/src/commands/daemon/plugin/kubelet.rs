@@ -67,7 +67,6 @@ impl Kubelet {
             found.as_ref().is_some_and(|found| !is_edited_since(root, found, moment))
         });
         kubelet.carried.follow(root, read.as_ref(), started);
-        kubelet.carried.save(root);
         kubelet.settings = read.or(earlier);
         let is_static = |policy| policy == CpuPolicy::Static;
         kubelet.is_static = (kubelet.trace.policy.map(is_static))

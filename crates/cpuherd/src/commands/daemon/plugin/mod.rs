@@ -36,7 +36,7 @@ use cpuherd_node::{Configuration, Fault, Host, Severity};
 
 use self::exits::Exits;
 use self::inbox::{Call, Inbox, Message};
-use self::kubelet::Kubelet;
+pub use self::kubelet::Kubelet;
 use self::recount::{Recount, SECOND_LOOK};
 use self::roster::Roster;
 use self::settings::Progress;
@@ -140,6 +140,7 @@ impl Plugin {
             page_sizes: BTreeSet::new(),
             last_sweep: Duration::ZERO,
         };
+        plugin.kubelet.carried.save(&plugin.root);
         if plugin.kubelet.is_static {
             // Before any other cycle, which would enforce what the ledger says.
             plugin.judge(keeper);

@@ -44,7 +44,8 @@ impl Plugin {
             // A failure has been reported, and the next sweep tries again.
             return drop(self.apply_kubelet_settings(keeper));
         }
-        let kubelet = Kubelet::read(&self.root, Some(&self.kubelet));
+        let mut kubelet = Kubelet::read(&self.root, Some(&self.kubelet));
+        kubelet.carried.save(&self.root);
         let before = std::mem::replace(&mut self.kubelet, kubelet);
         if self.kubelet.is_static {
             self.judge(keeper);

@@ -29,8 +29,13 @@ pub fn remedy(client: &Client, asked: &Asked) -> String {
     let (head, tail) = client.words.split_at(client.verb + 1);
     let cpus = &asked.cpus;
     let operand = tail.iter().find(|word| !word.starts_with('-')).map_or("NAME", String::as_str);
+    // podman refuses `--cgroups=disabled` beside these.
+    let needs_a_cgroup = tail
+        .iter()
+        .filter_map(|word| word.split('=').next())
+        .any(|flag| ["--pid", "--pod", "--cgroups", "--cgroup-parent"].contains(&flag));
     match (client.kind, client.verb()) {
-        (Kind::Podman, "run") if !client.is_remote() => {
+        (Kind::Podman, "run") if !client.is_remote() && !needs_a_cgroup => {
             // A workload lasts as long as its command, so it is `run` that has to detach.
             let mut tail = tail.to_vec();
             let mut flags = tail.iter().take_while(|word| word.starts_with('-'));

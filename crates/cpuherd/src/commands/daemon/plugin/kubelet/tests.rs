@@ -58,7 +58,8 @@ impl Node {
     /// The settings in force once the plugin has looked.
     fn look(&mut self) -> Settings {
         let root = Root::new(self.folder.path()).unwrap();
-        let kubelet = Kubelet::read(&root, self.kubelet.as_ref());
+        let mut kubelet = Kubelet::read(&root, self.kubelet.as_ref());
+        kubelet.carried.save(&root);
         self.kubelet.insert(kubelet).complete(&Settings::default())
     }
 

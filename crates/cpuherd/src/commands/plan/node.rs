@@ -1,0 +1,108 @@
+//! What a node's files show to be on it already: the pins and pods that a plan starts from.
+
+use cpuherd_doctor::{AssignedContainer, AssignedPod, Assignments};
+use cpuherd_engine::kubernetes::Stance;
+use cpuherd_engine::{Grant, Grants, Ledger};
+use cpuherd_host::{Given, Root};
+use cpuherd_kubelet::{Version, configuration};
+use cpuherd_model::{
+    Bytes, Container, Machine, MilliCpu, Pod, Requirements, Resource, ResourceList, Role,
+};
+
+use crate::cli::Common;
+use crate::output;
+
+#[derive(Default)]
+pub struct Node {
+    pub ledger: Option<Ledger>,
+    pub running: Vec<Running>,
+}
+
+/// A pod, a command or a pinned unit.
+pub struct Running {
+    /// Only a pod has one.
+    pub uid: Option<String>,
+    pub pod: Pod,
+    pub grants: Grants,
+}
+
+impl Node {
+    pub fn read(common: &Common, root: &Root, machine: &Machine) -> Self {
+        let given = Given {
+            machine: Some(machine.clone()),
+            configuration: configuration::discover(root),
+            // Pins read the same to every release, so the kubelet need not be run to ask for its.
+            version: Some(Version::NEWEST),
+            skip_log: true,
+            state_dir: common.state_dir.as_deref(),
+            ..Given::default()
+        };
+        let node = cpuherd_host::gather(root, given);
+        for unread in &node.unread {
+            output::notice(format_args!(
+                "pins may be missing from the plan: {}",
+                output::line(unread)
+            ));
+        }
+        let mut running = node.ledger.as_ref().map(in_ledger).unwrap_or_default();
+        for pod in Assignments::of(&node).pods {
+            if running.iter().all(|known| known.uid.as_ref() != Some(&pod.uid)) {
+                running.push(of_kubelet(pod));
+            }
+        }
+        Self { ledger: node.ledger, running }
+    }
+}
+
+/// An observer's grants are only what it would give.
+fn in_ledger(ledger: &Ledger) -> Vec<Running> {
+    let workloads = ledger.workloads.iter().map(|one| (None, &one.pod, &one.grants));
+    let units = ledger.units.iter().map(|one| (None, &one.pod, &one.grants));
+    let record = ledger.kubernetes.iter().filter(|record| record.stance == Stance::Enforce);
+    let pods = record.flat_map(|record| &record.pods).filter(|one| !one.grants.is_empty());
+    let pods = pods.map(|one| (Some(one.uid.clone()), &one.pod, &one.grants));
+    let running = |(uid, pod, grants): (_, &Pod, &Grants)| Running {
+        uid,
+        pod: pod.clone(),
+        grants: grants.clone(),
+    };
+    workloads.chain(units).chain(pods).map(running).collect()
+}
+
+fn of_kubelet(assigned: AssignedPod) -> Running {
+    let AssignedPod { uid, name, containers, .. } = assigned;
+    let (namespace, name) = name.unwrap_or_else(|| (String::new(), uid.clone()));
+    let grants = containers.iter().map(|(name, one)| (name.clone(), grant(one))).collect();
+    let container = |(name, one): (String, AssignedContainer)| Container {
+        name,
+        role: if one.has_stopped { Role::Init } else { Role::App },
+        resources: one.resources.clone().unwrap_or_else(|| least_resources(&one)),
+    };
+    let mut containers: Vec<_> = containers.into_iter().map(container).collect();
+    containers.sort_by_key(|one| one.role.stays());
+    Running { uid: Some(uid), pod: Pod { name, namespace, containers, ..Pod::default() }, grants }
+}
+
+/// A block that spans nodes is taken to be spread evenly.
+fn grant(container: &AssignedContainer) -> Grant {
+    let mut grant = Grant { cpus: container.cpus.clone(), ..Grant::default() };
+    for block in &container.memory {
+        let Ok(kind) = block.resource.parse::<Resource>() else { continue };
+        for &node in &block.nodes {
+            let share = Bytes(block.size.0 / block.nodes.len() as u64);
+            grant.booked.entry(node).or_default().set(kind.clone(), share);
+        }
+    }
+    Grant { mems: grant.booked.keys().copied().collect(), ..grant }
+}
+
+/// What its entries show that it asked for.
+fn least_resources(container: &AssignedContainer) -> Requirements {
+    let blocks = container.memory.iter();
+    let mut requests: ResourceList = blocks
+        .filter_map(|block| Some((block.resource.parse().ok()?, block.size.into())))
+        .collect();
+    let cpus = container.whole_cpus.unwrap_or(container.cpus.len());
+    requests.set(Resource::Cpu, MilliCpu::from_cpus(cpus));
+    Requirements { limits: requests.clone(), requests }
+}
