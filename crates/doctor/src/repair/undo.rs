@@ -20,9 +20,9 @@ pub fn undo(node: &Node, changes: Vec<Change>) -> Repair {
     let mut repair = Repair { changes, ..Repair::default() };
     if checkpoints::are_refused(&earlier) {
         repair.restores_refused_file = true;
-        let note = "With its current settings the kubelet refuses what this puts back. \
+        let warning = "With its current settings the kubelet refuses what this puts back. \
                     Change them back too, or repair again.";
-        repair.notes.push(note.to_owned());
+        repair.notes.push(warning.to_owned());
         return repair;
     }
     if let Some(state) = now.cpu_state() {
