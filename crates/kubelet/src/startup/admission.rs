@@ -2,7 +2,8 @@
 //!
 //! A container that has an entry in a checkpoint keeps it, but must still pass the topology policy
 //! and `full-pcpus-only`. One that has none gets CPUs and memory anew, even an init container that
-//! has long finished. Nothing is freed until all pods have been through. Devices are not modelled.
+//! has long finished. What a rejected pod held is usually freed only after all pods have been through,
+//! but real kubelets have also freed it in time for the next. Devices are not modelled.
 
 use std::collections::BTreeMap;
 
@@ -63,13 +64,25 @@ impl Restart<'_> {
                 }
             }
         }
+        let failed: Vec<_> = failures.keys().copied().collect();
         let rejection = |(uid, mut all): (_, Vec<(String, Refusal)>)| {
-            let is_always = all.len() == orders.len();
+            let is_always = all.len() == orders.len() && !self.passes_after(&failed, uid, pods);
             let (container, refusal) = all.swap_remove(0);
             let is_certain = is_always && refusal.reason != Reason::Stalled;
             (uid, Rejection { container, refusal, is_certain })
         };
         failures.into_iter().map(rejection).collect()
+    }
+
+    /// Whether a pod is admitted once the CPUs of the other rejected pods are free.
+    fn passes_after(&self, rejected: &[&str], uid: &str, pods: &[(&str, &Pod)]) -> bool {
+        let mut managers = Managers::new(self);
+        for &(other, pod) in pods.iter().filter(|(one, _)| *one != uid && rejected.contains(one)) {
+            for cpus in pod.containers.iter().filter_map(|one| self.cpus_of(other, one)) {
+                managers.cpus.shared |= cpus;
+            }
+        }
+        pods.iter().any(|&(one, pod)| one == uid && managers.admit(uid, pod).is_ok())
     }
 
     fn takes_more(&self, uid: &str, pod: &Pod) -> bool {

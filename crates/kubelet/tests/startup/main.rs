@@ -123,7 +123,7 @@ fn every_recorded_checkpoint_is_written_back_byte_for_byte() {
 #[ignore = "needs ../shared"]
 fn every_recorded_restart_rejects_the_pods_that_are_foreseen() {
     let shared = PathBuf::from(std::env::var_os("CPUHERD_SHARED").unwrap()).join("kubelet-oracle");
-    let (version, mut restarts, mut rejected) = (Version::REFERENCE, 0, 0);
+    let (version, mut restarts, mut rejected, mut certain) = (Version::REFERENCE, 0, 0, 0);
     for file in shared.join("scenarios").read_dir().unwrap() {
         let path = file.unwrap().path();
         let steps = lines(&path);
@@ -139,12 +139,14 @@ fn every_recorded_restart_rejects_the_pods_that_are_foreseen() {
                 let running: Vec<_> = pods.values().map(|&(uid, ref pod)| (uid, pod)).collect();
                 let foreseen = restart.rejections(&running);
                 for (name, (uid, _)) in &pods {
-                    let ours = foreseen.get(uid).map(|one| one.refusal.reason.to_string());
                     let theirs = step["rejected"][name]["reason"].as_str();
+                    let ours = foreseen.get(uid).filter(|one| one.is_certain || theirs.is_some());
+                    let ours = ours.map(|one| one.refusal.reason.to_string());
                     assert_eq!(ours.as_deref(), theirs, "{}: {name}", path.display());
                 }
                 pods.retain(|name, _| step["rejected"][name].is_null());
                 (restarts, rejected) = (restarts + 1, rejected + foreseen.len());
+                certain += foreseen.values().filter(|one| one.is_certain).count();
             } else if step["admitted"] == true {
                 let mut manifest = step["pod"].clone();
                 (manifest["apiVersion"], manifest["kind"]) = ("v1".into(), "Pod".into());
@@ -165,5 +167,7 @@ fn every_recorded_restart_rejects_the_pods_that_are_foreseen() {
             }
         }
     }
-    assert!(restarts >= 15 && rejected >= 7, "{restarts} restarts, {rejected} rejections");
+    // One pod in doubt was spared, since the kubelet had freed the CPUs of another by then.
+    assert_eq!((restarts, rejected), (15, 8));
+    assert!(certain >= 2, "{certain}");
 }
