@@ -23,6 +23,8 @@ pub struct HostAffinities {
     /// The cpusets that list any CPUs.
     pub cpusets: BTreeMap<CgroupPath, CpuSet>,
     pub partitions: BTreeMap<CgroupPath, CpuSet>,
+    /// The `CPUAffinity=` that `service.d` gives. It is in `units` too, as nobody's own choice.
+    pub of_every_service: CpuSet,
     /// The affinities that services inherit, each with where it comes from.
     pub inherited: Vec<(String, CpuSet)>,
     /// The threads that have fewer CPUs than their cpuset, other than by inheritance.
@@ -125,7 +127,8 @@ impl Finder<'_> {
 
     fn units(&mut self) {
         for (cgroup, unit) in &self.host.units {
-            if let Some(cpus) = self.narrowed(cgroup, &unit.cpu_affinity) {
+            let is_its_own = unit.cpu_affinity != self.host.of_every_service;
+            if let Some(cpus) = self.narrowed(cgroup, &unit.cpu_affinity).filter(|_| is_its_own) {
                 self.add(cgroup, owner_of(cgroup), PinSource::CpuAffinity, cpus);
             }
         }
@@ -135,6 +138,7 @@ impl Finder<'_> {
         let withheld = &self.ledger.exclusive_cpus() | &self.ledger.isolation.idle_cpus;
         let housekeeping = &self.machine.usable_cpus() - &self.machine.isolated_cpus();
         let of_host = &housekeeping - &withheld;
+        let cores = self.machine.cores();
         // By name, since some programs have a process for each CPU and not a thread.
         let mut programs = BTreeMap::<_, BTreeMap<&CpuSet, Pid>>::new();
         for NarrowThread { cgroup, process, program, cpus } in &self.host.threads {
@@ -146,7 +150,9 @@ impl Finder<'_> {
             }
         }
         for ((cgroup, program), masks) in programs {
-            if of_host.is_subset(&masks.keys().copied().collect()) {
+            // A wider mask is a choice, as when pollers have some CPUs and other threads the rest.
+            let is_on_one_core = |cpus: &&CpuSet| cores.iter().any(|core| cpus.is_subset(core));
+            if of_host.is_subset(&masks.keys().copied().filter(is_on_one_core).collect()) {
                 continue;
             }
             for (cpus, process) in masks {
@@ -268,6 +274,20 @@ mod tests {
             r"poll\nx, process 12 (affinity 5)",
         ];
         assert_eq!(found(&host, &Ledger::default()), expected);
+    }
+
+    #[test]
+    fn pollers_beside_threads_on_all_other_cpus_are_pins() {
+        let threads = threads("system.slice/dpdk.service", "fwd", "2 3 0-1,4-7");
+        let host = HostAffinities { threads, ..HostAffinities::default() };
+        assert_eq!(found(&host, &Ledger::default()).len(), 3);
+    }
+
+    #[test]
+    fn the_affinity_of_every_service_is_no_services_own() {
+        let units = [unit("system.slice/a.service", "0-1", "")].into();
+        let host = HostAffinities { units, of_every_service: cpus("0-1"), ..Default::default() };
+        assert_eq!(found(&host, &Ledger::default()), [""; 0]);
     }
 
     #[test]

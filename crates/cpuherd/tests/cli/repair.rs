@@ -181,6 +181,24 @@ fn an_undo_that_forgets_a_newer_pin_is_a_move() {
 }
 
 #[test]
+fn a_forgotten_pin_is_a_move_also_when_the_earlier_file_suits_only_earlier_settings() {
+    let node = Node::healthy();
+    let earlier = CpuState { policy: "none".into(), ..CpuState::default() };
+    node.put(CPU_FILE, &earlier.write(Version::REFERENCE)).json("repair --yes");
+    let refused = node.put(CPU_FILE, CHECKPOINT).json("repair --undo --yes");
+    assert_eq!(refused["moves"][0]["container"], "shop/db/main", "{refused:#}");
+    assert_eq!(node.read(CPU_FILE), CHECKPOINT);
+}
+
+#[test]
+fn an_undo_says_when_the_settings_stop_the_kubelet() {
+    let node = Node::healthy();
+    node.settings("").json("repair --yes --allow-moves");
+    let undo = node.settings("cpuManagerPolicy: statik").json("repair --undo");
+    assert!(undo["notes"][0].as_str().unwrap().contains("will not start"), "{undo:#}");
+}
+
+#[test]
 fn another_user_can_neither_hold_it_up_nor_pose_as_a_manager() {
     for (name, uid, program) in [
         ("k3s-server", 1000, "/tmp/k3s"),

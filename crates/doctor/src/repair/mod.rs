@@ -38,7 +38,7 @@ pub struct Repair {
     /// A faulty checkpoint is left alone. The notes say why.
     pub is_withheld: bool,
     /// It is an undo, and the kubelet will not start on its result.
-    pub restores_refused_file: bool,
+    pub undo_stops_kubelet: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -44,8 +44,9 @@ impl Linux {
                 found.units.values_mut().for_each(|unit| unit.allowed_cpus = CpuSet::new());
             }
             if !of_every_service.is_empty() {
-                found.inherited.push(("every service".to_owned(), of_every_service));
+                found.inherited.push(("every service".to_owned(), of_every_service.clone()));
             }
+            found.of_every_service = of_every_service;
         }
         narrow.retain(|_, it| !found.inherited.iter().any(|(_, all)| all & &it.allowed == it.cpus));
         found.threads = narrow.into_iter().filter_map(|(id, it)| self.describe(id, it)).collect();

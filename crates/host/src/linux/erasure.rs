@@ -64,7 +64,8 @@ impl Linux {
     }
 
     /// Sets the affinity that `isolcpus=` gave a thread once more, so that the kernel keeps it, and
-    /// passes it on. No thread's CPUs change, so there is nothing to record or to undo.
+    /// passes it on. No thread's CPUs change. It is not recorded, since the kernel has no way to make
+    /// an affinity implicit again.
     fn make_isolcpus_explicit(&self) -> Option<()> {
         let isolated = Some(isolated_cpus(&self.root)).filter(|cpus| !cpus.is_empty())?;
         let cpusets = self.cpusets().ok().filter(|_| self.root.has_our_processes())?;

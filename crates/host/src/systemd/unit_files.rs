@@ -64,10 +64,7 @@ impl UnitFiles {
         index.drop_ins(root, &["service".to_owned()]).for_each(|file| common.read(root, &file));
         let mut files = Self { of_every_service: common.cpus.cpu_affinity, ..Self::default() };
         for name in index.units() {
-            let Some(Settings { mut cpus, slice }) = index.settings(root, name) else { continue };
-            if cpus.cpu_affinity == files.of_every_service {
-                cpus.cpu_affinity = CpuSet::new();
-            }
+            let Some(Settings { cpus, slice }) = index.settings(root, name) else { continue };
             if cpus != UnitCpus::default() {
                 files.units.insert(cgroup(name, slice), cpus);
             }
@@ -291,6 +288,7 @@ mod tests {
         ]);
         let expected = [
             "job.slice/job-a.slice |2",
+            r"system.slice/system-my\x2ddb.slice/my-db@.service 0-1|",
             r"system.slice/system-my\x2ddb.slice/my-db@one.service |6",
             "user.slice |0-3",
             "all 0-1",

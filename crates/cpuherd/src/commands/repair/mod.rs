@@ -222,7 +222,7 @@ impl Plan {
     }
 
     fn why_no_restart(&self, arguments: &Arguments) -> Option<&'static str> {
-        let would_fail = !self.repair.remaining.is_empty() || self.repair.restores_refused_file;
+        let would_fail = !self.repair.remaining.is_empty() || self.repair.undo_stops_kubelet;
         self.lacks_consent(arguments)
             .or(would_fail.then_some("The kubelet would not start again."))
             .or(self

@@ -2,6 +2,7 @@
 //!
 //! Only the client would get the grant, so `run` refuses them and prints a line that works.
 
+mod podman;
 mod remedy;
 
 use std::ffi::OsString;
@@ -22,6 +23,8 @@ const WRAPPERS: &[&str] = &[
     "stdbuf", "sudo", "taskset", "time", "timeout",
 ];
 const SHELLS: &[&str] = &["ash", "bash", "dash", "ksh", "sh", "zsh"];
+/// A shell's words that come before a command.
+const KEYWORDS: &[&str] = &["!", "{", "do", "elif", "else", "if", "then", "until", "while"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
@@ -145,9 +148,14 @@ impl Client {
         let (program, arguments) = command.split_first()?;
         let name = base_name(program);
         if SHELLS.contains(&name) {
-            let flag = arguments.iter().position(|it| it.starts_with('-') && it.ends_with('c'))?;
-            let lines = arguments.get(flag + 1)?.split([';', '&', '|', '\n', '(', ')']);
+            let has_c =
+                |it: &&String| it.starts_with('-') && !it.starts_with("--") && it.contains('c');
+            let mut after_flag = arguments.iter().skip_while(|it| !has_c(it));
+            let script = after_flag.find(|it| !it.starts_with('-'))?;
+            let lines = script.split([';', '&', '|', '\n', '(', ')']);
             lines.filter_map(shlex::split).find_map(|words| Self::find(&words))
+        } else if KEYWORDS.contains(&name) {
+            Self::find(arguments)
         } else if WRAPPERS.contains(&name) || program.contains('=') {
             Self::find(&command[1 + wrapped_command(name, arguments)?..])
         } else {
@@ -176,12 +184,15 @@ impl Client {
             || flags.any(|flag| ["-r", "--remote", "--url", "-c", "--connection"].contains(&flag))
     }
 
-    /// With this flag, podman leaves the container where podman itself is.
+    /// The flags of a `podman run` on this machine.
+    fn podman_run(&self) -> Option<podman::Run> {
+        let is_local_run = (self.kind, self.verb()) == (Kind::Podman, "run") && !self.is_remote();
+        is_local_run.then(|| podman::Run::parse(&self.words[self.verb + 1..]))
+    }
+
+    /// A workload ends with its command, and would take a detached container with it.
     fn stays_in_its_cgroup(&self) -> bool {
-        let words = self.words.join(" ").replace("--cgroups ", "--cgroups=");
-        (self.kind, self.verb()) == (Kind::Podman, "run")
-            && words.contains(" --cgroups=disabled ")
-            && !self.is_remote()
+        self.podman_run().is_some_and(|run| run.disables_cgroups && !run.detaches)
     }
 }
 
@@ -235,7 +246,11 @@ mod tests {
             ("systemd-run --wait sleep 1", Some("systemd-run")),
             ("virsh -c qemu:///system start vm", Some("virsh")),
             ("systemctl --no-block restart redis", Some("systemctl")),
-            ("podman run --cgroups disabled busybox", None),
+            ("sh -c 'for i in 1 2; do docker run a; done'", Some("docker")),
+            ("bash --norc -ce 'if ! systemd-run a; then echo; fi'", Some("systemd-run")),
+            ("podman run --cgroups=disabled --name db -d busybox", Some("podman")),
+            ("podman run busybox echo --cgroups=disabled x", Some("podman")),
+            ("podman run --cgroups disabled busybox ls -d", None),
             ("docker logs run", None),
             ("docker", None),
             ("systemctl status start", None),

@@ -9,9 +9,8 @@ const SYSTEMD_RUN_VALUED: &str = "-u --unit -p --property --description --slice 
     --uid --gid --nice --working-directory -E --setenv --on-active --on-boot --on-startup \
     --on-unit-active --on-unit-inactive --on-calendar --path-property --socket-property \
     --timer-property -H --host -M --machine -C --capsule --expand-environment --job-mode --json";
-/// With these, the unit would not be root's on this machine.
-const SYSTEMD_RUN_ELSEWHERE: [&str; 8] =
-    ["--user", "--uid", "-H", "--host", "-M", "--machine", "-C", "--capsule"];
+/// With these, the unit is on another machine, or in a capsule.
+const SYSTEMD_RUN_ELSEWHERE: [&str; 6] = ["-H", "--host", "-M", "--machine", "-C", "--capsule"];
 
 /// What the refused `run` was asked for.
 #[derive(Clone, Debug, Default)]
@@ -29,25 +28,18 @@ pub fn remedy(client: &Client, asked: &Asked) -> String {
     let (head, tail) = client.words.split_at(client.verb + 1);
     let cpus = &asked.cpus;
     let operand = tail.iter().find(|word| !word.starts_with('-')).map_or("NAME", String::as_str);
-    // podman refuses `--cgroups=disabled` beside these.
-    let needs_a_cgroup = tail
-        .iter()
-        .filter_map(|word| word.split('=').next())
-        .any(|flag| ["--pid", "--pod", "--cgroups", "--cgroup-parent"].contains(&flag));
+    if let Some(run) = client.podman_run().filter(|run| !run.needs_a_cgroup) {
+        // A workload lasts as long as its command, so it is `run` that has to detach.
+        let has_flag = asked.run.iter().any(|flag| flag == "--detach" || flag == "-d");
+        return format!(
+            "Keep the container in cpuherd's cgroup:\n  {}{} -- {} --cgroups=disabled {}",
+            with_run(),
+            if run.detaches && !has_flag { " --detach" } else { "" },
+            line(head),
+            line(&run.rest)
+        );
+    }
     match (client.kind, client.verb()) {
-        (Kind::Podman, "run") if !client.is_remote() && !needs_a_cgroup => {
-            // A workload lasts as long as its command, so it is `run` that has to detach.
-            let mut tail = tail.to_vec();
-            let mut flags = tail.iter().take_while(|word| word.starts_with('-'));
-            let detach = flags.position(|flag| flag == "-d" || flag == "--detach");
-            let detach = detach.map(|at| tail.remove(at)).map_or("", |_| " --detach");
-            format!(
-                "Keep the container in cpuherd's cgroup:\n  {}{detach} -- {} --cgroups=disabled {}",
-                with_run(),
-                line(head),
-                line(&tail)
-            )
-        }
         (Kind::Docker | Kind::Podman, "run" | "create") => format!(
             "Give the container its own limits. {NOT_EXCLUSIVE}\n  {} {} {}",
             line(head),
@@ -63,12 +55,15 @@ pub fn remedy(client: &Client, asked: &Asked) -> String {
         (Kind::SystemdRun, _) => {
             let (flags, command) = tail.split_at(systemd_run_command(tail));
             let flags: Vec<_> = flags.iter().filter(|&flag| flag != "--").collect();
-            let is_elsewhere = flags.iter().any(|flag| {
-                flag.contains("User=")
-                    || SYSTEMD_RUN_ELSEWHERE.iter().any(|it| flag.starts_with(it))
-            });
-            if is_elsewhere {
-                return format!("Run it directly:\n  {} -- {}", with_run(), line(command));
+            if flags.iter().any(|flag| SYSTEMD_RUN_ELSEWHERE.iter().any(|it| flag.starts_with(it)))
+            {
+                return "Run cpuherd on the machine where the unit is to run.".to_owned();
+            }
+            // Inside such a unit, cpuherd would not be root.
+            let user = unit_user(&flags).map(|user| format!(" --user {}", line(&[user])));
+            if user.is_some() || flags.iter().any(|&flag| flag == "--user") {
+                let user = user.unwrap_or_default();
+                return format!("Run it directly:\n  {}{user} -- {}", with_run(), line(command));
             }
             let outer = line(&head.iter().chain(flags).chain(&asked.run).collect::<Vec<_>>());
             format!("Run cpuherd inside the unit:\n  sudo {outer} -- {}", line(command))
@@ -115,6 +110,16 @@ fn docker_flags(Asked { cpus, quota, memory, .. }: &Asked) -> String {
         memory.map(size).map(|size| format!("--memory={size} --memory-swap={size}")),
     ];
     flags.into_iter().flatten().collect::<Vec<_>>().join(" ")
+}
+
+/// The user that the flags of `systemd-run` name.
+fn unit_user<'a>(flags: &[&'a String]) -> Option<&'a str> {
+    flags.iter().enumerate().rev().find_map(|(at, flag)| match flag.as_str() {
+        "--uid" => flags.get(at + 1).map(|user| user.as_str()),
+        flag => ["--uid=", "User=", "-pUser=", "--property=User="]
+            .into_iter()
+            .find_map(|prefix| flag.strip_prefix(prefix)),
+    })
 }
 
 /// Where the command starts in the arguments of `systemd-run`.
@@ -176,6 +181,13 @@ mod tests {
                 "sudo systemd-run -qu x -pNice=1 --slice y --wait cpuherd run --cpus 2 -- z -u",
             ),
             ("systemd-run --user -p Nice=1 z", "sudo cpuherd run --cpus 2 -- z"),
+            ("systemd-run --uid nobody z", "sudo cpuherd run --cpus 2 --user nobody -- z"),
+            ("systemd-run -p User=www z", "sudo cpuherd run --cpus 2 --user www -- z"),
+            ("systemd-run -H there z", "Run cpuherd on the machine where the unit is to run."),
+            (
+                "podman run --name db -e A=1 -dit --cgroups disabled a ls -d",
+                "sudo cpuherd run --cpus 2 --detach -- podman run --cgroups=disabled --name db -e A=1 -it a ls -d",
+            ),
             ("systemctl start redis", "sudo cpuherd pin --unit redis --cpuset 6-7"),
         ];
         for (typed, expected) in cases {
