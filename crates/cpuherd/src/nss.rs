@@ -1,6 +1,6 @@
 //! Keeps the static C library from loading the host's NSS modules, which would crash it.
 //!
-//! Users and groups come from `getent`. That leaves host names, for the API server and `--listen`.
+//! Users and groups come from `getent`. That leaves host names, for the API server.
 
 use std::ffi::{c_char, c_int};
 

@@ -82,9 +82,16 @@ fn users_come_from_every_source_and_no_nss_module_is_loaded(setup: Setup) {
     lab.afterwards("rm /tmp/id");
     assert_eq!(sh(&format!("cp /usr/bin/id /tmp/; {without_getent}")), "1000 27 100");
 
-    let lookup =
-        "strace -o /tmp/trace -e trace=openat timeout 20 cpuherd daemon --listen absent.invalid:9";
-    assert_ne!(try_sh(&lookup.replace("strace", "strace -f")).status, Some(0));
+    lab.afterwards("rm /tmp/kubeconfig /tmp/said");
+    write(
+        "/tmp/kubeconfig",
+        "current-context: a\ncontexts: [{name: a, context: {cluster: a, user: a}}]\n\
+         clusters: [{name: a, cluster: {server: 'http://absent.invalid'}}]\n\
+         users: [{name: a, user: {token: a}}]\n",
+    );
+    sh("strace -fo /tmp/trace -e trace=openat cpuherd daemon --nri --kubeconfig /tmp/kubeconfig 2>/tmp/said &
+        for _ in $(seq 600); do grep -q 'ready (' /tmp/said && grep -q 'API server' /tmp/said && break; sleep 0.1; done
+        pkill -P $!; wait $!");
     let trace = read("/tmp/trace");
     assert!(trace.contains("/etc/hosts") && !trace.contains("libnss"), "{trace}");
 }

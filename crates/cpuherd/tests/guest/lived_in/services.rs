@@ -65,7 +65,7 @@ pub fn irqbalance(lab: &Lab) -> u32 {
 
 /// An LDAP server with the user `remote` in the groups `remotes` and `traders`, behind sssd.
 pub fn directory(lab: &Lab) {
-    lab.afterwards("systemctl stop sssd lab-slapd; rm -rf /etc/sssd/sssd.conf /tmp/ldap /var/lib/sss/{db,mc}/*");
+    lab.afterwards("systemctl stop sssd lab-slapd; rm -rf /etc/sssd/sssd.conf /tmp/ldap /var/lib/sss/{db/*,mc/*,pipes/nss}");
     sh("mkdir /tmp/ldap");
     write(
         "/tmp/ldap/slapd.conf",
