@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use cpuherd_engine::cgroup::CgroupPath;
 use cpuherd_engine::kubernetes::{ClusterPod, Instance, Kubernetes};
-use cpuherd_engine::{Grant, Ledger, Move, Pinning, Workload};
+use cpuherd_engine::{Grant, Ledger, Move, OwnerKind, Pinning, Workload};
 use cpuherd_host::Linux;
 use cpuherd_model::{
     Bytes, Container, CpuSet, Isolation, NodeSet, Pod, QosClass, Quantity, Resource, Settings,
@@ -18,6 +18,8 @@ use crate::output;
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct WorkloadReport {
+    #[serde(skip)]
+    pub kind: OwnerKind,
     pub name: String,
     pub qos_class: QosClass,
     pub degraded: bool,
@@ -59,6 +61,7 @@ impl WorkloadReport {
         };
         let containers: BTreeMap<_, _> = workload.containers().map(report).collect();
         Self {
+            kind: OwnerKind::Command,
             name: workload.name().to_owned(),
             qos_class: workload.pod.qos_class(),
             degraded: containers.values().any(|container| container.degraded),
@@ -76,6 +79,7 @@ impl WorkloadReport {
             };
             let containers: BTreeMap<_, _> = pod.running().map(container).collect();
             Self {
+                kind: OwnerKind::Pod,
                 name: pod.name(),
                 qos_class: pod.qos,
                 degraded: containers.values().any(|container| container.degraded),
@@ -215,8 +219,8 @@ struct MoveReport<'a> {
 impl<'a> ChangeReport<'a> {
     fn new(outcome: &'a Outcome, applied: bool) -> Self {
         let Outcome { moves, changes, shared_cpus, .. } = outcome;
-        let moves = moves.iter().map(|Move { workload, container, from, to }| MoveReport {
-            workload,
+        let moves = moves.iter().map(|Move { owner, container, from, to }| MoveReport {
+            workload: &owner.name,
             container,
             from_cpus: &from.cpus,
             to_cpus: &to.cpus,

@@ -3,15 +3,17 @@
 //! The serde form is the state file, so a field may be added but never renamed or removed.
 
 use std::borrow::Cow;
-use std::fmt;
 use std::path::PathBuf;
 
-use cpuherd_model::{Cpu, CpuSet, Machine, Pod, Settings};
+use cpuherd_model::{Cpu, CpuSet, Machine, Settings};
 use serde::{Deserialize, Serialize};
 
 use crate::cgroup::{Borrowed, Controllers};
 use crate::kubernetes::Kubernetes;
-use crate::{Grant, Grants, Native, PinnedUnit, Placement, Workload, exclusive_cpus, isolation};
+use crate::{
+    Grant, Move, Native, OwnerKind, PinnedUnit, Placement, Workload, exclusive_cpus, isolation,
+    regrant,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -43,72 +45,6 @@ pub struct Ledger {
     /// were last found right. While it matches, a `run` does not read them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub found_right: Option<u64>,
-}
-
-/// A running container whose grant has changed.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Move {
-    pub workload: String,
-    pub container: String,
-    pub from: Grant,
-    pub to: Grant,
-}
-
-impl fmt::Display for Move {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let place = |grant: &Grant| {
-            let cpus = if grant.is_exclusive() {
-                format!("{:#}", grant.cpus)
-            } else {
-                "the shared pool".to_owned()
-            };
-            if grant.mems.is_empty() { cpus } else { format!("{cpus} and memory {:#}", grant.mems) }
-        };
-        write!(
-            f,
-            "{}/{} moves from {} to {}",
-            self.workload,
-            self.container,
-            place(&self.from),
-            place(&self.to)
-        )
-    }
-}
-
-impl Workload {
-    /// Replaces the grants, and says which containers that moves.
-    pub fn regrant(&mut self, grants: Grants) -> Vec<Move> {
-        self.holder().regrant(grants)
-    }
-
-    fn holder(&mut self) -> Holder<'_> {
-        let (pod, grants) = (&self.pod, &mut self.grants);
-        Holder { name: pod.name.clone(), pod, grants, is_let_go: self.let_go, is_real: true }
-    }
-}
-
-/// A workload, a unit or a pod, as placement sees it.
-struct Holder<'a> {
-    name: String,
-    pod: &'a Pod,
-    grants: &'a mut Grants,
-    is_let_go: bool,
-    /// Otherwise it is only observed, and new grants move nothing.
-    is_real: bool,
-}
-
-impl Holder<'_> {
-    fn regrant(self, mut grants: Grants) -> Vec<Move> {
-        let mut moves = Vec::new();
-        for (container, grant) in self.grants {
-            let from = std::mem::replace(grant, grants.remove(container).unwrap_or_default());
-            if self.is_real && (&from.cpus, &from.mems) != (&grant.cpus, &grant.mems) {
-                let (workload, container) = (self.name.clone(), container.clone());
-                moves.push(Move { workload, container, from, to: grant.clone() });
-            }
-        }
-        moves
-    }
 }
 
 impl Ledger {
@@ -152,59 +88,25 @@ impl Ledger {
 
     /// Those, and the CPUs that are kept for containers that are not running.
     pub fn granted_cpus(&self) -> CpuSet {
-        let of_pods = self.kubernetes.iter().flat_map(|record| &record.pods).map(|pod| &pod.grants);
-        let grants = self.workloads.iter().map(|workload| &workload.grants).chain(of_pods);
-        let grants = grants.chain(self.units.iter().map(|unit| &unit.grants));
-        grants.flat_map(Grants::values).map(|grant| &grant.cpus).collect()
+        let grants = self.allocations().flat_map(|allocation| allocation.owner.grants().values());
+        grants.map(|grant| &grant.cpus).collect()
     }
 
     /// Whether settling on `machine` may give a command or a unit other CPUs than it has.
     pub fn lacks_cpus(&self, machine: &Machine) -> bool {
         let usable = &machine.usable_cpus() - &self.settings.reserved_cpus;
-        let workloads = self.workloads.iter().filter(|workload| !workload.let_go);
-        let units = self.units.iter().map(|unit| (&unit.pod, &unit.grants));
-        workloads.map(|one| (&one.pod, &one.grants)).chain(units).any(|(pod, grants)| {
-            pod.containers.iter().any(|container| {
-                let entitled = exclusive_cpus(pod, container, &self.settings);
-                grants.get(&container.name).is_some_and(|it| it.cpus.common(&usable) < entitled)
-            })
+        let mut placed = self.allocations().filter(|one| !one.owner.is_unpinned());
+        placed.any(|allocation| {
+            let is_short = |(container, grant): (_, &Grant)| {
+                grant.cpus.common(&usable)
+                    < exclusive_cpus(allocation.owner.request(), container, &self.settings)
+            };
+            allocation.running().any(is_short) && allocation.owner.id().kind != OwnerKind::Pod
         })
     }
 
     fn lent_cpus(&self) -> CpuSet {
         self.kubernetes.as_ref().map(Kubernetes::lent_cpus).unwrap_or_default()
-    }
-
-    /// The pod behind a name in a [`Move`], unless `reset` has let go of it.
-    pub fn pod_named(&self, name: &str) -> Option<&Pod> {
-        let mut pods = self.kubernetes.iter().flat_map(|record| &record.pods);
-        let workload = self.workload(name).filter(|workload| !workload.let_go);
-        workload
-            .map(|one| &one.pod)
-            .or_else(|| self.unit(name).map(|unit| &unit.pod))
-            .or_else(|| pods.rfind(|one| one.name() == name).map(|one| &one.pod))
-    }
-
-    fn holders(&mut self) -> Vec<Holder<'_>> {
-        let mut holders: Vec<_> = self.workloads.iter_mut().map(Workload::holder).collect();
-        holders.extend(self.units.iter_mut().map(|PinnedUnit { pod, grants, .. }| Holder {
-            name: pod.name.clone(),
-            pod,
-            grants,
-            is_let_go: false,
-            is_real: true,
-        }));
-        if let Some(record) = &mut self.kubernetes {
-            let is_real = record.is_enforcing();
-            holders.extend(record.pods.iter_mut().map(|one| Holder {
-                name: one.name(),
-                pod: &one.pod,
-                grants: &mut one.grants,
-                is_let_go: false,
-                is_real,
-            }));
-        }
-        holders
     }
 
     /// Fits the workloads to the machine and the settings, moving only those that have to move.
@@ -214,17 +116,18 @@ impl Ledger {
             // A rebuilt ledger: the reservation was most likely made on an empty node.
             self.reserved_cpus = Native::new(machine, &self.settings).reserved_cpus();
         }
-        let (settings, reserved) = (self.settings.clone(), self.reserved_cpus.clone());
-        let holders = self.holders();
-        let held = holders.iter().filter(|holder| !holder.is_let_go);
-        let running: Vec<_> = held.map(|holder| (holder.pod, &*holder.grants)).collect();
-        let (mut native, grants) = Native::settle(machine, &settings, &reserved, &running);
-        let mut grants = grants.into_iter();
-        let moves = holders.into_iter().flat_map(|holder| {
-            let settled = if holder.is_let_go { None } else { grants.next() };
-            holder.regrant(settled.unwrap_or_default())
-        });
-        let moves = moves.collect();
+        let owners = self.allocations().map(|allocation| allocation.owner);
+        let placed = owners.filter(|owner| !owner.is_unpinned());
+        let running: Vec<_> = placed.map(|owner| (owner.request(), owner.grants())).collect();
+        let (mut native, grants) =
+            Native::settle(machine, &self.settings, &self.reserved_cpus, &running);
+        let are_enforced: Vec<_> = self.allocations().map(|one| one.is_enforced).collect();
+        let (mut grants, mut moves) = (grants.into_iter(), Vec::new());
+        for (owner, is_enforced) in self.owners_mut().zip(are_enforced) {
+            let settled = if owner.is_unpinned() { None } else { grants.next() };
+            let changed = regrant(owner, settled.unwrap_or_default());
+            moves.extend(changed.into_iter().filter(|_| is_enforced));
+        }
         self.reserved_cpus = native.reserved_cpus();
         self.places =
             self.granted_cpus().iter().filter_map(|id| machine.cpu(id).cloned()).collect();

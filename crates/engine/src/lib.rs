@@ -6,6 +6,7 @@ pub mod kubernetes;
 
 mod affinities;
 mod allocatable;
+mod allocation;
 mod explanation;
 mod ledger;
 mod limits;
@@ -18,8 +19,9 @@ mod workload;
 
 pub use affinities::{HostAffinities, NarrowThread, UnitCpus};
 pub use allocatable::{Allocatable, Budget};
+pub use allocation::{Allocation, Move, Owner, OwnerId, OwnerKind, regrant};
 pub use explanation::{Explanation, NodeRoom, Request, Rule};
-pub use ledger::{Ledger, Move};
+pub use ledger::Ledger;
 pub use limits::{ContainerLimits, Quota};
 pub use native::{Native, Room};
 pub use pinning::{Pinning, exclusive_cpus};

@@ -4,7 +4,7 @@ use cpuherd_model::{CpuSet, MilliCpu, Pod, Wishes};
 use serde::{Deserialize, Serialize};
 
 use crate::cgroup::CgroupPath;
-use crate::{Grants, Ledger, Size};
+use crate::{Grants, Ledger, Owner, OwnerId, OwnerKind, Size};
 
 /// No pod's namespace has a slash, so placement never takes a unit for a pod of the same name.
 pub(crate) const NAMESPACE: &str = "systemd/";
@@ -48,6 +48,24 @@ impl PinnedUnit {
             ..unit.pod.wishes.clone()
         };
         place(self) == place(other)
+    }
+}
+
+impl Owner for PinnedUnit {
+    fn id(&self) -> OwnerId {
+        OwnerKind::Unit.named(self.name())
+    }
+
+    fn request(&self) -> &Pod {
+        &self.pod
+    }
+
+    fn grants(&self) -> &Grants {
+        &self.grants
+    }
+
+    fn grants_mut(&mut self) -> &mut Grants {
+        &mut self.grants
     }
 }
 

@@ -6,7 +6,7 @@ use cpuherd_model::{Bytes, Container, CpuSet, Launch, Pod, QosClass, Settings};
 use serde::{Deserialize, Serialize};
 
 use crate::cgroup::{CgroupPath, Nested};
-use crate::{Grant, Grants};
+use crate::{Grant, Grants, Owner, OwnerId, OwnerKind};
 
 /// Leaves room, within the 255 bytes of a file or unit name, for what goes around it.
 const LONGEST_NAME: usize = 200;
@@ -147,6 +147,28 @@ impl Workload {
 
     pub fn is_pinned(&self) -> bool {
         self.grants.values().any(Grant::is_exclusive)
+    }
+}
+
+impl Owner for Workload {
+    fn id(&self) -> OwnerId {
+        OwnerKind::Command.named(self.name())
+    }
+
+    fn request(&self) -> &Pod {
+        &self.pod
+    }
+
+    fn grants(&self) -> &Grants {
+        &self.grants
+    }
+
+    fn grants_mut(&mut self) -> &mut Grants {
+        &mut self.grants
+    }
+
+    fn is_unpinned(&self) -> bool {
+        self.let_go
     }
 }
 

@@ -1,6 +1,7 @@
 //! Linux under a given root.
 
 mod affinity;
+mod blocker;
 mod cgroup;
 mod cpu_options;
 mod devices;
@@ -15,6 +16,7 @@ mod state_dir;
 mod systemd;
 mod topology;
 
+pub use blocker::Blocker;
 pub use cgroup::{CgroupMount, CgroupMounts, Lock, Membership, SiteWishes, memberships};
 pub use cpu_options::KeptCpuOptions;
 pub use devices::{DeviceError, device_nodes};

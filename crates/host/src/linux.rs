@@ -27,7 +27,7 @@ pub use self::caller::Invocation;
 use self::recent::Recent;
 use crate::cgroup::{Hierarchies, Hierarchy, Lock, SiteWishes, Surroundings};
 use crate::systemd::{Answers, Systemd};
-use crate::{Root, StateDir};
+use crate::{Blocker, Root, StateDir};
 
 #[derive(Debug)]
 pub struct Linux {
@@ -114,8 +114,11 @@ impl Linux {
         }
     }
 
-    /// Waits for the right to change the node.
-    pub fn lock(&mut self) -> Result<Lock, Fault> {
+    /// Waits for the right to change the node, for as long as `keep_waiting` does not fail.
+    pub fn lock(
+        &mut self,
+        keep_waiting: impl FnMut(Blocker) -> Result<(), Fault>,
+    ) -> Result<Lock, Fault> {
         if !self.root_exists() {
             return Err(Fault::new(format_args!(
                 "the cgroup root {} does not exist",
@@ -128,7 +131,7 @@ impl Linux {
         for hierarchy in &self.cgroups.all {
             self.site.made.extend(hierarchy.make_root()?);
         }
-        self.cgroups.lock(&self.platform.layout.top(), &self.site.made)
+        self.cgroups.lock(&self.platform.layout.top(), &self.site.made, keep_waiting)
     }
 
     /// Notes on the lock where this node's cgroups and ledger are, for whoever comes next.

@@ -30,9 +30,10 @@ pub struct FileError {
     pub cause: io::Error,
 }
 
-/// A [`FileError`]'s words, for a path that is not under a [`Root`].
-pub(crate) fn fault(action: &str, path: &Path, error: &io::Error) -> Fault {
-    Fault::new(format_args!("cannot {action} {}: {error}", OneLine(path.display())))
+impl From<FileError> for Fault {
+    fn from(FileError { action, path, cause }: FileError) -> Self {
+        Self::io(action, path, &cause)
+    }
 }
 
 impl FileError {

@@ -14,7 +14,7 @@ use crate::cgroup::make_folder;
 pub struct StateDir(PathBuf);
 
 fn fault(action: &str, path: &Path, error: &io::Error) -> Fault {
-    let fault = crate::root::fault(action, path, error);
+    let fault = Fault::io(action, path, error);
     match error.kind() {
         ErrorKind::StorageFull | ErrorKind::QuotaExceeded => fault.with_remedy(
             "Free some space there. Until then running workloads are kept, and new ones refused.",

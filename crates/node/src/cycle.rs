@@ -92,7 +92,9 @@ impl<H: Host> Cycle<'_, H> {
 
     pub fn announce(&mut self, moves: &[Move]) {
         for moved in moves {
-            let pinning = self.ledger.pod_named(&moved.workload).and_then(|pod| {
+            let owner = self.ledger.allocation(&moved.owner).map(|allocation| allocation.owner);
+            let pinning = owner.filter(|owner| !owner.is_unpinned()).and_then(|owner| {
+                let pod = owner.request();
                 let container = pod.container(&moved.container)?;
                 Some(Pinning::of(pod, container, &self.ledger.settings, &moved.to))
             });
@@ -182,8 +184,13 @@ impl<H: Host> Cycle<'_, H> {
                     && (insist || self.troubles.is_due(step, &tree, self.now))
             };
             for (step, obstacle) in steps.iter().zip(apply(self.host, &steps, is_due)) {
-                let is_excused = obstacle != Some(Obstacle::Waiting)
-                    && self.ledger.isolation.note_attempt(step, obstacle.is_some());
+                let is_final = match &obstacle {
+                    None => true,
+                    Some(Obstacle::Failed(fault)) => !fault.is_transient(),
+                    Some(Obstacle::Waiting) => false,
+                };
+                let is_excused =
+                    is_final && self.ledger.isolation.note_attempt(step, obstacle.is_some());
                 match obstacle {
                     None => taken.push(step.clone()),
                     Some(_) if is_excused => {}

@@ -111,9 +111,8 @@ impl Event {
         match self {
             Self::Admitted { workload, .. }
             | Self::Ended { workload }
-            | Self::Rebuilt { workload }
-            | Self::Moved(Move { workload, .. })
-            | Self::Degraded(Move { workload, .. }) => Some(workload),
+            | Self::Rebuilt { workload } => Some(workload),
+            Self::Moved(moved) | Self::Degraded(moved) => Some(&moved.owner.name),
             _ => None,
         }
     }
@@ -132,9 +131,9 @@ impl fmt::Display for Event {
             }
             Self::Moved(moved) => moved.fmt(f),
             Self::Pod(notice) => notice.fmt(f),
-            Self::Degraded(Move { workload, container, from, .. }) => write!(
+            Self::Degraded(Move { owner, container, from, .. }) => write!(
                 f,
-                "{workload}/{container} is degraded: it cannot keep {:#} and too few are free\n\
+                "{owner}/{container} is degraded: it cannot keep {:#} and too few are free\n\
                  It runs in the shared pool, and is pinned again as soon as there is room.",
                 from.cpus
             ),

@@ -1,14 +1,13 @@
 //! All that the cycle needs from a kernel, an init system and a disk.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::path::PathBuf;
 
 use cpuherd_engine::cgroup::{CgroupPath, Controller, Controllers, Knob, Platform, Step, Value};
 use cpuherd_model::{Bytes, Driver, Machine, Pid};
 use serde::{Deserialize, Serialize};
 
-use crate::Neighbours;
+use crate::{Fault, Neighbours};
 
 /// A cgroup or a file that is not there is never a fault: it reads as nothing.
 pub trait Host: Neighbours {
@@ -76,29 +75,3 @@ pub struct Site {
     #[serde(default)]
     pub made: Vec<PathBuf>,
 }
-
-/// Something that went wrong at the edge, and what the operator can do about it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Fault {
-    pub cause: String,
-    pub remedy: Option<String>,
-}
-
-impl Fault {
-    pub fn new(cause: impl fmt::Display) -> Self {
-        Self { cause: cause.to_string(), remedy: None }
-    }
-
-    pub fn with_remedy(self, remedy: impl fmt::Display) -> Self {
-        Self { remedy: Some(remedy.to_string()), ..self }
-    }
-}
-
-impl fmt::Display for Fault {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.cause)?;
-        self.remedy.iter().try_for_each(|remedy| write!(f, "\n{remedy}"))
-    }
-}
-
-impl std::error::Error for Fault {}

@@ -7,6 +7,7 @@ mod apply;
 mod bystanders;
 mod cycle;
 mod event;
+mod fault;
 mod foreign_pins;
 mod handle;
 mod host;
@@ -21,8 +22,9 @@ mod troubles;
 mod units;
 
 pub use event::{Event, Severity};
+pub use fault::{Cause, Fault, Syscall};
 pub use foreign_pins::foreign_pins;
-pub use host::{Fault, Host, Presence, Site};
+pub use host::{Host, Presence, Site};
 pub use isolation::{Affinity, Isolated, Neighbours};
 pub use node::{Node, Stay, View};
 pub use request::{Admit, Configuration, Failure, Offer, Outcome, Pin, Reply, Request, Resize};

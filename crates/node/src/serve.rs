@@ -2,7 +2,7 @@
 
 use cpuherd_engine::cgroup::{Action, Controller, Knob, Step, outside_cgroups, reserved_cgroups};
 use cpuherd_engine::kubernetes::Stance;
-use cpuherd_engine::{Grant, Ledger, Move, Workload, exclusive_cpus};
+use cpuherd_engine::{Grant, Ledger, Move, Workload, exclusive_cpus, regrant};
 use cpuherd_model::{Container, Resource, Settings};
 
 use crate::cycle::{Cycle, Look};
@@ -146,7 +146,7 @@ impl<H: Host> Cycle<'_, H> {
         }
         let admission = look.placement.resize((&old.pod, &old.grants), &pod)?;
         let mut new = Workload { pod, rebuilt: false, ..old.clone() };
-        outcome.moves = new.regrant(admission.grants);
+        outcome.moves = regrant(&mut new, admission.grants);
         outcome.warnings = admission.warnings;
         outcome.warnings.extend(self.check_controllers(&new)?);
         for (container, _) in new

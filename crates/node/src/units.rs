@@ -2,7 +2,7 @@
 
 use cpuherd_engine::cgroup::Controller;
 use cpuherd_engine::isolation::Reach;
-use cpuherd_engine::{Grant, Move, PinnedUnit, Pinning};
+use cpuherd_engine::{Grant, Move, Owner, OwnerKind, PinnedUnit, Pinning};
 use cpuherd_model::{CpuSet, ForeignPins};
 
 use crate::cycle::{Cycle, Look};
@@ -54,8 +54,7 @@ impl<H: Host> Cycle<'_, H> {
         unit.grants = admission.grants;
         for (container, from) in old.into_iter().flat_map(|old| old.grants) {
             let to = unit.grants.get(&container).filter(|to| to.cpus != from.cpus).cloned();
-            let workload = unit.name().to_owned();
-            outcome.moves.extend(to.map(|to| Move { workload, container, from, to }));
+            outcome.moves.extend(to.map(|to| Move { owner: unit.id(), container, from, to }));
         }
         if let Some(container) = unit.pod.containers.first().filter(|_| unit.cpus().is_empty()) {
             let why = Pinning::of(&unit.pod, container, &self.ledger.settings, &Grant::default());
@@ -86,7 +85,7 @@ impl<H: Host> Cycle<'_, H> {
         for PinnedUnit { pod, grants, .. } in self.ledger.units.extract_if(.., is_meant) {
             let pins = grants.into_iter().filter(|(_, from)| from.is_exclusive());
             outcome.moves.extend(pins.map(|(container, from)| Move {
-                workload: pod.name.clone(),
+                owner: OwnerKind::Unit.named(&pod.name),
                 container,
                 from,
                 to: Grant::default(),

@@ -42,7 +42,8 @@ pub trait Plugin {
 
     /// The change is the adjustment for [`Event::Create`], and an update of the subject for
     /// [`Event::Update`]. It is ignored for the others. An error fails the runtime's call.
-    fn event(&mut self, event: Event) -> Result<Change, String>;
+    /// It must return by `deadline`, which leaves time to send the reply.
+    fn event(&mut self, event: Event, deadline: Instant) -> Result<Change, String>;
 
     /// Called once for each connection that ended or could not be made.
     fn disconnected(&mut self, why: &Disconnect);
@@ -69,7 +70,7 @@ pub fn serve_once(socket: &Path, plugin: &mut impl Plugin) -> Disconnect {
         let mut session = Session::open(socket, "cpuherd", &Kind::ALL)?;
         plugin.synchronized(session.synchronize(|_| Vec::new())?);
         loop {
-            session.answer_next(None, |event| plugin.event(event))?;
+            session.answer_next(None, |event, deadline| plugin.event(event, deadline))?;
         }
     };
     let Err(why) = served();
@@ -89,6 +90,6 @@ pub fn census(
     let mut session = Session::open(socket, "cpuherd-census", &[Kind::PostUpdateContainer])?;
     let census = session.synchronize(updates)?;
     let end = Instant::now() + LINGER;
-    while session.answer_next(Some(end), |_| Ok(Change::default())).is_ok() {}
+    while session.answer_next(Some(end), |_, _| Ok(Change::default())).is_ok() {}
     Ok(census)
 }

@@ -81,7 +81,7 @@ impl Session {
                     let more = messages::SynchronizeResponse { update: Vec::new(), more: true };
                     self.succeed(call, &more)?;
                 }
-                _ => self.answer(call, payload, |_| Ok(Change::default()))?,
+                _ => self.answer(call, payload, |_, _| Ok(Change::default()))?,
             }
         };
         // CRI-O would fail the whole synchronization for one container that has just ended.
@@ -97,7 +97,7 @@ impl Session {
     pub fn answer_next(
         &mut self,
         deadline: Option<Instant>,
-        handle: impl FnOnce(Event) -> Result<Change, String>,
+        handle: impl FnOnce(Event, Instant) -> Result<Change, String>,
     ) -> Result<(), Disconnect> {
         let (call, payload) = self.next_call(deadline)?;
         self.answer(call, payload, handle)
@@ -124,7 +124,7 @@ impl Session {
         &mut self,
         call: Call,
         payload: Bytes,
-        handle: impl FnOnce(Event) -> Result<Change, String>,
+        handle: impl FnOnce(Event, Instant) -> Result<Change, String>,
     ) -> Result<(), Disconnect> {
         let (kind, request) = match call.method.as_str() {
             "Configure" | "Synchronize" => {
@@ -144,7 +144,8 @@ impl Session {
             }
         };
         let subject = request.container.as_ref().map(|container| container.id.clone());
-        match (handle(convert::event(kind, request)?), kind) {
+        let deadline = call.began + call.limit / 4 * 3;
+        match (handle(convert::event(kind, request)?, deadline), kind) {
             (Err(reason), _) => self.fail(call, UNKNOWN, reason),
             (Ok(change), Kind::CreateContainer) => {
                 let adjust = convert::adjustment(change);

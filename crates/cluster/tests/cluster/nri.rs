@@ -24,7 +24,7 @@ impl Plugin for Recorder {
         self.0.send(Heard::Census(census)).ok();
     }
 
-    fn event(&mut self, event: Event) -> Result<Change, String> {
+    fn event(&mut self, event: Event, _: std::time::Instant) -> Result<Change, String> {
         self.0.send(Heard::Event(event.clone().into())).ok();
         match event {
             Event::Create(_, subject) | Event::Update(_, subject, _) => match &*subject.name {

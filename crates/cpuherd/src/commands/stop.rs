@@ -8,7 +8,7 @@ use cpuherd_engine::Workload;
 use cpuherd_engine::cgroup::Layout;
 use cpuherd_host::Linux;
 use cpuherd_model::{Container, Role};
-use cpuherd_node::{Fault, Host, Request, no_such_workload};
+use cpuherd_node::{Cause, Fault, Host, Request, no_such_workload};
 
 use crate::cli::{Common, Format, Status};
 use crate::live::Live;
@@ -51,7 +51,8 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
     if let Some(name) = arguments.names.iter().find(|name| view.ledger.workload(name).is_none()) {
         live.ask(&Request::Reconcile)?;
         let fault = no_such_workload(&view.ledger, name);
-        bail!(Fault { cause: format!("{}, so nothing was stopped", fault.cause), ..fault });
+        let cause = Cause::Other(format!("{}, so nothing was stopped", fault.cause));
+        bail!(Fault { cause, ..fault });
     }
     let linux = node.host();
     let stopped = std::thread::scope(|scope| {

@@ -3,6 +3,7 @@
 mod barrier;
 mod settings;
 pub mod socket;
+mod wait;
 
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
@@ -15,6 +16,7 @@ use cpuherd_node::{
 
 pub use self::barrier::explain as explain_barrier;
 pub use self::settings::{Checked, checked_settings};
+use self::wait::Wait;
 use crate::cli::Common;
 use crate::{load, output, signals};
 
@@ -116,7 +118,12 @@ impl Live {
                 return Ok(daemon);
             }
             let mut linux = found.take().map_or_else(|| self.open(), Ok)?;
-            let lock = linux.lock()?;
+            let mut wait = Wait::new();
+            let lock = linux.lock(|holder| {
+                wait.on(holder, "which holds the node's lock");
+                Ok(())
+            })?;
+            drop(wait);
             let elsewhere =
                 lock.state_dir().map(StateDir::new).filter(|noted| *noted != self.state);
             if let Some(in_force) = elsewhere.filter(|noted| noted.recorded_site().is_some()) {

@@ -2,13 +2,17 @@
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use cpuherd_host::Blocker;
+use cpuherd_model::Pid;
 use cpuherd_node::{Failure, Fault, Reply, Request};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt::socket_peercred;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+
+use super::wait::Wait;
 
 /// The daemon serves one request at a time, and systemd may keep it waiting.
 const CLIENT_PATIENCE: Duration = Duration::from_mins(5);
@@ -49,6 +53,16 @@ fn has_hung_up(stream: &UnixStream) -> bool {
 pub fn call(stream: &UnixStream, request: &Request) -> io::Result<Reply> {
     stream.set_read_timeout(Some(CLIENT_PATIENCE))?;
     send(stream, &Call { pid: std::process::id(), request })?;
+    let (mut wait, start) = (Wait::new(), Instant::now());
+    let interval = Timespec::try_from(Blocker::INTERVAL).map_err(io::Error::other)?;
+    while poll(&mut [PollFd::new(stream, PollFlags::IN)], Some(&interval)) != Ok(1) {
+        if start.elapsed() > CLIENT_PATIENCE {
+            return Err(ErrorKind::TimedOut.into());
+        }
+        let daemon = socket_peercred(stream).map(|peer| Pid(peer.pid.as_raw_pid().cast_unsigned()));
+        wait.on(daemon.map(Blocker::new).unwrap_or_default(), "the node's daemon");
+    }
+    drop(wait);
     receive(stream)
 }
 

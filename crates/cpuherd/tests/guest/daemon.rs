@@ -13,6 +13,8 @@ pub fn tests() -> Vec<Test> {
         guest_test!(its_unit_is_ready_watched_and_logs_fields).with(&[Driver::Systemd]),
         guest_test!(it_reclaims_what_a_killed_run_held),
         guest_test!(overwritten_values_are_repaired),
+        guest_test!(a_command_says_whom_it_waits_for_and_can_be_cancelled)
+            .with(&[Driver::Cgroupfs]),
         guest_test!(it_backs_off_from_another_writer).with(&[Driver::Cgroupfs]),
         guest_test!(bad_settings_are_rejected_once_and_the_old_ones_hold).with(&[Driver::Cgroupfs]),
         guest_test!(a_settled_node_sees_no_write_and_no_fork_in_a_minute).long(),
@@ -39,6 +41,36 @@ fn its_unit_is_ready_watched_and_logs_fields(setup: Setup) {
     wait_until("the watchdog is fed", || show("WatchdogTimestampMonotonic") != beat);
     sh("systemctl reload cpuherd; systemctl restart cpuherd; systemctl stop cpuherd");
     assert_eq!((show("Result"), allowed(pinned)), ("success".to_owned(), cpus("2-3")));
+}
+
+fn a_command_says_whom_it_waits_for_and_can_be_cancelled(setup: Setup) {
+    let lab = Lab::new(setup);
+    let pinned = lab.start("db", "--cpuset 2-3");
+    lab.afterwards("rm /tmp/said");
+    let cancelled = || {
+        let script = "cpuherd resize db --cpus 1 2>/tmp/said &
+            for _ in $(seq 600); do grep -q waiting /tmp/said && break; sleep 0.1; done
+            kill $!; wait $!";
+        assert_eq!(try_sh(script).status, Some(143));
+        read("/tmp/said")
+    };
+
+    let lock = lab.by_version("/sys/fs/cgroup/cpuset", "/sys/fs/cgroup");
+    let lock = sh(&format!("find {lock} -name .cpuherd-lock"));
+    let mut holder = Command::new("flock").args(["-F", &lock, "sleep", "9999"]).spawn().unwrap();
+    wait_until("it has the lock", || try_sh(&format!("flock -n {lock} true")).status == Some(1));
+    sh(&format!("kill -STOP {}", holder.id()));
+    let said = cancelled();
+    holder.kill().unwrap();
+    holder.wait().unwrap();
+    assert_has(&said, &[&format!("(process {}, stopped), which holds", holder.id())]);
+
+    let daemon = lab.start_daemon();
+    sh(&format!("kill -STOP {daemon}"));
+    let said = cancelled();
+    sh(&format!("kill -CONT {daemon}; cpuherd run -q -- true"));
+    assert_has(&said, &[&format!("cpuherd (process {daemon}, stopped), the node's daemon")]);
+    assert_eq!(allowed(pinned), cpus("2-3"), "a cancelled request is not served later");
 }
 
 fn it_reclaims_what_a_killed_run_held(setup: Setup) {

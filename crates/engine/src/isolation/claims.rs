@@ -76,12 +76,6 @@ impl Ledger {
 
     /// Each workload, unit and pod, with the CPUs that it has to itself now.
     fn owners(&self) -> impl Iterator<Item = (&Pod, CpuSet)> {
-        let workloads = self.workloads.iter().map(|one| (&one.pod, one.exclusive_cpus()));
-        let units = self.units.iter().map(|unit| (&unit.pod, unit.cpus()));
-        let enforced = self.kubernetes.iter().filter(|record| record.is_enforcing());
-        let pods = enforced.flat_map(|record| &record.pods);
-        let pods =
-            pods.map(|one| (&one.pod, one.running().map(|(.., grant)| &grant.cpus).collect()));
-        workloads.chain(units).chain(pods)
+        self.allocations().map(|one| (one.owner.request(), one.exclusive_cpus()))
     }
 }

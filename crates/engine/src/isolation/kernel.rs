@@ -44,7 +44,9 @@ impl Plan<'_> {
             return;
         }
         let given = self.off_isolated_cpus(mask, &entry.own);
-        let has_it = self.give(&mut entry, now, given);
+        let unseen = self.unseen_difference(&entry, &given);
+        let has_it = self.give(&mut entry, now, given) && unseen.is_none();
+        unseen.iter().for_each(|value| entry.may_hold(value));
         let given = &entry.given;
         entry.asked = entry.asked.filter(|asked| !has_it && asked == given);
         if !has_it && !entry.has_refused() {
@@ -58,6 +60,13 @@ impl Plan<'_> {
         if !has_it || entry.given != entry.own || is_watched {
             self.enter(entry);
         }
+    }
+
+    /// An earlier value that differs from `given` only in offline CPUs, which a thread's affinity
+    /// does not show. Unless `given` is written, the thread lacks them when they come back.
+    fn unseen_difference(&self, entry: &Narrowed, given: &CpuSet) -> Option<CpuSet> {
+        let mut earlier = entry.earlier.iter().chain([&entry.given]);
+        earlier.find(|&value| value != given && self.is_same(&entry.mask, value, given)).cloned()
     }
 
     /// irqbalance reports a ban only after its next round, so it is read once and then believed.

@@ -262,8 +262,8 @@ impl Record {
         }
     }
 
-    /// Notes that a step was tried, where trying again would be useless. Says whether its
-    /// failure is to be expected, and so is no fault.
+    /// Notes that a step was tried, where trying again would be useless. Returns true if its
+    /// failure is expected, and so is no fault. It is not called for a transient failure.
     pub fn note_attempt(&mut self, step: &Step, has_failed: bool) -> bool {
         let Action::Isolate(change @ Change::Set { mask, to, .. }) = &step.action else {
             return false;
@@ -273,8 +273,14 @@ impl Record {
             Mask::Thread(_) => true,
             _ => mask.may_refuse() && !self.is_undone_by(change),
         };
-        if let Some(at) = self.entry(mask).filter(|_| is_final) {
-            self.masks[at].asked = Some(to.clone());
+        if let Some(entry) = self.masks.iter_mut().find(|entry| entry.mask == *mask) {
+            if is_final {
+                entry.asked = Some(to.clone());
+            }
+            // Reading it back does not show offline CPUs.
+            if !has_failed && matches!(mask, Mask::KernelThread(_)) {
+                entry.earlier.clear();
+            }
         }
         is_final
     }

@@ -22,7 +22,7 @@ pub use self::annotations::Annotations;
 pub use self::names::{KUBELETS_TOPS, PodCgroup, is_container, is_level};
 pub use self::news::{News, Notice, NoticeKind, Seen, Sighting, is_relevant_annotation};
 use crate::cgroup::{CgroupPath, Knob, Nested, Value};
-use crate::{Grant, Grants};
+use crate::{Grant, Grants, Owner, OwnerId, OwnerKind};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -171,6 +171,32 @@ impl ClusterPod {
     pub fn quota_of(&self, container: &Container) -> Option<(Micros, Micros)> {
         let (limit, period) = self.pod.limit_of(container, &Resource::Cpu).zip(self.period)?;
         Some((limit.to_millis().to_quota(period), period))
+    }
+}
+
+impl Owner for ClusterPod {
+    fn id(&self) -> OwnerId {
+        OwnerKind::Pod.named(self.name())
+    }
+
+    fn request(&self) -> &Pod {
+        &self.pod
+    }
+
+    fn grants(&self) -> &Grants {
+        &self.grants
+    }
+
+    fn grants_mut(&mut self) -> &mut Grants {
+        &mut self.grants
+    }
+
+    fn is_running(&self, container: &str) -> bool {
+        self.instances.get(container).is_some_and(|instance| instance.is_running)
+    }
+
+    fn was_refused(&self, container: &str) -> bool {
+        self.instances.get(container).is_some_and(|instance| instance.refusal.is_some())
     }
 }
 

@@ -25,7 +25,7 @@ pub(super) fn read_file(path: &Path) -> Result<Option<String>, Fault> {
     match File::open(path).and_then(|file| file.take(u64::MAX).read_to_string(&mut text)) {
         Ok(_) => Ok(Some(text)),
         Err(error) if is_gone(&error) => Ok(None),
-        Err(error) => Err(Fault::new(format_args!("cannot read {}: {error}", path.display()))),
+        Err(error) => Err(Fault::io("read", path, &error)),
     }
 }
 
@@ -38,8 +38,7 @@ pub(super) fn write_file(path: &Path, value: &str) -> Result<(), WriteError> {
         .map_err(|cause| WriteError { path: path.into(), value: value.into(), cause })
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("cannot write {value:?} to {}: {cause}", path.display())]
+#[derive(Debug)]
 pub(super) struct WriteError {
     path: PathBuf,
     value: String,
@@ -77,7 +76,8 @@ impl WriteError {
 
 impl From<WriteError> for Fault {
     fn from(error: WriteError) -> Self {
-        Self { cause: error.to_string(), remedy: error.remedy().map(String::from) }
+        let remedy = error.remedy().map(String::from);
+        Self { remedy, ..Self::write(error.path, error.value, &error.cause) }
     }
 }
 

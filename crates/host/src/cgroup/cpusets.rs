@@ -132,8 +132,7 @@ impl Hierarchy {
             self.move_tasks(root, &CgroupPath::ROOT, &tasks)?;
             match fs::remove_dir(&folder) {
                 Err(error) if !is_gone(&error) && rounds == MOST_ROUNDS => {
-                    let folder = folder.display();
-                    return Err(Fault::new(format_args!("cannot remove {folder}: {error}")));
+                    return Err(Fault::io("remove", folder, &error));
                 }
                 // One that is exiting is no longer listed, and still holds the cpuset.
                 Err(error) if !is_gone(&error) => std::thread::sleep(EXIT_PAUSE),

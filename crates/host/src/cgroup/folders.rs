@@ -14,7 +14,6 @@ use super::control::{is_gone, read_file, write_file};
 use super::hierarchy::controllers_in;
 use super::processes::{attach, processes_in};
 use super::{Hierarchies, Hierarchy};
-use crate::root::fault;
 
 /// A process that is no longer listed still holds its cgroup while it gives its memory back.
 const EXIT_PATIENCE: Duration = Duration::from_secs(2);
@@ -26,7 +25,7 @@ pub(crate) fn make_folder(folder: &Path, mode: u32) -> Result<(), Fault> {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
         Err(error) => Err(error),
     }
-    .map_err(|error| fault("create", folder, &error))
+    .map_err(|error| Fault::io("create", folder, &error))
 }
 
 pub(super) fn subfolders(folder: &Path) -> Result<Vec<PathBuf>, Fault> {
@@ -37,7 +36,7 @@ pub(super) fn subfolders(folder: &Path) -> Result<Vec<PathBuf>, Fault> {
         Ok(folders.map(fs::DirEntry::path).collect())
     };
     list().or_else(|error| {
-        if is_gone(&error) { Ok(Vec::new()) } else { Err(fault("list", folder, &error)) }
+        if is_gone(&error) { Ok(Vec::new()) } else { Err(Fault::io("list", folder, &error)) }
     })
 }
 
@@ -61,7 +60,7 @@ impl Hierarchy {
                     break;
                 }
                 if error.kind() != ErrorKind::ResourceBusy || Instant::now() > deadline {
-                    return Err(fault("remove", folder, &error));
+                    return Err(Fault::io("remove", folder, &error));
                 }
                 std::thread::sleep(Duration::from_millis(2));
             }

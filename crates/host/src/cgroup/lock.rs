@@ -5,10 +5,12 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+use std::thread;
 
 use cpuherd_engine::cgroup::{CgroupPath, Controller};
 use cpuherd_node::{Fault, Site};
@@ -16,6 +18,7 @@ use rustix::fs::{XattrFlags, fgetxattr, fsetxattr, getxattr, removexattr, setxat
 
 use super::folders::make_folder;
 use super::{Hierarchies, Hierarchy};
+use crate::Blocker;
 
 const NAME: &str = ".cpuherd-lock";
 const STATE_DIR: &str = "trusted.cpuherd.state-dir";
@@ -64,8 +67,13 @@ impl Hierarchies {
         }
     }
 
-    /// Waits for the lock.
-    pub fn lock(&self, top: &CgroupPath, made: &[PathBuf]) -> Result<Lock, Fault> {
+    /// Waits for the lock, for as long as `keep_waiting` does not fail.
+    pub fn lock(
+        &self,
+        top: &CgroupPath,
+        made: &[PathBuf],
+        mut keep_waiting: impl FnMut(Blocker) -> Result<(), Fault>,
+    ) -> Result<Lock, Fault> {
         let hierarchy =
             self.home_of_lock().ok_or_else(|| Fault::new("no cgroup filesystem is mounted"))?;
         let folder = hierarchy.root.join(NAME);
@@ -74,31 +82,53 @@ impl Hierarchies {
             if !folder.exists() {
                 make_folder(&folder, 0o700).or_else(|_| make_folder(&folder, 0o700))?;
             }
-            let locked = File::open(&folder).and_then(|file| {
-                file.lock()?;
+            let locked = match File::open(&folder) {
+                Ok(file) => flock(file, &mut keep_waiting)?,
+                error => error,
+            };
+            let current = locked.and_then(|file| {
                 Ok((file.metadata()?.ino() == fs::metadata(&folder)?.ino()).then_some(file))
             });
-            match locked {
+            match current {
                 Ok(Some(file)) => {
-                    return Ok(Lock {
-                        file,
-                        folder,
-                        top: hierarchy.folder(top),
-                        made: made.to_vec(),
-                        is_kept: false,
-                    });
+                    let (top, made) = (hierarchy.folder(top), made.to_vec());
+                    return Ok(Lock { file, folder, top, made, is_kept: false });
                 }
                 Err(error)
                     if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Interrupted) =>
                 {
-                    return Err(Fault::new(format_args!(
-                        "cannot lock {}: {error}",
-                        folder.display()
-                    )));
+                    return Err(Fault::io("lock", folder, &error));
                 }
                 Ok(None) | Err(_) => {}
             }
         }
+    }
+}
+
+/// `flock` has no time-out, and polling would lose its place in the kernel's queue. So a thread
+/// waits. If that is abandoned, it releases the lock as soon as it gets it.
+fn flock(
+    file: File,
+    mut keep_waiting: impl FnMut(Blocker) -> Result<(), Fault>,
+) -> Result<io::Result<File>, Fault> {
+    if file.try_lock().is_ok() {
+        return Ok(Ok(file));
+    }
+    let (sender, locked) = mpsc::channel();
+    // A duplicate shares its lock with the original.
+    let waiter = (file.try_clone())
+        .and_then(|same| thread::Builder::new().spawn(move || drop(sender.send(same.lock()))));
+    let waiter = match waiter {
+        Ok(waiter) => waiter,
+        Err(error) => return Ok(Err(error)),
+    };
+    loop {
+        if let Ok(result) = locked.recv_timeout(Blocker::INTERVAL) {
+            // `run` goes on to fork, and to block signals in its only thread.
+            let _ = waiter.join();
+            return Ok(result.map(|()| file));
+        }
+        keep_waiting(Blocker::of_lock(&file))?;
     }
 }
 

@@ -106,9 +106,7 @@ impl Hierarchies {
     pub fn entrances(&self, cgroup: &CgroupPath) -> Result<Vec<File>, Fault> {
         let open = |path: PathBuf| {
             let opened = File::options().write(true).open(&path);
-            opened.map_err(|error| {
-                Fault::new(format_args!("cannot open {}: {error}", path.display()))
-            })
+            opened.map_err(|error| Fault::io("open", path, &error))
         };
         self.all.iter().map(|hierarchy| open(hierarchy.folder(cgroup).join(PROCS))).collect()
     }

@@ -3,11 +3,12 @@
 mod irqbalance;
 pub(crate) mod threads;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use cpuherd_engine::isolation::Mask;
 use cpuherd_model::{CpuId, CpuSet};
 use cpuherd_node::Fault;
+use rustix::io::Errno;
 
 use crate::topology::sysfs::parse_mask;
 use crate::{Root, affinity};
@@ -28,7 +29,7 @@ pub(crate) fn isolated_cpus(root: &Root) -> CpuSet {
 
 /// Every CPU that the kernel could ever have, plugged in or not.
 pub(crate) fn possible_cpus(root: &Root) -> Result<CpuSet, Fault> {
-    let list = root.read_text("/sys/devices/system/cpu/possible").map_err(Fault::new)?;
+    let list = root.read_text("/sys/devices/system/cpu/possible")?;
     list.parse().map_err(Fault::new)
 }
 
@@ -77,11 +78,27 @@ pub(crate) fn write(root: &Root, mask: &Mask, cpus: &CpuSet) -> Result<(), Fault
             // A thread shows only its online CPUs. One that gets them all back had no limit.
             let has_all = online_cpus(root).is_some_and(|online| online.is_subset(cpus));
             let cpus = if has_all { &possible_cpus(root)? } else { cpus };
-            affinity::set(thread.id, cpus)
-                .map_err(|error| Fault::new(format_args!("cannot set {}: {error}", locate(mask))))
+            affinity::set(thread.id, cpus).map_err(|errno| {
+                Fault::io("set the affinity of", format!("/proc/{}", thread.id), &errno.into())
+            })
         }
-        _ => file(mask).map_or(Ok(()), |file| root.write(file, &to_hex(cpus)).map_err(Fault::new)),
+        _ => file(mask).map_or(Ok(()), |file| write_mask(root, &file, cpus)),
     }
+}
+
+fn write_mask(root: &Root, file: &Path, cpus: &CpuSet) -> Result<(), Fault> {
+    let value = to_hex(cpus);
+    let fault = match root.write(file, &value) {
+        Ok(()) => return Ok(()),
+        Err(error) => Fault::write(error.path, value, &error.cause),
+    };
+    Err(match fault.errno() {
+        Some(Errno::NOSPC) => fault.with_remedy(format_args!(
+            "There is no free interrupt vector on {cpus:#}. Isolate fewer CPUs, or give devices \
+             fewer queues."
+        )),
+        _ => fault,
+    })
 }
 
 pub(crate) fn locate(mask: &Mask) -> String {

@@ -10,7 +10,6 @@ use cpuherd_node::Fault;
 
 use super::pinning::{Services, is_service};
 use crate::Root;
-use crate::root::fault;
 
 const UNITS: &str = "/etc/systemd/system";
 pub(super) const BOOT_UNIT: &str = "cpuherd-pin-";
@@ -51,7 +50,7 @@ impl Services {
                 _ => Ok(true),
             }
         };
-        write().map_err(|error| fault("write", &file, &error))
+        write().map_err(|error| Fault::io("write", &file, &error))
     }
 
     pub fn unpersist(&self, unit: &str) -> Result<(), Fault> {
@@ -60,7 +59,7 @@ impl Services {
         for path in [&link, &file] {
             match fs::remove_file(path) {
                 Err(error) if error.kind() != ErrorKind::NotFound => {
-                    return Err(fault("remove", path, &error));
+                    return Err(Fault::io("remove", path, &error));
                 }
                 _ => {}
             }

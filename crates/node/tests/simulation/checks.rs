@@ -10,6 +10,7 @@ use cpuherd_node::Configuration;
 use serde_json::Value as Json;
 
 use crate::clients::{Client, Process};
+use crate::coverage::Check;
 use crate::host::{Affinities, Model, Trace};
 use crate::kernel::Kernel;
 use crate::world::World;
@@ -104,6 +105,7 @@ impl World {
                 "promise 2: process {pid} has {cpus}; {name} has {own}"
             );
         }
+        Check::ReadyToRun.ran();
         let taken: CpuSet = self.ledger.granted_cpus();
         for (container, grant) in workload.containers() {
             let leaf = layout.container(workload, container).to_string();
@@ -133,6 +135,9 @@ impl World {
                 let meet = |moment: &Affinities| !moment[a].is_disjoint(&moment[b]);
                 let leaps = |pid| before[pid].is_disjoint(&after[pid]);
                 let is_excused = meet(before) || meet(after) || (leaps(a) && leaps(b));
+                if !is_excused {
+                    Check::NoPassingOverlap.ran();
+                }
                 let meeting = model.trace.affinities.iter().position(meet).filter(|_| !is_excused);
                 assert_eq!(meeting, None, "promise 2: processes {a} and {b} meet after this step");
             }
@@ -145,6 +150,7 @@ impl World {
         self.check_isolation();
         for (pid, pin) in &self.pins {
             assert_eq!(pins.get(pid), Some(pin), "promise 3: process {pid} has moved");
+            Check::PinStays.ran();
         }
         self.pins = pins;
         self.claimed = self.ledger.granted_cpus();

@@ -4,10 +4,11 @@ use cpuherd_engine::cgroup::{Knob, Value, Version};
 use cpuherd_engine::{CallerLimits, Ticket, Workload};
 use cpuherd_fixtures::one_in;
 use cpuherd_model::{Isolation, Pid, Role};
-use cpuherd_node::{Admit, Offer, Request};
+use cpuherd_node::{Admit, Failure, Offer, Request};
 
+use crate::coverage::Check;
 use crate::world::World;
-use crate::{residents, setup};
+use crate::{capacity, residents, setup};
 
 /// What a container adds to its cgroup's path, to make a cpuset of its own.
 pub const OWN_CPUSET: &str = "/own";
@@ -20,6 +21,8 @@ pub struct Client {
     pub pause: Option<Pid>,
     /// How many containers it has started.
     started: usize,
+    /// No fewer than it holds, whatever became of its resizes.
+    pub most_cpus: usize,
     pub running: Vec<Process>,
 }
 
@@ -59,6 +62,7 @@ impl World {
             configuration: setup::configuration(&mut self.rng, &machine),
             is_explicit: self.rng.bool(),
         });
+        let fits = self.is_settled && offer.is_none() && self.has_room_for(&pod);
         let request = Request::Admit(Box::new(Admit {
             pod,
             origin,
@@ -76,6 +80,10 @@ impl World {
                 break answer;
             }
         };
+        if fits && !self.model().trace.has_hotplugged && answer.is_some() {
+            assert!(!matches!(answer, Some(Err(Failure::Refused(_)))), "it fits: {answer:?}");
+            Check::WhatFitsIsAdmitted.ran();
+        }
         let Some(Ok(outcome)) = answer else {
             self.exit(pause);
             self.is_settled = false;
@@ -92,7 +100,14 @@ impl World {
                 self.check_host_keeps_off(&workload.exclusive_cpus(), None);
             }
         }
-        self.clients.push(Client { workload, pause: Some(pause), started: 0, running: Vec::new() });
+        let most_cpus = capacity::cpus_of(&workload.pod);
+        self.clients.push(Client {
+            workload,
+            most_cpus,
+            pause: Some(pause),
+            started: 0,
+            running: Vec::new(),
+        });
         if !one_in(&mut self.rng, 4) {
             self.advance(self.clients.len() - 1);
         }
@@ -100,7 +115,7 @@ impl World {
 
     /// Lets a running init container finish, and starts containers up to the next one.
     pub fn advance(&mut self, at: usize) {
-        let Client { workload, pause: Some(pause), started, running } = &mut self.clients[at]
+        let Client { workload, pause: Some(pause), started, running, .. } = &mut self.clients[at]
         else {
             return;
         };

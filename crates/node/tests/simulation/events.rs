@@ -9,8 +9,8 @@ use cpuherd_node::{Request, Resize};
 
 use crate::clients::{OWN_CPUSET, Process};
 use crate::hierarchy::is_within;
-use crate::setup;
 use crate::world::World;
+use crate::{capacity, setup};
 
 const STATE_FILE: &str = "state.json";
 
@@ -66,6 +66,7 @@ impl World {
         self.pins.remove(&process.pid);
         let workload = self.clients[at].workload.name().to_owned();
         let size = setup::size(&mut self.rng);
+        self.clients[at].most_cpus += capacity::cpus_of(&size.command("any"));
         self.ask(Request::Resize(Resize {
             workload,
             container: Some(process.container),
@@ -151,9 +152,10 @@ impl World {
             "the state file becomes {:.40}",
             new.as_deref().unwrap_or("absent")
         ));
+        self.forgotten.add(&self.host.model.borrow());
         self.model_mut().disk.remove(STATE_FILE);
         self.model_mut().disk.extend(new.map(|new| (STATE_FILE.to_owned(), new.into_bytes())));
-        (self.has_forgotten, self.is_unrecorded) = (true, true);
+        self.is_unrecorded = true;
         self.is_settled = false;
     }
 }

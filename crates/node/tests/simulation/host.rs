@@ -123,7 +123,7 @@ impl Model {
         self.trace.writes += 1;
         if fails {
             self.trace.has_failed_a_write = true;
-            return Err(Fault::new(format_args!("cannot write to {what}: injected")));
+            return Err(Fault::io("write to", what, &rustix::io::Errno::NOSPC.into()));
         }
         change(self).map_err(|errno| {
             self.trace.refusals.push(format!("{what}: {errno:?}"));

@@ -14,8 +14,8 @@ pub struct Kernel {
     pub machine: Machine,
     pub root_is_real: bool,
     pub accounts_swap: bool,
-    /// Some CPU has gone offline or come back.
-    pub has_been_toggled: bool,
+    /// The online CPUs after each hotplug.
+    pub hotplugs: Vec<CpuSet>,
     /// v2 has one. v1 has two: the controllers that systemd leaves alone, then the others.
     pub hierarchies: Vec<Hierarchy>,
     /// Every live process, and the memory that it cannot give back.
@@ -196,8 +196,9 @@ impl Kernel {
         }
         let cpu = self.machine.cpus.iter_mut().find(|cpu| cpu.id == id).unwrap();
         cpu.online ^= true;
-        self.has_been_toggled = true;
-        if cpu.online || self.version == Version::V2 {
+        let is_online = cpu.online;
+        self.hotplugs.push(self.machine.usable_cpus());
+        if is_online || self.version == Version::V2 {
             return;
         }
         // v1 cpusets lose it for good, and one that is left empty has its tasks thrown upwards.

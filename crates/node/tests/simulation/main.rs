@@ -1,9 +1,12 @@
 //! Drives the real engine and cycle against a model of Linux. See `docs/simulation.md`.
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a broken promise is a panic")]
 
+mod capacity;
 mod checks;
 mod clients;
+mod coverage;
 mod events;
+mod forgotten;
 mod hierarchy;
 mod host;
 mod kernel;
@@ -17,9 +20,11 @@ mod world;
 
 use std::ops::Range;
 use std::panic::catch_unwind;
+use std::sync::Mutex;
 use std::thread;
 use std::time::Instant;
 
+use coverage::{Check, Coverage, Floor};
 use world::World;
 
 /// `COUNT`, or `COUNT@FIRST`.
@@ -38,7 +43,18 @@ fn seeds(usual: Range<u64>) -> Range<u64> {
 
 #[test]
 fn the_promises_hold_and_the_node_converges() {
-    for_each_seed(0..3000, |seed, tells_history| {
+    let floors = [
+        (Check::ReadyToRun, 90),
+        (Check::NoPassingOverlap, 50),
+        (Check::PinStays, 50),
+        (Check::HostKeepsOff, 30),
+        (Check::IrqMoved, 10),
+        (Check::KernelMaskRestored, 95),
+        (Check::CgroupsRestored, 100),
+        (Check::WhatFitsIsAdmitted, 10),
+        (Check::Backoff, 5),
+    ];
+    for_each_seed(0..3000, &floors, |seed, tells_history| {
         let mut world = World::new(seed, tells_history);
         (0..EVENTS_IN_A_LIFE).for_each(|_| world.something_happens());
         world.wind_up();
@@ -47,13 +63,21 @@ fn the_promises_hold_and_the_node_converges() {
 
 #[test]
 fn the_promises_hold_for_the_kubelets_pods() {
-    for_each_seed(0..1000, pods::live);
+    let floors = [
+        (Check::PodHasItsCpus, 30),
+        (Check::PodKeepsItsCpus, 30),
+        (Check::PodsUnpinned, 50),
+        (Check::PodsHandedOver, 2),
+    ];
+    for_each_seed(0..1000, &floors, pods::live);
 }
 
 /// `life` takes a seed, and whether to tell its history.
-fn for_each_seed(usual: Range<u64>, life: fn(u64, bool)) {
+fn for_each_seed(usual: Range<u64>, floors: &[Floor], life: fn(u64, bool)) {
+    let coverage = Mutex::new(Coverage::default());
     let survives = |seed, tells_history| {
         let ending = catch_unwind(|| life(seed, tells_history));
+        coverage.lock().unwrap().add_seed();
         ending.inspect_err(|_| println!("seed {seed} failed")).is_ok()
     };
     let (seeds, start) = (seeds(usual), Instant::now());
@@ -75,5 +99,6 @@ fn for_each_seed(usual: Range<u64>, life: fn(u64, bool)) {
              {SEEDS}=1@{seed} cargo test -p cpuherd-node --test simulation"
         );
     }
+    coverage.lock().unwrap().assert_reaches(floors);
     println!("seeds {seeds:?} passed in {:.1?} on {threads} threads", start.elapsed());
 }

@@ -59,7 +59,7 @@ impl Model {
                 self.call(what, false, |m| m.kernel.write(path, Knob::Cpus, &value))
             }
             Mask::Cpuset(_) => self.call(what, false, |m| m.kernel.write(path, Knob::Cpus, &value)),
-            _ if *mask == FIXED_IRQ => Err(Fault::new("it is managed")),
+            _ if *mask == FIXED_IRQ => Err(Fault::write(what, to, &rustix::io::Errno::IO.into())),
             _ => self.call(what, false, |m| {
                 m.outside.kernel_masks.insert(mask.clone(), to.clone());
                 Ok(())

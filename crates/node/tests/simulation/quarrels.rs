@@ -7,6 +7,7 @@ use cpuherd_engine::cgroup::{Knob, Value};
 use cpuherd_node::Event;
 
 use crate::clients::Process;
+use crate::coverage::Check;
 use crate::host::Faults;
 use crate::world::World;
 
@@ -42,6 +43,8 @@ impl World {
         assert_eq!(events.iter().filter(is_complaint).count(), 1, "promise 7: {events:?}");
         assert!(events.len() <= 5, "promise 7: too much was said: {events:?}");
         assert!((3..=MOST_WRITES).contains(&writes), "promise 7: {writes} tries are no backoff");
+
+        Check::Backoff.ran();
 
         self.model_mut().faults = Faults::default();
         let events = self.run_out_timers();

@@ -9,6 +9,8 @@ use cpuherd_fixtures::{Rng, any_of, one_in};
 use cpuherd_model::{CpuSet, Isolation, Pid, Wishes};
 use cpuherd_node::{Pin, Request};
 
+use crate::capacity;
+use crate::coverage::Check;
 use crate::hierarchy::Hierarchy;
 use crate::host::Model;
 use crate::neighbours::{FIXED_IRQ, KERNEL_THREAD};
@@ -29,6 +31,8 @@ const IRQ: Mask = Mask::Irq(1);
 pub struct Residents {
     tenant: Option<CpuSet>,
     kernel_masks: BTreeMap<Mask, CpuSet>,
+    /// The most CPUs and the highest level that each service was ever to be pinned with.
+    pub pinned: BTreeMap<String, (usize, Option<Isolation>)>,
 }
 
 pub fn level(rng: &mut Rng) -> Option<Isolation> {
@@ -78,7 +82,7 @@ impl Residents {
             kernel.processes.insert(TENANT.1, 0);
             kernel.attach(0, if is_v1 { INNER } else { TENANT.0 }, TENANT.1).unwrap();
         }
-        Self { tenant, kernel_masks: outside.kernel_masks.clone() }
+        Self { tenant, kernel_masks: outside.kernel_masks.clone(), pinned: BTreeMap::new() }
     }
 }
 
@@ -90,6 +94,9 @@ impl World {
         if one_in(&mut self.rng, 3) {
             self.ask(Request::Unpin { unit: unit.name().to_owned() });
         } else if self.host.platform.has_systemd {
+            let (cpus, level) = self.residents.pinned.entry(unit.name().to_owned()).or_default();
+            *cpus = capacity::cpus_of(&unit.pod).max(*cpus);
+            *level = unit.pod.wishes.isolation.max(*level);
             self.ask(Request::Pin(Box::new(Pin { unit, offer: None, force: false })));
         }
     }
@@ -122,6 +129,9 @@ impl World {
                 cpus.is_disjoint(own),
                 "promise 2: host process {pid} has {cpus}, and not {own}"
             );
+            if !cpus.is_empty() && !own.is_empty() {
+                Check::HostKeepsOff.ran();
+            }
         }
     }
 
@@ -143,18 +153,18 @@ impl World {
                 self.check_host_keeps_off(&own, unit);
                 rest -= &own;
             }
-            // A write that failed once passes for a refusal.
             let has_moved = |mask: &Mask| model.outside.kernel_masks[mask].is_disjoint(&own);
             let is_thread_moved = level >= Isolation::Host && self.host.platform.root_is_real;
             assert!(
-                !is_thread_moved
-                    || self.has_been_flaky
-                    || has_moved(&Mask::KernelThread(KERNEL_THREAD)),
+                !is_thread_moved || has_moved(&Mask::KernelThread(KERNEL_THREAD)),
                 "a kernel thread is on {own}"
             );
             let is_moved = level == Isolation::Full && self.host.platform.root_is_real;
             assert!(!is_moved || has_moved(&Mask::Workqueues), "workqueues are on {own}");
-            assert!(!is_moved || self.has_been_flaky || has_moved(&IRQ), "an IRQ is on {own}");
+            assert!(!is_moved || has_moved(&IRQ), "an IRQ is on {own}");
+            if is_moved && !own.is_empty() {
+                Check::IrqMoved.ran();
+            }
         }
         assert!(!rest.is_empty(), "the host has no CPU");
         assert!(
@@ -174,7 +184,7 @@ impl World {
     fn check_tenant(&self, rest: &CpuSet) {
         let kernel = &self.model().kernel;
         // On v1 a CPU that goes offline leaves its cpuset for good.
-        let is_known = kernel.version == Version::V2 || !kernel.has_been_toggled;
+        let is_known = kernel.version == Version::V2 || kernel.hotplugs.is_empty();
         if let Some(own) = self.residents.tenant.as_ref().filter(|_| is_known) {
             let expected = if own.is_disjoint(rest) { rest.clone() } else { own & rest };
             assert_eq!(kernel.cpus_of(TENANT.1), Some(expected), "the tenant set {own}");
@@ -185,10 +195,13 @@ impl World {
     pub fn check_residents_have_it_all_back(&self) {
         let model = self.model();
         let usable = model.kernel.machine.usable_cpus();
-        for (mask, own) in
-            self.residents.kernel_masks.iter().filter(|_| !model.kernel.has_been_toggled)
-        {
+        for (mask, own) in &self.residents.kernel_masks {
+            // Once all of a mask's CPUs are offline, the kernel itself discards it.
+            if model.kernel.hotplugs.iter().any(|online| own.is_disjoint(online)) {
+                continue;
+            }
             assert_eq!(&model.outside.kernel_masks[mask], own, "promise 8: {mask:?}");
+            Check::KernelMaskRestored.ran();
         }
         assert_eq!(model.outside.note, None);
         self.check_tenant(&usable);

@@ -87,7 +87,7 @@ fn kernel(rng: &mut Rng) -> Kernel {
         machine,
         root_is_real,
         accounts_swap,
-        has_been_toggled: false,
+        hotplugs: Vec::new(),
         hierarchies,
         processes: BTreeMap::new(),
     }

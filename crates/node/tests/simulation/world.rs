@@ -12,6 +12,8 @@ use cpuherd_node::{Configuration, Event, Failure, Node, Outcome, Reply, Request,
 
 use crate::checks::{self, Pins};
 use crate::clients::Client;
+use crate::coverage::Check;
+use crate::forgotten::Forgotten;
 use crate::hierarchy::Hierarchy;
 use crate::host::{Faults, Mishap, Model, ModelHost, Trace};
 use crate::residents::Residents;
@@ -43,9 +45,8 @@ pub struct World {
     pub has_drifted: bool,
     /// Nothing has disturbed the node since the kernel last had all that the ledger calls for.
     pub is_settled: bool,
-    /// The record of outside changes was lost, so they cannot be undone.
-    pub has_forgotten: bool,
-    pub has_been_flaky: bool,
+    /// The outside changes whose record was lost, so that they cannot be undone.
+    pub forgotten: Forgotten,
     is_run_asking: bool,
     /// What this daemon has reported, and not yet called over.
     complaints: BTreeSet<String>,
@@ -66,7 +67,6 @@ impl World {
             daemon: None,
             clients: Vec::new(),
             residents,
-            has_been_flaky: false,
             is_run_asking: false,
             now: Duration::ZERO,
             last_pid: 1,
@@ -76,7 +76,7 @@ impl World {
             is_unrecorded: false,
             has_drifted: false,
             is_settled: true,
-            has_forgotten: false,
+            forgotten: Forgotten::default(),
             complaints: BTreeSet::new(),
             pristine: kernel.hierarchies,
         };
@@ -157,7 +157,6 @@ impl World {
         checks::refusals_have_a_cause(&self.model().trace);
         let Trace { has_crashed, has_hotplugged, has_failed_a_write, .. } = self.model().trace;
         self.claimed |= &ledger.granted_cpus();
-        self.has_been_flaky |= has_failed_a_write;
         if has_hotplugged {
             self.excuse_pins_after_hotplug();
         }
@@ -188,15 +187,17 @@ impl World {
         for event in events {
             self.tell(format_args!("    says: {event}"));
             let complaint = match event {
-                Event::Failed(fault) if !fault.cause.contains("the disk") => &fault.cause,
-                Event::Contested { file, .. } => file,
+                Event::Failed(fault) if !fault.to_string().contains("the disk") => {
+                    fault.cause.to_string()
+                }
+                Event::Contested { file, .. } => file.clone(),
                 Event::Recovered { subject } => {
                     self.complaints.retain(|said| !said.contains(subject.trim_end_matches('/')));
                     continue;
                 }
                 _ => continue,
             };
-            let is_news = self.complaints.insert(complaint.clone());
+            let is_news = self.complaints.insert(complaint);
             assert!(is_news || self.daemon.is_none(), "promise 7: said twice: {event}");
         }
     }
@@ -248,8 +249,10 @@ impl World {
             let is_ours = |path: &&String| path.starts_with(self.host.platform.layout.top().name());
             let mut left = now.cgroups.keys().filter(is_ours);
             assert!(left.all(|path| path.contains("residents")), "cgroups are left: {now:?}");
-            let (now, pristine) = (self.essentials(now), self.essentials(pristine));
-            assert!(self.has_forgotten || now == pristine, "promise 8: {now:?} was {pristine:?}");
+            let [now, pristine] =
+                [now, pristine].map(|it| self.forgotten.erase(self.essentials(it)));
+            assert_eq!(now, pristine, "promise 8: the cgroups are not as they were found");
+            Check::CgroupsRestored.ran();
         }
         let mut files = model.disk.values();
         assert!(files.all(|content| checks::is_newer(content)), "a state file is left");

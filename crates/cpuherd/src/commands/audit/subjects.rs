@@ -3,6 +3,7 @@
 use anyhow::bail;
 use cpuherd_audit::sample::Unseen;
 use cpuherd_audit::{Keeper, Members, Subject};
+use cpuherd_engine::OwnerKind;
 use cpuherd_host::{Given, Linux, Root};
 use cpuherd_kubelet::{Version, configuration};
 use cpuherd_model::{CpuSet, Machine};
@@ -101,10 +102,10 @@ impl Holders {
 pub fn in_ledger(view: &View, linux: &Linux) -> Vec<Subject> {
     let mut subjects = Vec::new();
     for workload in status::as_granted(view, linux) {
-        let keeper = match view.ledger.workload(&workload.name) {
-            Some(_) => Keeper::Run,
-            None if view.ledger.unit(&workload.name).is_some() => Keeper::Pin,
-            None => Keeper::Plugin,
+        let keeper = match workload.kind {
+            OwnerKind::Command => Keeper::Run,
+            OwnerKind::Unit => Keeper::Pin,
+            OwnerKind::Pod => Keeper::Plugin,
         };
         for (name, container) in workload.containers.iter().filter(|(_, one)| one.exclusive) {
             let Some(members) = container.cgroup.clone().map(Members::Cgroup) else { continue };

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use cpuherd_engine::Ledger;
 use cpuherd_host::Linux;
-use cpuherd_node::{Event, Node, Outcome, Reply, Request};
+use cpuherd_node::{Event, Fault, Node, Outcome, Reply, Request};
 
 use super::log::Log;
 use super::watch::Watch;
@@ -12,6 +12,8 @@ pub use crate::folders::SWEEP;
 
 /// The least time between cycles that only files ask for, so that a busy rival costs little.
 pub const CALM: Duration = Duration::from_millis(100);
+/// A command holds the lock only if it could not reach the daemon, and then for one request.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Keeper {
     pub node: Node<Linux>,
@@ -52,7 +54,15 @@ impl Keeper {
 
     /// One cycle, under the lock: a command that cannot reach the socket still takes that.
     pub fn handle(&mut self, request: Request) -> Reply {
-        let reply = match self.node.host_mut().lock() {
+        let start = Instant::now();
+        let keep_waiting = |holder| {
+            if start.elapsed() < LOCK_TIMEOUT {
+                return Ok(());
+            }
+            Err(Fault::new(format_args!("{holder} has held the node's lock for {LOCK_TIMEOUT:?}"))
+                .with_remedy("Continue it or end it. Running workloads stay where they are."))
+        };
+        let reply = match self.node.host_mut().lock(keep_waiting) {
             Ok(mut lock) => {
                 self.node.host().sign(&lock);
                 let reply = self.node.handle(request, self.now());

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use cpuherd_cluster::http::{self, Page};
-use cpuherd_engine::{Grant, Ledger, exclusive_cpus};
+use cpuherd_engine::{Ledger, exclusive_cpus};
 use cpuherd_model::Mode;
 use cpuherd_node::Outcome;
 use prometheus_client::metrics::counter::Counter;
@@ -173,24 +173,13 @@ impl Metrics {
             set(&self.largest_aligned, "numa", &node, room.largest_aligned);
         }
         let (mut pinned, mut degraded) = (0, 0);
-        let mut tally = |grant: &Grant, is_entitled: bool| {
-            pinned += usize::from(grant.is_exclusive());
-            degraded += usize::from(is_entitled && !grant.is_exclusive());
-        };
-        for workload in ledger.workloads.iter().filter(|workload| !workload.let_go) {
-            for (container, grant) in workload.containers() {
-                tally(grant, exclusive_cpus(&workload.pod, container, &ledger.settings) > 0);
-            }
-        }
-        for pod in ledger
-            .kubernetes
-            .iter()
-            .filter(|record| record.is_enforcing())
-            .flat_map(|record| &record.pods)
-        {
-            for (container, instance, grant) in pod.running() {
-                let count = exclusive_cpus(&pod.pod, container, &ledger.settings);
-                tally(grant, count > 0 || instance.refusal.is_some());
+        for allocation in ledger.allocations().filter(|one| one.is_enforced) {
+            let owner = allocation.owner;
+            for (container, grant) in allocation.running().filter(|_| !owner.is_unpinned()) {
+                let is_entitled = exclusive_cpus(owner.request(), container, &ledger.settings) > 0
+                    || owner.was_refused(&container.name);
+                pinned += usize::from(grant.is_exclusive());
+                degraded += usize::from(is_entitled && !grant.is_exclusive());
             }
         }
         set(&self.containers, "state", "pinned", pinned);

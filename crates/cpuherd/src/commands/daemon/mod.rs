@@ -19,7 +19,7 @@ use anyhow::{Context, bail};
 use clap::Args;
 use cpuherd_engine::cgroup::Controller;
 use cpuherd_host::Linux;
-use cpuherd_node::{Configuration, Failure, Fault, Host, Reply, Request, Severity, Stay};
+use cpuherd_node::{Cause, Configuration, Failure, Fault, Host, Reply, Request, Severity, Stay};
 use nix::libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use nix::sys::signal::{SigSet, Signal};
 use rustix::fs::Mode;
@@ -257,7 +257,10 @@ impl Daemon {
         self.postponed = matches!(result, Err(Failure::Fault(_))).then_some(configuration);
         result.map_err(|failure| match failure {
             Failure::Fault(fault) => Failure::Fault(Fault {
-                cause: format!("{}; it is tried again until that is over", fault.cause),
+                cause: Cause::Other(format!(
+                    "{}; it is tried again until that is over",
+                    fault.cause
+                )),
                 ..fault
             }),
             other => other,

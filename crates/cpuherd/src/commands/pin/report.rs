@@ -125,7 +125,14 @@ impl From<UnitReport> for WorkloadReport {
             why: "`cpuherd pin` names it".to_owned(),
         };
         let containers = [(Size::CONTAINER.to_owned(), container)].into();
-        Self { name, qos_class: QosClass::Burstable, degraded, isolation: None, containers }
-            .under(isolation)
+        Self {
+            kind: cpuherd_engine::OwnerKind::Unit,
+            name,
+            qos_class: QosClass::Burstable,
+            degraded,
+            isolation: None,
+            containers,
+        }
+        .under(isolation)
     }
 }

@@ -4,7 +4,7 @@ use cpuherd_model::CpuSet;
 
 use super::on_v1;
 use super::rig::cri::{Class, Sandbox};
-use super::rig::{Kind, Node, all_cpus, await_that, daemon, numa_nodes, pool, settles};
+use super::rig::{Kind, Node, all_cpus, await_some, await_that, daemon, numa_nodes, pool, settles};
 use crate::harness::Test;
 use crate::lab::{allowed, assert_has, cpus};
 use crate::shell::{read, sh, try_sh, write};
@@ -23,6 +23,7 @@ pub fn tests() -> Vec<Test> {
         node_test!(a_pod_may_ask_for_the_host_to_keep_off, Kind::Runtime),
         node_test!(a_stop_that_cannot_be_recorded_is_not_lost, Kind::Runtime),
         node_test!(reservations_that_cannot_be_recorded_are_tried_again, Kind::Runtime),
+        node_test!(calls_are_answered_within_2_s_while_systemd_is_stopped, Kind::Runtime),
         on_v1(node_test!(shared_containers_have_left_before_each_of_20_starts, Kind::Runtime)),
     ]
 }
@@ -59,6 +60,40 @@ fn an_unplaceable_container_fails_unless_its_pod_is_static(node: &Node) {
 
     let source = [("kubernetes.io/config.source", "file")];
     assert_runs_degraded(&Sandbox::annotated(node, "static", TOO_MANY, &source), "default/static");
+}
+
+/// PID 1 ignores a SIGSTOP from its own namespace, so the freezer stops it.
+fn calls_are_answered_within_2_s_while_systemd_is_stopped(node: &Node) {
+    const FREEZE: &str = "/sys/fs/cgroup/init.scope/cgroup.freeze";
+    let pods = [Class::Guaranteed(2000), Class::BestEffort];
+    let [owner, other] = pods.map(|class| Sandbox::new(node, "waiting", class));
+    let shared = other.run("early");
+    let connections = || daemon::log().matches("synchronized with").count();
+    let set_timeout = |from, to| {
+        format!(
+            r#"sed -i '/request_timeout/s/"{from}"/"{to}"/' /etc/containerd/config.toml
+               systemctl restart lab-containerd"#
+        )
+    };
+    let before = connections();
+    node.afterwards(&format!("echo 0 >{FREEZE}; {}", set_timeout("2s", "20s")));
+    sh(&set_timeout("20s", "2s"));
+    await_that("the daemon has reconnected", || connections() > before && daemon::is_ready());
+
+    let before = connections();
+    write(FREEZE, "1");
+    let answers = [owner.create("main"), other.create("late")];
+    write(FREEZE, "0");
+    let [refusal, late] = answers;
+    assert_has(&refusal.unwrap_err(), &["cpuherd: ", "in time"]);
+    let late = other.start(&late.unwrap());
+    let own = owner.start(&await_some("it is created", || owner.create("main").ok()));
+    let own = own.assert_started_pinned(2);
+    for container in [shared, late] {
+        container.assert_on(&pool(&[&own]));
+    }
+    assert_eq!(connections(), before, "the runtime dropped the plugin");
+    assert_has(&daemon::log(), &["the default answer"]);
 }
 
 fn an_unplaceable_container_shares_by_setting(node: &Node) {

@@ -8,6 +8,7 @@ use cpuherd_node::Request;
 
 use super::Cluster;
 use super::kubelet::{KubePod, quota};
+use crate::coverage::Check;
 
 impl Cluster {
     pub fn record(&self) -> Option<&Kubernetes> {
@@ -83,11 +84,13 @@ impl Cluster {
                 assert_eq!(limit, Some(quota(own)), "the quota of {pid}");
                 if let Some(before) = self.pins.get(&pid) {
                     assert_eq!(*before, grant.cpus, "{pid} was moved");
+                    Check::PodKeepsItsCpus.ran();
                 }
                 if grant.is_exclusive() {
                     self.check_owner(pid, &grant.cpus);
                     self.pins.insert(pid, grant.cpus);
                     holds += 1;
+                    Check::PodHasItsCpus.ran();
                 }
             }
             let limit = self.kernel(|kernel| kernel.read(&pod.cgroup, Knob::Quota));
@@ -104,6 +107,7 @@ impl Cluster {
 
     pub fn check_unpinned(&mut self) {
         assert_eq!(self.record().unwrap().stance, Stance::Observe);
+        Check::PodsUnpinned.ran();
         self.kernel(|kernel| {
             for pod in &self.pods {
                 for (name, &pid) in &pod.running {

@@ -13,6 +13,7 @@ use cpuherd_model::{CpuPolicy, CpuSet, Pid, Resource, Role, WhenUnplaceable, Wis
 use cpuherd_node::{Configuration, Failure, Node, Outcome, Request, Stay};
 
 use self::kubelet::{KubePod, TOP, destroy, make, quota, spawn};
+use crate::coverage::Check;
 use crate::host::{ModelHost, Trace};
 use crate::kernel::Kernel;
 use crate::setup;
@@ -43,6 +44,7 @@ pub fn live(seed: u64, tells_history: bool) {
         cluster.census(Stance::HandOver);
         let during = std::mem::take(&mut cluster.host.model.borrow_mut().trace.affinities);
         assert!(during.iter().all(|now| *now == before), "the hand-over moved someone");
+        Check::PodsHandedOver.ran();
     } else {
         cluster.census(Stance::Unpin);
         cluster.check_unpinned();

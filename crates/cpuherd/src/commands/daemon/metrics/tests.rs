@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use cpuherd_engine::Room;
+use cpuherd_engine::{Grant, PinnedUnit, Room, Size};
 use cpuherd_fixtures::manual::{Page, first_column};
 use cpuherd_fixtures::releases::Release;
+use cpuherd_model::Wishes;
 
 use super::*;
 
@@ -30,6 +31,21 @@ pub fn assert_kept_and_documented(scrape: &str, topic: &str, heading: &str) {
     let rows = first_column(&Page::named(&format!("docs/{topic}.md")).section(heading));
     let documented = rows.iter().filter(|row| !row.contains(['/', '…'])).map(|row| family(row));
     assert_eq!(documented.collect::<BTreeSet<_>>(), served.collect());
+}
+
+#[test]
+fn a_pinned_service_counts_as_a_container_also_while_it_is_degraded() {
+    let unit = |name: &str, cpus: &str| {
+        let cgroup = format!("system.slice/{name}.service").try_into().unwrap();
+        let grant = Grant { cpus: cpus.parse().unwrap(), ..Grant::default() };
+        let grants = [(Size::CONTAINER.to_owned(), grant)].into();
+        PinnedUnit { grants, ..PinnedUnit::new(cgroup, 1, Wishes::default()) }
+    };
+    let ledger = Ledger { units: vec![unit("a", "2"), unit("b", "")], ..Ledger::default() };
+    let metrics = Metrics::new();
+    metrics.show_node(&ledger, &Outcome::default());
+    let count = |state: &str| metrics.containers.get_or_create(&[("state", state.into())]).get();
+    assert_eq!([count("pinned"), count("degraded")], [1, 1]);
 }
 
 #[test]

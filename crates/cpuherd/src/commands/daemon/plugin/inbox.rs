@@ -3,13 +3,15 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use cpuherd_cluster::api;
 use cpuherd_cluster::nri::{self, Census, Change, Disconnect, Event};
 use cpuherd_node::Fault;
 use rustix::event::{EventfdFlags, eventfd};
+
+use super::deadline::Fallback;
 
 pub enum Message {
     Synchronized(Census),
@@ -24,6 +26,8 @@ pub enum Message {
 pub struct Call {
     pub event: Event,
     pub since: Instant,
+    /// After this the runtime has the answer of the [`Fallback`].
+    pub deadline: Instant,
     pub answer: Sender<Result<Change, String>>,
 }
 
@@ -69,9 +73,9 @@ impl Post {
         let _ = rustix::io::write(&*self.bell, &1_u64.to_ne_bytes());
     }
 
-    pub fn serve_runtime(&self, socket: PathBuf) {
-        let mut post = self.clone();
-        std::thread::spawn(move || nri::serve(&socket, &mut post));
+    pub fn serve_runtime(&self, socket: PathBuf, fallback: Fallback) {
+        let mut server = NriServer { post: self.clone(), fallback };
+        std::thread::spawn(move || nri::serve(&socket, &mut server));
     }
 
     /// Asks the runtime what it has, and has it make `changes` to its containers.
@@ -88,19 +92,29 @@ impl Post {
     }
 }
 
-impl nri::Plugin for Post {
+struct NriServer {
+    post: Post,
+    fallback: Fallback,
+}
+
+impl nri::Plugin for NriServer {
     fn synchronized(&mut self, census: Census) {
-        self.send(Message::Synchronized(census));
+        self.post.send(Message::Synchronized(census));
     }
 
-    fn event(&mut self, event: Event) -> Result<Change, String> {
-        let (answer, answered) = mpsc::channel();
-        self.send(Message::Call(Box::new(Call { event, since: Instant::now(), answer })));
-        // With no answer, the container starts as it would with no plugin, and is found later.
-        answered.recv().unwrap_or(Ok(Change::default()))
+    fn event(&mut self, event: Event, deadline: Instant) -> Result<Change, String> {
+        let ((answer, answered), since) = (mpsc::channel(), Instant::now());
+        let call = Call { event: event.clone(), since, deadline, answer };
+        self.post.send(Message::Call(Box::new(call)));
+        match answered.recv_timeout(deadline.saturating_duration_since(since)) {
+            Ok(answer) => answer,
+            Err(RecvTimeoutError::Timeout) => self.fallback.answer(&event),
+            // The daemon is stopping. The container starts as with no plugin, and is found later.
+            Err(RecvTimeoutError::Disconnected) => Ok(Change::default()),
+        }
     }
 
     fn disconnected(&mut self, why: &Disconnect) {
-        self.send(Message::Disconnected(Fault::new(why).with_remedy(why.remedy())));
+        self.post.send(Message::Disconnected(Fault::new(why).with_remedy(why.remedy())));
     }
 }

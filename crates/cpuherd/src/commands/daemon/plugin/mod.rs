@@ -5,6 +5,7 @@
 
 mod calls;
 mod cpu_options;
+mod deadline;
 mod devices;
 mod exits;
 mod inbox;
@@ -34,6 +35,7 @@ use cpuherd_host::Root;
 use cpuherd_model::{Bytes, Mode, NodeSet};
 use cpuherd_node::{Configuration, Fault, Host, Severity};
 
+use self::deadline::Fallback;
 use self::exits::Exits;
 use self::inbox::{Call, Inbox, Message};
 pub use self::kubelet::Kubelet;
@@ -75,6 +77,9 @@ pub struct Plugin {
     socket: PathBuf,
     inbox: Inbox,
     cluster: Option<Cluster>,
+    fallback: Fallback,
+    /// The last call missed its deadline, and that has been logged.
+    is_late: bool,
     kubelet: Kubelet,
     /// The settings in force, before the kubelet's are put in.
     own: Configuration,
@@ -124,6 +129,8 @@ impl Plugin {
             label: ledger.kubernetes.and_then(|record| record.label).filter(|_| cluster.is_some()),
             root,
             inbox,
+            fallback: Fallback::new(cluster.clone()),
+            is_late: false,
             cluster,
             progress: Progress::Pending,
             verdict: None,
@@ -164,7 +171,7 @@ impl Plugin {
             has_pods |= matches!(message, Message::Api(api::News::Pods));
             self.take(message, keeper);
         }
-        self.inbox.post.serve_runtime(self.socket.clone());
+        self.inbox.post.serve_runtime(self.socket.clone(), self.fallback.clone());
     }
 
     fn record(keeper: &Keeper) -> &Kubernetes {
@@ -204,10 +211,11 @@ impl Plugin {
         match message {
             Message::Synchronized(census) => self.synchronized(census, keeper),
             Message::Call(call) => {
-                let Call { event, since, answer } = *call;
+                let Call { event, since, deadline, answer } = *call;
                 let name = calls::name(&event);
-                let _ = answer.send(self.answer(event, keeper));
-                keeper.log.metrics.answered(name, since.elapsed());
+                let is_late = answer.send(self.answer(event, keeper)).is_err();
+                keeper.log.metrics.answered(name, since.elapsed().min(deadline - since));
+                self.note_lateness(is_late, since.elapsed(), keeper);
                 self.strangers.stir();
             }
             Message::Disconnected(why) => self.disconnected(why, keeper),
@@ -222,6 +230,25 @@ impl Plugin {
             Message::Api(api::News::Reachable) => {
                 keeper.log.say(Severity::Notice, "recovered", "the API server answers again");
             }
+        }
+    }
+
+    /// The runtime went ahead without the answer to a late call, so a resync follows.
+    fn note_lateness(&mut self, is_late: bool, took: Duration, keeper: &Keeper) {
+        self.is_behind |= is_late;
+        match (std::mem::replace(&mut self.is_late, is_late), is_late) {
+            (false, true) => {
+                let message = format_args!(
+                    "a call from the runtime took {took:.1?}, so it got the default answer\n\
+                     Containers that need exclusive CPUs wait meanwhile. Check that systemd answers."
+                );
+                keeper.log.say(Severity::Warning, "late", message);
+            }
+            (true, false) => {
+                let message = "the runtime's calls are answered in time again";
+                keeper.log.say(Severity::Notice, "recovered", message);
+            }
+            _ => {}
         }
     }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use cpuherd_cluster::api::{Condition, NodeReport, Note};
+use cpuherd_engine::Owner;
 use cpuherd_engine::kubernetes::{Kubernetes, NoticeKind, Stance};
 use cpuherd_model::{Mode, PodKey};
 use cpuherd_node::{Event, Host, Outcome};
@@ -29,6 +30,8 @@ impl Plugin {
             self.tell_cluster(note(event, Self::record(keeper), boot));
         }
         self.watch_exits(keeper);
+        let settings = &keeper.ledger().settings.kubernetes;
+        self.fallback.publish(Self::is_enforcing(keeper).then_some(settings));
         if self.connection.is_ok() {
             self.recount(keeper);
         }
@@ -103,7 +106,7 @@ fn note(event: &Event, record: &Kubernetes, occasion: &str) -> Option<Note> {
             Some(on_pod(key, &notice.uid, kind.is_warning(), kind.reason(), notice.message.clone()))
         }
         Event::Moved(moved) | Event::Degraded(moved) => {
-            let pod = record.pods.iter().rfind(|pod| pod.name() == moved.workload)?;
+            let pod = record.pods.iter().rfind(|pod| pod.id() == moved.owner)?;
             let is_degraded = matches!(event, Event::Degraded(_));
             let reason = if is_degraded { NoticeKind::NotPinned.reason() } else { "Moved" };
             Some(on_pod(pod.pod.key(), &pod.uid, is_degraded, reason, message()))

@@ -111,7 +111,7 @@ impl<'a> Camera<'a> {
             }
             Err(fault) => {
                 let machine = load::machine(self.common)?;
-                (Owners::unknown(&machine), machine, Err(fault.cause), false)
+                (Owners::unknown(&machine), machine, Err(fault.cause.to_string()), false)
             }
         };
         self.kubelet.take_if(|(read_at, _)| read_at.elapsed() >= PINS_INTERVAL);
