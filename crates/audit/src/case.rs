@@ -9,7 +9,7 @@ use crate::noise::Harm;
 use crate::sample::{Holding, Kind};
 use crate::units::quotient;
 use crate::window::{Run, Window};
-use crate::{Keeper, Share, Subject};
+use crate::{Manager, Share, Subject};
 
 /// How far the difference of two readings of `/proc/stat` can be out.
 const RESOLUTION: Duration = Duration::from_millis(20);
@@ -22,7 +22,7 @@ pub(crate) struct Case<'a> {
     pub own: Vec<&'a Run<'a>>,
     /// Every other thread that may run on its CPUs.
     pub others: Vec<&'a Run<'a>>,
-    pub visits: Vec<Visit<'a>>,
+    pub visits: Vec<Command<'a>>,
     /// What its own threads ran, on all of its CPUs together.
     pub used: Share,
     /// The time of threads that neither sample found here.
@@ -31,7 +31,7 @@ pub(crate) struct Case<'a> {
 
 /// Time that another thread took on one of the subject's CPUs.
 #[derive(Clone, Copy)]
-pub(crate) struct Visit<'a> {
+pub(crate) struct Command<'a> {
     pub run: &'a Run<'a>,
     pub cpu: CpuId,
     pub took: Share,
@@ -60,8 +60,8 @@ impl<'a> Case<'a> {
     /// spent its time elsewhere, and one that came and went is in neither sample.
     fn balance(&mut self) {
         let (cpus, window) = (&self.subject.cpus, self.window);
-        let total = |visits: &[Visit]| visits.iter().map(|visit| visit.took).sum::<Share>();
-        let (confined, mut roaming): (Vec<Visit>, Vec<Visit>) =
+        let total = |visits: &[Command]| visits.iter().map(|visit| visit.took).sum::<Share>();
+        let (confined, mut roaming): (Vec<Command>, Vec<Command>) =
             self.visits.iter().partition(|visit| visit.run.thread.allowed.is_subset(cpus));
         let busy: Share = cpus.iter().map(|cpu| window.activity(cpu).threads).sum();
         let (room, claimed) = (busy - self.used - total(&confined), total(&roaming));
@@ -97,7 +97,7 @@ impl<'a> Case<'a> {
         self.others.iter().copied().filter(move |run| run.thread.kind == kind)
     }
 
-    pub fn visits_of(&self, kind: Kind) -> impl Iterator<Item = Visit<'a>> + Clone {
+    pub fn visits_of(&self, kind: Kind) -> impl Iterator<Item = Command<'a>> + Clone {
         self.visits.iter().copied().filter(move |visit| visit.run.thread.kind == kind)
     }
 
@@ -121,27 +121,27 @@ impl<'a> Case<'a> {
 
     /// How to have cpuherd isolate it at `level`, or else `by_hand`.
     pub fn isolate(&self, level: Isolation, by_hand: &str) -> String {
-        match self.subject.keeper {
+        match self.subject.manager {
             _ if self.subject.isolation >= level => format!(
                 "Its isolation is `{}`, so this was changed since or is out of cpuherd's reach. \
                  `cpuherd reload` isolates it again, and says what it cannot move.",
                 self.subject.isolation
             ),
-            Keeper::Run => format!("Start it with `cpuherd run --isolate {level}`."),
-            Keeper::Pin => format!("Pin it with `cpuherd pin --isolate {level}`."),
-            Keeper::Plugin => {
+            Manager::Run => format!("Start it with `cpuherd run --isolate {level}`."),
+            Manager::Pin => format!("Pin it with `cpuherd pin --isolate {level}`."),
+            Manager::Plugin => {
                 format!(
                     "Annotate its pod with `cpuherd.io/isolate: {level}`, or set `isolation` for the node."
                 )
             }
-            Keeper::Kubelet => by_hand.to_owned(),
-            Keeper::Nobody => format!("{by_hand} Or use `cpuherd run --isolate {level}`."),
+            Manager::Kubelet => by_hand.to_owned(),
+            Manager::Nobody => format!("{by_hand} Or use `cpuherd run --isolate {level}`."),
         }
     }
 }
 
 /// The time that a thread took on each of `cpus`.
-pub(crate) fn visits<'a>(run: &'a Run<'a>, cpus: &CpuSet) -> impl Iterator<Item = Visit<'a>> {
+pub(crate) fn visits<'a>(run: &'a Run<'a>, cpus: &CpuSet) -> impl Iterator<Item = Command<'a>> {
     let here = run.places().filter(|&(cpu, _)| cpus.contains(cpu));
-    here.map(move |(cpu, took)| Visit { run, cpu, took })
+    here.map(move |(cpu, took)| Command { run, cpu, took })
 }

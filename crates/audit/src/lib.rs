@@ -21,7 +21,7 @@ use case::Case;
 pub use noise::{Basis, Fix, Noise};
 pub use report::{CpuReport, HolderReport, Report, Verdict};
 use sample::Sample;
-pub use subject::{Keeper, Members, Subject};
+pub use subject::{Manager, Members, Subject};
 pub use units::{Rate, Share};
 use window::Window;
 

@@ -11,7 +11,7 @@ pub struct Subject {
     pub name: String,
     pub cpus: CpuSet,
     pub members: Members,
-    pub keeper: Keeper,
+    pub manager: Manager,
     /// What it has been promised.
     pub isolation: Isolation,
 }
@@ -27,7 +27,7 @@ pub enum Members {
 
 /// Who gave a subject its CPUs, which decides what can be done about noise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Keeper {
+pub enum Manager {
     /// `cpuherd run`.
     Run,
     /// `cpuherd pin`.
@@ -40,8 +40,8 @@ pub enum Keeper {
 
 impl Subject {
     /// One that has only been promised that no other workload runs there.
-    pub fn new(name: String, cpus: CpuSet, members: Members, keeper: Keeper) -> Self {
-        Self { name, cpus, members, keeper, isolation: Isolation::Workloads }
+    pub fn new(name: String, cpus: CpuSet, members: Members, manager: Manager) -> Self {
+        Self { name, cpus, members, manager, isolation: Isolation::Workloads }
     }
 
     pub fn owns(&self, process: &Process) -> bool {

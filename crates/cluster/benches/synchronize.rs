@@ -23,15 +23,15 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut times = Vec::new();
     for _ in 0..RUNS {
         let socket = socket.clone();
-        let plugin = thread::spawn(move || nri::census(&socket, |_| Vec::new()));
+        let plugin = thread::spawn(move || nri::resync(&socket, |_| Vec::new()));
         let mut runtime = Runtime::accept(&listener);
         runtime.configure();
         let began = Instant::now();
         runtime.synchronize(&pods, &containers, 600);
         times.push(began.elapsed());
         runtime.finish();
-        let census = plugin.join().map_err(|_| "the plugin panicked")??;
-        assert_eq!(census.containers.len(), containers.len());
+        let runtime_state = plugin.join().map_err(|_| "the plugin panicked")??;
+        assert_eq!(runtime_state.containers.len(), containers.len());
     }
     times.sort();
     let (median, bytes) = (times[RUNS / 2], pods.iter().chain(&containers).map(|one| one.0.len()));

@@ -32,13 +32,13 @@ pub enum Error {
 #[derive(Debug)]
 pub struct Listing(ListPodResourcesResponse);
 
-pub fn list(socket: &Path, patience: Duration) -> Result<Listing, Error> {
+pub fn list(socket: &Path, timeout: Duration) -> Result<Listing, Error> {
     let failed = |cause: String| Error::Failed { socket: socket.to_owned(), cause };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     runtime
         .map_err(|error| failed(error.to_string()))?
-        .block_on(async { tokio::time::timeout(patience, call_in_turn(socket)).await })
-        .map_err(|_| Error::Late(patience))?
+        .block_on(async { tokio::time::timeout(timeout, call_in_turn(socket)).await })
+        .map_err(|_| Error::Late(timeout))?
         .map(Listing)
         .map_err(|error| failed(error.to_string()))
 }

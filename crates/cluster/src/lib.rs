@@ -1,4 +1,4 @@
-//! What cpuherd says to the rest of a Kubernetes node, and hears from it.
+//! cpuherd's connections to the runtime, the kubelet and the API server.
 //!
 //! Every call here blocks, or hands its work to a plain thread. Nothing here decides anything.
 

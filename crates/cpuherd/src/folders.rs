@@ -58,14 +58,15 @@ impl Folders {
     }
 
     /// Drains the events, and says whether any was about a name that `matters`.
-    pub fn has_news(&self, matters: impl Fn(&str) -> bool) -> bool {
+    pub fn has_changes(&self, matters: impl Fn(&str) -> bool) -> bool {
         let mut buffer = [MaybeUninit::uninit(); 4096];
         let mut events = inotify::Reader::new(&self.inotify, &mut buffer);
-        let mut has_news = false;
+        let mut has_changes = false;
         while let Ok(event) = events.next() {
             let name = event.file_name().and_then(|name| name.to_str().ok());
-            has_news |= !event.events().contains(ReadFlags::IGNORED) && name.is_none_or(&matters);
+            has_changes |=
+                !event.events().contains(ReadFlags::IGNORED) && name.is_none_or(&matters);
         }
-        has_news
+        has_changes
     }
 }

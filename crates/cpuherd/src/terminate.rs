@@ -11,15 +11,15 @@ use nix::libc::{SIGCONT, SIGKILL, SIGTERM};
 use crate::signals;
 
 /// A process that outlives SIGKILL this long is stuck in the kernel.
-const KILL_PATIENCE: Duration = Duration::from_secs(30);
+const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Cgroups whose processes are to end. One that is removed and made again is no longer among them.
-pub struct Doomed<'a> {
+pub struct KillSet<'a> {
     linux: &'a Linux,
     members: Vec<(CgroupPath, Option<u64>)>,
 }
 
-impl<'a> Doomed<'a> {
+impl<'a> KillSet<'a> {
     pub fn new(linux: &'a Linux, paths: impl IntoIterator<Item = CgroupPath>) -> Self {
         let with_identity = |path| {
             let identity = linux.identity(&path);
@@ -41,13 +41,13 @@ impl<'a> Doomed<'a> {
     }
 
     /// Waits until they hold no process, and says whether that came about in time.
-    pub fn wait_until_empty(&self, patience: Duration) -> Result<bool, Fault> {
+    pub fn wait_until_empty(&self, timeout: Duration) -> Result<bool, Fault> {
         let start = Instant::now();
         while self
             .present()
             .try_fold(false, |any, path| Ok::<_, Fault>(any || self.linux.is_populated(path)?))?
         {
-            if start.elapsed() >= patience {
+            if start.elapsed() >= timeout {
                 return Ok(false);
             }
             std::thread::sleep(
@@ -72,9 +72,9 @@ impl<'a> Doomed<'a> {
             // A stopped process has to run to act on that.
             self.signal(path, SIGCONT)?;
         }
-        let (start, mut patience) = (Instant::now(), grace);
-        while !self.wait_until_empty(patience)? {
-            if start.elapsed() > grace.saturating_add(KILL_PATIENCE) {
+        let (start, mut timeout) = (Instant::now(), grace);
+        while !self.wait_until_empty(timeout)? {
+            if start.elapsed() > grace.saturating_add(KILL_TIMEOUT) {
                 let folders: Vec<_> =
                     self.present().map(|path| self.linux.locate(path, None)).collect();
                 return Err(Fault::new(format_args!(
@@ -86,7 +86,7 @@ impl<'a> Doomed<'a> {
             for path in self.present().filter(|path| !self.linux.kill_at_once(path)) {
                 self.signal(path, SIGKILL)?;
             }
-            patience = Duration::from_millis(100);
+            timeout = Duration::from_millis(100);
         }
         Ok(())
     }

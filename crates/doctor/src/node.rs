@@ -67,7 +67,7 @@ pub struct Cgroup {
     /// On v1, the hierarchies in which it exists.
     pub controllers: BTreeSet<String>,
     /// `cgroup.subtree_control`.
-    pub handed_down: BTreeSet<String>,
+    pub enabled_controllers: BTreeSet<String>,
     /// `cgroup.type`, which only the machine's true root lacks.
     pub kind: Option<String>,
     /// How many processes it holds itself. Counted only outside the pods' cgroups.

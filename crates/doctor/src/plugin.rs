@@ -1,6 +1,6 @@
 //! What cpuherd's own plugin does to this node's pods, as its ledger tells.
 
-use cpuherd_engine::kubernetes::{ClusterPod, Kubernetes, Stance};
+use cpuherd_engine::kubernetes::{ClusterPod, CurrentMode, Kubernetes};
 use cpuherd_kubelet::checkpoint::Owner;
 use cpuherd_model::{CpuSet, QosClass};
 
@@ -24,12 +24,15 @@ impl Node {
 
     /// Whether the containers' cpusets are cpuherd's work, even if its plugin has gone since.
     pub(crate) fn cpuherd_pins(&self) -> bool {
-        self.plugin().is_some_and(|of| matches!(of.stance, Stance::Enforce | Stance::HandOver))
+        self.plugin().is_some_and(|of| {
+            matches!(of.current_mode, CurrentMode::Enforce | CurrentMode::HandOver)
+        })
     }
 
     /// Whether cpuherd is there to adopt the pins that a static kubelet leaves.
     pub(crate) fn cpuherd_takes_over(&self) -> bool {
-        self.plugin().map_or(self.runs(ProcessRole::Cpuherd), |of| of.stance != Stance::Unpin)
+        self.plugin()
+            .map_or(self.runs(ProcessRole::Cpuherd), |of| of.current_mode != CurrentMode::Unpin)
     }
 
     /// While cpuherd only observes, a running container is where its grant says only if it was

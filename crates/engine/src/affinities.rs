@@ -8,7 +8,7 @@ use cpuherd_model::{CpuSet, ForeignPin, ForeignPins, Machine, Pid, PinSource};
 
 use crate::Ledger;
 use crate::cgroup::CgroupPath;
-use crate::isolation::is_pen;
+use crate::isolation::is_aux_cpuset;
 
 /// Together these hold all of an ordinary systemd host.
 const HOST_UNITS: [&str; 3] = ["init.scope", "system.slice", "user.slice"];
@@ -99,7 +99,8 @@ impl Finder<'_> {
             let own = self.ledger.isolation.owners_value(cgroup, now, &usable);
             // A v1 runtime fills a new cpuset with a copy of its parent's.
             let is_copy = cgroup.parent().and_then(|parent| host.cpusets.get(&parent)) == Some(now);
-            let is_ours = is_pen(cgroup.as_str()) && cgroup.parent() == Some(CgroupPath::ROOT);
+            let is_ours =
+                is_aux_cpuset(cgroup.as_str()) && cgroup.parent() == Some(CgroupPath::ROOT);
             if is_ours || (is_copy && own == now) || host.partitions.contains_key(cgroup) {
                 continue;
             }
@@ -293,7 +294,7 @@ mod tests {
     #[test]
     fn what_cpuherd_has_narrowed_counts_as_its_owner_set_it() {
         let mut pod = Size { cpus: Some(MilliCpu(2000)), memory: None }.command("db");
-        pod.wishes.isolation = Some(Isolation::Host);
+        pod.hints.isolation = Some(Isolation::Host);
         let grant = Grant { cpus: cpus("2-3"), ..Grant::default() };
         let mut ledger = Ledger::default();
         let grants = [(Size::CONTAINER.to_owned(), grant)].into();

@@ -153,7 +153,7 @@ impl Ledger {
 
 #[cfg(test)]
 mod tests {
-    use cpuherd_model::{MilliCpu, Wishes};
+    use cpuherd_model::{MilliCpu, PlacementHints};
 
     use super::*;
     use crate::{Origin, PinnedUnit, Size, Workload};
@@ -164,7 +164,7 @@ mod tests {
         let pod = Size { cpus: Some(MilliCpu(500)), memory: None }.command("redis.service");
         ledger.workloads.push(Workload::new(pod, Origin::Command, Grants::new(), &ledger.settings));
         let cgroup = "system.slice/redis.service".to_owned().try_into().unwrap();
-        ledger.units.push(PinnedUnit::new(cgroup, 2, Wishes::default()));
+        ledger.units.push(PinnedUnit::new(cgroup, 2, PlacementHints::default()));
 
         let request = |kind: OwnerKind| {
             let found = ledger.allocation(&kind.named("redis.service"));

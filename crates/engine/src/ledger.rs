@@ -40,7 +40,8 @@ pub struct Ledger {
     #[serde(default, skip_serializing_if = "isolation::Record::is_empty")]
     pub isolation: isolation::Record,
     /// The controllers that cpuherd enabled in the cgroup root.
-    pub handed_down: Controllers,
+    #[serde(rename = "handedDown")]
+    pub enabled_controllers: Controllers,
     /// A digest of the settings and the hardware under which the shared workloads' own cgroups
     /// were last found right. While it matches, a `run` does not read them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -73,7 +74,7 @@ impl Ledger {
             && self.units.is_empty()
             && self.kubernetes.is_none()
             && self.owes_no_value()
-            && self.handed_down.is_empty()
+            && self.enabled_controllers.is_empty()
     }
 
     /// Whether every value outside cpuherd's own cgroups is as its owner left it.
@@ -183,8 +184,8 @@ mod tests {
     #[test]
     fn an_owner_gets_the_sibling_of_a_cpu_that_no_longer_tells_where_it_was() {
         let mut pod = Size { cpus: Some(MilliCpu(1000)), memory: None }.command("a");
-        pod.wishes.cpus = "6".parse().unwrap();
-        let grant = Grant { cpus: pod.wishes.cpus.clone(), ..Grant::default() };
+        pod.hints.cpus = "6".parse().unwrap();
+        let grant = Grant { cpus: pod.hints.cpus.clone(), ..Grant::default() };
         let grants = [(Size::CONTAINER.to_owned(), grant)].into();
         let mut ledger = Ledger::default();
         ledger.workloads.push(Workload::new(pod, Origin::Command, grants, &ledger.settings));

@@ -28,4 +28,4 @@ pub use pinning::{Pinning, exclusive_cpus};
 pub use placement::{Admission, Grant, Grants, Placement, Reason, Refusal};
 pub use size::{Size, SizeError};
 pub use units::PinnedUnit;
-pub use workload::{BadName, CallerLimits, Level, Origin, Ticket, Workload, check_name};
+pub use workload::{BadName, CallerLimits, Origin, QosCgroup, Ticket, Workload, check_name};

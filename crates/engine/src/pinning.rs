@@ -59,19 +59,19 @@ pub fn exclusive_cpus(pod: &Pod, container: &Container, settings: &Settings) -> 
 /// Whether a container's memory is confined to NUMA nodes. A pinned unit's never is.
 pub(crate) fn pins_memory(pod: &Pod, container: &Container, settings: &Settings) -> bool {
     let guaranteed = pod.resources.is_empty() && pod.qos_class() == QosClass::Guaranteed;
-    (settings.memory_policy == MemoryPolicy::Static || pod.wishes.binds_memory)
+    (settings.memory_policy == MemoryPolicy::Static || pod.hints.binds_memory)
         && pod.namespace != units::NAMESPACE
         && (guaranteed || exclusive_cpus(pod, container, settings) > 0)
 }
 
 fn entitlement(pod: &Pod, container: &Container, settings: &Settings) -> Result<usize, Pinning> {
     let request = container.resources.requests.cpu();
-    let count = pod.wishes.counts.get(&container.name);
+    let count = pod.hints.counts.get(&container.name);
     match request.whole() {
         _ if settings.cpu_policy == CpuPolicy::None => Err(Pinning::PolicyNone),
         _ if count == Some(&0) => Err(Pinning::OptedOut),
         _ if let Some(&count) = count => Ok(count),
-        Some(cpus) if pod.wishes.exclusive => Ok(cpus),
+        Some(cpus) if pod.hints.exclusive => Ok(cpus),
         _ if !pod.resources.is_empty() => Err(Pinning::PodLevelResources),
         Some(cpus) => first_not_guaranteed(pod).map_or(Ok(cpus), Err),
         None if request.0 == 0 => Err(Pinning::NoCpuRequest),

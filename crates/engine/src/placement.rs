@@ -50,7 +50,7 @@ impl Grant {
 pub struct Admission {
     /// One for each container, init containers included.
     pub grants: Grants,
-    /// What the pod's owner should know, such as a wish that could not be met.
+    /// What the pod's owner should know, such as a hint that could not be met.
     pub warnings: Vec<String>,
 }
 

@@ -64,11 +64,11 @@ impl Size {
 
     fn size_command(self, pod: &mut Pod) {
         if let Some(cpus) = self.cpus {
-            pod.wishes.exclusive = cpus.whole().is_some();
+            pod.hints.exclusive = cpus.whole().is_some();
         }
         for container in &mut pod.containers {
             for (resource, limit) in self.limits() {
-                let is_booked = resource != Resource::Cpu || pod.wishes.exclusive;
+                let is_booked = resource != Resource::Cpu || pod.hints.exclusive;
                 let request = if is_booked { limit } else { Quantity::ZERO };
                 container.resources.requests.set(resource.clone(), request);
                 container.resources.limits.set(resource, limit);
@@ -112,7 +112,7 @@ mod tests {
         ];
         for (size, exclusive, booked, class) in cases {
             let pod = size.command("a");
-            let got = (pod.wishes.exclusive, pod.requests().cpu().0, pod.qos_class());
+            let got = (pod.hints.exclusive, pod.requests().cpu().0, pod.qos_class());
             assert_eq!(got, (exclusive, booked, class), "{size:?}");
         }
     }

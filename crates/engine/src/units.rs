@@ -1,6 +1,6 @@
 //! systemd units that hold exclusive CPUs from the ledger, and stay in their own cgroups.
 
-use cpuherd_model::{CpuSet, MilliCpu, Pod, Wishes};
+use cpuherd_model::{CpuSet, MilliCpu, PlacementHints, Pod};
 use serde::{Deserialize, Serialize};
 
 use crate::cgroup::CgroupPath;
@@ -21,11 +21,11 @@ pub struct PinnedUnit {
 
 impl PinnedUnit {
     /// One that has not been placed yet.
-    pub fn new(cgroup: CgroupPath, cpus: u32, wishes: Wishes) -> Self {
+    pub fn new(cgroup: CgroupPath, cpus: u32, hints: PlacementHints) -> Self {
         let size = Size { cpus: Some(MilliCpu::from_cpus(cpus as usize)), memory: None };
         let pod = Pod {
             namespace: NAMESPACE.to_owned(),
-            wishes: Wishes { exclusive: true, ..wishes },
+            hints: PlacementHints { exclusive: true, ..hints },
             ..size.command(cgroup.unit())
         };
         Self { cgroup, pod, grants: Grants::new() }
@@ -42,10 +42,10 @@ impl PinnedUnit {
 
     /// Whether the two differ at most in their size and their isolation.
     pub fn wants_the_place_of(&self, other: &Self) -> bool {
-        let place = |unit: &Self| Wishes {
+        let place = |unit: &Self| PlacementHints {
             isolation: None,
             default_isolation: None,
-            ..unit.pod.wishes.clone()
+            ..unit.pod.hints.clone()
         };
         place(self) == place(other)
     }

@@ -17,7 +17,7 @@ pub struct Workload {
     pub pod: Pod,
     pub origin: Origin,
     /// Fixed at admission, since a cgroup cannot move.
-    pub level: Level,
+    pub level: QosCgroup,
     /// One for each container that has not finished.
     pub grants: Grants,
     pub grace_seconds: u64,
@@ -75,7 +75,7 @@ pub struct Ticket(pub u64);
 /// The cgroup that a workload sits in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Level {
+pub enum QosCgroup {
     Top,
     Burstable,
     BestEffort,
@@ -96,14 +96,14 @@ pub fn check_name(name: &str) -> Result<(), BadName> {
     if sound { Ok(()) } else { Err(BadName(name.to_owned())) }
 }
 
-impl Level {
+impl QosCgroup {
     pub const ALL: [Self; 3] = [Self::Top, Self::Burstable, Self::BestEffort];
 
     /// A pinned command sits beside the Guaranteed pods whatever its class, so that the lower
     /// levels hold only shared containers and one write moves them all.
     fn of(pod: &Pod, settings: &Settings) -> Self {
         match pod.qos_class() {
-            _ if !settings.cgroups_per_qos || pod.wishes.exclusive => Self::Top,
+            _ if !settings.cgroups_per_qos || pod.hints.exclusive => Self::Top,
             QosClass::Guaranteed => Self::Top,
             QosClass::Burstable => Self::Burstable,
             QosClass::BestEffort => Self::BestEffort,
@@ -114,7 +114,7 @@ impl Level {
 impl Workload {
     pub fn new(pod: Pod, origin: Origin, grants: Grants, settings: &Settings) -> Self {
         Self {
-            level: Level::of(&pod, settings),
+            level: QosCgroup::of(&pod, settings),
             pod,
             origin,
             grants,

@@ -17,7 +17,7 @@ mod systemd;
 mod topology;
 
 pub use blocker::Blocker;
-pub use cgroup::{CgroupMount, CgroupMounts, Lock, Membership, SiteWishes, memberships};
+pub use cgroup::{CgroupMount, CgroupMounts, CgroupOptions, Lock, Membership, memberships};
 pub use cpu_options::KeptCpuOptions;
 pub use devices::{DeviceError, device_nodes};
 pub use evidence::{FACTS, Given, gather, kubelet_folder, newer_files};

@@ -3,7 +3,7 @@
 mod affinities;
 mod caller;
 mod erasure;
-mod neighbours;
+mod host_masks;
 mod open;
 mod recent;
 mod units;
@@ -19,13 +19,13 @@ use cpuherd_engine::cgroup::{
 };
 use cpuherd_engine::kubernetes::{KUBELETS_TOPS, is_container};
 use cpuherd_model::{Bytes, CpuSet, Machine, NodeSet, Pid};
-use cpuherd_node::{Fault, Host, Neighbours, Presence, Site};
+use cpuherd_node::{CgroupConfig, Fault, Host, HostMasks, Presence};
 use rustix::fs::Access;
 use rustix::io::Errno;
 
 pub use self::caller::Invocation;
 use self::recent::Recent;
-use crate::cgroup::{Hierarchies, Hierarchy, Lock, SiteWishes, Surroundings};
+use crate::cgroup::{CgroupOptions, Hierarchies, Hierarchy, Lock, Surroundings};
 use crate::systemd::{Answers, Systemd};
 use crate::{Blocker, Root, StateDir};
 
@@ -34,9 +34,9 @@ pub struct Linux {
     root: Root,
     around: Arc<Surroundings>,
     state: StateDir,
-    site: Site,
-    /// What the wishes would have given, had the site not been settled already.
-    wished: Option<Site>,
+    cgroup_config: CgroupConfig,
+    /// What the options would have given, had no config been in force.
+    requested: Option<CgroupConfig>,
     platform: Platform,
     cgroups: Hierarchies,
     systemd: Mutex<Option<Systemd>>,
@@ -81,15 +81,18 @@ impl Linux {
         tops.filter(|top| self.presence(top) != Presence::Absent)
     }
 
-    /// Whether `wishes` name another root or driver than the one in force.
-    pub fn overrules(&self, wishes: &SiteWishes) -> bool {
-        wishes.driver.is_some_and(|driver| driver != self.site.driver)
-            || self.overrules_root(wishes)
+    /// Whether `options` name another root or driver than the one in force.
+    pub fn overrules(&self, options: &CgroupOptions) -> bool {
+        options.driver.is_some_and(|driver| driver != self.cgroup_config.driver)
+            || self.overrules_root(options)
     }
 
-    pub fn overrules_root(&self, wishes: &SiteWishes) -> bool {
-        wishes.root.is_some()
-            && self.wished.as_ref().is_some_and(|wished| wished.roots != self.site.roots)
+    pub fn overrules_root(&self, options: &CgroupOptions) -> bool {
+        options.root.is_some()
+            && self
+                .requested
+                .as_ref()
+                .is_some_and(|requested| requested.roots != self.cgroup_config.roots)
     }
 
     pub fn root(&self) -> &Root {
@@ -129,16 +132,16 @@ impl Linux {
             ));
         }
         for hierarchy in &self.cgroups.all {
-            self.site.made.extend(hierarchy.make_root()?);
+            self.cgroup_config.made.extend(hierarchy.make_root()?);
         }
-        self.cgroups.lock(&self.platform.layout.top(), &self.site.made, keep_waiting)
+        self.cgroups.lock(&self.platform.layout.top(), &self.cgroup_config.made, keep_waiting)
     }
 
     /// Notes on the lock where this node's cgroups and ledger are, for whoever comes next.
     pub fn sign(&self, lock: &Lock) {
         lock.note_state_dir(self.state.path());
-        if self.cgroups.noted_site().as_ref() != Some(&self.site) {
-            lock.note_site(&self.site);
+        if self.cgroups.noted_cgroup_config().as_ref() != Some(&self.cgroup_config) {
+            lock.note_cgroup_config(&self.cgroup_config);
         }
     }
 
@@ -147,7 +150,7 @@ impl Linux {
         Some(self.cgroups.tracking()?.folder(cgroup).metadata().ok()?.ino())
     }
 
-    /// Hangs up on systemd, which would otherwise go on sending news of every unit, and forgets the
+    /// Hangs up on systemd, which would otherwise go on sending signals for every unit, and forgets the
     /// machine. Whoever keeps a node calls this between requests.
     pub fn rest(&mut self) {
         (self.systemd, self.recent) = Default::default();
@@ -232,8 +235,12 @@ impl Linux {
                 }
                 self.cgroups.remove(cgroup)
             }
-            Action::HandDown(controllers) => self.cgroups.hand_down(cgroup, '+', controllers),
-            Action::TakeBack(controllers) => self.cgroups.hand_down(cgroup, '-', controllers),
+            Action::EnableControllers(controllers) => {
+                self.cgroups.enable_controllers(cgroup, '+', controllers)
+            }
+            Action::DisableControllers(controllers) => {
+                self.cgroups.enable_controllers(cgroup, '-', controllers)
+            }
             Action::Attach(processes) => self.cgroups.attach(cgroup, processes),
             Action::Isolate(change) => self.isolate(cgroup, change),
             Action::Set { .. } if step.by_systemd => self.tell_systemd(step),
@@ -246,8 +253,8 @@ impl Linux {
 }
 
 impl Host for Linux {
-    fn site(&self) -> &Site {
-        &self.site
+    fn cgroup_config(&self) -> &CgroupConfig {
+        &self.cgroup_config
     }
 
     fn platform(&self) -> &Platform {
@@ -272,16 +279,16 @@ impl Host for Linux {
             .map_or(Ok(None), |hierarchy| hierarchy.read(cgroup, knob))
     }
 
-    fn hands_down(&self, cgroup: &CgroupPath) -> Result<Controllers, Fault> {
-        Ok(self.cgroups.hands_down(cgroup))
+    fn subtree_control(&self, cgroup: &CgroupPath) -> Result<Controllers, Fault> {
+        Ok(self.cgroups.subtree_control(cgroup))
     }
 
     fn is_populated(&self, cgroup: &CgroupPath) -> Result<bool, Fault> {
         self.cgroups.is_populated(cgroup)
     }
 
-    fn strays(&self, cgroup: &CgroupPath) -> Result<Vec<Pid>, Fault> {
-        self.cgroups.strays(cgroup)
+    fn misplaced_tasks(&self, cgroup: &CgroupPath) -> Result<Vec<Pid>, Fault> {
+        self.cgroups.misplaced_tasks(cgroup)
     }
 
     fn memory_in_use(&self, cgroup: &CgroupPath) -> Result<Bytes, Fault> {

@@ -22,7 +22,7 @@ use crate::{FileError, Root};
 const RECORD: (&str, &str) = ("cpuherd-repair-", ".json");
 /// Not the folder itself, which any user can lock.
 const LOCK: &str = "cpuherd-repair.lock";
-const LOCK_PATIENCE: Duration = Duration::from_secs(10);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 const REPAIRS_KEPT: usize = 10;
 /// The kernel's limit for one extended attribute, and for the list of their names.
 const LARGEST_ATTRIBUTE: usize = 64 << 10;
@@ -130,10 +130,10 @@ impl<'a> Repairs<'a> {
                 match file.try_lock() {
                     Ok(()) => return Ok(RepairLock { _file: file }),
                     Err(TryLockError::Error(cause)) => return Err(cause),
-                    Err(TryLockError::WouldBlock) if start.elapsed() > LOCK_PATIENCE => {
+                    Err(TryLockError::WouldBlock) if start.elapsed() > LOCK_TIMEOUT => {
                         return Err(io::Error::other("another repair is running; wait for it"));
                     }
-                    Err(TryLockError::WouldBlock) => std::thread::sleep(LOCK_PATIENCE / 100),
+                    Err(TryLockError::WouldBlock) => std::thread::sleep(LOCK_TIMEOUT / 100),
                 }
             }
         };

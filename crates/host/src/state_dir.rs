@@ -6,7 +6,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use atomic_write_file::AtomicWriteFile;
-use cpuherd_node::{Fault, Site, recorded_site};
+use cpuherd_node::{CgroupConfig, Fault, recorded_cgroup_config};
 
 use crate::cgroup::make_folder;
 
@@ -52,8 +52,8 @@ impl StateDir {
         }
     }
 
-    pub fn recorded_site(&self) -> Option<Site> {
-        recorded_site(|file| self.read(file).ok()?)
+    pub fn recorded_cgroup_config(&self) -> Option<CgroupConfig> {
+        recorded_cgroup_config(|file| self.read(file).ok()?)
     }
 
     /// Refuses a folder in which someone else could put a ledger for root to act on.

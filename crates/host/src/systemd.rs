@@ -33,7 +33,7 @@ const SOCKET: &str = "/run/systemd/private";
 const PATH: &str = "/org/freedesktop/systemd1";
 const MANAGER: &str = "org.freedesktop.systemd1.Manager";
 /// systemd answers nothing while it reloads, which on a crowded node takes many seconds.
-const PATIENCE: Duration = Duration::from_secs(25);
+const TIMEOUT: Duration = Duration::from_secs(25);
 /// It refuses connections while it executes itself anew, as on an upgrade.
 const LONGEST_ABSENCE: Duration = Duration::from_secs(10);
 
@@ -75,7 +75,7 @@ impl Systemd {
     pub fn connect(root: &Root) -> Result<Self, SystemdError> {
         let start = Instant::now();
         let connection = loop {
-            match Connection::open(&root.shown(SOCKET), start + PATIENCE) {
+            match Connection::open(&root.shown(SOCKET), start + TIMEOUT) {
                 Err(error)
                     if error.kind() == io::ErrorKind::ConnectionRefused
                         && root.is_live()
@@ -106,7 +106,7 @@ impl Systemd {
         arguments: &(impl Serialize + DynamicType),
     ) -> Result<Message, SystemdError> {
         let serial = self.connection().send(path, interface, method, arguments)?;
-        let reply = self.wait_for(PATIENCE, |message| {
+        let reply = self.wait_for(TIMEOUT, |message| {
             Ok((message.answers == Some(serial)).then_some(message))
         })?;
         match &reply.error_name {
@@ -124,10 +124,10 @@ impl Systemd {
         &self,
         method: &str,
         arguments: &(impl Serialize + DynamicType),
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<(), SystemdError> {
         let job: OwnedObjectPath = self.call(method, arguments)?.body()?;
-        let result = self.wait_for(patience, |message| {
+        let result = self.wait_for(timeout, |message| {
             if message.member.as_deref() != Some("JobRemoved") {
                 return Ok(None);
             }
@@ -143,10 +143,10 @@ impl Systemd {
 
     fn wait_for<T>(
         &self,
-        patience: Duration,
+        timeout: Duration,
         pick: impl Fn(Message) -> io::Result<Option<T>>,
     ) -> io::Result<T> {
-        let deadline = Instant::now() + patience;
+        let deadline = Instant::now() + timeout;
         loop {
             if let Some(picked) = pick(self.connection().receive(deadline)?)? {
                 return Ok(picked);

@@ -26,7 +26,7 @@ pub use isolation::Isolation;
 pub use kubernetes::{KubernetesSettings, Mode, WhenUnplaceable};
 pub use machine::{Bounds, Cpu, Machine, NumaNode};
 pub use one_line::{OneLine, is_unprintable};
-pub use pod::{Container, Pod, PodKey, QosClass, Role, Wishes};
+pub use pod::{Container, PlacementHints, Pod, PodKey, QosClass, Role};
 pub use process::{Launch, Process};
 pub use quantity::{Quantity, QuantityError};
 pub use resources::{Requirements, Resource, ResourceList};

@@ -26,7 +26,8 @@ pub struct Pod {
     pub overhead: ResourceList,
     /// Whether its priority class is `system-node-critical`.
     pub node_critical: bool,
-    pub wishes: Wishes,
+    #[serde(rename = "wishes")]
+    pub hints: PlacementHints,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,7 +52,7 @@ pub enum Role {
 /// What a workload can ask of native placement beyond what a Kubernetes pod can say.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Wishes {
+pub struct PlacementHints {
     /// Whole-CPU requests are exclusive whatever the QoS class.
     pub exclusive: bool,
     /// Exclusive CPUs come from these and no others. Empty means any.

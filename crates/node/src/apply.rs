@@ -40,15 +40,16 @@ fn depends_on(step: &Step, earlier: &Step) -> bool {
     let is_above = earlier.cgroup.is_within(&step.cgroup);
     match (&earlier.action, &step.action) {
         (Action::Create { .. }, _)
-        | (Action::HandDown(_), Action::Set { .. } | Action::HandDown(_))
+        | (Action::EnableControllers(_), Action::Set { .. } | Action::EnableControllers(_))
         | (Action::Set { knob: Knob::Cpus | Knob::Mems, .. }, Action::Attach(_)) => is_below,
         (Action::Remove, Action::Remove | Action::Set { knob: Knob::Cpus | Knob::Mems, .. }) => {
             is_above
         }
-        (Action::Attach(_), Action::HandDown(_)) => {
+        (Action::Attach(_), Action::EnableControllers(_)) => {
             earlier.cgroup.parent().as_ref() == Some(&step.cgroup)
         }
-        (Action::Attach(_), Action::Remove) | (Action::TakeBack(_), Action::Attach(_)) => true,
+        (Action::Attach(_), Action::Remove)
+        | (Action::DisableControllers(_), Action::Attach(_)) => true,
         (Action::Set { knob: first, .. }, Action::Set { knob, to, .. }) => match (first, knob) {
             (Knob::Cpus, Knob::Cpus) => {
                 // Nobody takes a CPU that its holder has not left. A new cpuset runs nothing.
@@ -103,8 +104,12 @@ pub(crate) fn describe(host: &impl Host, step: &Step) -> String {
         }
         Action::Isolate(change) => crate::isolation::describe(host, &step.cgroup, change),
         Action::Remove => format!("remove {}", folder()),
-        Action::HandDown(controllers) => format!("enable {} in {}", names(controllers), folder()),
-        Action::TakeBack(controllers) => format!("disable {} in {}", names(controllers), folder()),
+        Action::EnableControllers(controllers) => {
+            format!("enable {} in {}", names(controllers), folder())
+        }
+        Action::DisableControllers(controllers) => {
+            format!("disable {} in {}", names(controllers), folder())
+        }
         Action::Attach(pids) if pids.len() == 1 => format!("move a process to {}", folder()),
         Action::Attach(pids) => format!("move {} processes to {}", pids.len(), folder()),
         Action::Set { knob, to, .. } => {

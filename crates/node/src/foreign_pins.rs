@@ -6,7 +6,7 @@ use cpuherd_engine::{HostAffinities, Ledger};
 use cpuherd_model::{ForeignPins, Machine};
 
 use crate::Host;
-use crate::cycle::{Cycle, Look};
+use crate::reconciliation::{Observation, Reconciliation};
 
 /// The pins to show beside the ledger's and the kubelet's.
 pub fn foreign_pins(host: &impl Host, ledger: &Ledger, machine: &Machine) -> ForeignPins {
@@ -25,7 +25,7 @@ fn kubelets_cgroups(ledger: &Ledger) -> Vec<CgroupPath> {
     tops.filter_map(|top| top.trim_start_matches('/').to_owned().try_into().ok()).collect()
 }
 
-impl<H: Host> Cycle<'_, H> {
+impl<H: Host> Reconciliation<'_, H> {
     /// Enters in `machine` the pins of all but the ledger's owners and `applicant`. This reads every
     /// unit file and every thread, so only a cycle that may hand out CPUs does it.
     pub fn read_foreign_pins(
@@ -43,9 +43,11 @@ impl<H: Host> Cycle<'_, H> {
         affinities
     }
 
-    /// Has the placement of `look` go around other people's pins.
-    pub fn respect_foreign_pins(&self, look: &mut Look, is_forced: bool) {
-        self.read_foreign_pins(&mut look.machine, None);
-        look.placement.respect(ForeignPins { is_forced, ..look.machine.foreign_pins.clone() });
+    /// Has the placement of `observed` go around other people's pins.
+    pub fn respect_foreign_pins(&self, observed: &mut Observation, is_forced: bool) {
+        self.read_foreign_pins(&mut observed.machine, None);
+        observed
+            .placement
+            .respect(ForeignPins { is_forced, ..observed.machine.foreign_pins.clone() });
     }
 }

@@ -1,33 +1,36 @@
 //! A request from start to end: change the ledger, record it, converge, and confirm the result.
 
 use cpuherd_engine::cgroup::{CgroupPath, Step};
-use cpuherd_engine::kubernetes::News;
+use cpuherd_engine::kubernetes::PodEvent;
 use cpuherd_engine::{Native, Placement, Workload};
 
 use crate::apply::describe;
-use crate::cycle::{Cycle, Look, Standing};
-use crate::{Event, Failure, Fault, Host, Outcome, Request, Stay};
+use crate::reconciliation::{Observation, Reconciliation, Standing};
+use crate::{Event, Failure, Fault, Host, Outcome, Request, RunMode};
 
-impl<H: Host> Cycle<'_, H> {
+impl<H: Host> Reconciliation<'_, H> {
     pub fn handle(&mut self, request: Request) -> Result<Outcome, Failure> {
-        let mut look = self.look()?;
+        let mut observed = self.refresh()?;
         let is_sweep = request == Request::Reconcile;
-        if matches!(request, Request::Admit(_)) && self.has_remains(&look) {
-            // The newcomer may take the name, and so the cgroup, of one that has ended.
-            self.converge(look, true)?;
-            look = self.look()?;
+        if matches!(request, Request::Admit(_)) && self.has_remains(&observed) {
+            // The new workload may take the name, and so the cgroup, of one that has ended.
+            self.converge(observed, true)?;
+            observed = self.refresh()?;
         }
         let arriving_pod = match &request {
-            Request::Pods(news) if let News::Starting(pod) | News::Resizing(pod) = &**news => {
+            Request::Pods(pod_event)
+                if let PodEvent::Starting(pod) | PodEvent::Resizing(pod) = &**pod_event =>
+            {
                 Some(pod.uid.clone())
             }
             _ => None,
         };
         // A full disk does not undo a container's stop. It is recorded once that can be done.
-        let is_fact = is_sweep || matches!(&request, Request::Pods(news) if news.is_fact());
+        let is_fact =
+            is_sweep || matches!(&request, Request::Pods(pod_event) if pod_event.is_fact());
         let (before, told) = (self.ledger.clone(), self.events.len());
-        let served = self.serve(request, &mut look).and_then(|outcome| {
-            let (tree, steps) = self.decide(&look);
+        let served = self.serve(request, &mut observed).and_then(|outcome| {
+            let (tree, steps) = self.decide(&observed);
             if !is_fact {
                 self.record(!steps.is_empty())?;
             }
@@ -36,19 +39,19 @@ impl<H: Host> Cycle<'_, H> {
         let (outcome, decision) = match served {
             Ok(served) => served,
             Err(failure) => {
-                (self.ledger, self.newcomer) = (before, None);
+                (self.ledger, self.admitting) = (before, None);
                 let unsaid = self.events.split_off(told).into_iter();
                 self.events
                     .extend(unsaid.filter(|event| matches!(event, Event::SettingsWithheld { .. })));
-                let look = self.look()?;
-                self.converge(look, false)?;
+                let observed = self.refresh()?;
+                self.converge(observed, false)?;
                 return Err(failure);
             }
         };
         self.announce(&outcome.moves);
-        let Standing { taken, left, look } = self.carry_out(look, decision, !is_sweep)?;
-        let mut outcome = self.complete(outcome, &taken, &look.placement, left.len());
-        self.vouch(&mut outcome, &look, left.iter().map(|(step, _)| step));
+        let Standing { taken, left, observed } = self.carry_out(observed, decision, !is_sweep)?;
+        let mut outcome = self.complete(outcome, &taken, &observed.placement, left.len());
+        self.vouch(&mut outcome, &observed, left.iter().map(|(step, _)| step));
         if let Some(workload) = &outcome.workload {
             self.confirm(workload, &left)?;
         }
@@ -57,10 +60,11 @@ impl<H: Host> Cycle<'_, H> {
     }
 
     /// Whether any workload's cgroup stands empty.
-    fn has_remains(&self, look: &Look) -> bool {
+    fn has_remains(&self, observed: &Observation) -> bool {
         let layout = &self.host.platform().layout;
         let is_pod = |path: &CgroupPath| layout.workload_in(path.name()).is_some();
-        look.snapshot
+        observed
+            .snapshot
             .below(&layout.top())
             .any(|(path, observed)| is_pod(path) && !observed.is_populated)
     }
@@ -80,7 +84,7 @@ impl<H: Host> Cycle<'_, H> {
             changes: steps.iter().map(|step| describe(self.host, step)).collect(),
             settings: self.ledger.settings.clone(),
             shared_cpus: placement.shared_cpus(),
-            room: if self.stay == Stay::Visit { Vec::new() } else { placement.room() },
+            room: if self.run_mode == RunMode::Command { Vec::new() } else { placement.room() },
             is_settled: differences == 0,
             differences,
             ..outcome
@@ -94,7 +98,7 @@ impl<H: Host> Cycle<'_, H> {
         left: &[(Step, Option<Fault>)],
     ) -> Result<(), Fault> {
         self.require_none(left, |step| self.stands_in_the_way(step, workload))?;
-        if self.newcomer.is_some() {
+        if self.admitting.is_some() {
             let (workload, cpus) = (workload.name().to_owned(), workload.exclusive_cpus());
             self.events.push(Event::Admitted { workload, cpus });
         }

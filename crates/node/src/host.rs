@@ -7,11 +7,11 @@ use cpuherd_engine::cgroup::{CgroupPath, Controller, Controllers, Knob, Platform
 use cpuherd_model::{Bytes, Driver, Machine, Pid};
 use serde::{Deserialize, Serialize};
 
-use crate::{Fault, Neighbours};
+use crate::{Fault, HostMasks};
 
 /// A cgroup or a file that is not there is never a fault: it reads as nothing.
-pub trait Host: Neighbours {
-    fn site(&self) -> &Site;
+pub trait Host: HostMasks {
+    fn cgroup_config(&self) -> &CgroupConfig;
 
     fn platform(&self) -> &Platform;
 
@@ -25,13 +25,13 @@ pub trait Host: Neighbours {
     fn read(&self, cgroup: &CgroupPath, knob: Knob) -> Result<Option<Value>, Fault>;
 
     /// The controllers that it enables for its children, on v2.
-    fn hands_down(&self, cgroup: &CgroupPath) -> Result<Controllers, Fault>;
+    fn subtree_control(&self, cgroup: &CgroupPath) -> Result<Controllers, Fault>;
 
     /// Whether it, or a cgroup below it, holds a process.
     fn is_populated(&self, cgroup: &CgroupPath) -> Result<bool, Fault>;
 
-    /// See [`cpuherd_engine::cgroup::Observed::strays`].
-    fn strays(&self, cgroup: &CgroupPath) -> Result<Vec<Pid>, Fault>;
+    /// See [`cpuherd_engine::cgroup::Observed::misplaced_tasks`].
+    fn misplaced_tasks(&self, cgroup: &CgroupPath) -> Result<Vec<Pid>, Fault>;
 
     /// The memory that the kernel could not take back without killing something.
     fn memory_in_use(&self, cgroup: &CgroupPath) -> Result<Bytes, Fault>;
@@ -66,7 +66,7 @@ pub enum Presence {
 /// Where a ledger applies. It is chosen once, recorded, and reused.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Site {
+pub struct CgroupConfig {
     pub boot_id: String,
     pub driver: Driver,
     /// The cgroup root in each hierarchy, which is named by its first controller or `unified`.

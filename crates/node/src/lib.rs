@@ -4,8 +4,6 @@
 //! holds the node's lock around each [`Node::handle`].
 
 mod apply;
-mod bystanders;
-mod cycle;
 mod event;
 mod fault;
 mod foreign_pins;
@@ -15,18 +13,20 @@ mod isolation;
 mod node;
 mod observe;
 mod pods;
+mod reconciliation;
 mod request;
+mod retries;
 mod serve;
 mod store;
-mod troubles;
+mod unaffected;
 mod units;
 
 pub use event::{Event, Severity};
 pub use fault::{Cause, Fault, Syscall};
 pub use foreign_pins::foreign_pins;
-pub use host::{Host, Presence, Site};
-pub use isolation::{Affinity, Isolated, Neighbours};
-pub use node::{Node, Stay, View};
+pub use host::{CgroupConfig, Host, Presence};
+pub use isolation::{Affinity, HostMasks, Isolated};
+pub use node::{Node, RunMode, View};
 pub use request::{Admit, Configuration, Failure, Offer, Outcome, Pin, Reply, Request, Resize};
 pub use serve::no_such_workload;
-pub use store::{recorded_ledger, recorded_site};
+pub use store::{recorded_cgroup_config, recorded_ledger};

@@ -7,29 +7,29 @@ use cpuherd_engine::{Ledger, Placement};
 use cpuherd_model::{CpuSet, Machine};
 
 use crate::apply::describe;
-use crate::cycle::Cycle;
 use crate::isolation::recall;
+use crate::reconciliation::Reconciliation;
+use crate::retries::RetryTracker;
 use crate::store::Store;
-use crate::troubles::Troubles;
 use crate::{Configuration, Event, Failure, Fault, Host, Reply, Request};
 
 #[derive(Debug)]
 pub struct Node<H> {
     host: H,
     store: Store,
-    troubles: Troubles,
+    retries: RetryTracker,
     /// The latest ledger known. It stands when the file is missing, damaged or cannot be written.
     ledger: Ledger,
-    stay: Stay,
+    run_mode: RunMode,
 }
 
 /// How long the caller looks after the node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stay {
+pub enum RunMode {
     /// For one command. When the last workload has gone, so does every trace of cpuherd.
-    Visit,
+    Command,
     /// As its daemon. The top-level cgroup and the reservations stay, with or without workloads.
-    Resident,
+    Daemon,
     /// As its daemon, and the container runtime's plugin.
     Plugin,
 }
@@ -49,13 +49,13 @@ pub struct View {
 
 impl<H: Host> Node<H> {
     /// `fallback` is in force if there is no ledger that says otherwise.
-    pub fn new(host: H, fallback: Configuration, stay: Stay) -> Self {
+    pub fn new(host: H, fallback: Configuration, run_mode: RunMode) -> Self {
         let ledger = Ledger {
             settings: fallback.settings,
             settings_file: fallback.file,
             ..Ledger::default()
         };
-        Self { host, store: Store::default(), troubles: Troubles::default(), ledger, stay }
+        Self { host, store: Store::default(), retries: RetryTracker::default(), ledger, run_mode }
     }
 
     pub fn host(&self) -> &H {
@@ -77,16 +77,16 @@ impl<H: Host> Node<H> {
 
     /// The cgroups whose values the last request kept.
     pub fn managed(&self) -> impl Iterator<Item = &CgroupPath> {
-        self.troubles.last_tree().paths()
+        self.retries.last_tree().paths()
     }
 
-    pub fn set_stay(&mut self, stay: Stay) {
-        self.stay = stay;
+    pub fn set_run_mode(&mut self, run_mode: RunMode) {
+        self.run_mode = run_mode;
     }
 
     /// When a `Reconcile` is next needed though nothing happens, on the clock of [`Node::handle`].
     pub fn next_retry(&self) -> Option<Duration> {
-        self.troubles.next_moment()
+        self.retries.next_moment()
     }
 
     /// Serves a request. `now` is read from any steady clock.
@@ -98,54 +98,57 @@ impl<H: Host> Node<H> {
     /// Unlike [`Node::handle`], it may leave what others wrote to the cgroups of shared workloads.
     pub fn handle_in_passing(&mut self, request: Request, now: Duration) -> Reply {
         let concerns_only_itself = matches!(request, Request::Admit(_) | Request::Reconcile);
-        self.serve(request, now, concerns_only_itself && self.stay == Stay::Visit)
+        self.serve(request, now, concerns_only_itself && self.run_mode == RunMode::Command)
     }
 
     fn serve(&mut self, request: Request, now: Duration, may_pass_by: bool) -> Reply {
         let mut events = Vec::new();
         let is_sweep = request == Request::Reconcile;
-        let cycle = self.cycle(true, now, &mut events).and_then(|mut cycle| {
-            if may_pass_by {
-                cycle.bystanders = cycle.find_bystanders(&cycle.host.machine()?)?;
-            }
-            Ok(cycle)
-        });
-        let result = match cycle {
-            Ok(mut cycle) => {
-                let result = cycle.handle(request);
-                events.append(&mut cycle.events);
-                self.ledger = cycle.ledger;
+        let reconciliation =
+            self.reconciliation(true, now, &mut events).and_then(|mut reconciliation| {
+                if may_pass_by {
+                    reconciliation.unaffected =
+                        reconciliation.find_unaffected(&reconciliation.host.machine()?)?;
+                }
+                Ok(reconciliation)
+            });
+        let result = match reconciliation {
+            Ok(mut reconciliation) => {
+                let result = reconciliation.handle(request);
+                events.append(&mut reconciliation.events);
+                self.ledger = reconciliation.ledger;
                 result
             }
             Err(fault) => Err(fault.into()),
         };
         if is_sweep {
             let fault = if let Err(Failure::Fault(fault)) = &result { Some(fault) } else { None };
-            events.extend(self.troubles.note("the node", fault, now));
+            events.extend(self.retries.note("the node", fault, now));
         }
         Reply { result, events }
     }
 
     /// The reply when not even the lock could be had. Like any fault, it is an event only once.
     pub fn cannot_start(&mut self, fault: Fault, now: Duration) -> Reply {
-        let events = self.troubles.note("the node", Some(&fault), now).into_iter().collect();
+        let events = self.retries.note("the node", Some(&fault), now).into_iter().collect();
         Reply { result: Err(fault.into()), events }
     }
 
     /// Answers a request as [`Node::handle`] would, and writes nothing.
     pub fn rehearse(&mut self, request: Request) -> Reply {
-        let rehearsal = |mut cycle: Cycle<'_, H>| {
-            let mut look = cycle.look()?;
-            cycle.events.clear();
-            let outcome = cycle.serve(request, &mut look)?;
-            let (_, steps) = cycle.decide(&look);
-            let mut outcome = cycle.complete(outcome, &steps, &look.placement, steps.len());
-            cycle.vouch(&mut outcome, &look, std::iter::empty());
-            cycle.events.retain(|event| matches!(event, Event::SettingsWithheld { .. }));
-            Ok((outcome, cycle.events))
+        let rehearsal = |mut reconciliation: Reconciliation<'_, H>| {
+            let mut observed = reconciliation.refresh()?;
+            reconciliation.events.clear();
+            let outcome = reconciliation.serve(request, &mut observed)?;
+            let (_, steps) = reconciliation.decide(&observed);
+            let mut outcome =
+                reconciliation.complete(outcome, &steps, &observed.placement, steps.len());
+            reconciliation.vouch(&mut outcome, &observed, std::iter::empty());
+            reconciliation.events.retain(|event| matches!(event, Event::SettingsWithheld { .. }));
+            Ok((outcome, reconciliation.events))
         };
         match self
-            .cycle(false, Duration::ZERO, &mut Vec::new())
+            .reconciliation(false, Duration::ZERO, &mut Vec::new())
             .map_err(Failure::from)
             .and_then(rehearsal)
         {
@@ -156,36 +159,49 @@ impl<H: Host> Node<H> {
 
     /// Reads the node. It needs neither privileges nor the lock.
     pub fn view(&mut self) -> Result<View, Fault> {
-        let mut cycle = self.cycle(false, Duration::ZERO, &mut Vec::new())?;
-        let look = cycle.look()?;
-        let (_, mut steps) = cycle.decide(&look);
-        if cycle.host.is_copy() {
+        let mut reconciliation = self.reconciliation(false, Duration::ZERO, &mut Vec::new())?;
+        let observed = reconciliation.refresh()?;
+        let (_, mut steps) = reconciliation.decide(&observed);
+        if reconciliation.host.is_copy() {
             steps.retain(|step| !matches!(step.action, Action::Isolate(_)));
         }
         Ok(View {
-            shared_cpus: look.placement.shared_cpus(),
-            has_remains: cycle.events.iter().any(|event| matches!(event, Event::Ended { .. }))
-                || (cycle.ledger.workloads.is_empty() && !steps.is_empty()),
-            differences: steps.iter().map(|step| describe(cycle.host, step)).collect(),
-            machine: look.machine,
-            ledger: cycle.ledger,
+            shared_cpus: observed.placement.shared_cpus(),
+            has_remains: reconciliation
+                .events
+                .iter()
+                .any(|event| matches!(event, Event::Ended { .. }))
+                || (reconciliation.ledger.workloads.is_empty() && !steps.is_empty()),
+            differences: steps.iter().map(|step| describe(reconciliation.host, step)).collect(),
+            machine: observed.machine,
+            ledger: reconciliation.ledger,
         })
     }
 
-    fn cycle(
+    fn reconciliation(
         &mut self,
         may_write: bool,
         now: Duration,
         events: &mut Vec<Event>,
-    ) -> Result<Cycle<'_, H>, Fault> {
+    ) -> Result<Reconciliation<'_, H>, Fault> {
         if let Some(ledger) = self.store.load(&mut self.host, may_write, events)? {
             self.ledger = ledger;
         } else if self.store.is_blank() {
             recall(&self.host, &mut self.ledger);
         }
-        let Self { host, store, troubles, ledger, stay } = self;
-        let (ledger, stay) = (ledger.clone(), *stay);
-        let (newcomer, bystanders, events) = Default::default();
-        Ok(Cycle { host, store, troubles, ledger, stay, now, newcomer, bystanders, events })
+        let Self { host, store, retries, ledger, run_mode } = self;
+        let (ledger, run_mode) = (ledger.clone(), *run_mode);
+        let (admitting, unaffected, events) = Default::default();
+        Ok(Reconciliation {
+            host,
+            store,
+            retries,
+            ledger,
+            run_mode,
+            now,
+            admitting,
+            unaffected,
+            events,
+        })
     }
 }

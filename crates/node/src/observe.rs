@@ -15,7 +15,7 @@ pub(crate) fn observe(
     host: &impl Host,
     ledger: &Ledger,
     machine: &Machine,
-    bystanders: &BTreeSet<CgroupPath>,
+    unaffected: &BTreeSet<CgroupPath>,
 ) -> Result<Snapshot, Fault> {
     let platform = host.platform();
     let knobs = Knob::FIXED.into_iter().chain(huge_page_sizes(machine).map(Knob::HugePages));
@@ -25,7 +25,7 @@ pub(crate) fn observe(
         knobs: knobs.filter(|&knob| platform.supports(knob)).collect(),
         snapshot: Snapshot::default(),
     };
-    let is_in_use = reader.level(&platform.layout.top(), bystanders)?;
+    let is_in_use = reader.level(&platform.layout.top(), unaffected)?;
     for cgroup in outside_cgroups(ledger, &platform.layout) {
         reader.foreign(&cgroup)?;
     }
@@ -33,7 +33,7 @@ pub(crate) fn observe(
         reader.kubelets_tree(record)?;
     }
     if platform.version == Version::V2 {
-        reader.root(is_in_use, !ledger.handed_down.is_empty())?;
+        reader.root(is_in_use, !ledger.enabled_controllers.is_empty())?;
     }
     Ok(reader.snapshot)
 }
@@ -59,9 +59,9 @@ impl<'a, H: Host> Reader<'a, H> {
         Ok(values)
     }
 
-    fn hands_down(&self, cgroup: &CgroupPath) -> Result<Controllers, Fault> {
+    fn subtree_control(&self, cgroup: &CgroupPath) -> Result<Controllers, Fault> {
         if self.version == Version::V2 {
-            self.host.hands_down(cgroup)
+            self.host.subtree_control(cgroup)
         } else {
             Ok(Controllers::new())
         }
@@ -87,21 +87,21 @@ impl<'a, H: Host> Reader<'a, H> {
     fn level(
         &mut self,
         cgroup: &CgroupPath,
-        bystanders: &BTreeSet<CgroupPath>,
+        unaffected: &BTreeSet<CgroupPath>,
     ) -> Result<bool, Fault> {
         let Some(mut observed) = self.start(cgroup, &self.knobs)? else { return Ok(false) };
-        observed.hands_down = self.hands_down(cgroup)?;
+        observed.subtree_control = self.subtree_control(cgroup)?;
         let layout = &self.host.platform().layout;
         for name in self.host.children(cgroup)? {
             let child = cgroup.join(&name);
-            if bystanders.contains(&child) {
+            if unaffected.contains(&child) {
                 let unread =
                     Observed { is_populated: true, is_unread: true, ..Observed::default() };
                 self.keep(&child, unread);
             } else if layout.workload_in(&name).is_some() {
                 self.pod(&child)?;
             } else {
-                self.level(&child, bystanders)?;
+                self.level(&child, unaffected)?;
             }
             observed.is_populated |= self.snapshot.is_populated(&child);
         }
@@ -112,7 +112,7 @@ impl<'a, H: Host> Reader<'a, H> {
 
     fn pod(&mut self, cgroup: &CgroupPath) -> Result<(), Fault> {
         let Some(mut observed) = self.start(cgroup, &self.knobs)? else { return Ok(()) };
-        observed.hands_down = self.hands_down(cgroup)?;
+        observed.subtree_control = self.subtree_control(cgroup)?;
         // The pause process outlives the start of each container, so it has to be looked for first.
         let mut names = self.host.children(cgroup)?;
         names.sort_by_key(|name| name != Layout::PAUSE);
@@ -123,7 +123,7 @@ impl<'a, H: Host> Reader<'a, H> {
         }
         observed.is_populated = observed.is_populated || self.host.is_populated(cgroup)?;
         if self.version == Version::V2 {
-            observed.strays = self.host.strays(cgroup)?;
+            observed.misplaced_tasks = self.host.misplaced_tasks(cgroup)?;
         }
         self.keep(cgroup, observed);
         Ok(())
@@ -138,7 +138,7 @@ impl<'a, H: Host> Reader<'a, H> {
         let Some(mut observed) = self.start(cgroup, knobs)? else { return Ok(()) };
         observed.is_populated = self.host.is_populated(cgroup)?;
         if self.version == Version::V1 {
-            observed.strays = self.host.strays(cgroup)?;
+            observed.misplaced_tasks = self.host.misplaced_tasks(cgroup)?;
             self.nested(cgroup)?;
         }
         self.keep(cgroup, observed);
@@ -163,7 +163,7 @@ impl<'a, H: Host> Reader<'a, H> {
 
     fn foreign(&mut self, cgroup: &CgroupPath) -> Result<(), Fault> {
         if let Some(mut observed) = self.start(cgroup, &self.knobs)? {
-            observed.hands_down = self.hands_down(cgroup)?;
+            observed.subtree_control = self.subtree_control(cgroup)?;
             self.keep(cgroup, observed);
         }
         Ok(())
@@ -171,18 +171,19 @@ impl<'a, H: Host> Reader<'a, H> {
 
     fn root(&mut self, is_in_use: bool, has_borrowed_controllers: bool) -> Result<(), Fault> {
         let root = CgroupPath::ROOT;
-        let mut observed = Observed { hands_down: self.hands_down(&root)?, ..Observed::default() };
+        let mut observed =
+            Observed { subtree_control: self.subtree_control(&root)?, ..Observed::default() };
         if !is_in_use && has_borrowed_controllers {
             for name in self.host.children(&root)? {
                 self.foreign(&root.join(&name))?;
             }
         }
         if !self.host.platform().root_is_real {
-            observed.strays = self.host.strays(&root)?;
-            let residents = root.join(Layout::RESIDENTS);
-            if !is_in_use && self.host.presence(&residents) != Presence::Absent {
-                let strays = self.host.strays(&residents)?;
-                self.snapshot.0.entry(residents).or_default().strays = strays;
+            observed.misplaced_tasks = self.host.misplaced_tasks(&root)?;
+            let init_leaf = root.join(Layout::INIT_LEAF);
+            if !is_in_use && self.host.presence(&init_leaf) != Presence::Absent {
+                let misplaced_tasks = self.host.misplaced_tasks(&init_leaf)?;
+                self.snapshot.0.entry(init_leaf).or_default().misplaced_tasks = misplaced_tasks;
             }
         }
         self.keep(&root, observed);

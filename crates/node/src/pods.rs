@@ -1,14 +1,14 @@
-//! The cycle's part in the kubelet's pods: reading their cgroups, and entering news of them.
+//! Reconciliation's part in the kubelet's pods: reading their cgroups, and applying their events.
 
 use std::collections::BTreeSet;
 
 use cpuherd_engine::cgroup::{Action, CgroupPath, Knob, Step, Version};
-use cpuherd_engine::kubernetes::{ClusterPod, Kubernetes, News, Stance, is_level};
+use cpuherd_engine::kubernetes::{ClusterPod, CurrentMode, Kubernetes, PodEvent, is_qos_cgroup};
 use cpuherd_model::Machine;
 
-use crate::cycle::{Cycle, Look};
 use crate::observe::Reader;
-use crate::{Event, Failure, Fault, Host, Outcome, Presence, Stay};
+use crate::reconciliation::{Observation, Reconciliation};
+use crate::{Event, Failure, Fault, Host, Outcome, Presence, RunMode};
 
 const CPUSET: &[Knob] = &[Knob::Cpus];
 const OF_PINNED: &[Knob] = &[Knob::Cpus, Knob::Mems, Knob::Quota];
@@ -28,7 +28,7 @@ struct Extent {
 impl Extent {
     /// `None` if nothing is to be read.
     fn of(record: &Kubernetes) -> Option<Self> {
-        let top = record.top.clone().filter(|_| record.stance != Stance::Observe)?;
+        let top = record.top.clone().filter(|_| record.current_mode != CurrentMode::Observe)?;
         let is_deep = !(record.inherits && record.is_enforcing());
         let pinned = record.pods.iter().filter(|pod| pod.is_pinned());
         let open: BTreeSet<_> =
@@ -60,7 +60,7 @@ impl<H: Host> Reader<'_, H> {
         }
         let mut pods = wanted.close.clone();
         for child in self.found(&wanted.top, CPUSET, true)? {
-            if is_level(child.name()) {
+            if is_qos_cgroup(child.name()) {
                 let is_open = wanted.is_deep || wanted.open.contains(&child);
                 pods.extend(self.found(&child, CPUSET, is_open)?);
             } else {
@@ -79,7 +79,7 @@ impl<H: Host> Reader<'_, H> {
                 self.nested(&leaf)?;
                 if let Some(observed) = self.snapshot.0.get_mut(&leaf).filter(|one| !one.is_partial)
                 {
-                    observed.strays = self.host.strays(&leaf)?;
+                    observed.misplaced_tasks = self.host.misplaced_tasks(&leaf)?;
                 }
             }
         }
@@ -100,15 +100,17 @@ impl<H: Host> Reader<'_, H> {
     }
 }
 
-impl<H: Host> Cycle<'_, H> {
+impl<H: Host> Reconciliation<'_, H> {
     /// Brings the record of pods into line with the machine. A pod has ended when its cgroup is
     /// gone, whether or not the runtime said so.
     pub fn review_pods(&mut self, machine: &Machine) {
         let record = &mut self.ledger.kubernetes;
-        match self.stay {
-            Stay::Plugin => drop(record.get_or_insert_default()),
-            Stay::Visit => drop(record.take_if(|record| record.stance == Stance::Observe)),
-            Stay::Resident => {}
+        match self.run_mode {
+            RunMode::Plugin => drop(record.get_or_insert_default()),
+            RunMode::Command => {
+                drop(record.take_if(|record| record.current_mode == CurrentMode::Observe));
+            }
+            RunMode::Daemon => {}
         }
         let Some(record) = record else { return };
         let listed = std::mem::replace(&mut record.all_cpus, machine.usable_cpus());
@@ -123,46 +125,48 @@ impl<H: Host> Cycle<'_, H> {
         );
     }
 
-    pub fn hear(
+    pub fn handle_pod_event(
         &mut self,
-        news: &News,
-        look: &mut Look,
+        pod_event: &PodEvent,
+        observed: &mut Observation,
         outcome: &mut Outcome,
     ) -> Result<(), Failure> {
         let mut read = self.ledger.kubernetes.as_ref().and_then(Extent::of);
-        if let News::Census { pods, .. } = news {
+        if let PodEvent::Synchronize { pods, .. } = pod_event {
             let record = self.ledger.kubernetes.get_or_insert_default();
             let shown = pods.iter().flatten().next().map(|pod| pod.cgroup.top.clone());
             (record.top, record.inherits) = (shown.or(record.top.take()), false);
             // Pins are adopted from what the containers have, even by one who only observes.
-            let whole = Extent::of(&Kubernetes { stance: Stance::Enforce, ..record.clone() });
-            self.read_more(look, read.as_ref(), whole.as_ref())?;
+            let whole =
+                Extent::of(&Kubernetes { current_mode: CurrentMode::Enforce, ..record.clone() });
+            self.read_more(observed, read.as_ref(), whole.as_ref())?;
             read = whole;
         }
-        if let News::Resizing(pod) = news {
-            self.troubles.excuse(&pod.cgroup.path);
+        if let PodEvent::Resizing(pod) = pod_event {
+            self.retries.excuse(&pod.cgroup.path);
         }
-        if self.ledger.moves_the_host_for(news, &look.machine) {
-            self.read_foreign_pins(&mut look.machine, None);
+        if self.ledger.moves_the_host_for(pod_event, &observed.machine) {
+            self.read_foreign_pins(&mut observed.machine, None);
         }
-        let (notices, moves) = self.ledger.hear(news, &look.machine, &look.snapshot)?;
+        let (notices, moves) =
+            self.ledger.handle_pod_event(pod_event, &observed.machine, &observed.snapshot)?;
         outcome.moves = moves;
         self.events.extend(notices.into_iter().map(Event::Pod));
         let wanted = self.ledger.kubernetes.as_ref().and_then(Extent::of);
-        Ok(self.read_more(look, read.as_ref(), wanted.as_ref())?)
+        Ok(self.read_more(observed, read.as_ref(), wanted.as_ref())?)
     }
 
-    /// The runtime is waiting, so nothing is read twice. Most news calls for no more at all.
+    /// The runtime is waiting, so nothing is read twice. Most events need no more reading.
     fn read_more(
         &self,
-        look: &mut Look,
+        observed: &mut Observation,
         read: Option<&Extent>,
         wanted: Option<&Extent>,
     ) -> Result<(), Fault> {
         let Some(wanted) = wanted else { return Ok(()) };
-        let mut reader = Reader::resume(&*self.host, std::mem::take(&mut look.snapshot));
+        let mut reader = Reader::resume(&*self.host, std::mem::take(&mut observed.snapshot));
         reader.extend(read, wanted)?;
-        look.snapshot = reader.snapshot;
+        observed.snapshot = reader.snapshot;
         Ok(())
     }
 

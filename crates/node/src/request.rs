@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use cpuherd_engine::kubernetes::News;
+use cpuherd_engine::kubernetes::PodEvent;
 use cpuherd_engine::{
     CallerLimits, Move, Origin, PinnedUnit, Refusal, Room, Size, Ticket, Workload,
 };
@@ -31,7 +31,7 @@ pub enum Request {
     /// Unpins everything and undoes every change outside cpuherd's own cgroups.
     Reset,
     /// What the container runtime has told.
-    Pods(Box<News>),
+    Pods(Box<PodEvent>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,15 +1,15 @@
 //! What each request does to the ledger. The cycle then makes the kernel follow.
 
 use cpuherd_engine::cgroup::{Action, Controller, Knob, Step, outside_cgroups, reserved_cgroups};
-use cpuherd_engine::kubernetes::Stance;
+use cpuherd_engine::kubernetes::CurrentMode;
 use cpuherd_engine::{Grant, Ledger, Move, Workload, exclusive_cpus, regrant};
 use cpuherd_model::{Container, Resource, Settings};
 
-use crate::cycle::{Cycle, Look};
 use crate::isolation::{default_isolation, survey};
+use crate::reconciliation::{Observation, Reconciliation};
 use crate::{
     Admit, Configuration, Event, Failure, Fault, Host, Offer, Outcome, Presence, Request, Resize,
-    Stay,
+    RunMode,
 };
 
 /// `status` also lists units and pods, which other commands change.
@@ -26,21 +26,25 @@ pub fn no_such_workload(ledger: &Ledger, name: &str) -> Fault {
     Fault::new(format_args!("no workload is named {name:?}")).with_remedy(remedy)
 }
 
-impl<H: Host> Cycle<'_, H> {
+impl<H: Host> Reconciliation<'_, H> {
     /// Changes the ledger as asked. On failure the caller discards the changes.
-    pub fn serve(&mut self, request: Request, look: &mut Look) -> Result<Outcome, Failure> {
+    pub fn serve(
+        &mut self,
+        request: Request,
+        observed: &mut Observation,
+    ) -> Result<Outcome, Failure> {
         let mut outcome = Outcome::default();
         match request {
             Request::Reconcile => return Ok(outcome),
-            Request::Admit(admit) => self.admit(*admit, look, &mut outcome)?,
+            Request::Admit(admit) => self.admit(*admit, observed, &mut outcome)?,
             Request::Finish { workload, container } => {
                 self.workload(&workload)?.grants.remove(&container);
             }
-            Request::Resize(resize) => self.resize(&resize, look, &mut outcome)?,
-            Request::Pin(pin) => self.pin(*pin, look, &mut outcome)?,
+            Request::Resize(resize) => self.resize(&resize, observed, &mut outcome)?,
+            Request::Pin(pin) => self.pin(*pin, observed, &mut outcome)?,
             Request::Unpin { unit } => self.unpin(Some(&unit), &mut outcome),
             Request::Configure(configuration) => {
-                outcome.moves = self.configure(*configuration, look)?;
+                outcome.moves = self.configure(*configuration, observed)?;
             }
             Request::Reset => {
                 self.ledger.settings = Settings::default();
@@ -49,18 +53,20 @@ impl<H: Host> Cycle<'_, H> {
                 self.ledger.workloads.iter_mut().for_each(|workload| workload.let_go = true);
                 let record = self.ledger.kubernetes.as_mut();
                 if let Some(record) = record.filter(|record| record.is_enforcing()) {
-                    record.stance = Stance::Unpin;
-                    look.snapshot = self.observe(&look.machine)?;
+                    record.current_mode = CurrentMode::Unpin;
+                    observed.snapshot = self.observe(&observed.machine)?;
                 }
             }
-            Request::Pods(news) => self.hear(&news, look, &mut outcome)?,
+            Request::Pods(pod_event) => {
+                self.handle_pod_event(&pod_event, observed, &mut outcome)?;
+            }
         }
-        let (placement, moves) = self.ledger.settle(&look.machine);
-        if self.involves_bystanders(&look.machine) {
-            look.snapshot = self.observe(&look.machine)?;
+        let (placement, moves) = self.ledger.settle(&observed.machine);
+        if self.affects_everyone(&observed.machine) {
+            observed.snapshot = self.observe(&observed.machine)?;
         }
-        look.survey = survey(self.host, &mut self.ledger, &look.machine, &placement)?;
-        look.placement = placement;
+        observed.survey = survey(self.host, &mut self.ledger, &observed.machine, &placement)?;
+        observed.placement = placement;
         outcome.moves.extend(moves);
         Ok(outcome)
     }
@@ -73,7 +79,7 @@ impl<H: Host> Cycle<'_, H> {
     fn admit(
         &mut self,
         admit: Admit,
-        look: &mut Look,
+        observed: &mut Observation,
         outcome: &mut Outcome,
     ) -> Result<(), Failure> {
         let Admit {
@@ -89,12 +95,12 @@ impl<H: Host> Cycle<'_, H> {
         } = admit;
         if let Some(admitted) = self.ledger.workloads.iter().find(|one| one.ticket == Some(ticket))
         {
-            self.newcomer = Some((admitted.name().to_owned(), pause));
+            self.admitting = Some((admitted.name().to_owned(), pause));
             outcome.workload = Some(admitted.clone());
             return Ok(());
         }
         if let Some(offer) = offer {
-            self.consider(offer, look)?;
+            self.consider(offer, observed)?;
         }
         if name_is_a_hint {
             pod.name = self.ledger.free_name(&pod.name);
@@ -105,17 +111,17 @@ impl<H: Host> Cycle<'_, H> {
                 format!("Choose another with --name, or end it with `cpuherd stop {}`.", pod.name);
             return Err(Failure::Invalid(fault.with_remedy(remedy)));
         }
-        pod.wishes.default_isolation = default_isolation(self.host, &self.ledger);
+        pod.hints.default_isolation = default_isolation(self.host, &self.ledger);
         if pod.containers.iter().any(|one| exclusive_cpus(&pod, one, &self.ledger.settings) > 0) {
-            self.respect_foreign_pins(look, force);
+            self.respect_foreign_pins(observed, force);
         }
-        let admission = look.placement.plan(&pod)?;
+        let admission = observed.placement.plan(&pod)?;
         let workload = Workload::new(pod, origin, admission.grants, &self.ledger.settings);
         let workload = Workload { grace_seconds, ticket: Some(ticket), caller, ..workload };
         workload.check_names().map_err(|error| Failure::Invalid(Fault::new(error)))?;
         outcome.warnings = admission.warnings;
         outcome.warnings.extend(self.check_controllers(&workload)?);
-        self.newcomer = Some((workload.name().to_owned(), pause));
+        self.admitting = Some((workload.name().to_owned(), pause));
         outcome.workload = Some(workload.clone());
         self.ledger.workloads.push(workload);
         Ok(())
@@ -124,7 +130,7 @@ impl<H: Host> Cycle<'_, H> {
     fn resize(
         &mut self,
         resize: &Resize,
-        look: &mut Look,
+        observed: &mut Observation,
         outcome: &mut Outcome,
     ) -> Result<(), Failure> {
         let old = self.workload(&resize.workload)?.clone();
@@ -142,9 +148,9 @@ impl<H: Host> Cycle<'_, H> {
             return Err(invalid(format!("the unit that started it allows {most} of memory")));
         }
         if resize.size.cpus.is_some() {
-            self.respect_foreign_pins(look, resize.force);
+            self.respect_foreign_pins(observed, resize.force);
         }
-        let admission = look.placement.resize((&old.pod, &old.grants), &pod)?;
+        let admission = observed.placement.resize((&old.pod, &old.grants), &pod)?;
         let mut new = Workload { pod, rebuilt: false, ..old.clone() };
         outcome.moves = regrant(&mut new, admission.grants);
         outcome.warnings = admission.warnings;
@@ -166,20 +172,20 @@ impl<H: Host> Cycle<'_, H> {
         Ok(())
     }
 
-    pub fn consider(&mut self, offer: Offer, look: &mut Look) -> Result<(), Failure> {
+    pub fn consider(&mut self, offer: Offer, observed: &mut Observation) -> Result<(), Failure> {
         let Offer { configuration, is_explicit } = offer;
         let is_from_elsewhere =
             self.ledger.settings_file.is_some() && self.ledger.settings_file != configuration.file;
-        if !is_explicit && (is_from_elsewhere || self.stay != Stay::Visit) {
+        if !is_explicit && (is_from_elsewhere || self.run_mode != RunMode::Command) {
             return Ok(());
         }
         if configuration.settings == self.ledger.settings {
             return self.check_reserved_cgroups(&configuration.source());
         }
         let mut trial = Ledger { settings: configuration.settings.clone(), ..self.ledger.clone() };
-        let (_, would_move) = trial.settle(&look.machine);
-        if would_move.is_empty() && self.stay == Stay::Visit {
-            self.configure(configuration, look)?;
+        let (_, would_move) = trial.settle(&observed.machine);
+        if would_move.is_empty() && self.run_mode == RunMode::Command {
+            self.configure(configuration, observed)?;
         } else {
             self.events
                 .push(Event::SettingsWithheld { source: configuration.source(), would_move });
@@ -203,28 +209,28 @@ impl<H: Host> Cycle<'_, H> {
     fn configure(
         &mut self,
         configuration: Configuration,
-        look: &mut Look,
+        observed: &mut Observation,
     ) -> Result<Vec<Move>, Failure> {
         let source = configuration.source();
-        let is_news = configuration.settings != self.ledger.settings;
+        let is_new = configuration.settings != self.ledger.settings;
         let platform = self.host.platform();
-        let observed = outside_cgroups(&self.ledger, &platform.layout);
+        let outside = outside_cgroups(&self.ledger, &platform.layout);
         self.ledger.settings = configuration.settings;
         self.ledger.settings_file = configuration.file;
 
         self.check_reserved_cgroups(&source)?;
-        if outside_cgroups(&self.ledger, &platform.layout) != observed {
-            look.snapshot = self.observe(&look.machine)?;
+        if outside_cgroups(&self.ledger, &platform.layout) != outside {
+            observed.snapshot = self.observe(&observed.machine)?;
         }
-        if self.ledger.lacks_cpus(&look.machine) {
-            self.read_foreign_pins(&mut look.machine, None);
+        if self.ledger.lacks_cpus(&observed.machine) {
+            self.read_foreign_pins(&mut observed.machine, None);
         }
-        let (placement, moves) = self.ledger.settle(&look.machine);
+        let (placement, moves) = self.ledger.settle(&observed.machine);
         if !moves.is_empty() && !platform.controllers.contains(&Controller::Cpuset) {
             return Err(Failure::Unfit(self.host.explain_missing(Controller::Cpuset)));
         }
-        look.placement = placement;
-        self.events.extend(is_news.then_some(Event::Configured { source }));
+        observed.placement = placement;
+        self.events.extend(is_new.then_some(Event::Configured { source }));
         Ok(moves)
     }
 
@@ -283,7 +289,7 @@ impl<H: Host> Cycle<'_, H> {
         // to an ancestor, and a v2 cpuset with nothing online gets all that its parent has.
         let confines_someone = matches!(
             step.action,
-            Action::Set { knob: Knob::Cpus, .. } | Action::Attach(_) | Action::HandDown(_)
+            Action::Set { knob: Knob::Cpus, .. } | Action::Attach(_) | Action::EnableControllers(_)
         );
         step.cgroup.is_within(&pod)
             || (pod.is_within(&step.cgroup) && shapes_it)

@@ -8,7 +8,7 @@ use std::hash::{DefaultHasher, Hasher};
 use cpuherd_engine::Ledger;
 use serde::{Deserialize, Serialize};
 
-use crate::{Event, Fault, Host, Site};
+use crate::{CgroupConfig, Event, Fault, Host};
 
 const FORMAT: u64 = 1;
 const FILE: &str = "state.json";
@@ -17,7 +17,8 @@ const FILE_BESIDE_NEWER: &str = "state.format-1.json";
 #[derive(Serialize, Deserialize)]
 struct Stored<S, L> {
     format: u64,
-    site: S,
+    #[serde(rename = "site")]
+    cgroup_config: S,
     ledger: L,
     /// The digest of the newer file that this one stands beside. Once the newer release has run
     /// again, this one is out of date.
@@ -40,7 +41,7 @@ pub(crate) struct Store {
     has_leftover: bool,
     content: Option<Vec<u8>>,
     /// What `content` was encoded from, if it was. Comparing costs far less than encoding.
-    source: Option<(Site, Ledger)>,
+    source: Option<(CgroupConfig, Ledger)>,
 }
 
 fn newer_format(content: Option<&[u8]>) -> Option<u64> {
@@ -54,36 +55,40 @@ pub(crate) fn digest(content: &[u8]) -> u64 {
     hasher.finish()
 }
 
-/// The site in the state file, if it can be read. `read` gives the content of a file by name.
-pub fn recorded_site(read: impl Fn(&str) -> Option<Vec<u8>>) -> Option<Site> {
-    let site = |file| {
-        let stored: Stored<Site, serde::de::IgnoredAny> =
+/// The cgroup config in the state file, if it can be read. `read` gives the content of a file by name.
+pub fn recorded_cgroup_config(read: impl Fn(&str) -> Option<Vec<u8>>) -> Option<CgroupConfig> {
+    let cgroup_config = |file| {
+        let stored: Stored<CgroupConfig, serde::de::IgnoredAny> =
             serde_json::from_slice(&read(file)?).ok()?;
-        (stored.format <= FORMAT).then_some(stored.site)
+        (stored.format <= FORMAT).then_some(stored.cgroup_config)
     };
-    site(FILE).or_else(|| site(FILE_BESIDE_NEWER))
+    cgroup_config(FILE).or_else(|| cgroup_config(FILE_BESIDE_NEWER))
 }
 
 /// The ledger in the state file as it was written, for those who only look.
-pub fn recorded_ledger(read: impl Fn(&str) -> Option<Vec<u8>>) -> Option<(Site, Ledger)> {
+pub fn recorded_ledger(read: impl Fn(&str) -> Option<Vec<u8>>) -> Option<(CgroupConfig, Ledger)> {
     let ledger = |file| {
-        let stored: Stored<Site, Ledger> = serde_json::from_slice(&read(file)?).ok()?;
-        (stored.format <= FORMAT).then_some((stored.site, stored.ledger))
+        let stored: Stored<CgroupConfig, Ledger> = serde_json::from_slice(&read(file)?).ok()?;
+        (stored.format <= FORMAT).then_some((stored.cgroup_config, stored.ledger))
     };
     ledger(FILE).or_else(|| ledger(FILE_BESIDE_NEWER))
 }
 
-fn decode(content: &[u8], site: &Site, beside: Option<u64>) -> Result<Ledger, String> {
-    let stored: Stored<Site, Ledger> =
+fn decode(
+    content: &[u8],
+    cgroup_config: &CgroupConfig,
+    beside: Option<u64>,
+) -> Result<Ledger, String> {
+    let stored: Stored<CgroupConfig, Ledger> =
         serde_json::from_slice(content).map_err(|error| format!("is damaged ({error})"))?;
     if stored.beside != beside {
         return Err("is older than the one that a newer cpuherd wrote".to_owned());
     }
-    let Stored { ledger, site: recorded, .. } = stored;
-    if recorded.boot_id != site.boot_id {
+    let Stored { ledger, cgroup_config: recorded, .. } = stored;
+    if recorded.boot_id != cgroup_config.boot_id {
         return Err("is from another boot".to_owned());
     }
-    if (&recorded.roots, recorded.driver) != (&site.roots, site.driver) {
+    if (&recorded.roots, recorded.driver) != (&cgroup_config.roots, cgroup_config.driver) {
         return Err("is for cgroups that are gone".to_owned());
     }
     for (index, workload) in ledger.workloads.iter().enumerate() {
@@ -128,11 +133,11 @@ impl Store {
                 events.push(Event::StateIsNewer { format, beside: FILE_BESIDE_NEWER.to_owned() });
             }
         }
-        let is_news = content != self.content;
+        let is_new = content != self.content;
         let decoded = content
             .as_deref()
-            .filter(|_| is_news)
-            .map(|content| decode(content, host.site(), self.beside));
+            .filter(|_| is_new)
+            .map(|content| decode(content, host.cgroup_config(), self.beside));
         match decoded.transpose() {
             Ok(ledger) => {
                 self.content = content;
@@ -160,14 +165,16 @@ impl Store {
 
     /// Writes `ledger` if the file does not have it yet. `None` removes the file.
     pub fn save(&mut self, host: &mut impl Host, ledger: Option<&Ledger>) -> Result<(), Fault> {
-        let source = ledger.map(|ledger| (host.site(), ledger));
-        if source.is_some() && source == self.source.as_ref().map(|(site, ledger)| (site, ledger)) {
+        let source = ledger.map(|ledger| (host.cgroup_config(), ledger));
+        if source.is_some()
+            && source == self.source.as_ref().map(|(cgroup_config, ledger)| (cgroup_config, ledger))
+        {
             return Ok(());
         }
         let encode = |ledger| {
             serde_json::to_vec(&Stored {
                 format: FORMAT,
-                site: host.site(),
+                cgroup_config: host.cgroup_config(),
                 ledger,
                 beside: self.beside,
             })
@@ -180,7 +187,7 @@ impl Store {
             }
             self.content = content;
         }
-        self.source = ledger.map(|ledger| (host.site().clone(), ledger.clone()));
+        self.source = ledger.map(|ledger| (host.cgroup_config().clone(), ledger.clone()));
         Ok(())
     }
 }
@@ -193,7 +200,7 @@ mod tests {
     const FORMAT_1: &str = include_str!("../tests/data/state-format-1.json");
 
     fn decoded(text: &str) -> Result<Ledger, String> {
-        decode(text.as_bytes(), &recorded_site(|_| Some(FORMAT_1.into())).unwrap(), None)
+        decode(text.as_bytes(), &recorded_cgroup_config(|_| Some(FORMAT_1.into())).unwrap(), None)
     }
 
     #[test]

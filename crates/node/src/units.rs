@@ -5,11 +5,11 @@ use cpuherd_engine::isolation::Reach;
 use cpuherd_engine::{Grant, Move, Owner, OwnerKind, PinnedUnit, Pinning};
 use cpuherd_model::{CpuSet, ForeignPins};
 
-use crate::cycle::{Cycle, Look};
 use crate::isolation::default_isolation;
+use crate::reconciliation::{Observation, Reconciliation};
 use crate::{Event, Failure, Fault, Host, Outcome, Pin};
 
-impl<H: Host> Cycle<'_, H> {
+impl<H: Host> Reconciliation<'_, H> {
     /// A stopped unit keeps its CPUs. One that systemd no longer knows does not.
     pub fn drop_vanished_units(&mut self) {
         let gone = self.ledger.units.extract_if(.., |unit| !self.host.has_unit(&unit.cgroup));
@@ -17,31 +17,40 @@ impl<H: Host> Cycle<'_, H> {
     }
 
     /// Pinning a unit again changes its size or its level, around the CPUs that it has.
-    pub fn pin(&mut self, pin: Pin, look: &mut Look, outcome: &mut Outcome) -> Result<(), Failure> {
+    pub fn pin(
+        &mut self,
+        pin: Pin,
+        observed: &mut Observation,
+        outcome: &mut Outcome,
+    ) -> Result<(), Failure> {
         let Pin { mut unit, offer, force } = pin;
         self.check_can_pin(&unit)?;
         if let Some(offer) = offer {
-            self.consider(offer, look)?;
+            self.consider(offer, observed)?;
         }
         let at = self.ledger.units.iter().position(|known| known.name() == unit.name());
         let old = at.map(|at| self.ledger.units.remove(at));
-        unit.pod.wishes.default_isolation = match &old {
-            Some(old) => old.pod.wishes.default_isolation,
+        unit.pod.hints.default_isolation = match &old {
+            Some(old) => old.pod.hints.default_isolation,
             None => default_isolation(self.host, &self.ledger),
         };
-        let mut host = self.read_foreign_pins(&mut look.machine, Some(&unit.cgroup));
+        let mut host = self.read_foreign_pins(&mut observed.machine, Some(&unit.cgroup));
         let own = host.units.remove(&unit.cgroup).unwrap_or_default().cpu_affinity;
-        let pins = look.machine.foreign_pins.clone();
+        let pins = observed.machine.foreign_pins.clone();
         let kept = old.as_ref().filter(|old| unit.wants_the_place_of(old));
         if kept.is_none() {
-            look.placement = self.ledger.settle(&look.machine).0;
+            observed.placement = self.ledger.settle(&observed.machine).0;
         }
-        look.placement.respect(ForeignPins { own_affinity: own.clone(), is_forced: force, ..pins });
+        observed.placement.respect(ForeignPins {
+            own_affinity: own.clone(),
+            is_forced: force,
+            ..pins
+        });
         let admission = match kept {
-            Some(old) => look.placement.resize((&old.pod, &old.grants), &unit.pod)?,
-            None => look.placement.plan(&unit.pod)?,
+            Some(old) => observed.placement.resize((&old.pod, &old.grants), &unit.pod)?,
+            None => observed.placement.plan(&unit.pod)?,
         };
-        let is_named = force || !unit.pod.wishes.cpus.is_empty();
+        let is_named = force || !unit.pod.hints.cpus.is_empty();
         let cpus: CpuSet = admission.grants.values().map(|grant| &grant.cpus).collect();
         if !is_named && !own.is_empty() && !cpus.is_empty() && own.is_disjoint(&cpus) {
             let cause = format!(

@@ -14,7 +14,7 @@ use cpuherd_model::{CpuSet, Pid};
 
 pub(crate) use self::placement::remote_memory;
 pub(crate) use self::quota::throttling;
-use crate::case::{Case, Visit};
+use crate::case::{Case, Command};
 use crate::noise::{Cause, Harm};
 use crate::sample::Kind;
 use crate::{Noise, Share};
@@ -53,15 +53,15 @@ fn named(cpus: &CpuSet) -> String {
 }
 
 /// `1 thread`, or `2 threads`.
-fn harm_of<'a>(visits: impl Iterator<Item = Visit<'a>>) -> Harm {
+fn harm_of<'a>(visits: impl Iterator<Item = Command<'a>>) -> Harm {
     visits.map(|visit| (visit.cpu, visit.took)).collect()
 }
 
 /// A line for each process, starting with the one that took most.
-fn visitors<'a>(visits: impl Iterator<Item = Visit<'a>>) -> Vec<String> {
-    let mut by_process = BTreeMap::<Pid, Vec<Visit>>::new();
+fn visitors<'a>(visits: impl Iterator<Item = Command<'a>>) -> Vec<String> {
+    let mut by_process = BTreeMap::<Pid, Vec<Command>>::new();
     visits.for_each(|visit| by_process.entry(visit.run.thread.process).or_default().push(visit));
-    let line = |(pid, visits): (Pid, Vec<Visit>)| {
+    let line = |(pid, visits): (Pid, Vec<Command>)| {
         let took: Share = visits.iter().map(|visit| visit.took).sum();
         let cpus = named(&visits.iter().map(|visit| visit.cpu).collect());
         let (process, kind) = (visits[0].run.process, visits[0].run.thread.kind);

@@ -9,7 +9,7 @@ use super::named;
 use crate::case::Case;
 use crate::noise::{Cause, Grading, Harm};
 use crate::units::{quotient, real};
-use crate::{Basis, Fix, Keeper, Members, Share};
+use crate::{Basis, Fix, Manager, Members, Share};
 
 /// The part of its speed that a workload is taken to lose when all of its memory is remote.
 const SLOWDOWN: f64 = 0.2;
@@ -92,11 +92,11 @@ pub(super) fn remote(case: &Case) -> Option<Cause> {
     let (memory, home) = (&case.holdings()?.1.memory, home(case)?);
     let (remote, all) = (remote_memory(case), memory.values().copied().sum::<Bytes>());
     let part = quotient(real(remote.0), real(all.0));
-    let lasting = match case.subject.keeper {
-        Keeper::Kubelet => "Set memoryManagerPolicy: Static, with a topologyManagerPolicy.",
-        Keeper::Run | Keeper::Plugin => "Give it a memory limit that fits one node.",
-        Keeper::Pin => "Restart the unit, so that it takes its memory where it now runs.",
-        Keeper::Nobody => "Start it under `numactl --membind`.",
+    let lasting = match case.subject.manager {
+        Manager::Kubelet => "Set memoryManagerPolicy: Static, with a topologyManagerPolicy.",
+        Manager::Run | Manager::Plugin => "Give it a memory limit that fits one node.",
+        Manager::Pin => "Restart the unit, so that it takes its memory where it now runs.",
+        Manager::Nobody => "Start it under `numactl --membind`.",
     };
     let lines = memory.iter().filter(|(_, bytes)| bytes.0 > 0);
     (remote >= LEAST_REMOTE && part >= LEAST_REMOTE_PART).then(|| Cause {

@@ -8,7 +8,7 @@ use super::{largest_first, named};
 use crate::case::Case;
 use crate::noise::{Cause, Grading, Harm};
 use crate::sample::Quota;
-use crate::{Basis, Fix, Keeper, Share};
+use crate::{Basis, Fix, Manager, Share};
 
 /// Each quota by its cgroup, with the time for which it stopped the threads.
 fn levels<'a>(case: &Case<'a>) -> impl Iterator<Item = (&'a str, &'a Quota, Share)> {
@@ -75,14 +75,14 @@ pub(super) fn set(case: &Case) -> Option<Cause> {
 }
 
 fn remedy(case: &Case) -> String {
-    let own = match case.subject.keeper {
-        Keeper::Run | Keeper::Pin | Keeper::Plugin => {
+    let own = match case.subject.manager {
+        Manager::Run | Manager::Pin | Manager::Plugin => {
             "`cpuherd reload` lifts those that it keeps. "
         }
-        Keeper::Kubelet => {
+        Manager::Kubelet => {
             "Kubelet 1.33 or later lifts the container's and the pod's, once the pod is recreated. "
         }
-        Keeper::Nobody => "",
+        Manager::Nobody => "",
     };
     format!("{own}Lift a unit's with `systemctl set-property UNIT CPUQuota=`.")
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use cpuherd_audit::sample::{
     Counters, Holding, Interrupt, Kind, Placement, Process, Route, Sample, Source, Thread, Times,
 };
-use cpuherd_audit::{Keeper, Members, Noise, Report, Subject, audit};
+use cpuherd_audit::{Manager, Members, Noise, Report, Subject, audit};
 use cpuherd_model::{Bytes, CoreId, Cpu, CpuId, CpuSet, Machine, NodeId, NumaNode, Pid};
 
 pub const DB: &str = "/cpuherd/db";
@@ -57,8 +57,12 @@ impl Node {
                 ..Sample::new(Counters { at: start + idle, times, interrupts: [].into() })
             }
         });
-        let db =
-            Subject::new("db".to_owned(), cpus("4-6"), Members::Cgroup(DB.to_owned()), Keeper::Run);
+        let db = Subject::new(
+            "db".to_owned(),
+            cpus("4-6"),
+            Members::Cgroup(DB.to_owned()),
+            Manager::Run,
+        );
         let machine = Machine { cpus: all, numa, ..Machine::default() };
         let mut node = Self { machine, subjects: vec![db], before, after };
         node.process("postgres", DB, "4-6", 4, 0);

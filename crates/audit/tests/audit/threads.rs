@@ -1,7 +1,7 @@
 //! Whose a thread is, and where its time went.
 
 use cpuherd_audit::sample::Unseen;
-use cpuherd_audit::{Keeper, Members, Subject, Verdict, audit};
+use cpuherd_audit::{Manager, Members, Subject, Verdict, audit};
 use cpuherd_model::{CpuId, CpuSet, Isolation};
 
 use crate::node::{DB, Node, cpus, ms};
@@ -101,7 +101,7 @@ fn a_container_is_known_by_its_name_from_any_cgroup_namespace() {
 fn an_init_container_is_no_stranger_to_the_container_that_waits_for_it() {
     let mut node = Node::quiet();
     let members = Members::Cgroup("/cpuherd/app".to_owned());
-    node.subjects.push(Subject::new("app".to_owned(), cpus("4-5"), members, Keeper::Run));
+    node.subjects.push(Subject::new("app".to_owned(), cpus("4-5"), members, Manager::Run));
     assert_eq!((node.found(), node.report().holders.len()), (vec![], 1));
 }
 
@@ -109,10 +109,10 @@ fn an_init_container_is_no_stranger_to_the_container_that_waits_for_it() {
 fn the_remedy_suits_whoever_gave_the_cpus() {
     let mut node = Node::quiet();
     node.process("cron", CRON, "0-7", 0, 0);
-    for (keeper, words) in
-        [(Keeper::Run, "run --isolate host"), (Keeper::Kubelet, "AllowedCPUs=0-3,7")]
+    for (manager, words) in
+        [(Manager::Run, "run --isolate host"), (Manager::Kubelet, "AllowedCPUs=0-3,7")]
     {
-        node.subjects[0].keeper = keeper;
+        node.subjects[0].manager = manager;
         let remedy = node.noise("foreign-threads-allowed").finding.remedy;
         assert!(remedy.contains(words), "{remedy}");
     }

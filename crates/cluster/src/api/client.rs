@@ -13,7 +13,7 @@ use ureq::{Agent, Body, RequestBuilder};
 use super::credentials::{self, Error, Pem, Token};
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
-const PATIENCE: Option<Duration> = Some(Duration::from_secs(20));
+const TIMEOUT: Option<Duration> = Some(Duration::from_secs(20));
 /// A sound watch has a bookmark about once a minute, so one that is this quiet has been cut.
 const LONGEST_SILENCE: Option<Duration> = Some(Duration::from_secs(150));
 const BUFFER: usize = 16 << 10;
@@ -67,9 +67,9 @@ impl Client {
             .http_status_as_error(false)
             .proxy(None)
             .max_redirects(0)
-            .timeout_connect(PATIENCE)
-            .timeout_per_write(PATIENCE)
-            .timeout_recv_response(PATIENCE)
+            .timeout_connect(TIMEOUT)
+            .timeout_per_write(TIMEOUT)
+            .timeout_recv_response(TIMEOUT)
             .timeout_per_read(LONGEST_SILENCE)
             .max_response_header_size(BUFFER)
             .input_buffer_size(BUFFER)

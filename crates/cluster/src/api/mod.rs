@@ -27,14 +27,14 @@ pub use credentials::Error;
 use shared::Shared;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum News {
+pub enum ApiEvent {
     /// The Node's labels, at first and whenever they change.
     Labels(BTreeMap<String, String>),
     /// The node's pods have been listed, or there is a new one. See [`Cluster::pod`].
     Pods,
     /// The cause and the remedy, once for each outage or kind of refusal.
     Unreachable(String),
-    /// All that was told as `Unreachable` is over. A start with no trouble brings no news.
+    /// All that was told as `Unreachable` is over. A start with no trouble sends no event.
     Reachable,
 }
 
@@ -81,9 +81,13 @@ impl Drop for Owner {
 }
 
 impl Cluster {
-    /// `news` is called on the cluster's own threads. It may use the cluster, but not flush it.
-    pub fn start(client: Client, node: &str, news: impl Fn(News) + Send + Sync + 'static) -> Self {
-        let shared = Arc::new(Shared::new(client, node, Box::new(news)));
+    /// `notify` is called on the cluster's own threads. It may use the cluster, but not flush it.
+    pub fn start(
+        client: Client,
+        node: &str,
+        notify: impl Fn(ApiEvent) + Send + Sync + 'static,
+    ) -> Self {
+        let shared = Arc::new(Shared::new(client, node, Box::new(notify)));
         for work in [pods::watch, node::watch, node::publish, events::send] {
             let shared = Arc::clone(&shared);
             thread::spawn(move || work(&shared));
@@ -113,11 +117,11 @@ impl Cluster {
         }
     }
 
-    /// Waits until all that was told and published has reached the server, or for `patience`.
-    pub fn flush(&self, patience: Duration) {
+    /// Waits until all that was told and published has reached the server, or for `timeout`.
+    pub fn flush(&self, timeout: Duration) {
         let shared = self.shared();
         shared.change(|state| state.flushes += 1);
-        shared.pause(patience, |state| state.outbox.is_empty() && state.publication.is_done());
+        shared.pause(timeout, |state| state.outbox.is_empty() && state.publication.is_done());
         shared.change(|state| state.flushes -= 1);
     }
 

@@ -6,7 +6,7 @@ use cpuherd_model::Pod;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::News;
+use super::ApiEvent;
 use super::shared::Shared;
 use super::trouble::Task;
 use super::watch::{Source, Update};
@@ -62,7 +62,7 @@ pub fn watch(shared: &Shared) {
     source.follow(shared, |update: Update<Entry>| {
         let has_new = shared.state().pods.apply(update);
         if has_new {
-            (shared.news)(News::Pods);
+            (shared.notify)(ApiEvent::Pods);
         }
     });
 }

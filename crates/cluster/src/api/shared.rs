@@ -6,20 +6,20 @@ use std::time::Duration;
 use super::events::Outbox;
 use super::node::Publication;
 use super::pods::Pods;
-use super::trouble::{Task, Trouble, Troubles};
-use super::{Client, News};
+use super::trouble::{Outages, Task, Trouble};
+use super::{ApiEvent, Client};
 
 pub struct Shared {
     pub client: Client,
     pub node: String,
-    pub news: Box<dyn Fn(News) + Send + Sync>,
+    pub notify: Box<dyn Fn(ApiEvent) + Send + Sync>,
     state: Mutex<State>,
     changed: Condvar,
-    /// Held while its news is told, so that the news comes in order.
-    troubles: Mutex<Troubles>,
+    /// Held while an event is sent, so that events come in order.
+    outages: Mutex<Outages>,
 }
 
-/// Never held across a request, or while news is told.
+/// Never held across a request, or while an event is sent.
 #[derive(Default)]
 pub struct State {
     pub pods: Pods,
@@ -31,9 +31,9 @@ pub struct State {
 }
 
 impl Shared {
-    pub fn new(client: Client, node: &str, news: Box<dyn Fn(News) + Send + Sync>) -> Self {
-        let (state, changed, troubles) = Default::default();
-        Self { client, node: node.to_owned(), news, state, changed, troubles }
+    pub fn new(client: Client, node: &str, notify: Box<dyn Fn(ApiEvent) + Send + Sync>) -> Self {
+        let (state, changed, outages) = Default::default();
+        Self { client, node: node.to_owned(), notify, state, changed, outages }
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -64,11 +64,11 @@ impl Shared {
         drop(self.changed.wait_timeout_while(self.state(), time, goes_on));
     }
 
-    /// Notes how a task last went, and tells the news if there is any.
+    /// Notes how a task last went, and sends an event if that is a change.
     pub fn report(&self, task: Task, trouble: Option<Trouble>) {
-        let mut troubles = self.troubles.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(news) = troubles.note(task, trouble) {
-            (self.news)(news);
+        let mut outages = self.outages.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(notify) = outages.note(task, trouble) {
+            (self.notify)(notify);
         }
     }
 }

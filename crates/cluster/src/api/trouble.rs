@@ -1,8 +1,8 @@
-//! Turns failed requests into news: each cause once, with its remedy, and then the recovery.
+//! Turns failed requests into events: each cause once, with its remedy, and then the recovery.
 
 use std::collections::BTreeMap;
 
-use super::News;
+use super::ApiEvent;
 use super::client::Failure;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,7 +28,7 @@ impl Task {
     }
 }
 
-/// Troubles of one cause are one piece of news, however many tasks they stop.
+/// Failures with one cause are one event, however many tasks they stop.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Cause {
     Away,
@@ -81,18 +81,18 @@ impl Trouble {
 }
 
 #[derive(Default)]
-pub struct Troubles {
+pub struct Outages {
     current: BTreeMap<Task, Cause>,
 }
 
-impl Troubles {
-    pub fn note(&mut self, task: Task, trouble: Option<Trouble>) -> Option<News> {
+impl Outages {
+    pub fn note(&mut self, task: Task, trouble: Option<Trouble>) -> Option<ApiEvent> {
         let Some(Trouble { cause, text }) = trouble else {
             let was_troubled = self.current.remove(&task).is_some();
-            return (was_troubled && self.current.is_empty()).then_some(News::Reachable);
+            return (was_troubled && self.current.is_empty()).then_some(ApiEvent::Reachable);
         };
         let is_known = self.current.values().any(|&known| known == cause);
         self.current.insert(task, cause);
-        (!is_known).then_some(News::Unreachable(text))
+        (!is_known).then_some(ApiEvent::Unreachable(text))
     }
 }

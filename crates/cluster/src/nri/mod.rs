@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 
 pub use disconnect::Disconnect;
 pub use types::{
-    Census, Change, Container, Device, Event, Quota, Resources, Runtime, Sandbox, State,
+    Change, Container, Device, Event, Quota, Resources, Runtime, RuntimeState, Sandbox, State,
 };
 
 use messages::Kind;
@@ -34,11 +34,11 @@ const SOUND: Duration = Duration::from_secs(5);
 const LINGER: Duration = Duration::from_millis(250);
 
 /// The runtime holds up every container's start and stop while it waits for a plugin, so no method
-/// may wait for the runtime, or for a [`census`].
+/// may wait for the runtime, or for a [`resync`].
 pub trait Plugin {
     /// Called after the reply to `Synchronize` has been sent, so slow work cannot time that out.
     /// The next event does wait for it.
-    fn synchronized(&mut self, census: Census);
+    fn synchronized(&mut self, runtime_state: RuntimeState);
 
     /// The change is the adjustment for [`Event::Create`], and an update of the subject for
     /// [`Event::Update`]. It is ignored for the others. An error fails the runtime's call.
@@ -82,14 +82,14 @@ pub fn serve_once(socket: &Path, plugin: &mut impl Plugin) -> Disconnect {
 ///
 /// `updates` gives changes by container id, and must be quick: the runtime is waiting. It applies
 /// them afterwards and reports no failure, so read the cgroups back.
-pub fn census(
+pub fn resync(
     socket: &Path,
-    updates: impl FnOnce(&Census) -> Vec<(String, Change)>,
-) -> Result<Census, Disconnect> {
+    updates: impl FnOnce(&RuntimeState) -> Vec<(String, Change)>,
+) -> Result<RuntimeState, Disconnect> {
     // Subscribing to no event would mean all of them, so this takes the rarest.
     let mut session = Session::open(socket, "cpuherd-census", &[Kind::PostUpdateContainer])?;
-    let census = session.synchronize(updates)?;
+    let runtime_state = session.synchronize(updates)?;
     let end = Instant::now() + LINGER;
     while session.answer_next(Some(end), |_, _| Ok(Change::default())).is_ok() {}
-    Ok(census)
+    Ok(runtime_state)
 }

@@ -9,7 +9,7 @@ use prost::bytes::Bytes;
 use super::framing::Channel;
 use super::link::Link;
 use super::messages::{self, EventRequest, Kind, Request, Response, Status};
-use super::{Census, Change, Disconnect, Event, Runtime, convert};
+use super::{Change, Disconnect, Event, Runtime, RuntimeState, convert};
 
 /// Late among plugins, so that cpuherd sees the resources and devices that others add.
 const INDEX: &str = "90";
@@ -59,22 +59,22 @@ impl Session {
     /// Serves calls up to the last part of `Synchronize`, whose reply carries `updates`.
     pub fn synchronize(
         &mut self,
-        updates: impl FnOnce(&Census) -> Vec<(String, Change)>,
-    ) -> Result<Census, Disconnect> {
-        let mut census = Census::default();
+        updates: impl FnOnce(&RuntimeState) -> Vec<(String, Change)>,
+    ) -> Result<RuntimeState, Disconnect> {
+        let mut runtime_state = RuntimeState::default();
         let mut clock = None;
         let last = loop {
             let (mut call, payload) = self.next_call(self.turn_ends)?;
             match call.method.as_str() {
-                "Configure" => census.runtime = self.configure(call, decode(payload)?)?,
+                "Configure" => runtime_state.runtime = self.configure(call, decode(payload)?)?,
                 "Synchronize" => {
                     // All parts share one time-out. When it passes, containerd 1.7.24 neither
                     // enrols the plugin nor hangs up, so a reply that was close counts as late.
                     (call.began, call.limit) = *clock.get_or_insert((call.began, call.limit));
                     call.margin = call.limit / 10;
                     let part: messages::SynchronizeRequest = decode(payload)?;
-                    census.pods.extend(part.pods.into_iter().map(Into::into));
-                    census.containers.extend(part.containers.into_iter().map(Into::into));
+                    runtime_state.pods.extend(part.pods.into_iter().map(Into::into));
+                    runtime_state.containers.extend(part.containers.into_iter().map(Into::into));
                     if !part.more {
                         break call;
                     }
@@ -85,12 +85,12 @@ impl Session {
             }
         };
         // CRI-O would fail the whole synchronization for one container that has just ended.
-        let update = (updates(&census).into_iter())
+        let update = (updates(&runtime_state).into_iter())
             .filter_map(|(id, change)| convert::update(id, &change))
             .map(|update| messages::ContainerUpdate { ignore_failure: true, ..update })
             .collect();
         self.succeed(last, &messages::SynchronizeResponse { update, more: false })?;
-        Ok(census)
+        Ok(runtime_state)
     }
 
     /// Serves one call, which must begin by `deadline`.

@@ -138,7 +138,7 @@ pub enum Quota {
 
 /// The runtime's pods, and its containers that have not exited.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Census {
+pub struct RuntimeState {
     pub runtime: Runtime,
     pub pods: Vec<Sandbox>,
     pub containers: Vec<Container>,

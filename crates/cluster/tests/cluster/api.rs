@@ -1,18 +1,18 @@
 use std::sync::mpsc::{Receiver, channel};
 
-use cpuherd_cluster::api::{Cluster, Condition, News, NodeReport, Note};
+use cpuherd_cluster::api::{ApiEvent, Cluster, Condition, NodeReport, Note};
 use cpuherd_model::{PodKey, QosClass, Role};
 use serde_json::{Value, json};
 
-use crate::server::{PATIENCE, Server, client};
+use crate::server::{Server, TIMEOUT, client};
 
 const PODS: &str = "GET /api/v1/pods";
 const NODES: &str = "GET /api/v1/nodes";
 
-fn start() -> (Server, Cluster, Receiver<News>) {
-    let (server, (sender, news)) = (Server::start(), channel());
+fn start() -> (Server, Cluster, Receiver<ApiEvent>) {
+    let (server, (sender, api_events)) = (Server::start(), channel());
     let cluster = Cluster::start(server.client.clone(), "n1", move |one| drop(sender.send(one)));
-    (server, cluster, news)
+    (server, cluster, api_events)
 }
 
 fn list(items: &[Value], more: &str) -> Value {
@@ -41,7 +41,7 @@ fn pod(uid: &str) -> Value {
 
 #[test]
 fn pods_follow_pages_watches_bookmarks_and_expiry() {
-    let (mut server, cluster, news) = start();
+    let (mut server, cluster, api_events) = start();
     let first = server.next(PODS).answer(200, &list(&[pod("a")], "more")).head;
     assert!(first.contains("spec.nodeName%3Dn1") && !first.contains("secret"), "{first}");
     assert!(server.next(PODS).answer(200, &list(&[pod("b")], "")).head.contains("continue=more"));
@@ -60,21 +60,21 @@ fn pods_follow_pages_watches_bookmarks_and_expiry() {
     server.next(PODS).answer(200, &list(&[pod("b")], ""));
     let _watch = server.next(PODS);
     assert_eq!(known(), [false, true, false]);
-    let told: Vec<_> = news.try_iter().collect();
-    assert_eq!(told, [const { News::Pods }; 3], "one for each list, and one for the new pod");
+    let told: Vec<_> = api_events.try_iter().collect();
+    assert_eq!(told, [const { ApiEvent::Pods }; 3], "one for each list, and one for the new pod");
 }
 
 #[test]
 fn each_trouble_is_told_once_and_so_is_its_end() {
-    let (mut server, _cluster, news) = start();
+    let (mut server, _cluster, api_events) = start();
     for status in [503, 403, 403] {
         server.next(PODS).answer(status, &json!({ "message": "no" }));
     }
     server.next(PODS).answer(200, &list(&[], ""));
     let _watch = server.next(PODS).answer(200, &bookmark());
     for expected in ["does not answer", "grant list and watch on pods", "Reachable"] {
-        let mut all = std::iter::repeat_with(|| news.recv_timeout(PATIENCE).unwrap());
-        let told = format!("{:?}", all.find(|one| *one != News::Pods));
+        let mut all = std::iter::repeat_with(|| api_events.recv_timeout(TIMEOUT).unwrap());
+        let told = format!("{:?}", all.find(|one| *one != ApiEvent::Pods));
         assert!(told.contains(expected), "{told}");
     }
 }
@@ -84,7 +84,7 @@ fn an_event_is_sent_once_under_a_name_that_outlives_the_process() {
     let key = PodKey { namespace: "ns".into(), name: "web".into() };
     let note = Note { pod: Some((key, "uid".into())), reason: "Pinned", ..Note::default() };
     let names = [201, 409].map(|status| {
-        let (mut server, cluster, news) = start();
+        let (mut server, cluster, api_events) = start();
         cluster.tell(note.clone());
         cluster.tell(note.clone());
         cluster.tell(Note { pod: None, ..note.clone() });
@@ -93,8 +93,8 @@ fn an_event_is_sent_once_under_a_name_that_outlives_the_process() {
         let next = server.next("POST").answer(status, &json!({})).body;
         assert_eq!(next["metadata"]["namespace"], "default");
         assert_eq!(next["involvedObject"]["uid"], "n1");
-        cluster.flush(PATIENCE);
-        assert_eq!(news.try_recv().ok(), None);
+        cluster.flush(TIMEOUT);
+        assert_eq!(api_events.try_recv().ok(), None);
         sent["metadata"]["name"].clone()
     });
     assert_eq!(names[0], names[1]);
@@ -102,7 +102,7 @@ fn an_event_is_sent_once_under_a_name_that_outlives_the_process() {
 
 #[test]
 fn the_node_gets_only_what_differs_and_drift_is_repaired() {
-    let (mut server, cluster, news) = start();
+    let (mut server, cluster, api_events) = start();
     let node = |version: &str, free: &str, taints: &[&str]| {
         let taints: Vec<_> = taints.iter().map(|key| json!({ "key": key })).collect();
         let annotations = json!({ "free": free, "other": "x" });
@@ -134,7 +134,7 @@ fn the_node_gets_only_what_differs_and_drift_is_repaired() {
     });
     let changed = &server.next(status).body["status"]["conditions"][0];
     assert!(changed["status"] == "False" && changed["lastTransitionTime"].is_string());
-    assert_eq!(news.try_iter().collect::<Vec<_>>(), [News::Labels([].into())]);
+    assert_eq!(api_events.try_iter().collect::<Vec<_>>(), [ApiEvent::Labels([].into())]);
 }
 
 #[test]

@@ -4,14 +4,14 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use cpuherd_cluster::nri::{self, Census, Change, Device, Disconnect, Event, Plugin, Quota};
+use cpuherd_cluster::nri::{self, Change, Device, Disconnect, Event, Plugin, Quota, RuntimeState};
 use cpuherd_fixtures::nri::{Proto, Runtime, container, frame, message, pod, resources};
 use cpuherd_fixtures::{Rng, any_of};
 use cpuherd_model::{Bytes, Micros, Shares};
 
 #[derive(Debug)]
 enum Heard {
-    Census(Census),
+    RuntimeState(RuntimeState),
     Event(Box<Event>),
     End(Disconnect),
 }
@@ -20,8 +20,8 @@ enum Heard {
 struct Recorder(Sender<Heard>);
 
 impl Plugin for Recorder {
-    fn synchronized(&mut self, census: Census) {
-        self.0.send(Heard::Census(census)).ok();
+    fn synchronized(&mut self, runtime_state: RuntimeState) {
+        self.0.send(Heard::RuntimeState(runtime_state)).ok();
     }
 
     fn event(&mut self, event: Event, _: std::time::Instant) -> Result<Change, String> {
@@ -70,7 +70,7 @@ fn connect() -> (Runtime, Receiver<Heard>) {
 fn synchronized() -> (Runtime, Receiver<Heard>) {
     let (mut runtime, heard) = connect();
     runtime.synchronize(&[], &[], 1);
-    assert!(matches!(heard.recv().unwrap(), Heard::Census(_)));
+    assert!(matches!(heard.recv().unwrap(), Heard::RuntimeState(_)));
     (runtime, heard)
 }
 
@@ -111,9 +111,9 @@ fn a_synchronize_gives_one_census_whole_or_split() {
     for per_part in [100, 3] {
         let (mut runtime, heard) = connect();
         assert_eq!(runtime.synchronize(&about("app").all(1), &many(10), per_part), []);
-        let Heard::Census(census) = heard.recv().unwrap() else { panic!("no census") };
-        assert_eq!((census.pods.len(), census.containers.len()), (1, 10));
-        assert_eq!(census.runtime.version, "1.7.24");
+        let Heard::RuntimeState(runtime_state) = heard.recv().unwrap() else { panic!("no census") };
+        assert_eq!((runtime_state.pods.len(), runtime_state.containers.len()), (1, 10));
+        assert_eq!(runtime_state.runtime.version, "1.7.24");
     }
 }
 
@@ -207,8 +207,9 @@ fn bad_messages_and_late_replies_each_end_in_a_new_connection() {
 #[test]
 fn a_census_sends_a_large_reply_and_answers_stragglers() {
     let (_folder, path, listener) = listen();
-    let pin_all = |all: &Census| all.containers.iter().map(|c| (c.id.clone(), pin())).collect();
-    let asking = thread::spawn(move || nri::census(&path, pin_all));
+    let pin_all =
+        |all: &RuntimeState| all.containers.iter().map(|c| (c.id.clone(), pin())).collect();
+    let asking = thread::spawn(move || nri::resync(&path, pin_all));
     let mut runtime = Runtime::accept(&listener);
     assert_eq!((&*runtime.plugin(), runtime.configure()), ("cpuherd-census", 0x100));
     let request = runtime.request("Synchronize", &Proto::new().with_all(2, many(200)));
@@ -225,7 +226,7 @@ fn a_census_sends_a_large_reply_and_answers_stragglers() {
 
 #[test]
 fn a_missing_socket_means_that_nri_is_off() {
-    let why = nri::census(&listen().0.path().join("none"), |_| Vec::new()).unwrap_err();
+    let why = nri::resync(&listen().0.path().join("none"), |_| Vec::new()).unwrap_err();
     assert!(why.remedy().contains("disable = false"), "{why}");
 }
 

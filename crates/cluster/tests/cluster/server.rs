@@ -9,7 +9,7 @@ use std::time::Duration;
 use cpuherd_cluster::api::{Client, Error};
 use serde_json::{Value, json};
 
-pub const PATIENCE: Duration = Duration::from_mins(1);
+pub const TIMEOUT: Duration = Duration::from_mins(1);
 
 pub struct Server {
     pub client: Client,
@@ -54,7 +54,7 @@ impl Server {
             if let Some(at) = self.unclaimed.iter().position(|one| one.head.starts_with(start)) {
                 return self.unclaimed.remove(at);
             }
-            self.unclaimed.push(self.requests.recv_timeout(PATIENCE).unwrap());
+            self.unclaimed.push(self.requests.recv_timeout(TIMEOUT).unwrap());
         }
     }
 }

@@ -13,7 +13,7 @@ use cpuherd_node::{Cause, Fault, Host, Request, no_such_workload};
 use crate::cli::{Common, Format, Status};
 use crate::live::Live;
 use crate::report::StopReport;
-use crate::terminate::Doomed;
+use crate::terminate::KillSet;
 use crate::{duration, output};
 
 /// Time for a workload's `run` to read how it ended, before its cgroups go.
@@ -79,12 +79,12 @@ fn stop(linux: &Linux, workload: &Workload, grace: Duration) -> Result<(), Fault
         .containers()
         .map(|(container, _)| container)
         .partition(|container| container.role == Role::Sidecar);
-    let doomed = |containers: &[&Container]| {
-        Doomed::new(linux, containers.iter().map(|one| layout.container(workload, one)))
+    let kill_set = |containers: &[&Container]| {
+        KillSet::new(linux, containers.iter().map(|one| layout.container(workload, one)))
     };
-    let pod = Doomed::new(linux, [layout.pod(workload)]);
-    let pause = Doomed::new(linux, [layout.pod(workload).join(Layout::PAUSE)]);
-    let (first, last) = (doomed(&others), sidecars.rchunks(1).map(doomed).collect::<Vec<_>>());
+    let pod = KillSet::new(linux, [layout.pod(workload)]);
+    let pause = KillSet::new(linux, [layout.pod(workload).join(Layout::PAUSE)]);
+    let (first, last) = (kill_set(&others), sidecars.rchunks(1).map(kill_set).collect::<Vec<_>>());
     let left = || grace.saturating_sub(start.elapsed());
     // Without its pause process, a `run` that is still starting containers starts no more.
     if others.iter().any(|container| container.role == Role::Init) {

@@ -6,7 +6,7 @@ use anyhow::bail;
 use clap::Args;
 use cpuherd_engine::isolation::Reach;
 use cpuherd_host::{Lookup, Root, Services, persistent_pins};
-use cpuherd_node::{Failure, Neighbours, Outcome, Request};
+use cpuherd_node::{Failure, HostMasks, Outcome, Request};
 
 use super::pin::{services, unit_name};
 use crate::cli::{Common, Status};

@@ -9,9 +9,9 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use anyhow::bail;
-use cpuherd_host::{Linux, Lock, Root, SiteWishes, StateDir};
+use cpuherd_host::{CgroupOptions, Linux, Lock, Root, StateDir};
 use cpuherd_node::{
-    Configuration, Event, Failure, Fault, Node, Outcome, Reply, Request, Severity, Stay, View,
+    Configuration, Event, Failure, Fault, Node, Outcome, Reply, Request, RunMode, Severity, View,
 };
 
 pub use self::barrier::explain as explain_barrier;
@@ -27,7 +27,7 @@ const MOST_ATTEMPTS: usize = 20;
 pub struct Live {
     root: Root,
     state: StateDir,
-    wishes: SiteWishes,
+    options: CgroupOptions,
     /// In force where no ledger says otherwise.
     fallback: Configuration,
 }
@@ -48,11 +48,11 @@ impl Live {
         // Many kubelet files spell out `cgroupRoot: /`, and mean by it the top of the node.
         let from_settings =
             fallback.settings.cgroup_root.clone().filter(|root| !root.trim_matches('/').is_empty());
-        let wishes = SiteWishes {
+        let options = CgroupOptions {
             root: common.cgroup_root.clone().or(from_settings),
             driver: fallback.settings.cgroup_driver,
         };
-        Ok(Self { root, state: StateDir::new(state), wishes, fallback })
+        Ok(Self { root, state: StateDir::new(state), options, fallback })
     }
 
     /// For commands that must work whatever has become of the settings file.
@@ -66,11 +66,11 @@ impl Live {
     }
 
     pub fn open(&self) -> Result<Linux, Fault> {
-        Linux::open(&self.root, &self.state, &self.wishes)
+        Linux::open(&self.root, &self.state, &self.options)
     }
 
-    pub fn node(&self, linux: Linux, stay: Stay) -> Node<Linux> {
-        Node::new(linux, self.fallback.clone(), stay)
+    pub fn node(&self, linux: Linux, run_mode: RunMode) -> Node<Linux> {
+        Node::new(linux, self.fallback.clone(), run_mode)
     }
 
     pub fn view(&self) -> Result<(Node<Linux>, View), Fault> {
@@ -84,7 +84,7 @@ impl Live {
         // Only root may connect, and for others the socket's refusal is the sign of a daemon.
         let knock = UnixStream::connect(self.state.socket()).map_err(|error| error.kind());
         let has_daemon = matches!(knock, Ok(_) | Err(std::io::ErrorKind::PermissionDenied));
-        Ok(self.node(self.open()?, if has_daemon { Stay::Resident } else { Stay::Visit }))
+        Ok(self.node(self.open()?, if has_daemon { RunMode::Daemon } else { RunMode::Command }))
     }
 
     /// Fails, with the line that would work, unless this process may change the node.
@@ -98,11 +98,11 @@ impl Live {
 
     /// Whether the node in force is not where, or not driven how, the caller's settings say.
     pub fn is_overruled(&self, linux: &Linux) -> bool {
-        linux.overrules(&self.wishes)
+        linux.overrules(&self.options)
     }
 
     pub fn is_root_overruled(&self, linux: &Linux) -> bool {
-        linux.overrules_root(&self.wishes)
+        linux.overrules_root(&self.options)
     }
 
     /// Reaches the daemon, or waits for the lock.
@@ -126,7 +126,9 @@ impl Live {
             drop(wait);
             let elsewhere =
                 lock.state_dir().map(StateDir::new).filter(|noted| *noted != self.state);
-            if let Some(in_force) = elsewhere.filter(|noted| noted.recorded_site().is_some()) {
+            if let Some(in_force) =
+                elsewhere.filter(|noted| noted.recorded_cgroup_config().is_some())
+            {
                 let (given, used) = (self.state.path().display(), in_force.path().display());
                 output::notice(format_args!(
                     "this node's ledger is in {used}, so that is used and not {given}"
@@ -134,7 +136,7 @@ impl Live {
                 self.state = in_force;
             } else if let Some(daemon) = daemon() {
                 return Ok(daemon);
-            } else if linux.is_current(&self.wishes)? {
+            } else if linux.is_current(&self.options)? {
                 linux.sign(&lock);
                 return Ok(Access::Locked(Box::new(linux), lock));
             }
@@ -173,7 +175,7 @@ impl Live {
             attempts += 1;
             match access {
                 Access::Locked(linux, mut lock) => {
-                    let mut node = self.node(*linux, Stay::Visit);
+                    let mut node = self.node(*linux, RunMode::Command);
                     let reply = handle(&mut node, request.clone(), Duration::ZERO);
                     if !node.ledger().is_empty() {
                         lock.keep();

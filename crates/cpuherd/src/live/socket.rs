@@ -15,9 +15,9 @@ use serde::{Deserialize, Serialize};
 use super::wait::Wait;
 
 /// The daemon serves one request at a time, and systemd may keep it waiting.
-const CLIENT_PATIENCE: Duration = Duration::from_mins(5);
+const CLIENT_TIMEOUT: Duration = Duration::from_mins(5);
 /// A client that has connected has its request ready, and the node waits while it is read.
-const DAEMON_PATIENCE: Duration = Duration::from_secs(5);
+const DAEMON_TIMEOUT: Duration = Duration::from_secs(5);
 const LARGEST_MESSAGE: u64 = 64 << 20;
 
 #[derive(Serialize, Deserialize)]
@@ -51,12 +51,12 @@ fn has_hung_up(stream: &UnixStream) -> bool {
 }
 
 pub fn call(stream: &UnixStream, request: &Request) -> io::Result<Reply> {
-    stream.set_read_timeout(Some(CLIENT_PATIENCE))?;
+    stream.set_read_timeout(Some(CLIENT_TIMEOUT))?;
     send(stream, &Call { pid: std::process::id(), request })?;
     let (mut wait, start) = (Wait::new(), Instant::now());
     let interval = Timespec::try_from(Blocker::INTERVAL).map_err(io::Error::other)?;
     while poll(&mut [PollFd::new(stream, PollFlags::IN)], Some(&interval)) != Ok(1) {
-        if start.elapsed() > CLIENT_PATIENCE {
+        if start.elapsed() > CLIENT_TIMEOUT {
             return Err(ErrorKind::TimedOut.into());
         }
         let daemon = socket_peercred(stream).map(|peer| Pid(peer.pid.as_raw_pid().cast_unsigned()));
@@ -72,8 +72,8 @@ pub fn answer(stream: &UnixStream, serve: impl FnOnce(Request) -> Reply) -> io::
         result: Err(Failure::Invalid(Fault::new(cause).with_remedy(remedy))),
         events: Vec::new(),
     };
-    stream.set_read_timeout(Some(DAEMON_PATIENCE))?;
-    stream.set_write_timeout(Some(DAEMON_PATIENCE))?;
+    stream.set_read_timeout(Some(DAEMON_TIMEOUT))?;
+    stream.set_write_timeout(Some(DAEMON_TIMEOUT))?;
     let peer = socket_peercred(stream)?;
     if !peer.uid.is_root() {
         return send(stream, &refusal("only root may command the daemon", "Run it with sudo."));

@@ -1,6 +1,6 @@
 //! `doctor` and `repair` on a node whose pods cpuherd pins, or is about to.
 
-use cpuherd_engine::kubernetes::{ClusterPod, Instance, Kubernetes, Stance};
+use cpuherd_engine::kubernetes::{ClusterPod, CurrentMode, Instance, Kubernetes};
 use cpuherd_engine::{Grant, Ledger};
 use serde_json::{Value, json};
 
@@ -33,19 +33,25 @@ fn db() -> ClusterPod {
     db
 }
 
-fn record<'a>(node: &'a Node, stance: Stance, pods: &[ClusterPod]) -> &'a Node {
-    let why_not = (stance == Stance::Observe).then(|| "the kubelet's policy is static".to_owned());
-    let kubernetes = Kubernetes { stance, why_not, pods: pods.to_vec(), ..Kubernetes::default() };
+fn record<'a>(node: &'a Node, current_mode: CurrentMode, pods: &[ClusterPod]) -> &'a Node {
+    let why_not =
+        (current_mode == CurrentMode::Observe).then(|| "the kubelet's policy is static".to_owned());
+    let kubernetes =
+        Kubernetes { current_mode, why_not, pods: pods.to_vec(), ..Kubernetes::default() };
     let reserved_cpus = "0".parse().unwrap();
     let ledger = Ledger { kubernetes: Some(kubernetes), reserved_cpus, ..Ledger::default() };
-    let site = json!({"bootId": "this", "driver": "systemd", "roots": {"unified": "/"}});
-    let state = json!({"format": 1, "site": site, "ledger": ledger});
+    let cgroup_config = json!({"bootId": "this", "driver": "systemd", "roots": {"unified": "/"}});
+    let state = json!({"format": 1, "site": cgroup_config, "ledger": ledger});
     node.put("run/cpuherd/state.json", &state.to_string())
 }
 
 fn pinned_by_cpuherd(others: &[ClusterPod]) -> Node {
     let node = Node::healthy();
-    record(node.settings("").put(CPU_FILE, NONE), Stance::Enforce, &[&[db()], others].concat());
+    record(
+        node.settings("").put(CPU_FILE, NONE),
+        CurrentMode::Enforce,
+        &[&[db()], others].concat(),
+    );
     node
 }
 
@@ -83,7 +89,7 @@ fn cpuherds_pins_are_named_and_neither_stale_nor_throttled() {
 #[test]
 fn beside_a_static_kubelet_it_says_why_it_observes() {
     let node = Node::healthy();
-    let report = record(node.process(5, PLUGIN), Stance::Observe, &[db()]).json("doctor");
+    let report = record(node.process(5, PLUGIN), CurrentMode::Observe, &[db()]).json("doctor");
     assert_eq!(troubles(&report), [""; 0]);
     assert!(finding(&report, "cpuherd-observes").contains("policy is static"));
 }
@@ -103,9 +109,9 @@ fn what_keeps_the_plugin_from_pinning_is_named() {
         (&["warning pin-lost"], |node| {
             let mut refused = pod("late", "Guaranteed", "6", "", Some("cccccccccccc"));
             refused.instances.get_mut("main").unwrap().refusal = Some("5 CPUs are free".into());
-            record(node, Stance::Enforce, &[db(), refused])
+            record(node, CurrentMode::Enforce, &[db(), refused])
         }),
-        (&["warning stale-cpusets"], |node| record(node.process(5, "sleep"), Stance::Observe, &[])),
+        (&["warning stale-cpusets"], |node| record(node.process(5, "sleep"), CurrentMode::Observe, &[])),
     ];
     for (expected, damage) in cases {
         let report = damage(&pinned_by_cpuherd(&[])).json("doctor");
@@ -115,10 +121,13 @@ fn what_keeps_the_plugin_from_pinning_is_named() {
 
 #[test]
 fn at_a_switch_to_none_the_ledger_keeps_the_cpusets_unless_it_unpins() {
-    for (stance, cpusets) in [(Stance::Observe, ["2-3", "0-1,4-7"]), (Stance::Unpin, ["0-7"; 2])] {
+    for (current_mode, cpusets) in
+        [(CurrentMode::Observe, ["2-3", "0-1,4-7"]), (CurrentMode::Unpin, ["0-7"; 2])]
+    {
         let node = Node::healthy();
-        let answer = record(node.settings(""), stance, &[]).json("repair --yes --allow-moves");
-        assert_eq!(moved(&answer).is_empty(), stance == Stance::Observe, "{answer:#}");
+        let answer =
+            record(node.settings(""), current_mode, &[]).json("repair --yes --allow-moves");
+        assert_eq!(moved(&answer).is_empty(), current_mode == CurrentMode::Observe, "{answer:#}");
         assert_eq!([PINNED, SHARED].map(|one| node.read(&format!("{one}/cpuset.cpus"))), cpusets);
         assert_eq!(node.read(CPU_FILE), NONE);
     }
@@ -137,9 +146,9 @@ fn a_stopped_container_and_a_finished_init_container_get_entries_too() {
     let mut stopped = pod("batch", "Guaranteed", "2", "4-5", None);
     let init = json!({"name": "init", "role": "init", "resources": {"requests": {"cpu": "1"}}});
     stopped.pod.containers.insert(0, serde_json::from_value(init).unwrap());
-    for stance in [Stance::Enforce, Stance::HandOver, Stance::Observe] {
+    for current_mode in [CurrentMode::Enforce, CurrentMode::HandOver, CurrentMode::Observe] {
         let node = pinned_by_cpuherd(&[]);
-        record(node.settings(STATIC), stance, &[db(), stopped.clone()]).json("repair --yes");
+        record(node.settings(STATIC), current_mode, &[db(), stopped.clone()]).json("repair --yes");
         let entries = json!({DB: {"main": "2-3"}, "batch": {"init": "4", "main": "4-5"}});
         let written = checkpoint(&node);
         assert_eq!([&written["entries"], &written["defaultCpuSet"]], [&entries, &json!("0-1,6-7")]);
@@ -151,7 +160,7 @@ fn a_stopped_container_and_a_finished_init_container_get_entries_too() {
 fn what_an_observer_would_give_is_no_pin() {
     let node = pinned_by_cpuherd(&[]);
     node.put(&format!("{PINNED}/cpuset.cpus"), "0-7").settings(STATIC);
-    record(&node, Stance::Observe, &[db()]).json("repair --yes");
+    record(&node, CurrentMode::Observe, &[db()]).json("repair --yes");
     assert_eq!(checkpoint(&node)["defaultCpuSet"], "0-7");
 }
 
@@ -176,7 +185,7 @@ fn such_a_pin_is_still_named_once_the_plugin_has_let_go_of_it() {
     for (cpuset, expected) in [("4-5", &["shop/web/main"][..]), ("0-7", &[])] {
         let node = pinned_by_cpuherd(&[]);
         node.put(&format!("{SHARED}/cpuset.cpus"), cpuset).settings(STATIC);
-        let answer = record(&node, Stance::Observe, &[db(), web.clone()]).json("repair");
+        let answer = record(&node, CurrentMode::Observe, &[db(), web.clone()]).json("repair");
         assert_eq!(moved(&answer), expected, "{answer:#}");
     }
 }

@@ -8,7 +8,7 @@ use std::fs;
 use cpuherd_doctor::Code;
 use cpuherd_engine::Ledger;
 use cpuherd_engine::cgroup::Snapshot;
-use cpuherd_engine::kubernetes::{Kubernetes, News, NoticeKind, Stance};
+use cpuherd_engine::kubernetes::{CurrentMode, Kubernetes, NoticeKind, PodEvent};
 use cpuherd_fixtures::manual::{Page, first_column};
 use cpuherd_fixtures::releases::Release;
 use serde_json::{Value, from_value, json};
@@ -70,10 +70,10 @@ fn a_pinned_unit_is_found_again_and_is_audited_on_its_grant() {
 #[test]
 fn each_state_file_is_read_whole() {
     for release in Release::all() {
-        let (site, ledger) =
+        let (cgroup_config, ledger) =
             cpuherd_node::recorded_ledger(|file| fs::read(release.path(file)).ok()).unwrap();
         let format = &release.json("state.json")["format"];
-        let now = json!({"format": format, "site": site, "ledger": ledger});
+        let now = json!({"format": format, "site": cgroup_config, "ledger": ledger});
         release.assert_values_kept("state.json", &now);
     }
 }
@@ -99,7 +99,7 @@ fn each_settings_file_means_the_same_and_so_does_its_stored_form() {
 }
 
 /// What a Burstable pod that requests two CPUs wishes for with an annotation, `KEY=VALUE`.
-fn wishes(release: &Release, annotation: &str) -> Result<Value, String> {
+fn hints(release: &Release, annotation: &str) -> Result<Value, String> {
     let (key, value) = annotation.split_once('=').unwrap();
     let container = json!({"name": "app", "resources": {"requests": {"cpu": "2"}}});
     let pod = json!({
@@ -107,15 +107,15 @@ fn wishes(release: &Release, annotation: &str) -> Result<Value, String> {
         "cgroup": {"path": "/kubepods/burstable/pod1", "top": "/kubepods", "qos": "Burstable"},
         "annotations": {key: value}, "containers": [{"id": "c", "container": container}],
     });
-    let kubernetes = Kubernetes { stance: Stance::Enforce, ..Kubernetes::default() };
+    let kubernetes = Kubernetes { current_mode: CurrentMode::Enforce, ..Kubernetes::default() };
     let mut ledger = Ledger { kubernetes: Some(kubernetes), ..Ledger::default() };
     ledger.settings.kubernetes.annotation_namespaces.insert("shop".into());
     let machine = from_value(release.json("inputs/machine.json")).unwrap();
-    let news = News::Starting(from_value(pod).unwrap());
-    let (notices, _) = ledger.hear(&news, &machine, &Snapshot::default()).unwrap();
+    let news = PodEvent::Starting(from_value(pod).unwrap());
+    let (notices, _) = ledger.handle_pod_event(&news, &machine, &Snapshot::default()).unwrap();
     match notices.into_iter().find(|notice| notice.kind == NoticeKind::AnnotationIgnored) {
         Some(notice) => Err(notice.message),
-        None => Ok(json!(ledger.kubernetes.unwrap().pods[0].pod.wishes)),
+        None => Ok(json!(ledger.kubernetes.unwrap().pods[0].pod.hints)),
     }
 }
 
@@ -123,14 +123,14 @@ fn wishes(release: &Release, annotation: &str) -> Result<Value, String> {
 fn each_annotation_means_the_same() {
     for release in Release::all() {
         let then = release.json("annotations.json");
-        let now = then.as_object().unwrap().keys().map(|one| (one, wishes(&release, one).unwrap()));
+        let now = then.as_object().unwrap().keys().map(|one| (one, hints(&release, one).unwrap()));
         release.assert_values_kept("annotations.json", &now.collect());
     }
 }
 
 #[test]
 fn the_manual_lists_the_annotations_that_there_are() {
-    let complaint = wishes(&Release::all()[0], "cpuherd.io/nonsense=1").unwrap_err();
+    let complaint = hints(&Release::all()[0], "cpuherd.io/nonsense=1").unwrap_err();
     let known = complaint.split_once("; use ").unwrap().1.replace(" or ", ", ");
     let documented = first_column(&Page::named("docs/kubernetes.md").section("Annotations"));
     assert_eq!(documented, known.split(", ").map(String::from).collect());

@@ -95,8 +95,8 @@ fn seven_pods_get_the_kubelets_values(setup: Setup) {
     let (mut compared, mut effective) = (0, BTreeMap::new());
     for row in rows.filter(|row| !row[0].ends_with("(pause)")) {
         let what = row[0].trim_matches(['(', ')']);
-        let is_level = !row.last().unwrap().replace("kubepods", "").contains("pod");
-        let cgroup = &ours[&(what.to_owned(), is_level)];
+        let is_qos_cgroup = !row.last().unwrap().replace("kubepods", "").contains("pod");
+        let cgroup = &ours[&(what.to_owned(), is_qos_cgroup)];
         for (file, recorded) in header.iter().zip(&row) {
             if ["what", "path", "cgroup.subtree_control"].contains(file)
                 || file.starts_with("cpuset.")

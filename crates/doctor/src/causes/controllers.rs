@@ -11,7 +11,7 @@ use crate::{Code, Finding};
 pub(super) fn findings(case: &Case) -> Vec<Finding> {
     let Some(cgroups) = &case.node.cgroups else { return Vec::new() };
     let blocked = realtime(case, cgroups);
-    let missing = blocked.is_none().then(|| not_handed_down(case, cgroups)).flatten();
+    let missing = blocked.is_none().then(|| not_enabled(case, cgroups)).flatten();
     [unavailable(case, cgroups), blocked, missing, duplicates(cgroups)]
         .into_iter()
         .flatten()
@@ -92,7 +92,7 @@ fn unavailable(case: &Case, cgroups: &Cgroups) -> Option<Finding> {
 /// With `CONFIG_RT_GROUP_SCHED`, one real-time thread outside the root makes `+cpu` fail.
 fn realtime(case: &Case, cgroups: &Cgroups) -> Option<Finding> {
     let root = cgroups.root().filter(|_| cgroups.unified && case.settings.cgroups_per_qos)?;
-    if !root.controllers.contains("cpu") || root.handed_down.contains("cpu") {
+    if !root.controllers.contains("cpu") || root.enabled_controllers.contains("cpu") {
         return None;
     }
     let outside = case.node.processes_in(ProcessRole::Realtime).filter_map(|process| {
@@ -115,7 +115,7 @@ fn realtime(case: &Case, cgroups: &Cgroups) -> Option<Finding> {
         .if_seen(outside)
 }
 
-fn not_handed_down(case: &Case, cgroups: &Cgroups) -> Option<Finding> {
+fn not_enabled(case: &Case, cgroups: &Cgroups) -> Option<Finding> {
     let path = case.pods_cgroup();
     let lacking = lacking(cgroups, &path)
         .filter(|lacking| !lacking.is_empty() && case.settings.cgroups_per_qos)?;

@@ -2,7 +2,7 @@
 
 use super::admission;
 use crate::case::Case;
-use crate::log::{Impact, Sighting, meaning};
+use crate::log::{Impact, LogMatch, meaning};
 use crate::node::ProcessRole;
 use crate::{Code, Finding, Severity};
 
@@ -75,21 +75,21 @@ pub(super) fn add(case: &Case, findings: &mut Vec<Finding>) {
 }
 
 /// A line from the kubelet that is running now was not its last, whatever it sounds like.
-fn was_survived(case: &Case, seen: &Sighting) -> bool {
+fn was_survived(case: &Case, seen: &LogMatch) -> bool {
     let line = seen.quote();
     case.node
         .processes_in(ProcessRole::Kubelet)
         .any(|kubelet| line.contains(&format!("[{}]: ", kubelet.pid)))
 }
 
-fn quote(seen: &Sighting) -> String {
+fn quote(seen: &LogMatch) -> String {
     match seen.count {
         1 => format!("log: {}", seen.quote()),
         count => format!("log, {count} times: {}", seen.quote()),
     }
 }
 
-fn unknown(exit: &Sighting) -> Finding {
+fn unknown(exit: &LogMatch) -> Finding {
     Finding::fatal(Code::UnknownFatal, "the kubelet last exited for a reason that cpuherd does not know")
         .seen(format_args!("log: {}", exit.quote()))
         .remedy("Act on that line and the ones before it. If it is out of date, start the kubelet and run `cpuherd doctor` again.")

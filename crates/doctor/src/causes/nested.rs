@@ -19,7 +19,7 @@ fn read_only(cgroups: &Cgroups) -> Option<Finding> {
     })
 }
 
-/// Unlike the true root, that of a namespace cannot both hold processes and hand controllers down.
+/// Unlike the true root, that of a namespace cannot both hold processes and enable controllers.
 fn busy_root(cgroups: &Cgroups) -> Option<Finding> {
     let root = cgroups.root().filter(|root| cgroups.is_namespaced() && root.processes > 0)?;
     let summary = "the root of this container's cgroups holds processes, so it cannot hand controllers down and no cgroupRoot works";

@@ -1,6 +1,6 @@
 //! cpuherd's own plugin: whether it pins here, and what keeps it from that.
 
-use cpuherd_engine::kubernetes::{Kubernetes, Stance};
+use cpuherd_engine::kubernetes::{CurrentMode, Kubernetes};
 
 use crate::case::Case;
 use crate::node::ProcessRole;
@@ -9,10 +9,10 @@ use crate::{Code, Finding};
 pub(super) fn findings(case: &Case) -> Vec<Finding> {
     let Some(plugin) = case.node.plugin() else { return Vec::new() };
     let is_away = case.node.processes.is_some() && !case.node.runs(ProcessRole::Cpuherd);
-    match (plugin.stance, is_away) {
-        (Stance::Enforce, true) if !case.is_static() => vec![away(case)],
+    match (plugin.current_mode, is_away) {
+        (CurrentMode::Enforce, true) if !case.is_static() => vec![away(case)],
         (_, true) => Vec::new(),
-        (Stance::Enforce, false) => [pins(case)].into_iter().chain(refused(plugin)).collect(),
+        (CurrentMode::Enforce, false) => [pins(case)].into_iter().chain(refused(plugin)).collect(),
         (_, false) => vec![observes(plugin)],
     }
 }
@@ -38,10 +38,10 @@ fn away(case: &Case) -> Finding {
 }
 
 fn observes(plugin: &Kubernetes) -> Finding {
-    let state = match plugin.stance {
-        Stance::Unpin => "it is giving every container every CPU",
-        Stance::HandOver => "it is handing its pins to the kubelet",
-        Stance::Observe | Stance::Enforce => "it changes nothing",
+    let state = match plugin.current_mode {
+        CurrentMode::Unpin => "it is giving every container every CPU",
+        CurrentMode::HandOver => "it is handing its pins to the kubelet",
+        CurrentMode::Observe | CurrentMode::Enforce => "it changes nothing",
     };
     Finding::info(Code::CpuherdObserves, "cpuherd only observes this node's pods")
         .seen(plugin.why_not.as_deref().unwrap_or(state))

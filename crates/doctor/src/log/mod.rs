@@ -39,19 +39,19 @@ const DRIVER_FROM_RUNTIME: &str = "received from the CRI runtime";
 #[derive(Clone, Debug, Default)]
 pub struct Log {
     /// By position in [`SIGNATURES`].
-    sightings: BTreeMap<usize, Sighting>,
+    sightings: BTreeMap<usize, LogMatch>,
     /// Counts the kubelet's exits and successful starts, which divide a log into periods.
     period: u64,
     /// The period that began with the last successful start.
     running_since: u64,
-    last_exit: Option<Sighting>,
+    last_exit: Option<LogMatch>,
     version: Option<Version>,
     driver_from_runtime: bool,
     has_lines: bool,
 }
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Sighting {
+pub(crate) struct LogMatch {
     line: Vec<u8>,
     pub count: u64,
     period: u64,
@@ -110,12 +110,12 @@ impl Log {
     /// Goes on with what a search of the lines after these has found.
     fn append(&mut self, newer: Self) {
         let before = self.period;
-        let follow = |earlier: &mut Sighting, later: Sighting| {
+        let follow = |earlier: &mut LogMatch, later: LogMatch| {
             let (count, period) = (earlier.count + later.count, before + later.period);
-            *earlier = Sighting { line: later.line, count, period };
+            *earlier = LogMatch { line: later.line, count, period };
         };
-        for (position, sighting) in newer.sightings {
-            follow(self.sightings.entry(position).or_default(), sighting);
+        for (position, log_match) in newer.sightings {
+            follow(self.sightings.entry(position).or_default(), log_match);
         }
         if newer.running_since > 0 {
             (self.running_since, self.last_exit) = (before + newer.running_since, None);
@@ -187,13 +187,13 @@ impl Log {
 
     /// Each known cause seen, and whether it belongs to the present: the last exit, if the kubelet
     /// has not started since, or else the time since that start.
-    pub(crate) fn causes(&self) -> impl Iterator<Item = (&'static Signature, &Sighting, bool)> {
+    pub(crate) fn causes(&self) -> impl Iterator<Item = (&'static Signature, &LogMatch, bool)> {
         let last_attempt = self.last_exit.as_ref().map_or(self.running_since, |exit| exit.period);
-        self.sightings.iter().map(move |(&position, sighting)| {
+        self.sightings.iter().map(move |(&position, log_match)| {
             let signature = &SIGNATURES[position];
             let since =
                 if signature.impact == Impact::Exits { last_attempt } else { self.running_since };
-            (signature, sighting, sighting.period >= since)
+            (signature, log_match, log_match.period >= since)
         })
     }
 
@@ -202,7 +202,7 @@ impl Log {
     }
 
     /// The line with which the kubelet last exited, unless it has started since.
-    pub(crate) fn last_exit(&self) -> Option<&Sighting> {
+    pub(crate) fn last_exit(&self) -> Option<&LogMatch> {
         self.last_exit.as_ref()
     }
 
@@ -250,7 +250,7 @@ impl Line {
     }
 }
 
-impl Sighting {
+impl LogMatch {
     fn record(&mut self, line: &[u8], period: u64) {
         self.line.clear();
         self.line.extend_from_slice(line);
@@ -304,7 +304,7 @@ mod tests {
         log.read(lines.collect::<String>().as_bytes()).unwrap();
         let current = log.causes().filter(|&(.., is_current)| is_current);
         let codes = current.map(|(signature, seen, _)| (signature.code, seen.count)).collect();
-        let message = |exit: &Sighting| exit.quote().rsplit("] ").next().unwrap().to_owned();
+        let message = |exit: &LogMatch| exit.quote().rsplit("] ").next().unwrap().to_owned();
         (codes, log.last_exit().map(message))
     }
 

@@ -82,14 +82,15 @@ fn record_controllers(ledger: &mut Ledger, snapshot: &Snapshot, inputs: Inputs<'
                     || !controller.is_known_to_systemd(Version::V2)
             });
         ledger
-            .handed_down
-            .extend(by_hand.filter(|controller| !root.hands_down.contains(controller)));
+            .enabled_controllers
+            .extend(by_hand.filter(|controller| !root.subtree_control.contains(controller)));
     } else if snapshot.get(&platform.layout.top()).is_none() && ledger.owes_no_value() {
         // Until it is put back, a value of cpuherd's would pass for another user's.
         let is_ours = |controller: &Controller| {
-            root.hands_down.contains(controller) && !has_other_users(*controller, snapshot, inputs)
+            root.subtree_control.contains(controller)
+                && !has_other_users(*controller, snapshot, inputs)
         };
-        ledger.handed_down.retain(is_ours);
+        ledger.enabled_controllers.retain(is_ours);
     }
 }
 
@@ -107,7 +108,7 @@ fn has_other_users(controller: Controller, snapshot: &Snapshot, inputs: Inputs<'
                 && *value != knob.initial(Version::V2)
                 && !is_idle(value)
         };
-        child.hands_down.contains(&controller) || child.values.iter().any(is_set)
+        child.subtree_control.contains(&controller) || child.values.iter().any(is_set)
     })
 }
 

@@ -14,7 +14,7 @@
 use cpuherd_model::{Container, Driver, Role};
 
 use super::CgroupPath;
-use crate::{Level, Workload, check_name};
+use crate::{QosCgroup, Workload, check_name};
 
 const LOWER_LEVELS: [&str; 2] = ["burstable", "besteffort"];
 const ROLES: [(Role, &str); 3] =
@@ -25,13 +25,14 @@ pub struct Layout {
     driver: Driver,
     /// What every unit's name starts with.
     stem: String,
-    /// In the order of [`Level::ALL`].
+    /// In the order of [`QosCgroup::ALL`].
     levels: [CgroupPath; 3],
 }
 
 impl Layout {
-    /// Where the cgroup root's own processes go on v2, so that it can hand controllers down.
-    pub const RESIDENTS: &str = "cpuherd-residents";
+    /// Where the cgroup root's own processes go on v2, so that it can enable controllers for its
+    /// children.
+    pub const INIT_LEAF: &str = "cpuherd-residents";
     /// A workload's sleeping process, which keeps its cgroups in being between containers.
     pub const PAUSE: &str = "pause";
 
@@ -62,10 +63,10 @@ impl Layout {
     }
 
     pub fn top(&self) -> CgroupPath {
-        self.level(Level::Top)
+        self.level(QosCgroup::Top)
     }
 
-    pub fn level(&self, level: Level) -> CgroupPath {
+    pub fn level(&self, level: QosCgroup) -> CgroupPath {
         self.levels[level as usize].clone()
     }
 
@@ -124,7 +125,7 @@ mod tests {
     fn a_slice_below_another_spells_out_its_parent() {
         let layout = Layout::systemd(Some("machine.slice"));
         assert_eq!(
-            layout.level(Level::Burstable).as_str(),
+            layout.level(QosCgroup::Burstable).as_str(),
             "machine-cpuherd.slice/machine-cpuherd-burstable.slice"
         );
         assert_eq!(layout.workload_in("machine-cpuherd-my-db.scope"), Some("my-db"));

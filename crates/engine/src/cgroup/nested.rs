@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::tree::all_mems;
 use super::{CgroupPath, Inputs, Knob, Snapshot, Tree, Value, Version};
 use crate::Ledger;
-use crate::kubernetes::{PodCgroup, is_level};
+use crate::kubernetes::{PodCgroup, is_qos_cgroup};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Nested {
@@ -25,7 +25,7 @@ pub struct Nested {
 }
 
 impl Nested {
-    /// Whether `now` can be cpuherd's doing, or hotplug's, and so is not a new wish of its owner.
+    /// Whether `now` can be cpuherd's doing, or hotplug's, and so was not set by its owner.
     fn explains(&self, now: &CpuSet, online: &CpuSet) -> bool {
         let throughout = &(&self.before & &self.given) & online;
         now.is_subset(&(&self.before | &self.given))
@@ -62,7 +62,7 @@ pub fn record_nested_cpusets(ledger: &mut Ledger, snapshot: &Snapshot, inputs: I
 /// Whether a cgroup is directly in a pod of the kubelet's.
 fn is_in_a_pod(path: &CgroupPath) -> bool {
     let pod = path.parent().filter(CgroupPath::is_outside);
-    pod.is_some_and(|pod| !is_level(pod.name()) && PodCgroup::new(pod.as_str()).is_some())
+    pod.is_some_and(|pod| !is_qos_cgroup(pod.name()) && PodCgroup::new(pod.as_str()).is_some())
 }
 
 /// What is below each of `leaves`, fitted to the CPUs and nodes that the leaf is to have.

@@ -36,7 +36,7 @@ pub struct Platform {
     pub controllers: Controllers,
     /// Whether systemd is PID 1, and so owns its units' cgroups under either driver.
     pub has_systemd: bool,
-    /// Only the kernel's own root may hold processes and hand controllers down as well.
+    /// Only the kernel's own root may hold processes and enable controllers as well.
     pub root_is_real: bool,
     pub page_size: Bytes,
     pub swap: Bytes,

@@ -4,7 +4,7 @@
 use super::tree::all_mems;
 use super::{Action, Inputs, Knob, Snapshot, Step, Value, Version};
 use crate::Ledger;
-use crate::kubernetes::{Stance, is_container};
+use crate::kubernetes::{CurrentMode, is_container};
 
 pub fn record_pod_changes(ledger: &mut Ledger, snapshot: &Snapshot, inputs: Inputs<'_>) {
     let Some(record) = ledger.kubernetes.as_mut().filter(|record| record.is_enforcing()) else {
@@ -56,9 +56,9 @@ pub fn record_pod_progress(ledger: &mut Ledger, steps: &[Step], version: Version
             && top.is_some()
             && !has_open_level
             && (record.inherits || !left.any(is_cpuset));
-    } else if record.stance != Stance::Observe && left.next().is_none() {
-        let is_kept = record.stance == Stance::HandOver;
-        record.stance = Stance::Observe;
+    } else if record.current_mode != CurrentMode::Observe && left.next().is_none() {
+        let is_kept = record.current_mode == CurrentMode::HandOver;
+        record.current_mode = CurrentMode::Observe;
         record.nested.clear();
         for pod in &mut record.pods {
             pod.is_lifted = false;

@@ -6,13 +6,13 @@
 use std::collections::BTreeSet;
 
 use cpuherd_model::{
-    Bytes, Container, CpuSet, Machine, MilliCpu, Pod, Quantity, Requirements, Resource, Role,
-    Shares, Wishes,
+    Bytes, Container, CpuSet, Machine, MilliCpu, PlacementHints, Pod, Quantity, Requirements,
+    Resource, Role, Shares,
 };
 
 use super::tree::all_mems;
 use super::{CgroupPath, Knob, Layout, Platform, Snapshot, Value, Version};
-use crate::{Grant, Grants, Ledger, Level, Origin, Size, Workload};
+use crate::{Grant, Grants, Ledger, Origin, QosCgroup, Size, Workload};
 
 /// The workloads that have processes but no entry in `ledger`.
 pub fn unknown_workloads(
@@ -23,7 +23,8 @@ pub fn unknown_workloads(
 ) -> Vec<Workload> {
     let layout = &platform.layout;
     let mut names: BTreeSet<_> = ledger.workloads.iter().map(Workload::name).collect();
-    let (levels, mut found) = (Level::ALL.map(|level| (level, layout.level(level))), Vec::new());
+    let (levels, mut found) =
+        (QosCgroup::ALL.map(|level| (level, layout.level(level))), Vec::new());
     for &(level, ref cgroup) in &levels {
         for (path, observed) in snapshot.children(cgroup) {
             let Some(name) = layout.workload_in(path.name()) else { continue };
@@ -31,8 +32,8 @@ pub fn unknown_workloads(
                 let (mut pod, grants) = rebuild(name, path, level, snapshot, machine, platform);
                 let is_command = grants.keys().eq([Size::CONTAINER]);
                 // Of those that are not Guaranteed, only a command with whole CPUs sits at the top.
-                let is_set_apart = level == Level::Top && ledger.settings.cgroups_per_qos;
-                pod.wishes.exclusive |= is_command && is_set_apart && books_whole_cpus(&pod);
+                let is_set_apart = level == QosCgroup::Top && ledger.settings.cgroups_per_qos;
+                pod.hints.exclusive |= is_command && is_set_apart && books_whole_cpus(&pod);
                 let origin = if is_command { Origin::Command } else { Origin::Manifest };
                 let workload = Workload::new(pod, origin, grants, &ledger.settings);
                 found.push(Workload { level, rebuilt: true, ..workload });
@@ -50,7 +51,7 @@ fn books_whole_cpus(pod: &Pod) -> bool {
 fn rebuild(
     name: &str,
     path: &CgroupPath,
-    level: Level,
+    level: QosCgroup,
     snapshot: &Snapshot,
     machine: &Machine,
     platform: &Platform,
@@ -79,8 +80,10 @@ fn rebuild(
         running.extend(observed.is_populated.then_some(name));
     }
     sort_by_start(&mut pod.containers, &grants, &running);
-    pod.wishes =
-        Wishes { exclusive: grants.values().any(Grant::is_exclusive), ..Wishes::default() };
+    pod.hints = PlacementHints {
+        exclusive: grants.values().any(Grant::is_exclusive),
+        ..PlacementHints::default()
+    };
     (pod, grants)
 }
 
@@ -107,7 +110,7 @@ fn sort_by_start(containers: &mut [Container], grants: &Grants, running: &BTreeS
 fn resources(
     leaf: &CgroupPath,
     pin: &CpuSet,
-    level: Level,
+    level: QosCgroup,
     snapshot: &Snapshot,
     platform: &Platform,
 ) -> Requirements {
@@ -136,7 +139,7 @@ fn resources(
     }
     if let Some(limit) = number(Knob::Memory).map(Bytes) {
         resources.limits.set(Resource::Memory, limit);
-        let request = if level == Level::Top { limit.into() } else { Quantity::ZERO };
+        let request = if level == QosCgroup::Top { limit.into() } else { Quantity::ZERO };
         resources.requests.set(Resource::Memory, request);
     }
     resources
@@ -170,7 +173,7 @@ mod tests {
             machine: &machine,
             platform: &platform,
             shared_cpus: &machine.usable_cpus(),
-            newcomer: None,
+            admitting: None,
             in_use: true,
         };
         let cgroups = Tree::new(&ledger, &Snapshot::default(), inputs).cgroups.into_iter().map(
@@ -191,7 +194,7 @@ mod tests {
     #[test]
     fn a_degraded_command_is_still_entitled_to_its_cpus() {
         let command = |millis| Size { cpus: Some(MilliCpu(millis)), memory: None }.command("a");
-        let burstable = Pod { wishes: Wishes::default(), ..command(2000) };
+        let burstable = Pod { hints: PlacementHints::default(), ..command(2000) };
         let cases = [
             ("whole CPUs", command(2000), true, 2),
             ("a fraction", command(1500), true, 0),

@@ -22,10 +22,10 @@ pub struct Observed {
     /// A knob whose file is missing has no entry.
     pub values: Values,
     /// The controllers that it enables for its children, on v2.
-    pub hands_down: Controllers,
+    pub subtree_control: Controllers,
     /// On v2, the processes in it and not below it. On v1, its processes that some other
     /// hierarchy has elsewhere.
-    pub strays: Vec<Pid>,
+    pub misplaced_tasks: Vec<Pid>,
 }
 
 impl Snapshot {

@@ -1,4 +1,4 @@
-//! What each unit, cpuset and pen gets.
+//! What each unit, cpuset and auxiliary cpuset gets.
 //!
 //! It is enough to narrow the children of the cgroup root, with two exceptions. On v1 a cpuset
 //! cannot let go of a CPU that one below it lists. And on v2 the slices above a pinned unit have to
@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use cpuherd_model::CpuSet;
 
-use super::{HOST_PEN, Mask, Narrowed, Plan, pen_of};
+use super::{HOUSEKEEPING_CPUSET, Mask, Narrowed, Plan, aux_cpuset_of};
 use crate::cgroup::{CgroupPath, Version};
 
 /// What a cgroup allows those below it.
@@ -26,8 +26,8 @@ impl Plan<'_> {
         let root =
             Room { mask: None, common: in_all - &self.claims.from_host, in_all: in_all.clone() };
         let mut rooms = BTreeMap::<CgroupPath, Room>::new();
-        for (path, cpus) in self.pens(&root) {
-            let (mask, common) = (Some(Mask::Pen(path.clone())), cpus.clone());
+        for (path, cpus) in self.aux_cpusets(&root) {
+            let (mask, common) = (Some(Mask::AuxCpuset(path.clone())), cpus.clone());
             rooms.insert(path, Room { mask, common, in_all: cpus });
         }
         for (mask, now) in &self.survey.masks {
@@ -41,21 +41,23 @@ impl Plan<'_> {
         }
     }
 
-    /// Enters the pens that exist or are needed, and says what each allows.
-    fn pens(&mut self, root: &Room) -> BTreeMap<CgroupPath, CpuSet> {
+    /// Enters the auxiliary cpusets that exist or are needed, and says what each allows.
+    fn aux_cpusets(&mut self, root: &Room) -> BTreeMap<CgroupPath, CpuSet> {
         let mut needed = BTreeMap::new();
-        let host = CgroupPath::ROOT.join(HOST_PEN);
-        let has_inmates = self.survey.masks.contains_key(&Mask::Pen(host.clone()))
-            || self.survey.strays.contains_key(&host);
+        let host = CgroupPath::ROOT.join(HOUSEKEEPING_CPUSET);
+        let has_inmates = self.survey.masks.contains_key(&Mask::AuxCpuset(host.clone()))
+            || self.survey.misplaced_tasks.contains_key(&host);
         if has_inmates && !self.claims.from_host.is_empty() {
             needed.insert(host, root.common.clone());
         }
         if self.version == Version::V1 {
-            needed.extend(self.claims.units.iter().map(|(unit, pin)| (pen_of(unit), pin.clone())));
+            needed.extend(
+                self.claims.units.iter().map(|(unit, pin)| (aux_cpuset_of(unit), pin.clone())),
+            );
         }
         let mut given = needed.clone();
         for mask in self.survey.masks.keys() {
-            if let Mask::Pen(path) = mask
+            if let Mask::AuxCpuset(path) = mask
                 && !needed.contains_key(path)
             {
                 // One in which someone has made a cpuset cannot go, so it only stops confining.
@@ -68,7 +70,7 @@ impl Plan<'_> {
             }
         }
         for (path, cpus) in &given {
-            let mask = Mask::Pen(path.clone());
+            let mask = Mask::AuxCpuset(path.clone());
             let is_open = self.claims.is_empty()
                 && !cpus.is_empty()
                 && self.survey.masks.get(&mask) == Some(cpus);
@@ -82,7 +84,7 @@ impl Plan<'_> {
     fn v1_cpuset(&mut self, mask: &Mask, now: &CpuSet, above: &Room) -> Room {
         let mut entry = self.recognise_or_adopt(mask, now, above.mask.as_ref());
         if entry.own.is_empty() && !now.is_empty() {
-            // It is a copy of a pen, which stands for all that there is.
+            // It is a copy of an auxiliary cpuset, which stands for all that there is.
             entry.own = self.every_cpu.clone();
         }
         let runs_nothing = entry.own.is_disjoint(&self.usable) && now.is_empty();

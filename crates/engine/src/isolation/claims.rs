@@ -56,11 +56,11 @@ impl Claims {
 impl Ledger {
     /// The level that someone has named for a pod: its owner, or else the settings.
     pub fn named_isolation(&self, pod: &Pod) -> Option<Isolation> {
-        pod.wishes.isolation.or(self.settings.isolation)
+        pod.hints.isolation.or(self.settings.isolation)
     }
 
     pub fn isolation_of(&self, pod: &Pod) -> Isolation {
-        self.named_isolation(pod).or(pod.wishes.default_isolation).unwrap_or_default()
+        self.named_isolation(pod).or(pod.hints.default_isolation).unwrap_or_default()
     }
 
     /// Notes the idle siblings of owners that run. Placement also keeps those of others free.

@@ -13,7 +13,7 @@ impl Plan<'_> {
                 Mask::DefaultIrq | Mask::Workqueues | Mask::KernelThread(_) => {
                     self.kernel_mask(mask, now, None);
                 }
-                Mask::Unit(_) | Mask::Pen(_) | Mask::Cpuset(_) | Mask::Thread(_) => {}
+                Mask::Unit(_) | Mask::AuxCpuset(_) | Mask::Cpuset(_) | Mask::Thread(_) => {}
             }
         }
     }
@@ -46,7 +46,9 @@ impl Plan<'_> {
         let given = self.off_isolated_cpus(mask, &entry.own);
         let unseen = self.unseen_difference(&entry, &given);
         let has_it = self.give(&mut entry, now, given) && unseen.is_none();
-        unseen.iter().for_each(|value| entry.may_hold(value));
+        if let Some(value) = &unseen {
+            entry.may_hold(value);
+        }
         let given = &entry.given;
         entry.asked = entry.asked.filter(|asked| !has_it && asked == given);
         if !has_it && !entry.has_refused() {

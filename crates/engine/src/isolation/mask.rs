@@ -5,11 +5,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::cgroup::{Action, CgroupPath, Step};
 
-/// A *pen* is a cpuset of cpuherd's for other people's processes. This one takes those of the
-/// cgroup root, whose own cpuset cannot be narrowed. On v1 that is nearly all of them.
-pub const HOST_PEN: &str = "cpuherd-host";
-/// systemd has no v1 cpusets, so there each pinned unit has a pen too.
-const UNIT_PEN: &str = "cpuherd-unit-";
+/// An *auxiliary cpuset* is a cpuset of cpuherd's for other people's processes. This one takes
+/// those of the cgroup root, whose own cpuset cannot be narrowed. On v1 that is nearly all of them.
+pub const HOUSEKEEPING_CPUSET: &str = "cpuherd-host";
+/// systemd has no v1 cpusets, so there each pinned unit has an auxiliary cpuset too.
+const UNIT_CPUSET_PREFIX: &str = "cpuherd-unit-";
 
 /// The paths start at the cgroup root. A mask sorts after those that it depends on.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -17,7 +17,8 @@ const UNIT_PEN: &str = "cpuherd-unit-";
 pub enum Mask {
     /// A unit's `AllowedCPUs`, on v2. The unit need not be running.
     Unit(CgroupPath),
-    Pen(CgroupPath),
+    #[serde(rename = "pen")]
+    AuxCpuset(CgroupPath),
     Cpuset(CgroupPath),
     /// The CPUs that this irqbalance may use. With none, it goes by its own settings.
     Balancer(Pid),
@@ -40,26 +41,26 @@ pub struct Thread {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Change {
-    /// A pen is made when it gets CPUs, and removed when it is to have none.
+    /// An auxiliary cpuset is made when it gets CPUs, and removed when it is to have none.
     Set { mask: Mask, from: CpuSet, to: CpuSet },
     /// Moves tasks to the step's cpuset, and leaves them where they are in other hierarchies.
     Move(Vec<Pid>),
 }
 
-/// The pen of the unit that has this cgroup.
-pub fn pen_of(unit: &CgroupPath) -> CgroupPath {
-    CgroupPath::ROOT.join(&[UNIT_PEN, unit.unit()].concat())
+/// The auxiliary cpuset of the unit that has this cgroup.
+pub fn aux_cpuset_of(unit: &CgroupPath) -> CgroupPath {
+    CgroupPath::ROOT.join(&[UNIT_CPUSET_PREFIX, unit.unit()].concat())
 }
 
-/// Whether a child of the cgroup root is a pen.
-pub fn is_pen(name: &str) -> bool {
-    name == HOST_PEN || name.starts_with(UNIT_PEN)
+/// Whether a child of the cgroup root is an auxiliary cpuset.
+pub fn is_aux_cpuset(name: &str) -> bool {
+    name == HOUSEKEEPING_CPUSET || name.starts_with(UNIT_CPUSET_PREFIX)
 }
 
 impl Mask {
     pub fn cgroup(&self) -> Option<&CgroupPath> {
         match self {
-            Self::Unit(path) | Self::Pen(path) | Self::Cpuset(path) => Some(path),
+            Self::Unit(path) | Self::AuxCpuset(path) | Self::Cpuset(path) => Some(path),
             _ => None,
         }
     }

@@ -21,7 +21,7 @@ use cpuherd_model::{CpuSet, Machine, Pid};
 use serde::{Deserialize, Serialize};
 
 pub use self::claims::Claims;
-pub use self::mask::{Change, HOST_PEN, Mask, Thread, is_pen, pen_of};
+pub use self::mask::{Change, HOUSEKEEPING_CPUSET, Mask, Thread, aux_cpuset_of, is_aux_cpuset};
 pub use self::shortfalls::shortfalls;
 use crate::Ledger;
 use crate::cgroup::{Action, CgroupPath, Step, Value, Version};
@@ -41,7 +41,8 @@ pub struct Record {
 #[serde(rename_all = "camelCase")]
 pub struct Narrowed {
     pub mask: Mask,
-    /// What its owner set. On v2 an empty cpuset inherits, and a pen has no owner but cpuherd.
+    /// What its owner set. On v2 an empty cpuset inherits, and an auxiliary cpuset has no owner but
+    /// cpuherd.
     pub own: CpuSet,
     pub given: CpuSet,
     /// The other values of cpuherd's that it may hold, until it is seen to have `given`.
@@ -76,7 +77,7 @@ pub struct Survey {
     /// The CPUs of each thread's cpuset.
     pub bounds: BTreeMap<Thread, CpuSet>,
     /// The tasks that are in the wrong cpuset, by the one that they belong in.
-    pub strays: BTreeMap<CgroupPath, BTreeSet<Pid>>,
+    pub misplaced_tasks: BTreeMap<CgroupPath, BTreeSet<Pid>>,
 }
 
 #[derive(Debug, Default)]
@@ -88,8 +89,8 @@ pub struct Steps {
 impl Steps {
     /// Adds the steps of cpuherd's own cgroups, which take CPUs after the host has let go of them.
     pub fn around(self, mut own: Vec<Step>) -> Vec<Step> {
-        // Any change of a unit makes systemd disable the controllers that nobody hands down yet.
-        let last = own.iter().rposition(|step| matches!(step.action, Action::HandDown(_)));
+        // Any change of a unit makes systemd disable the controllers that no child enables yet.
+        let last = own.iter().rposition(|step| matches!(step.action, Action::EnableControllers(_)));
         let at = last.map_or(0, |last| last + 1);
         own.splice(at..at, self.let_go);
         own.extend(self.take);
@@ -99,7 +100,7 @@ impl Steps {
 
 /// Decides what each mask gets, enters that in the ledger, and says how to get there.
 pub fn plan(ledger: &mut Ledger, survey: &Survey, machine: &Machine, version: Version) -> Steps {
-    if survey.masks.is_empty() && survey.strays.is_empty() {
+    if survey.masks.is_empty() && survey.misplaced_tasks.is_empty() {
         ledger.isolation.masks.clear();
         return Steps::default();
     }
@@ -150,7 +151,7 @@ impl Plan<'_> {
     /// Whether two values of a mask mean the same. Some masks never show an offline CPU.
     fn is_same(&self, mask: &Mask, a: &CpuSet, b: &CpuSet) -> bool {
         let hides_offline = match mask {
-            Mask::Pen(_) | Mask::Cpuset(_) => self.version == Version::V1,
+            Mask::AuxCpuset(_) | Mask::Cpuset(_) => self.version == Version::V1,
             Mask::Thread(_) | Mask::KernelThread(_) => true,
             _ => false,
         };

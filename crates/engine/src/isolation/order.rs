@@ -17,7 +17,7 @@ impl Plan<'_> {
         let mut changing: Vec<_> =
             self.entries.values().map(|entry| (entry.mask.clone(), entry.given.clone())).collect();
         let dissolving: Vec<_> = changing
-            .extract_if(.., |(mask, given)| matches!(mask, Mask::Pen(_)) && given.is_empty())
+            .extract_if(.., |(mask, given)| matches!(mask, Mask::AuxCpuset(_)) && given.is_empty())
             .collect();
 
         let mut steps = Vec::new();
@@ -25,7 +25,7 @@ impl Plan<'_> {
             let kept = self.kept(mask, given, &values);
             steps.extend(kept.and_then(|kept| self.write(mask, kept, &mut values)));
         }
-        for (cgroup, tasks) in &self.survey.strays {
+        for (cgroup, tasks) in &self.survey.misplaced_tasks {
             let action = Action::Isolate(Change::Move(tasks.iter().copied().collect()));
             steps.push(Step { cgroup: cgroup.clone(), by_systemd: false, action });
         }
@@ -47,7 +47,7 @@ impl Plan<'_> {
         let now = values.get(mask).filter(|now| !now.is_empty());
         match (mask, now) {
             // Tasks are about to be moved into it.
-            (Mask::Pen(_), None) => Some(given.clone()),
+            (Mask::AuxCpuset(_), None) => Some(given.clone()),
             (_, None) => (self.version == Version::V2).then(|| given.clone()),
             (_, Some(now)) => {
                 let common = now & given;

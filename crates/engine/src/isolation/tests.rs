@@ -43,7 +43,7 @@ impl Bench {
     fn admit(&mut self, count: usize, named: &str, level: Isolation) -> [String; 2] {
         let size = Size { cpus: Some(MilliCpu::from_cpus(count)), memory: None };
         let mut pod = size.command(&self.ledger.free_name("a"));
-        (pod.wishes.cpus, pod.wishes.isolation) = (cpus(named), Some(level));
+        (pod.hints.cpus, pod.hints.isolation) = (cpus(named), Some(level));
         let grants = self.ledger.settle(&self.machine).0.plan(&pod).unwrap().grants;
         let workload = Workload::new(pod, Origin::Command, grants, &self.ledger.settings);
         let own = workload.exclusive_cpus();

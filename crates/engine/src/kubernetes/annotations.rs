@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use cpuherd_model::{
-    Container, CoreType, Isolation, KubernetesSettings, Machine, MilliCpu, Pod, TopologyPolicy,
-    Wishes, counted,
+    Container, CoreType, Isolation, KubernetesSettings, Machine, MilliCpu, PlacementHints, Pod,
+    TopologyPolicy, counted,
 };
 
-use super::Sighting;
+use super::PodInfo;
 
 pub const PREFIX: &str = KubernetesSettings::ANNOTATION_PREFIX;
 const KEYS: &str = "exclusive, exclusive-cpus, whole-cores, core-type, numa or isolate";
@@ -18,13 +18,13 @@ pub struct Annotations {
     exclusive: Option<bool>,
     counts: BTreeMap<String, usize>,
     /// Those that hold for the whole pod.
-    pub wishes: Wishes,
+    pub hints: PlacementHints,
     /// Each annotation that has no effect, and why.
     pub ignored: Vec<String>,
 }
 
 impl Annotations {
-    pub fn read(pod: &Sighting, settings: &KubernetesSettings, machine: &Machine) -> Self {
+    pub fn read(pod: &PodInfo, settings: &KubernetesSettings, machine: &Machine) -> Self {
         Self::parse(&pod.annotations, &pod.namespace, pod.spec.as_ref(), settings, machine)
     }
 
@@ -61,15 +61,15 @@ impl Annotations {
         match name {
             "exclusive" => self.exclusive = Some(switch()?),
             "exclusive-cpus" => self.counts = counts(value)?,
-            "whole-cores" => self.wishes.whole_cores = Some(switch()?),
+            "whole-cores" => self.hints.whole_cores = Some(switch()?),
             "core-type" => {
                 let slowest = machine.cpus.iter().filter_map(|cpu| cpu.core_type).max();
                 let types =
                     [("performance", CoreType(0)), ("efficiency", slowest.unwrap_or(CoreType(0)))];
-                self.wishes.core_type = Some(one_of(value, &types)?);
+                self.hints.core_type = Some(one_of(value, &types)?);
             }
-            "numa" => self.wishes.topology_policy = Some(one_of(value, &TopologyPolicy::NAMES)?),
-            "isolate" => self.wishes.isolation = Some(one_of(value, &Isolation::NAMES)?),
+            "numa" => self.hints.topology_policy = Some(one_of(value, &TopologyPolicy::NAMES)?),
+            "isolate" => self.hints.isolation = Some(one_of(value, &Isolation::NAMES)?),
             _ => return Err(format!("it is unknown; use {KEYS}")),
         }
         Ok(())

@@ -2,39 +2,41 @@
 
 use std::collections::BTreeMap;
 
-use cpuherd_model::{Container, MilliCpu, Pod, QosClass, Requirements, Resource, Role, Wishes};
+use cpuherd_model::{
+    Container, MilliCpu, PlacementHints, Pod, QosClass, Requirements, Resource, Role,
+};
 
 use super::annotations::Annotations;
 use super::placing::Occasion;
-use super::{ClusterPod, Instance, Seen, Sighting, is_mixed};
+use super::{ClusterPod, ContainerInfo, Instance, PodInfo, is_mixed};
 use crate::{Admission, Grant};
 
 impl ClusterPod {
-    pub(super) fn new(sighting: &Sighting) -> Self {
-        let (name, namespace) = (sighting.name.clone(), sighting.namespace.clone());
+    pub(super) fn new(pod_info: &PodInfo) -> Self {
+        let (name, namespace) = (pod_info.name.clone(), pod_info.namespace.clone());
         Self {
-            uid: sighting.uid.clone(),
+            uid: pod_info.uid.clone(),
             pod: Pod { name, namespace, ..Pod::default() },
             has_spec: false,
-            qos: sighting.cgroup.qos,
-            cgroup: sighting.cgroup.path.clone(),
+            qos: pod_info.cgroup.qos,
+            cgroup: pod_info.cgroup.path.clone(),
             sandbox: String::new(),
             grants: BTreeMap::new(),
             instances: BTreeMap::new(),
             period: None,
             // If it has a limit and no quota, that was lifted under a ledger that is lost.
-            is_lifted: sighting.cgroup.qos == QosClass::Guaranteed,
+            is_lifted: pod_info.cgroup.qos == QosClass::Guaranteed,
             quota: None,
-            requested: sighting.requested,
+            requested: pod_info.requested,
         }
     }
 
     /// Takes in the pod's spec the first time that there is one, which may be after its containers
     /// have started. They keep their grants, and the sizes that the runtime gave them.
-    pub(super) fn merge_spec(&mut self, sighting: &Sighting) {
-        let Some(spec) = sighting.spec.as_ref().filter(|_| !self.has_spec) else { return };
-        let Pod { name, namespace, wishes, containers, .. } = std::mem::take(&mut self.pod);
-        self.pod = Pod { name, namespace, wishes, ..spec.clone() };
+    pub(super) fn merge_spec(&mut self, pod_info: &PodInfo) {
+        let Some(spec) = pod_info.spec.as_ref().filter(|_| !self.has_spec) else { return };
+        let Pod { name, namespace, hints, containers, .. } = std::mem::take(&mut self.pod);
+        self.pod = Pod { name, namespace, hints, ..spec.clone() };
         for running in containers {
             match self.pod.containers.iter_mut().find(|one| one.name == running.name) {
                 Some(known) if spec.resources.is_empty() && cpu_differs(known, &running) => {
@@ -52,15 +54,15 @@ impl ClusterPod {
     /// the API server in a resize, and knows less otherwise.
     pub(super) fn pod_with(
         &self,
-        sighting: &Sighting,
-        seen: &Seen,
+        pod_info: &PodInfo,
+        seen: &ContainerInfo,
         occasion: Occasion,
         annotations: &Annotations,
     ) -> Pod {
         let mut pod = self.pod.clone();
-        let Wishes { counts, near, binds_memory, .. } = pod.wishes;
+        let PlacementHints { counts, near, binds_memory, .. } = pod.hints;
         let binds_memory = binds_memory || !seen.mems.is_empty();
-        pod.wishes = Wishes { counts, near, binds_memory, ..annotations.wishes.clone() };
+        pod.hints = PlacementHints { counts, near, binds_memory, ..annotations.hints.clone() };
         let (new, request) = (&seen.container, seen.container.resources.requests.cpu());
         let is_pod_level = !pod.resources.is_empty();
         match pod.containers.iter_mut().find(|known| known.name == new.name) {
@@ -71,31 +73,31 @@ impl ClusterPod {
                 }
             }
             // An ephemeral container, which must not cost the pod its class.
-            None if sighting.cgroup.qos == QosClass::Guaranteed && request.0 == 0 => {}
+            None if pod_info.cgroup.qos == QosClass::Guaranteed && request.0 == 0 => {}
             None => pod.containers.push(new.clone()),
         }
         if occasion != Occasion::Resize {
-            self.assume_huge_pages(&mut pod, &new.name, sighting);
+            self.assume_huge_pages(&mut pod, &new.name, pod_info);
         }
         pod
     }
 
     /// The grants when `seen` cannot have what `pod` entitles it to. One that could not grow keeps
     /// what it has.
-    pub(super) fn make_do(&self, pod: &mut Pod, seen: &Seen) -> Admission {
+    pub(super) fn make_do(&self, pod: &mut Pod, seen: &ContainerInfo) -> Admission {
         let (name, request) = (&seen.container.name, seen.container.resources.requests.cpu());
         let mut grants = self.grants.clone();
         let kept =
             grants.remove(name).filter(|grant| MilliCpu::from_cpus(grant.cpus.len()) <= request);
         let kept = kept.unwrap_or_else(|| Grant { mems: seen.mems.clone(), ..Grant::default() });
         // Otherwise it would get the rest as soon as any CPUs were free, whatever the rules.
-        pod.wishes.counts.insert(name.clone(), kept.cpus.len());
+        pod.hints.counts.insert(name.clone(), kept.cpus.len());
         grants.insert(name.clone(), kept);
         Admission { grants, warnings: Vec::new() }
     }
 
     /// Notes that `seen` is the container's latest run.
-    pub(super) fn run(&mut self, seen: &Seen) -> &mut Instance {
+    pub(super) fn run(&mut self, seen: &ContainerInfo) -> &mut Instance {
         self.period = seen.period.or(self.period);
         let instance = self.instances.entry(seen.container.name.clone()).or_default();
         if instance.id != seen.id {
@@ -153,7 +155,7 @@ impl ClusterPod {
                     instance.last_cpus = cpus;
                 }
                 // Or else it would be given others at once.
-                self.pod.wishes.counts.insert(container.name.clone(), 0);
+                self.pod.hints.counts.insert(container.name.clone(), 0);
             }
         }
     }

@@ -5,11 +5,11 @@
 //! other nodes, or the CPUs of all but the first node would be of no use.
 
 use cpuherd_model::{
-    Container, CpuSet, Machine, NodeSet, Pod, Quantity, Requirements, Resource, ResourceList,
-    Wishes,
+    Container, CpuSet, Machine, NodeSet, PlacementHints, Pod, Quantity, Requirements, Resource,
+    ResourceList,
 };
 
-use super::{ClusterPod, Seen, Sighting};
+use super::{ClusterPod, ContainerInfo, PodInfo};
 use crate::{Admission, Grant, Grants, Native, Reason, Refusal};
 
 fn is_huge(kind: &Resource) -> bool {
@@ -50,21 +50,21 @@ fn lacks_huge_pages(container: &Container, grant: &Grant, machine: &Machine) -> 
 impl ClusterPod {
     /// Takes in the kubelet's nodes for a container that was entered without them. Returns its
     /// grant if that has changed.
-    pub(super) fn adopt_memory(&mut self, seen: &Seen) -> Option<&Grant> {
+    pub(super) fn adopt_memory(&mut self, seen: &ContainerInfo) -> Option<&Grant> {
         let name = &seen.container.name;
         let grant = self.grants.get_mut(name)?;
         let instance = self.instances.get_mut(name)?;
         if seen.mems.is_empty() || !instance.kubelet_mems.is_empty() || !grant.mems.is_empty() {
             return None;
         }
-        self.pod.wishes.binds_memory = true;
+        self.pod.hints.binds_memory = true;
         (grant.mems, instance.kubelet_mems) = (seen.mems.clone(), seen.mems.clone());
         Some(grant)
     }
 
     /// Where only the pod's total is known, one container with a grant stands for all of it.
-    pub(super) fn assume_huge_pages(&self, pod: &mut Pod, name: &str, sighting: &Sighting) {
-        if self.has_spec || sighting.huge_pages.is_empty() {
+    pub(super) fn assume_huge_pages(&self, pod: &mut Pod, name: &str, pod_info: &PodInfo) {
+        if self.has_spec || pod_info.huge_pages.is_empty() {
             return;
         }
         let is_counted = pod.containers.iter().any(|one| {
@@ -78,7 +78,7 @@ impl ClusterPod {
         let Requirements { requests, limits } = &mut container.resources;
         for amounts in [requests, limits] {
             let others = amounts.iter().filter(|(kind, _)| !is_huge(kind));
-            let pages = sighting.huge_pages.iter().filter(|_| !is_counted);
+            let pages = pod_info.huge_pages.iter().filter(|_| !is_counted);
             *amounts = others.chain(pages).map(|(kind, size)| (kind.clone(), size)).collect();
         }
     }
@@ -88,7 +88,7 @@ impl ClusterPod {
         let Some((container, grant)) = pod.container(name).zip(self.grants.get(name)) else {
             return;
         };
-        let is_split = pod.wishes.binds_memory && !unbound_nodes(grant, machine).is_empty();
+        let is_split = pod.hints.binds_memory && !unbound_nodes(grant, machine).is_empty();
         if is_split || lacks_huge_pages(container, grant, machine) {
             self.grants.remove(name);
             if let Some(instance) = self.instances.get_mut(name) {
@@ -99,8 +99,8 @@ impl ClusterPod {
 
     /// The nodes of the huge pages that [another container stands for](Self::assume_huge_pages).
     /// Any container of the pod may be the one that uses them.
-    pub(super) fn huge_page_nodes(&self, sighting: &Sighting) -> NodeSet {
-        if self.has_spec || sighting.huge_pages.is_empty() {
+    pub(super) fn huge_page_nodes(&self, pod_info: &PodInfo) -> NodeSet {
+        if self.has_spec || pod_info.huge_pages.is_empty() {
             return NodeSet::new();
         }
         let booked = self.grants.values().flat_map(|grant| &grant.booked);
@@ -127,8 +127,9 @@ impl Target<'_> {
         new: &Pod,
     ) -> Result<Admission, Refusal> {
         let fit = |cpus: &CpuSet, nodes: &NodeSet| {
-            let wishes = Wishes { cpus: cpus.clone(), nodes: nodes.clone(), ..new.wishes.clone() };
-            let mut admission = native.fit(old, &Pod { wishes, ..new.clone() })?;
+            let hints =
+                PlacementHints { cpus: cpus.clone(), nodes: nodes.clone(), ..new.hints.clone() };
+            let mut admission = native.fit(old, &Pod { hints, ..new.clone() })?;
             // All of them, and not just those that it needs: a container that has more nodes than
             // its CPUs still allocates locally first.
             for (name, grant) in &mut admission.grants {

@@ -5,13 +5,13 @@
 //! the shared pool reaches them through the cgroups above them.
 
 mod annotations;
-mod census;
-mod desk;
 mod entry;
 mod memory;
 mod names;
-mod news;
 mod placing;
+mod pod_event;
+mod synchronize;
+mod transaction;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -19,15 +19,18 @@ use cpuherd_model::{Container, CpuSet, Micros, MilliCpu, Mode, NodeSet, Pod, Qos
 use serde::{Deserialize, Serialize};
 
 pub use self::annotations::Annotations;
-pub use self::names::{KUBELETS_TOPS, PodCgroup, is_container, is_level};
-pub use self::news::{News, Notice, NoticeKind, Seen, Sighting, is_relevant_annotation};
+pub use self::names::{KUBELETS_TOPS, PodCgroup, is_container, is_qos_cgroup};
+pub use self::pod_event::{
+    ContainerInfo, Notice, NoticeKind, PodEvent, PodInfo, is_relevant_annotation,
+};
 use crate::cgroup::{CgroupPath, Knob, Nested, Value};
 use crate::{Grant, Grants, Owner, OwnerId, OwnerKind};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Kubernetes {
-    pub stance: Stance,
+    #[serde(rename = "stance")]
+    pub current_mode: CurrentMode,
     /// Why pods are only observed, in words.
     pub why_not: Option<String>,
     /// What the node's label last said, which holds while the API server cannot be asked.
@@ -48,7 +51,7 @@ pub struct Kubernetes {
 /// What cpuherd does to pods. `Unpin` and `HandOver` turn into `Observe` once they are done.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Stance {
+pub enum CurrentMode {
     /// Nothing is written, and grants say what pods would get.
     #[default]
     Observe,
@@ -85,7 +88,7 @@ pub struct ClusterPod {
     pub is_lifted: bool,
     /// The quota that the kubelet last gave the pod's cgroup.
     pub quota: Option<Value>,
-    /// See [`Sighting::requested`].
+    /// See [`PodInfo::requested`].
     #[serde(default)]
     pub requested: Option<MilliCpu>,
 }
@@ -111,7 +114,7 @@ pub struct Instance {
 
 impl Kubernetes {
     pub fn is_enforcing(&self) -> bool {
-        self.stance == Stance::Enforce
+        self.current_mode == CurrentMode::Enforce
     }
 
     pub fn pod(&self, uid: &str) -> Option<&ClusterPod> {
@@ -130,7 +133,7 @@ impl Kubernetes {
     /// The exclusive CPUs that a container is running on.
     fn busy_cpus(&self) -> CpuSet {
         let running = self.pods.iter().flat_map(ClusterPod::running);
-        let are_real = matches!(self.stance, Stance::Enforce | Stance::HandOver);
+        let are_real = matches!(self.current_mode, CurrentMode::Enforce | CurrentMode::HandOver);
         let pinned = running.filter(|(_, instance, _)| are_real || instance.is_adopted);
         pinned.map(|(.., grant)| &grant.cpus).collect()
     }

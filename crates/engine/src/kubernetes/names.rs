@@ -58,7 +58,7 @@ fn level_class(folder: &str) -> Option<QosClass> {
 }
 
 /// Whether a folder in the top-level cgroup is that of a QoS class, and not a pod's.
-pub fn is_level(folder: &str) -> bool {
+pub fn is_qos_cgroup(folder: &str) -> bool {
     level_class(folder).is_some()
 }
 

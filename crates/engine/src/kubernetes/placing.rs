@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use cpuherd_model::{Container, CpuSet, MilliCpu, NodeSet, Pod};
 
 use super::annotations::Annotations;
-use super::desk::Desk;
 use super::memory::Target;
-use super::{ClusterPod, NoticeKind, Seen, Sighting};
+use super::transaction::Transaction;
+use super::{ClusterPod, ContainerInfo, NoticeKind, PodInfo};
 use crate::cgroup::Knob;
 use crate::{Admission, Grant, Reason, Refusal, exclusive_cpus};
 
@@ -19,54 +19,54 @@ pub(super) enum Occasion {
     Found,
 }
 
-impl Desk<'_> {
-    pub fn place_each(&mut self, sighting: &Sighting, occasion: Occasion) -> Result<(), Refusal> {
-        self.record().top = Some(sighting.cgroup.top.clone());
-        if !self.ledger.is_concerned_with(sighting) {
+impl Transaction<'_> {
+    pub fn place_each(&mut self, pod_info: &PodInfo, occasion: Occasion) -> Result<(), Refusal> {
+        self.record().top = Some(pod_info.cgroup.top.clone());
+        if !self.ledger.is_concerned_with(pod_info) {
             return Ok(());
         }
-        sighting.containers.iter().try_for_each(|seen| self.place(sighting, seen, occasion))
+        pod_info.containers.iter().try_for_each(|seen| self.place(pod_info, seen, occasion))
     }
 
     pub fn place(
         &mut self,
-        sighting: &Sighting,
-        seen: &Seen,
+        pod_info: &PodInfo,
+        seen: &ContainerInfo,
         occasion: Occasion,
     ) -> Result<(), Refusal> {
-        let (annotations, name) = (self.annotations(sighting), &seen.container.name);
+        let (annotations, name) = (self.annotations(pod_info), &seen.container.name);
         let machine = self.machine;
-        let entry = self.entry(sighting);
+        let entry = self.entry(pod_info);
         let is_first = entry.instances.is_empty();
         if occasion == Occasion::Start {
             entry.free_finished(name);
         }
         let before = entry.grants.get(name).filter(|_| entry.instances.contains_key(name)).cloned();
-        let mut pod = entry.pod_with(sighting, seen, occasion, &annotations);
+        let mut pod = entry.pod_with(pod_info, seen, occasion, &annotations);
         if occasion == Occasion::Start {
             entry.release_misaligned(&pod, name, machine);
         }
         if is_first {
             let ignored = annotations.ignored.iter();
             self.notices
-                .extend(ignored.map(|why| sighting.notice(NoticeKind::AnnotationIgnored, why)));
+                .extend(ignored.map(|why| pod_info.notice(NoticeKind::AnnotationIgnored, why)));
         }
         if pod.container(name).is_none() {
             return Ok(());
         }
         let may_refuse = occasion != Occasion::Found
-            && sighting.may_be_refused(&self.ledger.settings.kubernetes);
+            && pod_info.may_be_refused(&self.ledger.settings.kubernetes);
         let plans_ahead = occasion == Occasion::Start && before.is_none();
         let (admission, refusal) =
-            match self.fit(sighting, &mut pod, seen, plans_ahead, &annotations) {
+            match self.fit(pod_info, &mut pod, seen, plans_ahead, &annotations) {
                 Ok(admission) => (admission, None),
                 Err(refusal) if may_refuse => return Err(refusal),
                 Err(refusal) => {
-                    (self.entry(sighting).make_do(&mut pod, seen), Some(refusal.message))
+                    (self.entry(pod_info).make_do(&mut pod, seen), Some(refusal.message))
                 }
             };
         let is_enforcing = self.record().is_enforcing();
-        let entry = self.entry(sighting);
+        let entry = self.entry(pod_info);
         (entry.pod, entry.grants) = (pod, admission.grants);
         let grant = entry.grants.entry(name.clone()).or_default().clone();
         let instance = entry.run(seen);
@@ -77,21 +77,21 @@ impl Desk<'_> {
             instance.changed.extend((!grant.mems.is_empty()).then_some(Knob::Mems));
         }
 
-        let is_news = before.is_none_or(|before| before.cpus != grant.cpus);
-        if is_news || refusal.is_some() {
+        let is_new = before.is_none_or(|before| before.cpus != grant.cpus);
+        if is_new || refusal.is_some() {
             let verdict = verdict(name, &grant, refusal.as_deref(), is_enforcing);
-            self.notices.extend(verdict.map(|(kind, message)| sighting.notice(kind, message)));
+            self.notices.extend(verdict.map(|(kind, message)| pod_info.notice(kind, message)));
         }
-        let warnings = admission.warnings.iter().filter(|_| is_news);
-        self.notices.extend(warnings.map(|why| sighting.notice(NoticeKind::Placement, why)));
+        let warnings = admission.warnings.iter().filter(|_| is_new);
+        self.notices.extend(warnings.map(|why| pod_info.notice(NoticeKind::Placement, why)));
         let is_rebound = !grant.mems.is_empty() && !seen.mems.is_subset(&grant.mems);
-        if is_enforcing && is_news && occasion == Occasion::Found && is_rebound {
+        if is_enforcing && is_new && occasion == Occasion::Found && is_rebound {
             let message = format!(
                 "container {name} was running with its memory on NUMA node {}, which has no room \
                  for it, and is now bound to node {}; restart it if the kernel cannot move its pages",
                 seen.mems, grant.mems
             );
-            self.notices.push(sighting.notice(NoticeKind::Placement, message));
+            self.notices.push(pod_info.notice(NoticeKind::Placement, message));
         }
         Ok(())
     }
@@ -101,20 +101,20 @@ impl Desk<'_> {
     /// the scheduler has counted.
     fn fit(
         &mut self,
-        sighting: &Sighting,
+        pod_info: &PodInfo,
         pod: &mut Pod,
-        seen: &Seen,
+        seen: &ContainerInfo,
         plans_ahead: bool,
         annotations: &Annotations,
     ) -> Result<Admission, Refusal> {
         let name = seen.container.name.as_str();
-        let near = |name: &str| sighting.devices.get(name).cloned().unwrap_or_default();
+        let near = |name: &str| pod_info.devices.get(name).cloned().unwrap_or_default();
         let devices: BTreeSet<_> =
-            sighting.devices.values().filter(|nodes| !nodes.is_empty()).collect();
+            pod_info.devices.values().filter(|nodes| !nodes.is_empty()).collect();
         // One plan has one place to be near.
         let plans_ahead = plans_ahead && devices.len() <= 1;
         let (mut judged, mut fresh) = (pod.clone(), BTreeSet::new());
-        let entry = self.entry(sighting).clone();
+        let entry = self.entry(pod_info).clone();
         let mut from_here = pod.containers.iter().skip_while(|one| one.name != name);
         let first = from_here.next();
         let has_company = plans_ahead && first.is_some_and(|one| one.role.stays());
@@ -126,16 +126,16 @@ impl Desk<'_> {
             let count = annotations
                 .count(container)
                 .map_err(|why| Refusal::new(Reason::Unexpected, why))?;
-            judged.wishes.counts.remove(&container.name);
-            judged.wishes.counts.extend(count.map(|count| (container.name.clone(), count)));
+            judged.hints.counts.remove(&container.name);
+            judged.hints.counts.extend(count.map(|count| (container.name.clone(), count)));
             fresh.extend((!entry.grants.contains_key(&container.name)).then_some(&container.name));
         }
-        judged.wishes.near = match devices.first().filter(|_| has_company) {
+        judged.hints.near = match devices.first().filter(|_| has_company) {
             Some(&nodes) => NodeSet::clone(nodes),
             None => near(name),
         };
         if entry.pod.container(name).is_none() {
-            self.check_total(sighting, &judged, &entry, name)?;
+            self.check_total(pod_info, &judged, &entry, name)?;
         }
 
         let mut old = Pod { containers: Vec::new(), ..entry.pod.clone() };
@@ -144,7 +144,7 @@ impl Desk<'_> {
             .extend(staying.map(|one| entry.pod.container(&one.name).unwrap_or(one).clone()));
         let (native, moves) = self.ledger.settle(self.machine);
         self.moves.extend(moves);
-        let entry = self.entry(sighting);
+        let entry = self.entry(pod_info);
         let mut admission = if fresh.is_empty() {
             native.fit((&old, &entry.grants), &judged)?
         } else {
@@ -152,7 +152,7 @@ impl Desk<'_> {
             let target = Target {
                 last_cpus: &last_cpus.unwrap_or_default(),
                 preferred: &seen.mems,
-                required: &entry.huge_page_nodes(sighting),
+                required: &entry.huge_page_nodes(pod_info),
             };
             target.fit(&native, (&old, &entry.grants), &judged)?
         };
@@ -168,12 +168,12 @@ impl Desk<'_> {
     /// which only the pod's spec would tell.
     fn check_total(
         &self,
-        sighting: &Sighting,
+        pod_info: &PodInfo,
         pod: &Pod,
         entry: &ClusterPod,
         name: &str,
     ) -> Result<(), Refusal> {
-        let Some(requested) = sighting.requested.filter(|_| !entry.has_spec) else {
+        let Some(requested) = pod_info.requested.filter(|_| !entry.has_spec) else {
             return Ok(());
         };
         let held: CpuSet = entry.grants.values().map(|grant| &grant.cpus).collect();

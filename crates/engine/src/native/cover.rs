@@ -80,8 +80,8 @@ impl<'a> Cover<'a> {
         if extra <= 1 {
             return self.listed(size, usize::MAX);
         }
-        let local = layout.neighbourhoods.iter().filter_map(|neighbours| {
-            let inside = self.optional.iter().filter(|zone| neighbours.binary_search(zone).is_ok());
+        let local = layout.neighbourhoods.iter().filter_map(|host_masks| {
+            let inside = self.optional.iter().filter(|zone| host_masks.binary_search(zone).is_ok());
             let set = in_order(inside.take(extra).chain(self.required).copied());
             (set.len() == size && self.is_met_by(&set)).then_some(set)
         });

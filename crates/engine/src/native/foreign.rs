@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use cpuherd_model::{CpuId, CpuSet, ForeignPin, ForeignPins, Isolation, PinSource, Wishes};
+use cpuherd_model::{CpuId, CpuSet, ForeignPin, ForeignPins, Isolation, PinSource, PlacementHints};
 
 use super::demand::Demand;
 use super::vacancy::Vacancy;
@@ -27,20 +27,20 @@ impl Native {
     }
 
     /// Under `workloads` the host is not kept off, so nobody loses anything.
-    fn moves_the_host(&self, wishes: &Wishes) -> bool {
-        wishes.isolation.or(self.settings.isolation).or(wishes.default_isolation)
+    fn moves_the_host(&self, hints: &PlacementHints) -> bool {
+        hints.isolation.or(self.settings.isolation).or(hints.default_isolation)
             >= Some(Isolation::Host)
     }
 
     /// Those of `free` that can replace a lost CPU, and leave every pin one.
-    pub(super) fn spare_cpus(&self, wishes: &Wishes, free: &CpuSet) -> CpuSet {
-        if !self.moves_the_host(wishes) {
+    pub(super) fn spare_cpus(&self, hints: &PlacementHints, free: &CpuSet) -> CpuSet {
+        if !self.moves_the_host(hints) {
             return free.clone();
         }
         let open = free | &self.reserved;
         let left: Vec<_> = self.foreign_pins().pins.iter().map(|pin| &pin.cpus & &open).collect();
         let last = one_of_each(left.iter(), free);
-        free - &(&(&last | &self.quiet_cores(wishes, &last)) - &wishes.cpus)
+        free - &(&(&last | &self.quiet_cores(hints, &last)) - &hints.cpus)
     }
 }
 
@@ -143,7 +143,7 @@ impl<'a> PinnedVacancy<'a> {
 
     /// `cpus`, and under full isolation their siblings.
     fn withheld_with(&self, cpus: &CpuSet) -> CpuSet {
-        cpus | &self.vacancy.native.quiet_cores(self.vacancy.wishes, cpus)
+        cpus | &self.vacancy.native.quiet_cores(self.vacancy.hints, cpus)
     }
 
     /// What others lose if the pod gets `cpus`.
@@ -163,12 +163,12 @@ impl<'a> PinnedVacancy<'a> {
     }
 
     fn moves_the_host(&self) -> bool {
-        self.vacancy.native.moves_the_host(self.vacancy.wishes)
+        self.vacancy.native.moves_the_host(self.vacancy.hints)
     }
 
     fn may_take_all(&self) -> bool {
-        let Vacancy { native, wishes, .. } = self.vacancy;
-        native.foreign_pins().is_forced || !wishes.cpus.is_empty() || !self.moves_the_host()
+        let Vacancy { native, hints, .. } = self.vacancy;
+        native.foreign_pins().is_forced || !hints.cpus.is_empty() || !self.moves_the_host()
     }
 
     /// Why `demands` were refused, if they would fit but for the pins.

@@ -27,8 +27,8 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use cpuherd_model::{
-    Bytes, Container, CpuPolicy, CpuSet, Machine, MemoryPolicy, Pod, PodKey, ResourceList,
-    Settings, Wishes,
+    Bytes, Container, CpuPolicy, CpuSet, Machine, MemoryPolicy, PlacementHints, Pod, PodKey,
+    ResourceList, Settings,
 };
 
 use self::demand::Demand;
@@ -93,8 +93,8 @@ impl Native {
         demands: &[Demand],
         verdict: Result<(), Refusal>,
     ) -> Result<Admission, Refusal> {
-        let native = self.as_wished(&pod.wishes);
-        let vacancy = Vacancy::new(&native, load, &pod.wishes);
+        let native = self.as_hinted(&pod.hints);
+        let vacancy = Vacancy::new(&native, load, &pod.hints);
         let around = PinnedVacancy::new(&vacancy);
         let grants = verdict.map_err(Some).and_then(|()| around.place(demands).ok_or(None));
         match grants {
@@ -108,14 +108,14 @@ impl Native {
     }
 
     /// The node, with a pod's own rules in place of the settings'.
-    fn as_wished(&self, wishes: &Wishes) -> Cow<'_, Self> {
+    fn as_hinted(&self, hints: &PlacementHints) -> Cow<'_, Self> {
         let mut native = Cow::Borrowed(self);
-        if let Some(whole_cores) = wishes.whole_cores {
+        if let Some(whole_cores) = hints.whole_cores {
             let options = &mut native.to_mut().settings.cpu_options;
             options.full_pcpus_only = whole_cores;
             options.distribute_cpus_across_cores &= !whole_cores;
         }
-        if let Some(policy) = wishes.topology_policy {
+        if let Some(policy) = hints.topology_policy {
             native.to_mut().settings.topology_policy = policy;
         }
         native
@@ -169,7 +169,7 @@ impl Native {
         }
         self.load.budget.add(&holding.requests);
         self.load.held |= &holding.cpus;
-        holding.quiet_cores = self.quiet_cores(&pod.wishes, &holding.cpus);
+        holding.quiet_cores = self.quiet_cores(&pod.hints, &holding.cpus);
         self.load.quiet_cores |= &holding.quiet_cores;
         self.load.memory.add(&self.layout, &holding.memory);
         self.pods.entry(pod.key()).or_default().push(holding);

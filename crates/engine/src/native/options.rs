@@ -45,7 +45,7 @@ impl<'a> Options<'a> {
         near: bool,
         domain: &'a [ZoneId],
     ) -> Self {
-        let (layout, nodes) = (&vacancy.native.layout, &vacancy.wishes.nodes);
+        let (layout, nodes) = (&vacancy.native.layout, &vacancy.hints.nodes);
         let mut domain = Cow::Borrowed(domain);
         if !nodes.is_empty() && demand.kept_zones.is_empty() {
             let named = layout.zones_of_nodes(nodes);

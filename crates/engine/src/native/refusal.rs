@@ -70,7 +70,7 @@ fn diagnose(vacancy: &Vacancy, demands: &[Demand], peak: &Demand) -> (Rule, Refu
         return short(Rule::FreeCpus, format!("and {} free", is_or_are(&vacancy.free)));
     }
     if more > named.len() {
-        let among = &vacancy.wishes.cpus;
+        let among = &vacancy.hints.cpus;
         let mut cause = format!("and of {among:#}, {} free", is_or_are(&named));
         let has_some =
             |pin: &&ForeignPin| pin.source == PinSource::Partition && !pin.cpus.is_disjoint(among);
@@ -101,7 +101,7 @@ fn diagnose(vacancy: &Vacancy, demands: &[Demand], peak: &Demand) -> (Rule, Refu
         );
         return refuse(Rule::WholeCores, Reason::SmtAlignment, cause);
     }
-    let cause = match vacancy.wishes.core_type {
+    let cause = match vacancy.hints.core_type {
         Some(wanted) => format!("and too few of core type {wanted} are free"),
         None => "and each container gets one type of core, of which too few are free".to_owned(),
     };
@@ -123,7 +123,7 @@ fn misalignment(vacancy: &Vacancy, demands: &[Demand], peak: &Demand) -> (Rule, 
     let name = if policy == TopologyPolicy::Restricted { "restricted" } else { "single-numa-node" };
     let anywhere = Alignment { policy, scope, near: false };
     if !vacancy.near.is_empty() && search::aligned(vacancy, demands, anywhere).is_some() {
-        let nodes = &vacancy.wishes.near;
+        let nodes = &vacancy.hints.near;
         let cause =
             format!("{name} keeps the pod beside its device, and NUMA node {nodes} has no room");
         return (Rule::Near, cause);

@@ -22,7 +22,7 @@ impl Native {
     /// The same for a pod that the kubelet has admitted, so allocatable has been asked already.
     /// Containers that only `new` has are placed beside the others.
     pub(crate) fn fit(&self, old: (&Pod, &Grants), new: &Pod) -> Result<Admission, Refusal> {
-        self.as_wished(&new.wishes).reshape(self.load_without(old), old, new, Ok(()))
+        self.as_hinted(&new.hints).reshape(self.load_without(old), old, new, Ok(()))
     }
 
     fn load_without(&self, (pod, grants): (&Pod, &Grants)) -> Load {

@@ -1,6 +1,6 @@
 //! What is left for further exclusive CPUs, node by node.
 
-use cpuherd_model::{CpuSet, NodeId, Wishes};
+use cpuherd_model::{CpuSet, NodeId, PlacementHints};
 use serde::{Deserialize, Serialize};
 
 use super::Native;
@@ -21,8 +21,8 @@ pub struct Room {
 impl Native {
     /// One for each NUMA node that has CPUs.
     pub fn room(&self) -> Vec<Room> {
-        let wishes = Wishes::default();
-        let vacancy = Vacancy::new(self, &self.load, &wishes);
+        let hints = PlacementHints::default();
+        let vacancy = Vacancy::new(self, &self.load, &hints);
         let sources = vacancy.sources(&Demand::default());
         let usable = |mut cpus: CpuSet| {
             if let Some(last) = vacancy.pool.first().filter(|_| vacancy.pool.is_subset(&cpus)) {

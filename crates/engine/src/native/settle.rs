@@ -6,8 +6,8 @@
 use std::collections::BTreeMap;
 
 use cpuherd_model::{
-    Container, CpuPolicy, CpuSet, Machine, NodeSet, Pod, ResourceList, Settings, TopologyPolicy,
-    Wishes,
+    Container, CpuPolicy, CpuSet, Machine, NodeSet, PlacementHints, Pod, ResourceList, Settings,
+    TopologyPolicy,
 };
 
 use super::demand::{Demand, run_together};
@@ -78,13 +78,13 @@ impl Native {
 
     /// What admission would give without the rules of alignment and allocatable, or else nothing.
     pub(super) fn likely_grants(&self, pod: &Pod) -> Grants {
-        let wishes = Wishes {
-            counts: pod.wishes.counts.clone(),
+        let hints = PlacementHints {
+            counts: pod.hints.counts.clone(),
             whole_cores: Some(false),
             topology_policy: Some(TopologyPolicy::None),
-            ..Wishes::default()
+            ..PlacementHints::default()
         };
-        let lenient = Pod { wishes, ..pod.clone() };
+        let lenient = Pod { hints, ..pod.clone() };
         let demands = Demand::all(&lenient, &self.settings);
         self.decide(&self.load, &lenient, &demands, Ok(())).unwrap_or_default().grants
     }
@@ -110,7 +110,7 @@ impl Native {
         let rivals = tenants.iter().filter(|other| !tenant.may_share_with(other));
         let mut free =
             &(&layout.usable - &self.reserved) - &rivals.map(|t| &t.grant.cpus).collect();
-        free = self.spare_cpus(&tenant.pod.wishes, &(&free - &tenant.grant.cpus));
+        free = self.spare_cpus(&tenant.pod.hints, &(&free - &tenant.grant.cpus));
         let count = tenant.demand.cpus - tenant.grant.cpus.len();
         if free.len() < count {
             return None;
@@ -136,7 +136,7 @@ impl Native {
         pool: &CpuSet,
     ) -> Option<CpuSet> {
         let tenant = &tenants[at];
-        let mut vacancy = Vacancy::new(self, &self.load, &tenant.pod.wishes);
+        let mut vacancy = Vacancy::new(self, &self.load, &tenant.pod.hints);
         (vacancy.eligible, vacancy.free) = (vacancy.allowed_among(free), free.clone());
         vacancy.pool = pool.clone();
         vacancy.memory = self.free_memory(tenants, at);
@@ -148,7 +148,7 @@ impl Native {
     /// Up to `count` of `free`: like the CPUs that the tenant had, and near them.
     fn replacements(&self, tenant: &Tenant, free: &CpuSet, count: usize) -> CpuSet {
         let (layout, had) = (&self.layout, &tenant.had.cpus);
-        let Wishes { cpus: named, core_type, near, .. } = &tenant.pod.wishes;
+        let PlacementHints { cpus: named, core_type, near, .. } = &tenant.pod.hints;
         let known = || had.iter().filter_map(|id| layout.machine.cpu(id));
         let types = in_order(known().filter_map(|cpu| cpu.core_type).chain(*core_type));
         let was_isolated = known().any(|cpu| cpu.isolated);

@@ -1,6 +1,6 @@
 //! Under full isolation a pod has its cores to itself: the threads that it does not use stay idle.
 
-use cpuherd_model::{CpuSet, Isolation, Wishes};
+use cpuherd_model::{CpuSet, Isolation, PlacementHints};
 
 use super::demand::Demand;
 use super::vacancy::Vacancy;
@@ -26,21 +26,21 @@ impl Native {
     }
 
     /// All threads of the cores that a pod with these CPUs wants quiet.
-    pub(super) fn quiet_cores(&self, wishes: &Wishes, cpus: &CpuSet) -> CpuSet {
-        if !self.wants_quiet(wishes) {
+    pub(super) fn quiet_cores(&self, hints: &PlacementHints, cpus: &CpuSet) -> CpuSet {
+        if !self.wants_quiet(hints) {
             return CpuSet::new();
         }
         &self.layout.machine.with_siblings(cpus) & &self.layout.usable
     }
 
-    fn wants_quiet(&self, wishes: &Wishes) -> bool {
-        wishes.isolation.or(self.settings.isolation) == Some(Isolation::Full)
+    fn wants_quiet(&self, hints: &PlacementHints) -> bool {
+        hints.isolation.or(self.settings.isolation) == Some(Isolation::Full)
     }
 }
 
 /// A place on cores that nobody else uses, if the pod wants one and there is one.
 pub(super) fn place_apart(vacancy: &Vacancy, demands: &[Demand]) -> Option<Grants> {
-    if !vacancy.native.wants_quiet(vacancy.wishes) {
+    if !vacancy.native.wants_quiet(vacancy.hints) {
         return None;
     }
     let unshared: CpuSet = demands.iter().map(|one| &one.kept).chain([&vacancy.free]).collect();

@@ -1,6 +1,6 @@
-//! What is free for one pod, given its wishes.
+//! What is free for one pod, given its hints.
 
-use cpuherd_model::{CoreType, CpuSet, Wishes};
+use cpuherd_model::{CoreType, CpuSet, PlacementHints};
 
 use super::demand::Demand;
 use super::layout::Zones;
@@ -10,11 +10,11 @@ use super::{Load, Native};
 #[derive(Clone)]
 pub struct Vacancy<'a> {
     pub native: &'a Native,
-    pub wishes: &'a Wishes,
+    pub hints: &'a PlacementHints,
     pub whole_cores_only: bool,
     /// The CPUs that nobody holds, and that are neither reserved nor kept idle.
     pub free: CpuSet,
-    /// Those of them that the pod's wishes and `full-pcpus-only` allow.
+    /// Those of them that the pod's hints and `full-pcpus-only` allow.
     pub eligible: CpuSet,
     /// The shared pool, of which something must be left.
     pub pool: CpuSet,
@@ -24,13 +24,13 @@ pub struct Vacancy<'a> {
 }
 
 impl<'a> Vacancy<'a> {
-    pub fn new(native: &'a Native, load: &Load, wishes: &'a Wishes) -> Self {
+    pub fn new(native: &'a Native, load: &Load, hints: &'a PlacementHints) -> Self {
         let layout = &native.layout;
-        let devices = layout.zones_of_nodes(&wishes.near);
+        let devices = layout.zones_of_nodes(&hints.near);
         let taken = &load.held | &native.idle_under(load);
         let mut vacancy = Self {
             native,
-            wishes,
+            hints,
             whole_cores_only: native.settings.cpu_options.full_pcpus_only,
             free: &(&layout.usable - &native.reserved) - &taken,
             eligible: CpuSet::new(),
@@ -48,14 +48,13 @@ impl<'a> Vacancy<'a> {
     }
 
     pub fn named_among(&self, free: &CpuSet) -> CpuSet {
-        if self.wishes.cpus.is_empty() { free.clone() } else { free & &self.wishes.cpus }
+        if self.hints.cpus.is_empty() { free.clone() } else { free & &self.hints.cpus }
     }
 
     /// The sets that one container's CPUs may come from, the best first. It never draws on two.
     pub fn sources(&self, demand: &Demand) -> Vec<CpuSet> {
         let layout = &self.native.layout;
-        let suits = |&(core_type, cpus): &(&Option<CoreType>, &CpuSet)| match self.wishes.core_type
-        {
+        let suits = |&(core_type, cpus): &(&Option<CoreType>, &CpuSet)| match self.hints.core_type {
             Some(wanted) => core_type.is_none_or(|core_type| core_type == wanted),
             None => demand.kept.is_empty() || !cpus.is_disjoint(&demand.kept),
         };
@@ -74,7 +73,7 @@ impl<'a> Vacancy<'a> {
             }
         }
         sources.extend(types());
-        if !self.wishes.cpus.is_empty() && self.wishes.core_type.is_none() {
+        if !self.hints.cpus.is_empty() && self.hints.core_type.is_none() {
             // Whoever names CPUs of two types means it.
             sources.push(self.eligible.clone());
         }

@@ -7,16 +7,15 @@ use super::vacancy::Vacancy;
 use crate::{Grant, Grants};
 
 pub fn about(vacancy: &Vacancy, demands: &[Demand], grants: &Grants) -> Vec<String> {
-    let (layout, wishes) = (&vacancy.native.layout, vacancy.wishes);
+    let (layout, hints) = (&vacancy.native.layout, vacancy.hints);
     let mut warnings = Vec::new();
-    let particular =
-        !wishes.cpus.is_empty() || !wishes.near.is_empty() || wishes.core_type.is_some();
+    let particular = !hints.cpus.is_empty() || !hints.near.is_empty() || hints.core_type.is_some();
     if particular && demands.iter().all(|demand| demand.cpus == 0) {
         let warning = "it runs in the shared pool, so its choice of CPUs, core type or device has no \
                        effect; ask for a whole number of CPUs under the static policy";
         warnings.push(warning.to_owned());
-    } else if !wishes.near.is_empty() && vacancy.near.is_empty() {
-        warnings.push(format!("it cannot be near NUMA node {}, which is unknown", wishes.near));
+    } else if !hints.near.is_empty() && vacancy.near.is_empty() {
+        warnings.push(format!("it cannot be near NUMA node {}, which is unknown", hints.near));
     }
     for demand in demands.iter().filter(|demand| demand.more_cpus() > 0) {
         let Some(grant) = grants.get(demand.name) else { continue };
@@ -26,7 +25,7 @@ pub fn about(vacancy: &Vacancy, demands: &[Demand], grants: &Grants) -> Vec<Stri
             warnings.push(format!(
                 "{name} runs on NUMA node {}: there was no room beside its device, on node {}",
                 layout.machine.nodes_of(cpus),
-                wishes.near
+                hints.near
             ));
         }
         let isolated = cpus & &layout.isolated;
@@ -37,7 +36,7 @@ pub fn about(vacancy: &Vacancy, demands: &[Demand], grants: &Grants) -> Vec<Stri
             ));
         }
         let on_fastest = layout.core_types.values().next().is_none_or(|fast| cpus.is_subset(fast));
-        if !on_fastest && wishes.core_type.is_none() && wishes.cpus.is_empty() {
+        if !on_fastest && hints.core_type.is_none() && hints.cpus.is_empty() {
             warnings.push(format!("{name} runs on slower cores: too few of the fastest were free"));
         }
     }

@@ -120,7 +120,7 @@ fn a_container_gets_the_fastest_core_type_that_has_room() {
     assert!(admission.warnings[0].contains("slower cores"));
 
     let mut frugal = command("frugal", "cpu=1");
-    frugal.wishes.core_type = Some(CoreType(1));
+    frugal.hints.core_type = Some(CoreType(1));
     let admission = native.plan(&frugal).unwrap();
     assert_eq!((&admission.grants["c0"].cpus, admission.warnings.len()), (&cpus("9"), 0));
 }
@@ -175,7 +175,7 @@ fn a_device_draws_a_workload_to_its_node_or_to_the_nearest_with_cpus() {
     let mut node = Node::new(machine, settings(json!({})));
     let near = |node: &str| {
         let mut pod = command("pod", "cpu=6");
-        pod.wishes.near = node.parse().unwrap();
+        pod.hints.near = node.parse().unwrap();
         pod
     };
     for device in ["1", "7"] {

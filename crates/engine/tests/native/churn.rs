@@ -123,7 +123,7 @@ fn admissions_are_legal_and_the_running_totals_agree_with_a_rebuild() {
         let mut native = node.settle();
         for step in 0..30 {
             let mut pod = fixtures::pod(rng, &format!("p{step}"), &node.machine);
-            pod.wishes.near &= &node.machine.nodes_of(&node.machine.usable_cpus());
+            pod.hints.near &= &node.machine.nodes_of(&node.machine.usable_cpus());
             let (pool, rebuilt) = (native.shared_cpus(), node.settle().plan(&pod));
             let verdict = native.admit(&pod);
             assert_eq!(verdict, rebuilt, "seed {seed}");
@@ -167,7 +167,7 @@ fn the_largest_request_in_a_refusal_is_admitted_and_no_larger_one_is() {
                 let mut limits: ResourceList = memory.clone();
                 limits.set(Resource::Cpu, Quantity::whole(cpus as u64));
                 let instead = guaranteed("instead", [(Role::App, limits)]);
-                native.plan(&Pod { wishes: pod.wishes.clone(), ..instead }).is_ok()
+                native.plan(&Pod { hints: pod.hints.clone(), ..instead }).is_ok()
             };
             assert!(fits(most), "seed {seed}: {most} CPUs and {memory:?}");
             for more in most + 1..=machine.cpus.len().min(most + 16) {

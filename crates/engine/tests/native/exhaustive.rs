@@ -68,7 +68,7 @@ fn a_pod_is_refused_only_when_no_legal_placement_exists() {
         for step in 0..16 {
             let native = node.settle();
             let mut pod = fixtures::pod(rng, &format!("p{step}"), &node.machine);
-            pod.wishes.near &= &node.machine.nodes_of(&node.machine.usable_cpus());
+            pod.hints.near &= &node.machine.nodes_of(&node.machine.usable_cpus());
             let referee = Referee::new(&node, native.shared_cpus(), &pod);
             let verdict = match native.plan(&pod) {
                 Ok(admission) => {
@@ -107,7 +107,7 @@ fn the_enumeration_finds_a_placement_for_each_admitted_pod() {
         let rng = &mut Rng::with_seed(seed);
         let machine = fixtures::machine(rng, 8);
         let mut pod = fixtures::pod(rng, "pod", &machine);
-        pod.wishes.near = cpuherd_model::NodeSet::new();
+        pod.hints.near = cpuherd_model::NodeSet::new();
         let mut node = Node::new(machine.clone(), fixtures::settings(rng, &machine));
         let native = node.settle();
         if machine.numa.len() <= 4 && native.plan(&pod).is_ok() {

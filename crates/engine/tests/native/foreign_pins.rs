@@ -20,7 +20,7 @@ fn node(pins: &str) -> Node {
 
 fn isolated(count: usize, level: Isolation) -> Pod {
     let mut pod = command("job", &format!("cpu={count}"));
-    pod.wishes.isolation = Some(level);
+    pod.hints.isolation = Some(level);
     pod
 }
 
@@ -54,7 +54,7 @@ fn nohz_full_comes_first_but_not_before_a_devices_node() {
     node.machine.foreign_pins.set_aside = cpus("6-7,12-15");
     let mut pod = isolated(2, Isolation::Host);
     assert_eq!(plan(&mut node, &pod).unwrap().0, "12-13");
-    pod.wishes.near = [NodeId(0)].into_iter().collect();
+    pod.hints.near = [NodeId(0)].into_iter().collect();
     assert_eq!(plan(&mut node, &pod).unwrap().0, "2-3");
 }
 
@@ -72,7 +72,7 @@ fn the_last_cpu_is_taken_only_by_name_or_by_force_and_its_owner_is_named() {
     node.machine.foreign_pins.is_forced = true;
     assert!(plan(&mut node, &pod).unwrap().1[0].starts_with("this leaves no CPU to b"));
     node.machine.foreign_pins.is_forced = false;
-    pod.wishes.cpus = cpus("2-15");
+    pod.hints.cpus = cpus("2-15");
     assert!(plan(&mut node, &pod).unwrap().1[0].starts_with("this leaves no CPU to b"));
 
     let beside = plan(&mut node, &isolated(14, Isolation::Workloads)).unwrap().1;
@@ -83,7 +83,7 @@ fn the_last_cpu_is_taken_only_by_name_or_by_force_and_its_owner_is_named() {
 fn a_cpu_that_goes_offline_is_not_replaced_by_anothers_last() {
     let mut node = node("a=3");
     node.occupy("2 4-15");
-    node.running[0].0.wishes.isolation = Some(Isolation::Host);
+    node.running[0].0.hints.isolation = Some(Isolation::Host);
     node.set_online("2", false);
     assert_eq!(node.pins()[0], "1");
     node.set_online("1", false);

@@ -1,7 +1,9 @@
 //! What the runtime's news and a pod's annotations do to the ledger.
 
 use cpuherd_engine::cgroup::{Knob, Observed, Snapshot, Value};
-use cpuherd_engine::kubernetes::{News, NoticeKind, PodCgroup, Seen, Sighting, Stance};
+use cpuherd_engine::kubernetes::{
+    ContainerInfo, CurrentMode, NoticeKind, PodCgroup, PodEvent, PodInfo,
+};
 use cpuherd_engine::{Ledger, Placement};
 use cpuherd_model::{
     Container, Machine, MilliCpu, NodeSet, Requirements, ResourceList, Role, WhenUnplaceable,
@@ -20,7 +22,7 @@ struct Node {
 }
 
 /// A pod whose containers are given as `name=cpu`. It is Guaranteed unless it has a `level`.
-fn pod(name: &str, level: &str, containers: &str, annotations: &[(&str, &str)]) -> Sighting {
+fn pod(name: &str, level: &str, containers: &str, annotations: &[(&str, &str)]) -> PodInfo {
     let seen = |text: &str| {
         let (container, cpu) = text.split_once('=').unwrap();
         let mut resources = Requirements::exactly(format!("cpu={cpu},memory=1Gi").parse().unwrap());
@@ -28,7 +30,7 @@ fn pod(name: &str, level: &str, containers: &str, annotations: &[(&str, &str)]) 
             resources.limits = "".parse().unwrap();
         }
         let container = Container { name: container.to_owned(), role: Role::App, resources };
-        Seen {
+        ContainerInfo {
             id: format!("{name}{}", container.name),
             container,
             period: None,
@@ -36,7 +38,7 @@ fn pod(name: &str, level: &str, containers: &str, annotations: &[(&str, &str)]) 
         }
     };
     let annotation = |&(key, value): &(&str, &str)| (format!("cpuherd.io/{key}"), value.to_owned());
-    Sighting {
+    PodInfo {
         uid: name.to_owned(),
         namespace: "team".to_owned(),
         name: name.to_owned(),
@@ -58,13 +60,13 @@ impl Node {
         ledger.settings.reserved_cpus = cpus("0");
         ledger.settings.kubernetes.annotation_namespaces.insert("team".to_owned());
         let mut node = Self { ledger, machine, snapshot: Snapshot::default(), notices: Vec::new() };
-        node.census(Stance::Enforce, &[]);
+        node.synchronize(CurrentMode::Enforce, &[]);
         node
     }
 
-    fn hear(&mut self, news: &News) -> Result<(), String> {
+    fn handle_pod_event(&mut self, pod_event: &PodEvent) -> Result<(), String> {
         let mut ledger = self.ledger.clone();
-        let heard = ledger.hear(news, &self.machine, &self.snapshot);
+        let heard = ledger.handle_pod_event(pod_event, &self.machine, &self.snapshot);
         let (notices, _) = heard.map_err(|refusal| refusal.message)?;
         self.notices = notices.into_iter().map(|notice| (notice.kind, notice.message)).collect();
         ledger.settle(&self.machine);
@@ -72,19 +74,28 @@ impl Node {
         Ok(())
     }
 
-    fn census(&mut self, stance: Stance, pods: &[Sighting]) {
-        self.hear(&News::Census { stance, why_not: None, label: None, pods: Some(pods.to_vec()) })
-            .unwrap();
+    fn synchronize(&mut self, current_mode: CurrentMode, pods: &[PodInfo]) {
+        self.handle_pod_event(&PodEvent::Synchronize {
+            current_mode,
+            why_not: None,
+            label: None,
+            pods: Some(pods.to_vec()),
+        })
+        .unwrap();
     }
 
     /// Starts the containers, and gives the CPUs of the last.
-    fn start(&mut self, pod: &Sighting) -> Result<String, String> {
-        self.hear(&News::Starting(pod.clone()))?;
+    fn start(&mut self, pod: &PodInfo) -> Result<String, String> {
+        self.handle_pod_event(&PodEvent::Starting(pod.clone()))?;
         Ok(self.cpus_of(&pod.uid, &pod.containers.last().unwrap().container.name))
     }
 
     fn stop(&mut self, uid: &str, container: &str) {
-        self.hear(&News::Stopped { uid: uid.to_owned(), id: format!("{uid}{container}") }).unwrap();
+        self.handle_pod_event(&PodEvent::Stopped {
+            uid: uid.to_owned(),
+            id: format!("{uid}{container}"),
+        })
+        .unwrap();
     }
 
     fn cpus_of(&self, uid: &str, container: &str) -> String {
@@ -99,7 +110,7 @@ impl Node {
     }
 
     /// The pod's first container is running on `list`.
-    fn finds(&mut self, pod: &Sighting, list: &str) {
+    fn finds(&mut self, pod: &PodInfo, list: &str) {
         let values = [(Knob::Cpus, Value::Cpus(cpus(list)))].into();
         let leaf = pod.cgroup.path.join(&pod.containers[0].id);
         self.snapshot.0.insert(pod.cgroup.path.clone(), Observed::default());
@@ -143,7 +154,7 @@ fn a_pod_chooses_its_type_of_core() {
 #[test]
 fn an_annotation_that_has_no_effect_says_why() {
     let elsewhere =
-        Sighting { namespace: "other".into(), ..pod("a", "", "c=1", &[("exclusive", "false")]) };
+        PodInfo { namespace: "other".into(), ..pod("a", "", "c=1", &[("exclusive", "false")]) };
     let cases = [
         (elsewhere, "annotationNamespaces"),
         (pod("a", "", "c=1", &[("exclusve", "false")]), "it is unknown"),
@@ -177,9 +188,9 @@ fn an_init_containers_cpus_are_freed_with_or_without_the_spec() {
     (spec.containers[0].name, spec.containers[1].name) = ("init".into(), "app".into());
     for spec in [None, Some(spec)] {
         let mut node = Node::new(two_nodes());
-        node.start(&Sighting { spec: spec.clone(), ..init.clone() }).unwrap();
+        node.start(&PodInfo { spec: spec.clone(), ..init.clone() }).unwrap();
         node.stop("a", "init");
-        node.start(&Sighting { spec, ..app.clone() }).unwrap();
+        node.start(&PodInfo { spec, ..app.clone() }).unwrap();
         assert_eq!(node.ledger.granted_cpus().len(), 1);
     }
 }
@@ -201,13 +212,13 @@ fn a_container_with_no_room_fails_or_shares_and_is_never_silent() {
 
 #[test]
 fn a_pod_never_holds_more_than_it_requested() {
-    let twice = Sighting { requested: Some(MilliCpu(2000)), ..pod("a", "", "c=2 d=2", &[]) };
+    let twice = PodInfo { requested: Some(MilliCpu(2000)), ..pod("a", "", "c=2 d=2", &[]) };
     assert!(Node::new(two_nodes()).start(&twice).unwrap_err().contains("more CPUs than the 2"));
 }
 
 #[test]
 fn a_container_goes_to_its_devices_node_or_is_told() {
-    let near = |name, cpu| Sighting {
+    let near = |name, cpu| PodInfo {
         devices: [("c".into(), "1".parse().unwrap())].into(),
         ..pod(name, "", cpu, &[])
     };
@@ -225,14 +236,14 @@ fn pins_are_adopted_as_they_are_before_anyone_is_placed() {
     node.finds(&unpinned, "0-15");
     node.finds(&pinned, "2,5,11");
     let pods = [unpinned, pinned];
-    node.census(Stance::Unpin, &[]);
-    node.census(Stance::Observe, &pods);
+    node.synchronize(CurrentMode::Unpin, &[]);
+    node.synchronize(CurrentMode::Observe, &pods);
     assert_eq!(
         (node.kinds(), node.pool()),
         (vec![NoticeKind::WouldPin], "0-1,3-4,6-10,12-15".into())
     );
     let promised = node.cpus_of("a", "c");
-    node.census(Stance::Enforce, &pods);
+    node.synchronize(CurrentMode::Enforce, &pods);
     assert_eq!([node.cpus_of("a", "c"), node.cpus_of("b", "c")], [promised, "2,5,11".into()]);
 }
 
@@ -241,14 +252,15 @@ fn a_resize_keeps_the_cpus_that_it_can() {
     let mut node = Node::new(two_nodes());
     let mut held = cpus(&node.start(&pod("a", "", "c=2", &[])).unwrap());
     for count in [4, 1] {
-        node.hear(&News::Resizing(pod("a", "", &format!("c={count}"), &[]))).unwrap();
+        node.handle_pod_event(&PodEvent::Resizing(pod("a", "", &format!("c={count}"), &[])))
+            .unwrap();
         let now = cpus(&node.cpus_of("a", "c"));
         assert_eq!((now.len(), now.common(&held)), (count, count.min(held.len())));
         held = now;
     }
-    assert!(node.hear(&News::Resizing(pod("a", "", "c=16", &[]))).is_err());
+    assert!(node.handle_pod_event(&PodEvent::Resizing(pod("a", "", "c=16", &[]))).is_err());
     node.ledger.settings.kubernetes.when_unplaceable = WhenUnplaceable::Share;
-    node.hear(&News::Resizing(pod("a", "", "c=16", &[]))).unwrap();
+    node.handle_pod_event(&PodEvent::Resizing(pod("a", "", "c=16", &[]))).unwrap();
     assert_eq!((cpus(&node.cpus_of("a", "c")), node.kinds()), (held, vec![NoticeKind::NotPinned]));
 }
 
@@ -257,9 +269,9 @@ fn with_its_spec_a_crashed_container_is_not_taken_for_an_init_container() {
     let spec =
         Some(crate::pod(&[(Role::App, "cpu=2,memory=1Gi"), (Role::App, "cpu=1,memory=1Gi")]));
     let mut node = Node::new(two_nodes());
-    let held = node.start(&Sighting { spec: spec.clone(), ..pod("a", "", "c0=2", &[]) }).unwrap();
+    let held = node.start(&PodInfo { spec: spec.clone(), ..pod("a", "", "c0=2", &[]) }).unwrap();
     node.stop("a", "c0");
-    node.start(&Sighting { spec, ..pod("a", "", "c1=1", &[]) }).unwrap();
+    node.start(&PodInfo { spec, ..pod("a", "", "c1=1", &[]) }).unwrap();
     assert_eq!(node.cpus_of("a", "c0"), held);
 }
 

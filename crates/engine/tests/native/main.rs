@@ -55,9 +55,9 @@ impl Node {
     fn occupy(&mut self, lists: &str) {
         for list in lists.split_whitespace() {
             let mut pod = command(list, &format!("cpu={}", cpus(list).len()));
-            pod.wishes.cpus = cpus(list);
+            pod.hints.cpus = cpus(list);
             self.start(&pod).unwrap();
-            self.running.last_mut().unwrap().0.wishes.cpus = CpuSet::new();
+            self.running.last_mut().unwrap().0.hints.cpus = CpuSet::new();
         }
     }
 
@@ -89,7 +89,7 @@ fn pod(containers: &[(Role, &str)]) -> Pod {
 /// What `run --cpus` asks for.
 fn command(name: &str, limits: &str) -> Pod {
     let mut pod = Pod { name: name.to_owned(), ..pod(&[(Role::App, limits)]) };
-    pod.wishes.exclusive = true;
+    pod.hints.exclusive = true;
     pod
 }
 

@@ -79,7 +79,7 @@ impl<'a> Referee<'a> {
 
     /// Whether the next container may have `cpus`, after those that have `earlier`.
     pub fn allows_cpus(&self, earlier: &[CpuSet], cpus: &CpuSet) -> bool {
-        let (Node { machine, settings, .. }, wishes) = (self.node, &self.pod.wishes);
+        let (Node { machine, settings, .. }, hints) = (self.node, &self.pod.hints);
         let types: BTreeSet<_> = cpus.iter().filter_map(|id| machine.cpu(id)?.core_type).collect();
         let running = earlier.iter().zip(&self.pod.containers).filter(|(_, c)| c.role.stays());
         let all: CpuSet = earlier.iter().chain([cpus]).collect();
@@ -87,9 +87,9 @@ impl<'a> Referee<'a> {
             && cpus.is_subset(&self.free)
             && running.into_iter().all(|(other, _)| other.is_disjoint(cpus))
             && !self.pool.is_subset(&all)
-            && (wishes.cpus.is_empty() || cpus.is_subset(&wishes.cpus))
-            && (types.len() <= 1 || !wishes.cpus.is_empty())
-            && wishes.core_type.is_none_or(|wanted| types.iter().all(|&kind| kind == wanted))
+            && (hints.cpus.is_empty() || cpus.is_subset(&hints.cpus))
+            && (types.len() <= 1 || !hints.cpus.is_empty())
+            && hints.core_type.is_none_or(|wanted| types.iter().all(|&kind| kind == wanted))
             && (!settings.cpu_options.full_pcpus_only
                 || self.cores.iter().all(|core| core.is_subset(cpus) || core.is_disjoint(cpus)))
             && (cpus.is_empty() || self.is_near_enough(cpus))
@@ -132,7 +132,7 @@ impl<'a> Referee<'a> {
 
     /// A device on a node without usable CPUs is left to the examples.
     fn is_near_enough(&self, cpus: &CpuSet) -> bool {
-        let (machine, near) = (&self.node.machine, &self.pod.wishes.near);
+        let (machine, near) = (&self.node.machine, &self.pod.hints.near);
         !self.binds() || near.is_empty() || !machine.nodes_of(cpus).is_disjoint(near)
     }
 

@@ -1,7 +1,7 @@
 //! What a refusal says.
 
 use cpuherd_engine::{Native, Refusal, Rule};
-use cpuherd_model::{Machine, Pod, Role, Wishes};
+use cpuherd_model::{Machine, PlacementHints, Pod, Role};
 use serde_json::{Value, json};
 
 use crate::{Node, command, cpus, hybrid, pod, settings, two_nodes};
@@ -17,9 +17,9 @@ fn a_refusal_names_the_rule_that_failed_and_the_largest_request_that_fits() {
     let single = || json!({"topologyPolicy": "single-numa-node"});
     let option = |name: &str| json!({"cpuOptions": {name: true}});
     let reserving = json!({"memoryPolicy": "Static", "reservedMemory": {"0": {"memory": "8Gi"}}});
-    let any = Wishes::default;
-    let named = Wishes { cpus: cpus("10-13"), ..any() };
-    let near = Wishes { near: "1".parse().unwrap(), ..any() };
+    let any = PlacementHints::default;
+    let named = PlacementHints { cpus: cpus("10-13"), ..any() };
+    let near = PlacementHints { near: "1".parse().unwrap(), ..any() };
     let cases = [
         (json!({}), "cpu=12", any(), Rule::Allocatable, "OutOfcpu", 11),
         (json!({}), "cpu=4", named, Rule::NamedCpus, "UnexpectedAdmissionError", 2),
@@ -45,8 +45,9 @@ fn a_refusal_names_the_rule_that_failed_and_the_largest_request_that_fits() {
             11,
         ),
     ];
-    for (changes, limits, wishes, rule, reason, largest) in cases {
-        let pod = Pod { wishes: Wishes { exclusive: true, ..wishes }, ..command("pod", limits) };
+    for (changes, limits, hints, rule, reason, largest) in cases {
+        let pod =
+            Pod { hints: PlacementHints { exclusive: true, ..hints }, ..command("pod", limits) };
         let refusal = refusal(two_nodes(), changes, &pod);
         let explanation = refusal.explanation.as_ref().unwrap();
         let fits = explanation.largest.as_ref().unwrap().exclusive_cpus;
@@ -70,7 +71,7 @@ fn a_pod_may_have_256_containers_to_pin() {
 fn core_types_are_not_mixed_unless_the_cpus_are_named() {
     let mut pod = command("pod", "cpu=10");
     assert_eq!(refusal(hybrid(), json!({}), &pod).explanation.unwrap().rule, Rule::CoreType);
-    pod.wishes.cpus = cpus("0-15");
+    pod.hints.cpus = cpus("0-15");
     assert!(Node::new(hybrid(), settings(json!({}))).start(&pod).is_ok());
 }
 

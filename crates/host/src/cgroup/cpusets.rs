@@ -1,4 +1,5 @@
-//! Other people's cpusets and cpuherd's pens, which on v1 exist in the cpuset hierarchy alone.
+//! Other people's cpusets and cpuherd's auxiliary cpusets, which on v1 exist in the cpuset
+//! hierarchy alone.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -17,7 +18,8 @@ use super::processes::{attach, ids};
 use crate::masks::{online_cpus, possible_cpus, threads};
 use crate::{Root, affinity};
 
-/// What is forked while a pen is being emptied is left in it, and is taken in the next round.
+/// What is forked while an auxiliary cpuset is being emptied is left in it, and is taken in the
+/// next round.
 const MOST_ROUNDS: usize = 200;
 const EXIT_PAUSE: Duration = Duration::from_millis(5);
 
@@ -94,7 +96,7 @@ impl Hierarchy {
         Ok(&possible - &partitioned.unwrap_or_default())
     }
 
-    /// See [`cpuherd_node::Neighbours::read_mask`].
+    /// See [`cpuherd_node::HostMasks::read_mask`].
     pub fn cpus_listed(&self, root: &Root, cgroup: &CgroupPath) -> Result<Option<CpuSet>, Fault> {
         let Some(Value::Cpus(cpus)) = self.read(cgroup, Knob::Cpus)? else { return Ok(None) };
         let limits_nothing = self.version == Version::V2
@@ -114,21 +116,21 @@ impl Hierarchy {
         written.or_else(|error| if is_gone(&error.cause) { Ok(()) } else { Err(error.into()) })
     }
 
-    pub fn set_pen(&self, pen: &CgroupPath, cpus: &CpuSet) -> Result<(), Fault> {
-        make_folder(&self.folder(pen), 0o755)?;
+    pub fn set_aux_cpuset(&self, aux_cpuset: &CgroupPath, cpus: &CpuSet) -> Result<(), Fault> {
+        make_folder(&self.folder(aux_cpuset), 0o755)?;
         if self.version == Version::V1
-            && self.read(pen, Knob::Mems)? == Some(Knob::Mems.initial(self.version))
+            && self.read(aux_cpuset, Knob::Mems)? == Some(Knob::Mems.initial(self.version))
         {
             let of_root = self.read(&CgroupPath::ROOT, Knob::Mems)?;
-            of_root.map_or(Ok(()), |nodes| self.write(pen, Knob::Mems, &nodes))?;
+            of_root.map_or(Ok(()), |nodes| self.write(aux_cpuset, Knob::Mems, &nodes))?;
         }
-        self.write(pen, Knob::Cpus, &Value::Cpus(cpus.clone()))
+        self.write(aux_cpuset, Knob::Cpus, &Value::Cpus(cpus.clone()))
     }
 
-    pub fn dissolve_pen(&self, root: &Root, pen: &CgroupPath) -> Result<(), Fault> {
-        let (folder, mut rounds) = (self.folder(pen), 0);
+    pub fn remove_aux_cpuset(&self, root: &Root, aux_cpuset: &CgroupPath) -> Result<(), Fault> {
+        let (folder, mut rounds) = (self.folder(aux_cpuset), 0);
         loop {
-            let tasks: Vec<_> = self.tasks(root, pen)?.into_iter().collect();
+            let tasks: Vec<_> = self.tasks(root, aux_cpuset)?.into_iter().collect();
             self.move_tasks(root, &CgroupPath::ROOT, &tasks)?;
             match fs::remove_dir(&folder) {
                 Err(error) if !is_gone(&error) && rounds == MOST_ROUNDS => {

@@ -16,7 +16,7 @@ use super::processes::{attach, processes_in};
 use super::{Hierarchies, Hierarchy};
 
 /// A process that is no longer listed still holds its cgroup while it gives its memory back.
-const EXIT_PATIENCE: Duration = Duration::from_secs(2);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Makes a folder with exactly this mode, whatever the umask. One that exists is no error.
 pub(crate) fn make_folder(folder: &Path, mode: u32) -> Result<(), Fault> {
@@ -53,7 +53,7 @@ pub(super) fn subtree(folder: PathBuf) -> Result<Vec<PathBuf>, Fault> {
 
 impl Hierarchy {
     fn remove(&self, cgroup: &CgroupPath) -> Result<(), Fault> {
-        let deadline = Instant::now() + EXIT_PATIENCE;
+        let deadline = Instant::now() + EXIT_TIMEOUT;
         for folder in subtree(self.folder(cgroup))?.iter().rev() {
             while let Err(error) = fs::remove_dir(folder) {
                 if is_gone(&error) {
@@ -137,17 +137,17 @@ impl Hierarchies {
         self.all.iter().try_for_each(|hierarchy| hierarchy.remove(cgroup))
     }
 
-    fn subtree_control(&self, cgroup: &CgroupPath) -> Option<PathBuf> {
+    fn subtree_control_file(&self, cgroup: &CgroupPath) -> Option<PathBuf> {
         let unified = self.tracking().filter(|hierarchy| hierarchy.version == Version::V2)?;
         Some(unified.folder(cgroup).join("cgroup.subtree_control"))
     }
 
-    pub fn hands_down(&self, cgroup: &CgroupPath) -> Controllers {
-        self.subtree_control(cgroup).map(|file| controllers_in(&file)).unwrap_or_default()
+    pub fn subtree_control(&self, cgroup: &CgroupPath) -> Controllers {
+        self.subtree_control_file(cgroup).map(|file| controllers_in(&file)).unwrap_or_default()
     }
 
     /// `sign` is `+` to enable controllers for a cgroup's children, or `-` to disable them.
-    pub fn hand_down(
+    pub fn enable_controllers(
         &self,
         cgroup: &CgroupPath,
         sign: char,
@@ -155,6 +155,7 @@ impl Hierarchies {
     ) -> Result<(), Fault> {
         let words: Vec<_> =
             controllers.iter().map(|controller| format!("{sign}{controller}")).collect();
-        self.subtree_control(cgroup).map_or(Ok(()), |file| Ok(write_file(&file, &words.join(" "))?))
+        self.subtree_control_file(cgroup)
+            .map_or(Ok(()), |file| Ok(write_file(&file, &words.join(" "))?))
     }
 }

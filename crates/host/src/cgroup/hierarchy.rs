@@ -1,13 +1,13 @@
-//! From a site to the folders that stand for it in each mounted hierarchy.
+//! From a cgroup config to the folders that stand for it in each mounted hierarchy.
 
 use std::path::{Path, PathBuf};
 
 use cpuherd_engine::cgroup::{CgroupPath, Controller, Controllers, Layout, Platform, Version};
 use cpuherd_model::{Bytes, Driver};
-use cpuherd_node::{Fault, Site};
+use cpuherd_node::{CgroupConfig, Fault};
 
+use super::cgroup_config::SYSTEMD;
 use super::mounts::UNIFIED;
-use super::site::SYSTEMD;
 use super::{Surroundings, memberships};
 use crate::Root;
 
@@ -78,9 +78,13 @@ pub(super) fn controllers_in(file: &Path) -> Controllers {
 }
 
 impl Hierarchies {
-    pub fn new(root: &Root, around: &Surroundings, site: &Site) -> Result<Self, Fault> {
+    pub fn new(
+        root: &Root,
+        around: &Surroundings,
+        cgroup_config: &CgroupConfig,
+    ) -> Result<Self, Fault> {
         let mut all = Vec::<Hierarchy>::new();
-        for (name, cgroup) in &site.roots {
+        for (name, cgroup) in &cgroup_config.roots {
             let found = around
                 .mounts
                 .showing(name, cgroup)
@@ -107,7 +111,7 @@ impl Hierarchies {
             };
             if around.version() == Version::V2 {
                 hierarchy.controllers = controllers_in(&hierarchy.root.join("cgroup.controllers"));
-                if site.driver == Driver::Systemd && hierarchy.top != hierarchy.root {
+                if cgroup_config.driver == Driver::Systemd && hierarchy.top != hierarchy.root {
                     // systemd brings down any of its own controllers when a unit asks for it.
                     let at_top = controllers_in(&hierarchy.top.join("cgroup.controllers"));
                     hierarchy.controllers.extend(
@@ -151,11 +155,11 @@ impl Hierarchies {
         self.all.iter().find(|hierarchy| hierarchy.controllers.is_empty()).or(self.tracking())
     }
 
-    pub fn platform(&self, around: &Surroundings, site: &Site) -> Platform {
-        let layout = match site.driver {
+    pub fn platform(&self, around: &Surroundings, cgroup_config: &CgroupConfig) -> Platform {
+        let layout = match cgroup_config.driver {
             Driver::Cgroupfs => Layout::cgroupfs(),
             Driver::Systemd => {
-                let own = site.roots.get(SYSTEMD).or(site.roots.get(UNIFIED));
+                let own = cgroup_config.roots.get(SYSTEMD).or(cgroup_config.roots.get(UNIFIED));
                 own.and_then(|root| around.systemd_layout(root)).unwrap_or(Layout::systemd(None))
             }
         };

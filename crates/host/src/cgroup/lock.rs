@@ -13,7 +13,7 @@ use std::sync::mpsc;
 use std::thread;
 
 use cpuherd_engine::cgroup::{CgroupPath, Controller};
-use cpuherd_node::{Fault, Site};
+use cpuherd_node::{CgroupConfig, Fault};
 use rustix::fs::{XattrFlags, fgetxattr, fsetxattr, getxattr, removexattr, setxattr};
 
 use super::folders::make_folder;
@@ -23,7 +23,7 @@ use crate::Blocker;
 const NAME: &str = ".cpuherd-lock";
 const STATE_DIR: &str = "trusted.cpuherd.state-dir";
 const ISOLATION: &str = "trusted.cpuherd.isolation";
-const SITE: &str = "trusted.cpuherd.site";
+const CGROUP_CONFIG: &str = "trusted.cpuherd.site";
 
 #[derive(Debug)]
 pub struct Lock {
@@ -42,10 +42,10 @@ impl Hierarchies {
         self.of(Controller::Cpuset).or(self.tracking())
     }
 
-    /// The site of the cgroups beside the lock. On v1 they may be under another root in each
+    /// The config of the cgroups beside the lock. On v1 they may be under another root in each
     /// hierarchy, which a later caller could not work out once the state file is lost.
-    pub fn noted_site(&self) -> Option<Site> {
-        serde_json::from_slice(&self.noted(SITE)?).ok()
+    pub fn noted_cgroup_config(&self) -> Option<CgroupConfig> {
+        serde_json::from_slice(&self.noted(CGROUP_CONFIG)?).ok()
     }
 
     fn noted(&self, name: &str) -> Option<Vec<u8>> {
@@ -138,9 +138,9 @@ impl Lock {
         self.is_kept = true;
     }
 
-    pub(crate) fn note_site(&self, site: &Site) {
-        if let Ok(json) = serde_json::to_vec(site) {
-            let _ = fsetxattr(&self.file, SITE, &json, XattrFlags::empty());
+    pub(crate) fn note_cgroup_config(&self, cgroup_config: &CgroupConfig) {
+        if let Ok(json) = serde_json::to_vec(cgroup_config) {
+            let _ = fsetxattr(&self.file, CGROUP_CONFIG, &json, XattrFlags::empty());
         }
     }
 

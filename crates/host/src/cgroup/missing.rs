@@ -20,7 +20,7 @@ impl Hierarchies {
                 .with_remedy(format_args!("Outside this container, give it a {controller} cgroup of its own, mounted read-write at {point}."));
         }
         match self.tracking().filter(|hierarchy| hierarchy.version == Version::V2) {
-            Some(unified) => not_handed_down(unified, controller),
+            Some(unified) => not_enabled(unified, controller),
             None => Fault::new(format_args!("the {controller} controller is not mounted")).with_remedy(format_args!(
                 "Mount it with `mount -m -t cgroup -o {controller} cgroup /sys/fs/cgroup/{controller}`; \
                  in a container, the host has to have it mounted first. If the kernel \
@@ -30,7 +30,7 @@ impl Hierarchies {
     }
 }
 
-fn not_handed_down(unified: &Hierarchy, controller: Controller) -> Fault {
+fn not_enabled(unified: &Hierarchy, controller: Controller) -> Fault {
     let has_it =
         |folder: &&Path| controllers_in(&folder.join("cgroup.controllers")).contains(&controller);
     let (root, top) = (unified.root.display(), unified.mount_point.display());

@@ -72,23 +72,23 @@ impl Hierarchies {
         }
     }
 
-    pub fn strays(&self, cgroup: &CgroupPath) -> Result<Vec<Pid>, Fault> {
+    pub fn misplaced_tasks(&self, cgroup: &CgroupPath) -> Result<Vec<Pid>, Fault> {
         let Some((tracking, others)) = self.all.split_last() else { return Ok(Vec::new()) };
         if tracking.version == Version::V2 {
             return Ok(own_processes(&tracking.folder(cgroup))?.into_iter().collect());
         }
         let members = self.processes(cgroup)?;
-        let mut strays = BTreeSet::new();
+        let mut misplaced_tasks = BTreeSet::new();
         for hierarchy in
             others.iter().filter(|one| !members.is_empty() && !one.controllers.is_empty())
         {
-            strays.extend(&members - &processes_in(hierarchy.folder(cgroup))?);
+            misplaced_tasks.extend(&members - &processes_in(hierarchy.folder(cgroup))?);
         }
-        // One that ended between the readings has not strayed.
-        Ok(if strays.is_empty() {
+        // One that ended between the readings is not misplaced.
+        Ok(if misplaced_tasks.is_empty() {
             Vec::new()
         } else {
-            (&strays & &self.processes(cgroup)?).into_iter().collect()
+            (&misplaced_tasks & &self.processes(cgroup)?).into_iter().collect()
         })
     }
 

@@ -57,8 +57,9 @@ pub fn read(source: &Source, settings: &[&Configuration]) -> Option<Cgroups> {
     }
     // A runtime that takes systemd's names for paths puts containers beside or below itself.
     let top = tree.below("/", 2);
-    let strays = top.iter().cloned().chain(tree.below("/system.slice/containerd.service", 1));
-    pods.extend(strays.filter(|path| path.contains(".slice:")));
+    let misplaced_tasks =
+        top.iter().cloned().chain(tree.below("/system.slice/containerd.service", 1));
+    pods.extend(misplaced_tasks.filter(|path| path.contains(".slice:")));
     let containers = pods.iter().filter(|path| is_container(path));
     pods.extend(containers.map(|path| format!("{path}/{}", Cgroups::INNER)).collect::<Vec<_>>());
 
@@ -173,9 +174,9 @@ impl Tree<'_> {
                     .map(str::to_owned)
                     .collect()
             };
-            let (controllers, handed_down) =
+            let (controllers, enabled_controllers) =
                 (names("cgroup.controllers"), names("cgroup.subtree_control"));
-            return Some(Cgroup { controllers, handed_down, ..Cgroup::default() });
+            return Some(Cgroup { controllers, enabled_controllers, ..Cgroup::default() });
         }
         let has_it = |name: &&&str| {
             self.folder(name, path).is_some_and(|folder| self.source.has_folder(&folder))

@@ -107,7 +107,7 @@ fn processes(
         root.list("/proc").ok()?.iter().filter_map(|name| name.parse().ok()).map(Pid).collect();
     // Real-time threads matter only while the cpu controller is off, and finding them is slow.
     let top = cgroups.filter(|cgroups| cgroups.unified).and_then(|cgroups| cgroups.groups.get("/"));
-    let wants_realtime = top.is_some_and(|top| !top.handed_down.contains("cpu"));
+    let wants_realtime = top.is_some_and(|top| !top.enabled_controllers.contains("cpu"));
     let process = |&pid: &Pid| {
         let name = root.read_text(format!("/proc/{pid}/comm")).unwrap_or_default();
         let is_kubelet = kubelet.is_some_and(|kubelet| kubelet.pid == pid);

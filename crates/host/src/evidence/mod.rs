@@ -128,7 +128,7 @@ fn swap(source: &Source) -> Vec<String> {
 /// The output of a program that ends in good time, up to `largest` bytes of it.
 pub(crate) fn output_of(command: &mut std::process::Command, largest: u64) -> Option<Vec<u8>> {
     use std::process::Stdio;
-    const PATIENCE: std::time::Duration = std::time::Duration::from_secs(15);
+    const TIMEOUT: std::time::Duration = std::time::Duration::from_secs(15);
     let mut child =
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().ok()?;
     let (stdout, (sender, receiver)) = (child.stdout.take()?, std::sync::mpsc::channel());
@@ -136,7 +136,7 @@ pub(crate) fn output_of(command: &mut std::process::Command, largest: u64) -> Op
         let mut bytes = Vec::new();
         sender.send(stdout.take(largest).read_to_end(&mut bytes).map(|_| bytes))
     });
-    let output = receiver.recv_timeout(PATIENCE);
+    let output = receiver.recv_timeout(TIMEOUT);
     // It has exited already, unless it hangs or has more to say than is wanted.
     let _ = child.kill().and_then(|()| child.wait());
     output.ok()?.ok()

@@ -8,7 +8,7 @@ use cpuherd_kubelet::redact::is_amount;
 use cpuherd_node::{Host, recorded_ledger};
 
 use super::{Entry, Source};
-use crate::{Linux, Root, SiteWishes, StateDir};
+use crate::{CgroupOptions, Linux, Root, StateDir};
 
 /// The control files that `status` reads, in both versions, apart from those of huge pages.
 #[rustfmt::skip]
@@ -34,19 +34,19 @@ fn state_dir(root: &Root, given: Option<&Path>) -> Option<StateDir> {
 /// `None` also for one that is damaged or from another boot: the cgroups then tell what they can.
 pub fn ledger(source: &Source, given: Option<&Path>) -> Option<Ledger> {
     let state = state_dir(source.root, given)?;
-    let (site, ledger) = recorded_ledger(|name| {
+    let (cgroup_config, ledger) = recorded_ledger(|name| {
         let bytes = state.read(name).ok()??;
         source.keep(KEPT_STATE, Entry::File(bytes.clone()));
         Some(bytes)
     })?;
     let boot_id = source.text("/proc/sys/kernel/random/boot_id");
-    boot_id.is_none_or(|now| now == site.boot_id).then_some(ledger)
+    boot_id.is_none_or(|now| now == cgroup_config.boot_id).then_some(ledger)
 }
 
 /// Keeps what `status` needs to see the node as it is now.
 pub fn keep_cgroups(source: &Source, given: Option<&Path>) {
     let root = source.root;
-    let open = |state| Linux::open(root, &state, &SiteWishes::default()).ok();
+    let open = |state| Linux::open(root, &state, &CgroupOptions::default()).ok();
     let Some(linux) = state_dir(root, given).and_then(open) else { return };
     source.text("/proc/1/comm");
     source.has_folder(Path::new(SYSTEMD));

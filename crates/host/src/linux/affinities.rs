@@ -6,7 +6,7 @@ use cpuherd_engine::cgroup::{CgroupPath, Knob, Value, Version};
 use cpuherd_engine::isolation::Reach;
 use cpuherd_engine::{HostAffinities, NarrowThread};
 use cpuherd_model::{CpuSet, Pid};
-use cpuherd_node::Neighbours;
+use cpuherd_node::HostMasks;
 
 use super::Linux;
 use crate::affinity;

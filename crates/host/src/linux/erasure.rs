@@ -44,7 +44,8 @@ impl Linux {
     fn may_toggle_cpusets(&self, step: &Step) -> bool {
         self.platform.version == Version::V2
             && match &step.action {
-                Action::HandDown(controllers) | Action::TakeBack(controllers) => {
+                Action::EnableControllers(controllers)
+                | Action::DisableControllers(controllers) => {
                     step.cgroup == CgroupPath::ROOT && controllers.contains(&Controller::Cpuset)
                 }
                 Action::Create { .. } | Action::Remove => {

@@ -24,9 +24,10 @@ impl Linux {
             Action::Create { values, first: None } => systemd.start_slice(unit, values, platform),
             Action::Remove => systemd.stop(unit),
             Action::Set { knob, to, .. } => systemd.set_value(unit, *knob, to, platform.version),
-            Action::HandDown(_) | Action::TakeBack(_) | Action::Attach(_) | Action::Isolate(_) => {
-                Ok(())
-            }
+            Action::EnableControllers(_)
+            | Action::DisableControllers(_)
+            | Action::Attach(_)
+            | Action::Isolate(_) => Ok(()),
         };
         self.with_systemd(tell).map_err(|error| error.to_fault(verb, unit))?;
         // A reservation that is lifted is to leave nothing that overrules the unit's own files.

@@ -17,7 +17,7 @@ use crate::Root;
 
 const FOLDER: &str = "/run/irqbalance";
 /// It answers nothing while it rebalances.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 const LONGEST_ANSWER: u64 = 1 << 20;
 
 /// One that was killed leaves its socket, so these may be gone.
@@ -41,7 +41,7 @@ fn ask(root: &Root, pid: Pid, message: &str) -> Result<Option<String>, Fault> {
     let socket = root.shown(format!("{FOLDER}/irqbalance{pid}.sock"));
     let exchange = || -> io::Result<String> {
         let mut stream = connect(&socket)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
         stream.write_all(message.as_bytes())?;
         let mut answer = String::new();
         stream.take(LONGEST_ANSWER).read_to_string(&mut answer)?;

@@ -6,7 +6,7 @@ use std::path::Path;
 use cpuherd_doctor::node::StateFiles;
 use cpuherd_input::Document;
 use cpuherd_kubelet::redact::{self, is_amount};
-use cpuherd_node::{recorded_ledger, recorded_site};
+use cpuherd_node::{recorded_cgroup_config, recorded_ledger};
 use serde_json::{Value, json};
 
 use super::{OWN_SETTINGS, kernel};
@@ -59,7 +59,7 @@ fn own_state(bytes: &[u8]) -> Value {
     let read = |_: &str| Some(bytes.to_vec());
     let format = serde_json::from_slice::<Value>(bytes).ok().and_then(|all| all["format"].as_u64());
     let ledger = recorded_ledger(read).map(|(_, ledger)| ledger);
-    json!({"format": format, "site": recorded_site(read), "ledger": ledger})
+    json!({"format": format, "site": recorded_cgroup_config(read), "ledger": ledger})
 }
 
 /// cpuherd's settings as JSON, with each value on its line. A file that is not YAML stays so.

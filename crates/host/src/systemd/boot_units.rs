@@ -21,7 +21,7 @@ fn quoted(word: &str) -> String {
 }
 
 impl Services {
-    /// Has `command` run before `unit` first starts in each boot. Says whether that is a change.
+    /// Has `command` run before `unit` first starts in each boot. Returns whether that is a change.
     pub fn persist(&self, unit: &str, command: &[String]) -> Result<bool, Fault> {
         let (file, link) = boot_files(&self.root, unit);
         let words: Vec<_> = command.iter().map(|word| quoted(word)).collect();

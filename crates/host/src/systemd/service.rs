@@ -7,7 +7,7 @@ use cpuherd_node::Fault;
 use zbus::OwnedObjectPath;
 
 use super::units::Property;
-use super::{PATIENCE, Systemd, SystemdError};
+use super::{Systemd, SystemdError, TIMEOUT};
 use crate::Root;
 
 /// systemd ends the job itself when the unit's time-outs run out, by default after 90 s each.
@@ -115,6 +115,6 @@ impl Service {
             ("ExecStart", vec![("/bin/true", vec!["/bin/true"], true)].into()),
         ]);
         let arguments = (TIMER, "replace", timer, vec![(TIMERS_SERVICE, service)]);
-        self.systemd.run_job("StartTransientUnit", &arguments, PATIENCE)
+        self.systemd.run_job("StartTransientUnit", &arguments, TIMEOUT)
     }
 }

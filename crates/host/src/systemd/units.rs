@@ -6,7 +6,7 @@ use cpuherd_engine::cgroup::{Controller, Knob, Platform, Value, Version};
 use cpuherd_model::{Id, IdSet, Pid};
 use zbus::Variant;
 
-use super::{PATIENCE, Systemd, SystemdError};
+use super::{Systemd, SystemdError, TIMEOUT};
 
 pub(super) type Property = (&'static str, Variant<'static>);
 
@@ -84,7 +84,7 @@ impl Systemd {
             // A slice is loaded as soon as anything names it.
             Err(error) if error.is("UnitExists") => {
                 self.call("SetUnitProperties", &(unit, true, limits))?;
-                self.run_job("StartUnit", &(unit, "replace"), PATIENCE)
+                self.run_job("StartUnit", &(unit, "replace"), TIMEOUT)
             }
             result => result,
         }
@@ -120,20 +120,16 @@ impl Systemd {
         properties: Vec<Property>,
     ) -> Result<(), SystemdError> {
         let auxiliary_units: Vec<(&str, Vec<Property>)> = Vec::new();
-        self.run_job(
-            "StartTransientUnit",
-            &(unit, "replace", properties, auxiliary_units),
-            PATIENCE,
-        )
+        self.run_job("StartTransientUnit", &(unit, "replace", properties, auxiliary_units), TIMEOUT)
     }
 
     /// A unit that systemd has already collected is no error.
     pub fn stop(&self, unit: &str) -> Result<(), SystemdError> {
-        self.stop_within(unit, PATIENCE)
+        self.stop_within(unit, TIMEOUT)
     }
 
-    pub(super) fn stop_within(&self, unit: &str, patience: Duration) -> Result<(), SystemdError> {
-        match self.run_job("StopUnit", &(unit, "replace"), patience) {
+    pub(super) fn stop_within(&self, unit: &str, timeout: Duration) -> Result<(), SystemdError> {
+        match self.run_job("StopUnit", &(unit, "replace"), timeout) {
             Err(error) if error.is("NoSuchUnit") => Ok(()),
             result => result,
         }

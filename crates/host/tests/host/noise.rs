@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use cpuherd_audit::sample::{Kind, Sample, Source};
-use cpuherd_audit::{Keeper, Members, Subject};
+use cpuherd_audit::{Manager, Members, Subject};
 use cpuherd_host::noise::{self, Observer};
 use cpuherd_host::{Root, read_machine};
 use cpuherd_model::{Bytes, CpuId, CpuSet, NodeId, Pid};
@@ -20,7 +20,7 @@ const WORKER: u32 = BOUND | 0x20;
 const V2: &str = "1 0 0:2 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw";
 
 fn subject(cpus: CpuSet, members: Members) -> [Subject; 1] {
-    [Subject::new("db".to_owned(), cpus, members, Keeper::Run)]
+    [Subject::new("db".to_owned(), cpus, members, Manager::Run)]
 }
 
 /// Four CPUs on two nodes, with PID 1 and `kthreadd` on the first.

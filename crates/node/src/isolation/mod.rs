@@ -1,4 +1,4 @@
-//! The cycle's part in isolation: reading other people's masks, and confirming that they yielded.
+//! Reconciliation's part in isolation: reading other people's masks, and confirming that they yielded.
 
 mod note;
 mod survey;
@@ -11,13 +11,13 @@ use cpuherd_engine::{HostAffinities, Ledger};
 use cpuherd_model::{CpuSet, Isolation, Pid, Pod};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::note::{keep_note, recall, recall_wishes};
+pub(crate) use self::note::{keep_note, recall, recall_hints};
 pub(crate) use self::survey::survey;
-use crate::cycle::{Cycle, Look};
+use crate::reconciliation::{Observation, Reconciliation};
 use crate::{Fault, Host, Outcome};
 
 /// What shares the machine with cpuherd's workloads. Changes to it go through [`Host::apply`].
-pub trait Neighbours {
+pub trait HostMasks {
     fn reach(&self) -> Reach;
 
     /// A copy of a node has no threads and no systemd to ask, so it cannot tell of its masks.
@@ -87,7 +87,9 @@ pub struct Isolated {
 pub(crate) fn describe(host: &impl Host, cgroup: &CgroupPath, change: &Change) -> String {
     match change {
         Change::Set { mask, to, .. } if to.is_empty() => match mask {
-            Mask::Pen(pen) => format!("remove the cpuset {pen}, and move its tasks back"),
+            Mask::AuxCpuset(aux_cpuset) => {
+                format!("remove the cpuset {aux_cpuset}, and move its tasks back")
+            }
             _ => format!("lift cpuherd's limit on {}", host.locate_mask(mask)),
         },
         Change::Set { mask, to, .. } => format!("set {} to {to}", host.locate_mask(mask)),
@@ -110,7 +112,7 @@ fn leaves_a_process(step: &Step) -> bool {
     matches!(&step.action, Action::Isolate(change) if change.confines_a_process())
 }
 
-impl<H: Host> Cycle<'_, H> {
+impl<H: Host> Reconciliation<'_, H> {
     /// Whether `pod` must not run while one of isolation's steps has not been taken. A level that
     /// nobody asked for is no reason to refuse it.
     pub fn awaits_isolation(&self, step: &Step, pod: &Pod) -> bool {
@@ -121,7 +123,7 @@ impl<H: Host> Cycle<'_, H> {
     pub fn vouch<'s>(
         &self,
         outcome: &mut Outcome,
-        Look { survey, machine, .. }: &Look,
+        Observation { survey, machine, .. }: &Observation,
         mut left: impl Iterator<Item = &'s Step>,
     ) {
         outcome.unit = outcome.unit.take().and_then(|unit| self.ledger.unit(unit.name()).cloned());
@@ -129,7 +131,7 @@ impl<H: Host> Cycle<'_, H> {
         let unit = outcome.unit.as_ref().map(|one| (&one.pod, one.cpus()));
         let Some((pod, cpus)) = workload.or(unit) else { return };
         if cpus.is_empty() {
-            if pod.wishes.isolation > Some(Isolation::Workloads) {
+            if pod.hints.isolation > Some(Isolation::Workloads) {
                 outcome.warnings.push(format!(
                     "{} has no exclusive CPUs to isolate; ask for a whole number of CPUs",
                     pod.name

@@ -21,7 +21,8 @@ struct Note {
     masks: Vec<Narrowed>,
     units: Vec<PinnedUnit>,
     /// The level that each workload asked for.
-    wishes: BTreeMap<String, Isolation>,
+    #[serde(rename = "wishes")]
+    hints: BTreeMap<String, Isolation>,
 }
 
 fn read(host: &impl Host) -> Note {
@@ -30,11 +31,11 @@ fn read(host: &impl Host) -> Note {
 
 /// Brings the note up to date.
 pub(crate) fn keep_note(host: &mut impl Host, ledger: &Ledger) -> Result<(), Fault> {
-    let wish = |one: &Workload| Some((one.name().to_owned(), one.pod.wishes.isolation?));
+    let wish = |one: &Workload| Some((one.name().to_owned(), one.pod.hints.isolation?));
     let mut note = Note {
         masks: ledger.isolation.masks.clone(),
         units: ledger.units.clone(),
-        wishes: ledger.workloads.iter().filter_map(wish).collect(),
+        hints: ledger.workloads.iter().filter_map(wish).collect(),
     };
     let encode = |note: &Note| serde_json::to_vec(note).ok().filter(|_| *note != Note::default());
     let mut content = encode(&note);
@@ -51,17 +52,17 @@ pub(crate) fn keep_note(host: &mut impl Host, ledger: &Ledger) -> Result<(), Fau
 /// Completes a ledger that did not come from a state file.
 pub(crate) fn recall(host: &impl Host, ledger: &mut Ledger) {
     if ledger.isolation.masks.is_empty() && ledger.units.is_empty() {
-        Note { masks: ledger.isolation.masks, units: ledger.units, wishes: _ } = read(host);
+        Note { masks: ledger.isolation.masks, units: ledger.units, hints: _ } = read(host);
     }
 }
 
 /// Gives workloads that were read back from their cgroups the levels that they had.
-pub(crate) fn recall_wishes(host: &impl Host, ledger: &Ledger, rebuilt: &mut [Workload]) {
+pub(crate) fn recall_hints(host: &impl Host, ledger: &Ledger, rebuilt: &mut [Workload]) {
     if !rebuilt.is_empty() {
-        let (wishes, by_default) = (read(host).wishes, default_isolation(host, ledger));
+        let (hints, by_default) = (read(host).hints, default_isolation(host, ledger));
         for workload in rebuilt {
-            workload.pod.wishes.isolation = wishes.get(workload.name()).copied();
-            workload.pod.wishes.default_isolation = by_default;
+            workload.pod.hints.isolation = hints.get(workload.name()).copied();
+            workload.pod.hints.default_isolation = by_default;
         }
     }
 }

@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use cpuherd_engine::cgroup::{CgroupPath, Controller, Knob, Version};
-use cpuherd_engine::isolation::{Claims, HOST_PEN, Mask, Reach, Survey, is_pen, pen_of};
+use cpuherd_engine::isolation::{
+    Claims, HOUSEKEEPING_CPUSET, Mask, Reach, Survey, aux_cpuset_of, is_aux_cpuset,
+};
 use cpuherd_engine::kubernetes::KUBELETS_TOPS;
 use cpuherd_engine::{Ledger, Native};
 use cpuherd_model::{Driver, Machine};
@@ -41,7 +43,7 @@ pub(crate) fn survey(
         Version::V2 => surveyor.cpusets_v2(&cgroups)?,
     }
     surveyor.the_rest()?;
-    surveyor.strays()?;
+    surveyor.misplaced_tasks()?;
     surveyor.threads(&cgroups)?;
     Ok(surveyor.survey)
 }
@@ -75,7 +77,7 @@ impl<H: Host> Surveyor<'_, H> {
         Ok(cgroups)
     }
 
-    /// Says whether it exists.
+    /// Returns whether it exists.
     fn read(&mut self, mask: Mask) -> Result<bool, Fault> {
         if self.survey.masks.contains_key(&mask) {
             return Ok(true);
@@ -154,40 +156,46 @@ impl<H: Host> Surveyor<'_, H> {
         masks.into_iter().try_for_each(|mask| self.read(mask).map(drop))
     }
 
-    /// Finds the tasks that belong in a pen and are not in it, and the reverse.
-    fn strays(&mut self) -> Result<(), Fault> {
+    /// Finds the tasks that belong in an auxiliary cpuset and are not in it, and the reverse.
+    fn misplaced_tasks(&mut self) -> Result<(), Fault> {
         let (root, platform) = (CgroupPath::ROOT, self.host.platform());
         let is_v1 = platform.version == Version::V1;
-        // Any other v2 root has no processes of its own while it hands controllers down.
+        // Any other v2 root has no processes of its own while it enables controllers.
         if !(is_v1
             || (platform.root_is_real
-                && self.host.hands_down(&root)?.contains(&Controller::Cpuset)))
+                && self.host.subtree_control(&root)?.contains(&Controller::Cpuset)))
         {
             return Ok(());
         }
-        let host_pen = root.join(HOST_PEN);
-        let home = if self.claims.from_host.is_empty() { &root } else { &host_pen };
+        let housekeeping = root.join(HOUSEKEEPING_CPUSET);
+        let home = if self.claims.from_host.is_empty() { &root } else { &housekeeping };
         let units: Vec<_> = self.claims.units.keys().filter(|_| is_v1).collect();
-        let pens = self.survey.masks.keys().filter(|mask| matches!(mask, Mask::Pen(_)));
+        let aux_cpusets =
+            self.survey.masks.keys().filter(|mask| matches!(mask, Mask::AuxCpuset(_)));
         let mut found = Vec::new();
-        for cpuset in pens.filter_map(Mask::cgroup).chain([&root]) {
-            let fallback = if *cpuset == host_pen { cpuset } else { home };
+        for cpuset in aux_cpusets.filter_map(Mask::cgroup).chain([&root]) {
+            let fallback = if *cpuset == housekeeping { cpuset } else { home };
             if fallback != cpuset || !units.is_empty() {
                 found.push((cpuset, fallback, self.host.tasks_in(cpuset)?));
             }
         }
         // After the cpusets, or a unit's new child would look like one that has left it.
-        let mut pen_by_task = BTreeMap::new();
+        let mut cpuset_by_task = BTreeMap::new();
         for unit in units {
-            pen_by_task.extend(self.host.tasks_of(unit)?.into_iter().map(|id| (id, pen_of(unit))));
+            cpuset_by_task
+                .extend(self.host.tasks_of(unit)?.into_iter().map(|id| (id, aux_cpuset_of(unit))));
         }
         for (cpuset, fallback, mut tasks) in found {
-            let place = |task: &_| pen_by_task.get(task).unwrap_or(fallback);
+            let place = |task: &_| cpuset_by_task.get(task).unwrap_or(fallback);
             tasks.retain(|task| place(task) != cpuset);
             if !tasks.is_empty() {
-                // One that ended between the readings has not strayed.
+                // One that ended between the readings is not misplaced.
                 for task in &tasks & &self.host.tasks_in(cpuset)? {
-                    self.survey.strays.entry(place(&task).clone()).or_default().insert(task);
+                    self.survey
+                        .misplaced_tasks
+                        .entry(place(&task).clone())
+                        .or_default()
+                        .insert(task);
                 }
             }
         }
@@ -223,5 +231,9 @@ impl<H: Host> Surveyor<'_, H> {
 /// The mask of a cgroup whose file is written.
 fn direct(cgroup: CgroupPath) -> Mask {
     let is_at_top = cgroup.parent() == Some(CgroupPath::ROOT);
-    if is_at_top && is_pen(cgroup.name()) { Mask::Pen(cgroup) } else { Mask::Cpuset(cgroup) }
+    if is_at_top && is_aux_cpuset(cgroup.name()) {
+        Mask::AuxCpuset(cgroup)
+    } else {
+        Mask::Cpuset(cgroup)
+    }
 }

@@ -1,8 +1,8 @@
 //! What must be admitted, worked out from what the clients asked for and not from the ledger.
 
 use cpuherd_model::{
-    CpuPolicy, CpuSet, Isolation, MemoryPolicy, MilliCpu, Pod, Resource, Settings, TopologyPolicy,
-    Wishes,
+    CpuPolicy, CpuSet, Isolation, MemoryPolicy, MilliCpu, PlacementHints, Pod, Resource, Settings,
+    TopologyPolicy,
 };
 
 use crate::world::World;
@@ -32,21 +32,21 @@ impl World {
             cpus * if is_full(level) || is_full(settings.isolation) { widest_core } else { 1 }
         };
         let clients = self.clients.iter();
-        let clients = clients.map(|one| size(one.most_cpus, one.workload.pod.wishes.isolation));
-        let units = self.residents.pinned.values().map(|&(cpus, level)| size(cpus, level));
+        let clients = clients.map(|one| size(one.most_cpus, one.workload.pod.hints.isolation));
+        let units = self.host_processes.pinned.values().map(|&(cpus, level)| size(cpus, level));
         let amounts = [&settings.kube_reserved, &settings.system_reserved];
         let reserved = amounts.iter().map(|it| it.cpu().0).sum::<u64>().div_ceil(1000);
         let reserved = settings.reserved_cpus.len().max(usize::try_from(reserved).unwrap());
         // One more stays in the shared pool.
         let needed = clients.chain(units).sum::<usize>() + reserved + cpus_of(pod) + 1;
         let requests = pod.requests();
-        let Wishes { exclusive, isolation, .. } = pod.wishes;
+        let PlacementHints { exclusive, isolation, .. } = pod.hints;
         // A container gets cores of only one type.
         let is_hybrid = machine.cpus.iter().any(|cpu| cpu.core_type != machine.cpus[0].core_type);
         only_counts_cpus(settings)
             && !is_hybrid
-            && pod.wishes == Wishes { exclusive, isolation, ..Wishes::default() }
-            && !is_full(pod.wishes.isolation.or(settings.isolation))
+            && pod.hints == PlacementHints { exclusive, isolation, ..PlacementHints::default() }
+            && !is_full(pod.hints.isolation.or(settings.isolation))
             && requests.iter().all(|(it, amount)| !it.is_memory() || amount.is_zero())
             && !requests.amount(&Resource::Cpu).is_zero()
             && needed <= (&machine.usable_cpus() - &machine.isolated_cpus()).len()

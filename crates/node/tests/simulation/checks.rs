@@ -38,8 +38,8 @@ pub fn step_is_allowed(model: &Model, step: &Step) {
         Action::Set { knob, to, .. } if path.starts_with("kubepods") => {
             assert_ne!(kernel.read(path, *knob).as_ref(), Some(to), "promise 4: {step:?}");
             let state: Json = serde_json::from_slice(&model.disk["state.json"]).unwrap();
-            let stance = state["ledger"]["kubernetes"]["stance"].as_str().unwrap();
-            assert_ne!(stance, "observe", "promise 8: {step:?} is not on record");
+            let current_mode = state["ledger"]["kubernetes"]["stance"].as_str().unwrap();
+            assert_ne!(current_mode, "observe", "promise 8: {step:?} is not on record");
         }
         Action::Set { knob, to, .. } => {
             let is_owned = model.systemd.owns(kernel, path, *knob);
@@ -67,7 +67,7 @@ pub fn step_is_allowed(model: &Model, step: &Step) {
                 records.any(|record| String::from_utf8_lossy(record).contains(&name));
             assert!(is_on_record, "promise 8: {step:?} is not on record");
         }
-        Action::HandDown(controllers) if path.is_empty() => {
+        Action::EnableControllers(controllers) if path.is_empty() => {
             let is_on_record = controllers
                 .iter()
                 .all(|one| is_recorded("handedDown", &|entry| entry == one.name()));

@@ -1,14 +1,14 @@
 //! What `cpuherd run` does, one move at a time.
 
 use cpuherd_engine::cgroup::{Knob, Value, Version};
-use cpuherd_engine::{CallerLimits, Ticket, Workload};
+use cpuherd_engine::{CallerLimits, Origin, Size, Ticket, Workload};
 use cpuherd_fixtures::one_in;
-use cpuherd_model::{Isolation, Pid, Role};
+use cpuherd_model::{Isolation, MilliCpu, Pid, Pod, Role};
 use cpuherd_node::{Admit, Failure, Offer, Request};
 
 use crate::coverage::Check;
 use crate::world::World;
-use crate::{capacity, residents, setup};
+use crate::{capacity, host_processes, setup};
 
 /// What a container adds to its cgroup's path, to make a cpuset of its own.
 pub const OWN_CPUSET: &str = "/own";
@@ -56,7 +56,18 @@ impl World {
     pub fn start_workload(&mut self) {
         let machine = self.model().kernel.machine.clone();
         let (mut pod, origin) = setup::pod(&mut self.rng, &machine);
-        pod.wishes.isolation = residents::level(&mut self.rng);
+        pod.hints.isolation = host_processes::level(&mut self.rng);
+        self.start(pod, origin);
+    }
+
+    /// The plainest request, whose fit is easy to judge.
+    pub fn start_small_command(&mut self) {
+        let size = Size { cpus: Some(MilliCpu::from_cpus(self.rng.usize(1..3))), memory: None };
+        self.start(size.command("small"), Origin::Command);
+    }
+
+    fn start(&mut self, pod: Pod, origin: Origin) {
+        let machine = self.model().kernel.machine.clone();
         let pause = self.spawn();
         let offer = one_in(&mut self.rng, 8).then(|| Offer {
             configuration: setup::configuration(&mut self.rng, &machine),
@@ -203,7 +214,7 @@ impl World {
         kernel.hierarchies[0].mkdir(&child).unwrap();
         if kernel.version == Version::V2 {
             kernel.attach(0, &child, process.pid).unwrap();
-            _ = kernel.hand_down(&home, &[Knob::Cpus.controller()].into());
+            _ = kernel.enable_controllers(&home, &[Knob::Cpus.controller()].into());
         }
         _ = kernel.write(&child, Knob::Cpus, &cpus);
         _ = kernel.write(&child, Knob::Mems, &mems);

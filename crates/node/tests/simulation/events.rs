@@ -55,7 +55,10 @@ impl World {
             }
             (64, _, Some(process)) if self.daemon.is_some() => self.quarrel(&process),
             (65..70, ..) => drop(self.ask(Request::Reconcile)),
-            (70..78, ..) => self.calm_down(),
+            (70..78, ..) => {
+                self.calm_down();
+                self.start_small_command();
+            }
             (78..82, ..) => self.pin_or_unpin(),
             (82, ..) => self.owner_sets_a_mask(),
             _ => self.start_workload(),

@@ -25,7 +25,7 @@ impl Forgotten {
         };
         let path = |one: &cpuherd_engine::cgroup::Borrowed| one.cgroup.as_str()[1..].to_owned();
         self.values.extend(ledger.borrowed.iter().map(|one| (path(one), one.knob)));
-        self.controllers.extend(ledger.handed_down);
+        self.controllers.extend(ledger.enabled_controllers);
     }
 
     pub fn erase(&self, mut hierarchy: Hierarchy) -> Hierarchy {
@@ -42,7 +42,7 @@ impl Forgotten {
                 .for_each(String::clear);
         }
         // A value that stays keeps its controller in use.
-        let root = &mut hierarchy.cgroups.get_mut("").unwrap().hands_down;
+        let root = &mut hierarchy.cgroups.get_mut("").unwrap().subtree_control;
         root.retain(|one| !self.controllers.contains(one));
         root.retain(|&one| self.values.iter().all(|(_, knob)| knob.controller() != one));
         hierarchy

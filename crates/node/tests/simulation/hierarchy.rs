@@ -25,7 +25,7 @@ pub fn refuse_if(condition: bool, errno: Errno) -> Result<(), Errno> {
 pub struct Cgroup {
     /// Those that differ from a new cgroup's.
     pub values: Values,
-    pub hands_down: Controllers,
+    pub subtree_control: Controllers,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -11,13 +11,13 @@ use cpuherd_engine::cgroup::{
 use cpuherd_engine::isolation::Change;
 use cpuherd_fixtures::{Rng, one_in};
 use cpuherd_model::{Bytes, CpuId, CpuSet, Machine, Pid};
-use cpuherd_node::{Fault, Host, Neighbours, Presence, Site};
+use cpuherd_node::{CgroupConfig, Fault, Host, HostMasks, Presence};
 
 use crate::checks;
 use crate::clients::OWN_CPUSET;
 use crate::hierarchy::Errno;
+use crate::host_masks::Outside;
 use crate::kernel::Kernel;
-use crate::neighbours::Outside;
 use crate::systemd::Systemd;
 
 /// The CPUs of each process's container.
@@ -74,7 +74,7 @@ pub struct Trace {
 #[derive(Clone, Debug)]
 pub struct ModelHost {
     pub model: Rc<RefCell<Model>>,
-    pub site: Site,
+    pub cgroup_config: CgroupConfig,
     pub platform: Platform,
 }
 
@@ -146,8 +146,12 @@ impl Model {
             }
             Action::Isolate(change) => self.isolate(path, change, what),
             Action::Remove => self.remove(path, step.by_systemd, what),
-            Action::HandDown(which) => self.call(what, false, |m| m.kernel.hand_down(path, which)),
-            Action::TakeBack(which) => self.call(what, false, |m| m.kernel.take_back(path, which)),
+            Action::EnableControllers(which) => {
+                self.call(what, false, |m| m.kernel.enable_controllers(path, which))
+            }
+            Action::DisableControllers(which) => {
+                self.call(what, false, |m| m.kernel.disable_controllers(path, which))
+            }
             Action::Attach(pids) => self.attach(path, pids, what),
             Action::Set { knob, to, .. } => self.set(path, *knob, to, step.by_systemd, what),
         }
@@ -227,8 +231,8 @@ impl Model {
 }
 
 impl Host for ModelHost {
-    fn site(&self) -> &Site {
-        &self.site
+    fn cgroup_config(&self) -> &CgroupConfig {
+        &self.cgroup_config
     }
 
     fn platform(&self) -> &Platform {
@@ -262,17 +266,17 @@ impl Host for ModelHost {
         Ok(self.model.borrow().kernel.read(folder(cgroup), knob))
     }
 
-    fn hands_down(&self, cgroup: &CgroupPath) -> Result<Controllers, Fault> {
+    fn subtree_control(&self, cgroup: &CgroupPath) -> Result<Controllers, Fault> {
         let kernel = &self.model.borrow().kernel;
         let cgroup = kernel.tracking().cgroups.get(folder(cgroup));
-        Ok(cgroup.map(|cgroup| cgroup.hands_down.clone()).unwrap_or_default())
+        Ok(cgroup.map(|cgroup| cgroup.subtree_control.clone()).unwrap_or_default())
     }
 
     fn is_populated(&self, cgroup: &CgroupPath) -> Result<bool, Fault> {
         Ok(self.model.borrow().kernel.tracking().is_populated(folder(cgroup)))
     }
 
-    fn strays(&self, cgroup: &CgroupPath) -> Result<Vec<Pid>, Fault> {
+    fn misplaced_tasks(&self, cgroup: &CgroupPath) -> Result<Vec<Pid>, Fault> {
         let (kernel, path) = (&self.model.borrow().kernel, folder(cgroup));
         if kernel.version == Version::V2 {
             return Ok(kernel.tracking().processes_at(path).collect());

@@ -46,7 +46,7 @@ impl Kernel {
     /// On v2, the controllers whose files a cgroup has.
     fn available(&self, path: &str) -> &Controllers {
         let unified = self.tracking();
-        parent(path).map_or(&unified.controllers, |parent| &unified.cgroups[parent].hands_down)
+        parent(path).map_or(&unified.controllers, |parent| &unified.cgroups[parent].subtree_control)
     }
 
     /// `None` if there is no such file.
@@ -141,7 +141,7 @@ impl Kernel {
 
     pub fn attach(&mut self, hierarchy: usize, path: &str, pid: Pid) -> Result<(), Errno> {
         let cgroup = self.hierarchies[hierarchy].cgroups.get(path).ok_or(Errno::NoEntry)?;
-        refuse_if(!cgroup.hands_down.is_empty() && !self.is_real_root(path), Errno::Busy)?;
+        refuse_if(!cgroup.subtree_control.is_empty() && !self.is_real_root(path), Errno::Busy)?;
         if (self.version, hierarchy) == (Version::V1, 0) {
             let is_empty = |knob: Knob| self.read(path, knob) == Some(knob.initial(Version::V1));
             refuse_if(is_empty(Knob::Cpus) || is_empty(Knob::Mems), Errno::NoSpace)?;
@@ -156,7 +156,11 @@ impl Kernel {
         path.is_empty() && self.root_is_real
     }
 
-    pub fn hand_down(&mut self, path: &str, controllers: &Controllers) -> Result<(), Errno> {
+    pub fn enable_controllers(
+        &mut self,
+        path: &str,
+        controllers: &Controllers,
+    ) -> Result<(), Errno> {
         let unified = self.tracking();
         refuse_if(
             !unified.has(path) || !controllers.is_subset(self.available(path)),
@@ -164,19 +168,24 @@ impl Kernel {
         )?;
         let has_processes = unified.processes_at(path).next().is_some();
         refuse_if(has_processes && !self.is_real_root(path), Errno::Busy)?;
-        self.hierarchies[0].cgroups.get_mut(path).unwrap().hands_down.extend(controllers);
+        self.hierarchies[0].cgroups.get_mut(path).unwrap().subtree_control.extend(controllers);
         Ok(())
     }
 
     /// The children lose the controllers' files, and what was written to them.
-    pub fn take_back(&mut self, path: &str, controllers: &Controllers) -> Result<(), Errno> {
+    pub fn disable_controllers(
+        &mut self,
+        path: &str,
+        controllers: &Controllers,
+    ) -> Result<(), Errno> {
         let unified = &mut self.hierarchies[0];
         refuse_if(!unified.has(path), Errno::NoEntry)?;
-        let uses = |child: &String| !unified.cgroups[child].hands_down.is_disjoint(controllers);
+        let uses =
+            |child: &String| !unified.cgroups[child].subtree_control.is_disjoint(controllers);
         refuse_if(unified.children(path).any(uses), Errno::Busy)?;
         for (other, cgroup) in &mut unified.cgroups {
             if other == path {
-                cgroup.hands_down.retain(|one| !controllers.contains(one));
+                cgroup.subtree_control.retain(|one| !controllers.contains(one));
             } else if parent(other) == Some(path) {
                 cgroup.values.retain(|knob, _| !controllers.contains(&knob.controller()));
             }

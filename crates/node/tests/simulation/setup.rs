@@ -11,17 +11,17 @@ use cpuherd_model::{
     Bounds, Bytes, Enforcement, Machine, Micros, MilliCpu, NodeId, Pid, Pod, Quantity, Resource,
     Settings, SwapBehavior,
 };
-use cpuherd_node::{Configuration, Site};
+use cpuherd_node::{CgroupConfig, Configuration};
 
 use crate::hierarchy::Hierarchy;
 use crate::host::{Faults, Model, ModelHost, Trace};
+use crate::host_masks::Outside;
+use crate::host_processes;
 use crate::kernel::Kernel;
-use crate::neighbours::Outside;
-use crate::residents;
 use crate::systemd::Systemd;
 
 /// Someone else's cgroups, which settings may reserve for.
-pub const NEIGHBOURS: [&str; 2] = ["system.slice", "kube.slice"];
+pub const HOST_SLICES: [&str; 2] = ["system.slice", "kube.slice"];
 
 pub fn host(rng: &mut Rng, tells_history: bool) -> ModelHost {
     let mut kernel = kernel(rng);
@@ -29,7 +29,7 @@ pub fn host(rng: &mut Rng, tells_history: bool) -> ModelHost {
     let layout =
         if has_systemd && !one_in(rng, 4) { Layout::systemd(None) } else { Layout::cgroupfs() };
     let mut systemd = Systemd::default();
-    for path in NEIGHBOURS {
+    for path in HOST_SLICES {
         if has_systemd {
             let weight =
                 Vec::from_iter(one_in(rng, 3).then_some((Knob::Weight, Value::Number(77))));
@@ -42,7 +42,7 @@ pub fn host(rng: &mut Rng, tells_history: bool) -> ModelHost {
         kernel.processes.insert(Pid(1), 0);
         (0..kernel.hierarchies.len()).for_each(|at| kernel.attach(at, "", Pid(1)).unwrap());
     }
-    let site = Site {
+    let cgroup_config = CgroupConfig {
         boot_id: "this-boot".to_owned(),
         driver: layout.driver(),
         roots: BTreeMap::new(),
@@ -61,7 +61,7 @@ pub fn host(rng: &mut Rng, tells_history: bool) -> ModelHost {
     let (disk, faults, trace) = (BTreeMap::new(), Faults::default(), Trace::default());
     let model =
         Model { kernel, systemd, outside: Outside::default(), disk, faults, trace, tells_history };
-    ModelHost { model: Rc::new(RefCell::new(model)), site, platform }
+    ModelHost { model: Rc::new(RefCell::new(model)), cgroup_config, platform }
 }
 
 fn kernel(rng: &mut Rng) -> Kernel {
@@ -104,7 +104,7 @@ pub fn configuration(rng: &mut Rng, machine: &Machine) -> Configuration {
         qos_reserved_memory: one_in(rng, 4).then(|| any_of(rng, &[50, 100])),
         swap: any_of(rng, &[SwapBehavior::NoSwap, SwapBehavior::LimitedSwap]),
         single_process_oom_kill: one_in(rng, 4),
-        isolation: residents::level(rng),
+        isolation: host_processes::level(rng),
         pod_pids_limit: one_in(rng, 4).then_some(500),
         ..fixtures::settings(rng, machine)
     };
@@ -114,11 +114,11 @@ pub fn configuration(rng: &mut Rng, machine: &Machine) -> Configuration {
     if one_in(rng, 3) {
         let what = [Enforcement::SystemReserved, Enforcement::SystemReservedCompressible];
         settings.enforce.insert(any_of(rng, &what));
-        settings.system_reserved_cgroup = Some(format!("/{}", NEIGHBOURS[0]));
+        settings.system_reserved_cgroup = Some(format!("/{}", HOST_SLICES[0]));
     }
     if one_in(rng, 5) {
         settings.enforce.insert(Enforcement::KubeReserved);
-        settings.kube_reserved_cgroup = Some(format!("/{}", NEIGHBOURS[1]));
+        settings.kube_reserved_cgroup = Some(format!("/{}", HOST_SLICES[1]));
         settings.kube_reserved.set(Resource::Memory, Bytes(rng.u64(1..4) << 27));
         settings.kube_reserved.set(Resource::Pid, Quantity::whole(1000));
     }

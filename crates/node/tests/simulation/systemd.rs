@@ -82,8 +82,8 @@ impl Systemd {
     /// Stops a unit and those below it, which kills their processes.
     pub fn stop(&mut self, kernel: &mut Kernel, path: &str) {
         if self.has(path) {
-            let doomed: Vec<_> = kernel.tracking().processes_within(path).collect();
-            for pid in doomed {
+            let kill_set: Vec<_> = kernel.tracking().processes_within(path).collect();
+            for pid in kill_set {
                 kernel.exit(pid);
             }
             self.units.retain(|unit, _| !is_within(unit, path));
@@ -131,10 +131,10 @@ impl Systemd {
                 })
             };
             for slice in slices.iter().filter(|slice| is_needed(slice)) {
-                _ = kernel.hand_down(slice, &[controller].into());
+                _ = kernel.enable_controllers(slice, &[controller].into());
             }
             for slice in slices.iter().rev().filter(|slice| !is_needed(slice)) {
-                _ = kernel.take_back(slice, &[controller].into());
+                _ = kernel.disable_controllers(slice, &[controller].into());
             }
         }
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use cpuherd_engine::Ledger;
 use cpuherd_fixtures::{Rng, one_in};
 use cpuherd_model::{CpuId, CpuSet};
-use cpuherd_node::{Configuration, Event, Failure, Node, Outcome, Reply, Request, Stay};
+use cpuherd_node::{Configuration, Event, Failure, Node, Outcome, Reply, Request, RunMode};
 
 use crate::checks::{self, Pins};
 use crate::clients::Client;
@@ -16,7 +16,7 @@ use crate::coverage::Check;
 use crate::forgotten::Forgotten;
 use crate::hierarchy::Hierarchy;
 use crate::host::{Faults, Mishap, Model, ModelHost, Trace};
-use crate::residents::Residents;
+use crate::host_processes::HostProcesses;
 use crate::setup;
 
 /// Far more than it takes for every backoff and truce to run out.
@@ -28,7 +28,7 @@ pub struct World {
     pub host: ModelHost,
     pub daemon: Option<Node<ModelHost>>,
     pub clients: Vec<Client>,
-    pub residents: Residents,
+    pub host_processes: HostProcesses,
     pub now: Duration,
     pub last_pid: u32,
     /// What a command or a daemon falls back on, as it would on a settings file.
@@ -58,7 +58,8 @@ impl World {
         let mut rng = Rng::with_seed(seed);
         let host = setup::host(&mut rng, tells_history);
         let has_systemd = host.platform.has_systemd;
-        let residents = Residents::move_in(&mut rng, &mut host.model.borrow_mut(), has_systemd);
+        let host_processes =
+            HostProcesses::move_in(&mut rng, &mut host.model.borrow_mut(), has_systemd);
         let kernel = host.model.borrow().kernel.clone();
         let mut world = Self {
             fallback: setup::configuration(&mut rng, &kernel.machine),
@@ -66,7 +67,7 @@ impl World {
             host,
             daemon: None,
             clients: Vec::new(),
-            residents,
+            host_processes,
             is_run_asking: false,
             now: Duration::ZERO,
             last_pid: 1,
@@ -107,7 +108,7 @@ impl World {
 
     pub fn start_daemon(&mut self) {
         self.tell(format_args!("a daemon starts"));
-        self.daemon = Some(Node::new(self.host.clone(), self.fallback.clone(), Stay::Resident));
+        self.daemon = Some(Node::new(self.host.clone(), self.fallback.clone(), RunMode::Daemon));
         self.complaints.clear();
     }
 
@@ -141,7 +142,7 @@ impl World {
         self.model_mut().trace = Trace::default();
         self.model_mut().faults.mishap = mishap;
 
-        let mut visitor = Node::new(self.host.clone(), self.fallback.clone(), Stay::Visit);
+        let mut visitor = Node::new(self.host.clone(), self.fallback.clone(), RunMode::Command);
         let node = self.daemon.as_mut().unwrap_or(&mut visitor);
         // What another program wrote may outlast a `run`, and only the other requests vouch for it.
         let is_in_passing = std::mem::take(&mut self.is_run_asking);
@@ -171,7 +172,7 @@ impl World {
             return None;
         }
         self.tell(format_args!("    {:?}", reply.result.as_ref().map(|done| done.is_settled)));
-        self.hear(&reply.events);
+        self.handle_pod_event(&reply.events);
         self.ledger = ledger;
         if self.is_settled && !self.has_drifted {
             self.check_no_passing_overlap(&before);
@@ -183,7 +184,7 @@ impl World {
     }
 
     /// Promise 7: a daemon says nothing twice, unless it has said in between that it was over.
-    fn hear(&mut self, events: &[Event]) {
+    fn handle_pod_event(&mut self, events: &[Event]) {
         for event in events {
             self.tell(format_args!("    says: {event}"));
             let complaint = match event {
@@ -197,8 +198,8 @@ impl World {
                 }
                 _ => continue,
             };
-            let is_news = self.complaints.insert(complaint);
-            assert!(is_news || self.daemon.is_none(), "promise 7: said twice: {event}");
+            let is_new = self.complaints.insert(complaint);
+            assert!(is_new || self.daemon.is_none(), "promise 7: said twice: {event}");
         }
     }
 
@@ -228,8 +229,8 @@ impl World {
         }
         let events = self.reconcile().events;
         assert_eq!(self.model().trace.writes, 0, "promise 4: a settled node was written to");
-        let is_news = |event: &Event| !matches!(event, Event::StateIsNewer { .. });
-        assert!(!events.iter().any(is_news), "promise 7: a settled node says {events:?}");
+        let is_new = |event: &Event| !matches!(event, Event::StateIsNewer { .. });
+        assert!(!events.iter().any(is_new), "promise 7: a settled node says {events:?}");
     }
 
     /// Promise 8: when all has ended, the node is as it was found.

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use patches::Node;
 pub use patches::Publication;
 
-use super::News;
+use super::ApiEvent;
 use super::backoff::Backoff;
 use super::client::Failure;
 use super::shared::Shared;
@@ -43,7 +43,7 @@ pub fn watch(shared: &Shared) {
         shared.report(Task::FindNode, labels.is_none().then(|| Trouble::no_node(&shared.node)));
         if let Some(labels) = labels.filter(|labels| told.as_ref() != Some(labels)) {
             told = Some(labels.clone());
-            (shared.news)(News::Labels(labels));
+            (shared.notify)(ApiEvent::Labels(labels));
         }
     });
 }

@@ -114,7 +114,7 @@ fn measure(
 #[cfg(test)]
 mod tests {
     use cpuherd_audit::jitter::Histogram;
-    use cpuherd_audit::{Keeper, Members, Subject};
+    use cpuherd_audit::{Manager, Members, Subject};
     use cpuherd_fixtures::releases::Release;
     use cpuherd_model::{CoreId, Cpu, CpuId};
 
@@ -140,8 +140,8 @@ mod tests {
     }
 
     fn holding(list: &str) -> Holders {
-        let (members, keeper) = (Members::Confined, Keeper::Run);
-        let db = Subject::new("db".to_owned(), cpus(list), members, keeper);
+        let (members, manager) = (Members::Confined, Manager::Run);
+        let db = Subject::new("db".to_owned(), cpus(list), members, manager);
         Holders { all: vec![db], reserved_cpus: cpus("0"), doubts: Vec::new() }
     }
 

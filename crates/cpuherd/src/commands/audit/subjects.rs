@@ -2,7 +2,7 @@
 
 use anyhow::bail;
 use cpuherd_audit::sample::Unseen;
-use cpuherd_audit::{Keeper, Members, Subject};
+use cpuherd_audit::{Manager, Members, Subject};
 use cpuherd_engine::OwnerKind;
 use cpuherd_host::{Given, Linux, Root};
 use cpuherd_kubelet::{Version, configuration};
@@ -52,8 +52,8 @@ impl Holders {
             let is_known =
                 |one: &Subject| one.top_of(&pin.cgroup).is_some() || one.name == pin.name;
             if !self.all.iter().any(is_known) {
-                let (members, keeper) = (Members::Cgroup(pin.cgroup), Keeper::Kubelet);
-                self.all.push(Subject::new(pin.name, pin.cpus, members, keeper));
+                let (members, manager) = (Members::Cgroup(pin.cgroup), Manager::Kubelet);
+                self.all.push(Subject::new(pin.name, pin.cpus, members, manager));
             }
         }
     }
@@ -88,11 +88,11 @@ impl Holders {
             let cgroup = cgroup.strip_prefix("/sys/fs/cgroup").unwrap_or(cgroup).trim_matches('/');
             let name = format!("/{cgroup}");
             let members = Members::Cgroup(name.clone());
-            return vec![Subject::new(name, cpus.clone(), members, Keeper::Nobody)];
+            return vec![Subject::new(name, cpus.clone(), members, Manager::Nobody)];
         }
-        let rest = Some(cpus - &self.cpus())
-            .filter(|rest| !rest.is_empty())
-            .map(|cpus| Subject::new(format!("{cpus:#}"), cpus, Members::Confined, Keeper::Nobody));
+        let rest = Some(cpus - &self.cpus()).filter(|rest| !rest.is_empty()).map(|cpus| {
+            Subject::new(format!("{cpus:#}"), cpus, Members::Confined, Manager::Nobody)
+        });
         self.all.iter().filter(|one| !one.cpus.is_disjoint(cpus)).cloned().chain(rest).collect()
     }
 }
@@ -102,20 +102,20 @@ impl Holders {
 pub fn in_ledger(view: &View, linux: &Linux) -> Vec<Subject> {
     let mut subjects = Vec::new();
     for workload in status::as_granted(view, linux) {
-        let keeper = match workload.kind {
-            OwnerKind::Command => Keeper::Run,
-            OwnerKind::Unit => Keeper::Pin,
-            OwnerKind::Pod => Keeper::Plugin,
+        let manager = match workload.kind {
+            OwnerKind::Command => Manager::Run,
+            OwnerKind::Unit => Manager::Pin,
+            OwnerKind::Pod => Manager::Plugin,
         };
         for (name, container) in workload.containers.iter().filter(|(_, one)| one.exclusive) {
             let Some(members) = container.cgroup.clone().map(Members::Cgroup) else { continue };
-            let title = match keeper {
-                Keeper::Plugin => format!("{}/{name}", workload.name),
+            let title = match manager {
+                Manager::Plugin => format!("{}/{name}", workload.name),
                 _ => workload.title(name),
             };
             subjects.push(Subject {
                 isolation: workload.isolation.unwrap_or_default(),
-                ..Subject::new(title, container.cpus.clone(), members, keeper)
+                ..Subject::new(title, container.cpus.clone(), members, manager)
             });
         }
     }

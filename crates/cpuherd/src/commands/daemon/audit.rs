@@ -26,7 +26,7 @@ const LEAST_REST: Duration = Duration::from_secs(5);
 /// The rest after a sample, as a multiple of the time that it took.
 const REST_FACTOR: u32 = 100;
 /// A sample that takes longer is for the next scrape.
-const PATIENCE: Duration = Duration::from_millis(300);
+const TIMEOUT: Duration = Duration::from_millis(300);
 
 type Labels = Vec<(&'static str, String)>;
 /// A metric's name, its help, and how its value is had.
@@ -130,7 +130,7 @@ impl Collector for Audit {
             };
             // With no thread, or no answer in time, the last figures stand.
             if thread::Builder::new().name("audit".to_owned()).spawn(refresh).is_ok() {
-                let _ = finished.recv_timeout(PATIENCE);
+                let _ = finished.recv_timeout(TIMEOUT);
             }
         }
         let latest = self.latest();

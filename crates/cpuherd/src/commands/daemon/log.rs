@@ -13,7 +13,7 @@ use crate::output;
 pub struct Log {
     is_journal: bool,
     pub metrics: Metrics,
-    /// The kubelet retries a container for ever, and a census looks at each again.
+    /// The kubelet retries a container for ever, and a resync looks at each again.
     said_of_pods: Vec<Notice>,
 }
 
@@ -49,7 +49,7 @@ impl Log {
         }
     }
 
-    /// Says whether it was news.
+    /// Returns false for a notice that was logged before.
     pub fn event(&mut self, event: &Event) -> bool {
         if let Event::Pod(notice) = event {
             // The words of a refusal change with what is free.
@@ -67,7 +67,7 @@ impl Log {
         true
     }
 
-    /// Lets the notices that are `past` be news again.
+    /// Lets the notices that are `past` be logged again.
     pub fn forget(&mut self, past: impl Fn(&Notice) -> bool) {
         self.said_of_pods.retain(|notice| !past(notice));
     }

@@ -3,10 +3,10 @@
 //! Whatever happens, the answer is the same cycle that commands run. The daemon only knows when.
 
 mod audit;
-mod keeper;
 mod log;
 mod metrics;
 mod plugin;
+mod reconciler;
 mod settings;
 mod watch;
 
@@ -19,16 +19,16 @@ use anyhow::{Context, bail};
 use clap::Args;
 use cpuherd_engine::cgroup::Controller;
 use cpuherd_host::Linux;
-use cpuherd_node::{Cause, Configuration, Failure, Fault, Host, Reply, Request, Severity, Stay};
+use cpuherd_node::{Cause, Configuration, Failure, Fault, Host, Reply, Request, RunMode, Severity};
 use nix::libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use nix::sys::signal::{SigSet, Signal};
 use rustix::fs::Mode;
 use sd_notify::NotifyState;
 
-use self::keeper::{CALM, Keeper};
 use self::log::Log;
 pub use self::plugin::Kubelet;
 use self::plugin::Plugin;
+use self::reconciler::{CALM, Reconciler};
 use self::settings::SettingsWatch;
 use crate::cli::{Common, Status};
 use crate::live::{Access, Live, require_this_host, socket};
@@ -94,11 +94,11 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
         registry.register_collector(Box::new(audit::Audit::new(live.clone(), load::root(common)?)));
         log.metrics.serve(address, registry)?;
     }
-    let node = live.node(*linux, if is_plugin { Stay::Plugin } else { Stay::Resident });
-    let mut keeper = Keeper::new(node, log)?;
+    let node = live.node(*linux, if is_plugin { RunMode::Plugin } else { RunMode::Daemon });
+    let mut reconciler = Reconciler::new(node, log)?;
     let root = load::root(common)?;
-    let plugin = is_plugin.then(|| Plugin::new(&arguments.kubernetes, root, &mut keeper));
-    let mut daemon = Daemon { plugin: plugin.transpose()?, keeper, settings, postponed: None };
+    let plugin = is_plugin.then(|| Plugin::new(&arguments.kubernetes, root, &mut reconciler));
+    let mut daemon = Daemon { plugin: plugin.transpose()?, reconciler, settings, postponed: None };
     let served = daemon.start(configuration).and_then(|()| daemon.serve(&listener, &signals));
     daemon.stop(listener);
     served.map(|()| Status::YES)
@@ -123,7 +123,7 @@ fn notify(state: NotifyState<'_>) {
 }
 
 struct Daemon {
-    keeper: Keeper,
+    reconciler: Reconciler,
     settings: SettingsWatch,
     /// Sound settings that a fault kept from taking effect. Each sweep tries them again.
     postponed: Option<Configuration>,
@@ -132,17 +132,17 @@ struct Daemon {
 
 impl Daemon {
     fn start(&mut self, configuration: Option<Configuration>) -> anyhow::Result<()> {
-        let was_in_use = self.keeper.node.host().is_in_use();
+        let was_in_use = self.reconciler.node.host().is_in_use();
         if let Some(configuration) = configuration
             && let Err(failure) = self.configure_from_file(configuration)
         {
             if !was_in_use && matches!(failure, Failure::Invalid(_)) {
                 return Err(failure.into());
             }
-            self.settings.rejected(&failure, &self.keeper.log);
+            self.settings.rejected(&failure, &self.reconciler.log);
         }
-        self.keeper.handle(Request::Reconcile);
-        let (host, log) = (self.keeper.node.host(), &self.keeper.log);
+        self.reconciler.handle(Request::Reconcile);
+        let (host, log) = (self.reconciler.node.host(), &self.reconciler.log);
         let platform = host.platform();
         for controller in
             Controller::ALL.into_iter().filter(|one| !platform.controllers.contains(one))
@@ -156,35 +156,35 @@ impl Daemon {
         }
         let how =
             format!("cgroup {:?}, {:?} driver", platform.version, platform.driver()).to_lowercase();
-        let ledger = self.keeper.ledger();
+        let ledger = self.reconciler.ledger();
         let pods = ledger.kubernetes.iter().filter(|record| record.is_enforcing());
         let pinned = pods.flat_map(|record| &record.pods).filter(|pod| pod.is_pinned());
         let count = ledger.workloads.len() + pinned.count();
         if let Some(plugin) = &mut self.plugin {
-            plugin.connect(&mut self.keeper);
+            plugin.connect(&mut self.reconciler);
         }
         self.watch_settings();
         self.rest();
         notify(NotifyState::Ready);
         let ready = format_args!("ready ({how}); workloads running: {count}");
-        self.keeper.log.say(Severity::Routine, "ready", ready);
+        self.reconciler.log.say(Severity::Routine, "ready", ready);
         Ok(())
     }
 
     fn serve(&mut self, listener: &UnixListener, signals: &Signals) -> anyhow::Result<()> {
         let heartbeat = sd_notify::watchdog_enabled().map(|limit| limit / 10);
-        let (mut next_beat, mut second_look) = (Duration::ZERO, None);
+        let (mut next_beat, mut recheck) = (Duration::ZERO, None);
         loop {
-            let now = self.keeper.now();
+            let now = self.reconciler.now();
             if let Some(heartbeat) = heartbeat.filter(|_| now >= next_beat) {
                 notify(NotifyState::Watchdog);
                 next_beat = now + heartbeat;
             }
             let calls = [heartbeat.map(|_| next_beat), self.plugin.as_ref().map(Plugin::due)];
-            let until = calls.into_iter().flatten().fold(self.keeper.due, Duration::min);
+            let until = calls.into_iter().flatten().fold(self.reconciler.due, Duration::min);
             let mut sources = vec![listener.as_fd(), signals.as_fd()];
             sources.extend(self.plugin.iter().flat_map(Plugin::sources));
-            let news = self.keeper.watch.wait(&sources, until.saturating_sub(now))?;
+            let wakeup = self.reconciler.watch.wait(&sources, until.saturating_sub(now))?;
 
             let mut is_asked_to_reload = false;
             while let Some(arrival) = signals.next() {
@@ -194,52 +194,55 @@ impl Daemon {
                     _ => {}
                 }
             }
-            let now = self.keeper.now();
-            let is_due = now >= self.keeper.due;
-            if is_asked_to_reload || news.settings || is_due {
+            let now = self.reconciler.now();
+            let is_due = now >= self.reconciler.due;
+            if is_asked_to_reload || wakeup.settings || is_due {
                 self.follow_settings(is_asked_to_reload);
             }
             if let Some(plugin) = &mut self.plugin {
-                plugin.attend(&mut self.keeper);
+                plugin.attend(&mut self.reconciler);
             }
             if let Ok((stream, _)) = listener.accept() {
                 // A client that has gone away has nothing to be told.
                 let _ = socket::answer(&stream, |request| self.answer(request));
             }
             // Any cycle does what a sweep does.
-            if (is_due || news.exit || news.hotplug) && !self.keeper.has_cycled() {
-                self.keeper.handle(Request::Reconcile);
+            if (is_due || wakeup.exit || wakeup.hotplug) && !self.reconciler.has_cycled() {
+                self.reconciler.handle(Request::Reconcile);
             }
             self.rest();
-            if news.hotplug {
-                second_look = Some(now + AFTER_HOTPLUG);
+            if wakeup.hotplug {
+                recheck = Some(now + AFTER_HOTPLUG);
             }
-            second_look = second_look.filter(|&moment| moment > now);
-            let calls = [second_look, news.cgroups.then_some(now + CALM)];
-            self.keeper.due = calls.into_iter().flatten().fold(self.keeper.due, Duration::min);
+            recheck = recheck.filter(|&moment| moment > now);
+            let calls = [recheck, wakeup.cgroups.then_some(now + CALM)];
+            self.reconciler.due =
+                calls.into_iter().flatten().fold(self.reconciler.due, Duration::min);
         }
     }
 
     /// Does what can wait until everyone has their answer.
     fn rest(&mut self) {
-        let events = self.keeper.rest();
-        let keeper = &self.keeper;
+        let events = self.reconciler.rest();
+        let reconciler = &self.reconciler;
         if events.is_some() {
-            keeper.log.metrics.show_node(keeper.ledger(), &keeper.outcome);
+            reconciler.log.metrics.show_node(reconciler.ledger(), &reconciler.outcome);
         }
         let plugin = self.plugin.as_mut();
-        keeper
+        reconciler
             .log
             .metrics
-            .beat(plugin.and_then(|plugin| plugin.rest(&events.unwrap_or_default(), keeper)));
+            .beat(plugin.and_then(|plugin| plugin.rest(&events.unwrap_or_default(), reconciler)));
     }
 
     fn answer(&mut self, request: Request) -> Reply {
-        let Request::Configure(configuration) = request else { return self.keeper.handle(request) };
+        let Request::Configure(configuration) = request else {
+            return self.reconciler.handle(request);
+        };
         let reply = self.configure(*configuration);
         if reply.result.is_ok() {
             self.postponed = None;
-            self.settings.adopt(self.keeper.ledger().settings_file.as_deref());
+            self.settings.adopt(self.reconciler.ledger().settings_file.as_deref());
             self.watch_settings();
         }
         reply
@@ -247,8 +250,8 @@ impl Daemon {
 
     fn configure(&mut self, configuration: Configuration) -> Reply {
         match &mut self.plugin {
-            Some(plugin) => plugin.configure(configuration, &mut self.keeper),
-            None => self.keeper.handle(Request::Configure(Box::new(configuration))),
+            Some(plugin) => plugin.configure(configuration, &mut self.reconciler),
+            None => self.reconciler.handle(Request::Configure(Box::new(configuration))),
         }
     }
 
@@ -269,11 +272,11 @@ impl Daemon {
 
     fn follow_settings(&mut self, is_asked: bool) {
         if let Some(plugin) = &mut self.plugin {
-            plugin.follow_kubelet(&mut self.keeper);
+            plugin.follow_kubelet(&mut self.reconciler);
         }
-        if let Some(configuration) = self.settings.changed(is_asked, &self.keeper.log) {
+        if let Some(configuration) = self.settings.changed(is_asked, &self.reconciler.log) {
             if let Err(failure) = self.configure_from_file(configuration) {
-                self.settings.rejected(&failure, &self.keeper.log);
+                self.settings.rejected(&failure, &self.reconciler.log);
             }
         } else if let Some(configuration) = self.postponed.take() {
             // Its failure has been reported once.
@@ -284,19 +287,19 @@ impl Daemon {
 
     fn watch_settings(&mut self) {
         let kubelets = self.plugin.iter().flat_map(Plugin::files);
-        self.keeper.watch.settings(kubelets.chain([self.settings.file().to_owned()]));
+        self.reconciler.watch.settings(kubelets.chain([self.settings.file().to_owned()]));
     }
 
     fn stop(self, listener: UnixListener) {
-        let Self { mut keeper, plugin, .. } = self;
+        let Self { mut reconciler, plugin, .. } = self;
         notify(NotifyState::Stopping);
-        let _ = std::fs::remove_file(keeper.node.host().state_dir().socket());
+        let _ = std::fs::remove_file(reconciler.node.host().state_dir().socket());
         drop(listener);
         if let Some(plugin) = plugin {
-            plugin.stop(&keeper);
+            plugin.stop(&reconciler);
         }
-        keeper.node.set_stay(Stay::Visit);
-        keeper.handle(Request::Reconcile);
-        keeper.node.host().state_dir().tidy();
+        reconciler.node.set_run_mode(RunMode::Command);
+        reconciler.handle(Request::Reconcile);
+        reconciler.node.host().state_dir().tidy();
     }
 }

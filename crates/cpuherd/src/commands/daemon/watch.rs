@@ -26,7 +26,7 @@ const KEPT_IN_PODS: [&str; 3] = ["cpuset.", "cpu.max", "cpu.cfs_"];
 
 #[derive(Clone, Copy, Debug, Default)]
 #[expect(clippy::struct_excessive_bools, reason = "any of them can come together")]
-pub struct News {
+pub struct Wakeup {
     pub exit: bool,
     pub hotplug: bool,
     pub cgroups: bool,
@@ -100,7 +100,7 @@ impl Watch {
         self.settings.replace(folders.map(|folder| (folder, flags)));
     }
 
-    /// Watches what the node now manages. Says whether it could have missed something meanwhile.
+    /// Watches what the node now manages. Returns whether it could have missed something meanwhile.
     pub fn follow(&mut self, node: &Node<Linux>) -> bool {
         let linux = node.host();
         let flags =
@@ -143,26 +143,28 @@ impl Watch {
         has_blind_spot
     }
 
-    /// Waits for news, or until one of the `others` can be read.
-    pub fn wait(&self, others: &[BorrowedFd<'_>], patience: Duration) -> anyhow::Result<News> {
+    /// Waits for an event, or until one of the `others` can be read.
+    pub fn wait(&self, others: &[BorrowedFd<'_>], timeout: Duration) -> anyhow::Result<Wakeup> {
         let folders = [&self.cgroups, &self.pods, &self.settings].map(AsFd::as_fd);
         let others = folders.into_iter().chain(others.iter().copied());
         let sources = self.processes.iter().chain(&self.uevents).map(AsFd::as_fd).chain(others);
         let mut sources: Vec<_> =
             sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN)).collect();
-        match poll(&mut sources, Some(&Timespec::try_from(patience)?)) {
-            Ok(0) | Err(Errno::INTR) => return Ok(News::default()),
+        match poll(&mut sources, Some(&Timespec::try_from(timeout)?)) {
+            Ok(0) | Err(Errno::INTR) => return Ok(Wakeup::default()),
             ready => ready?,
         };
-        Ok(News {
+        Ok(Wakeup {
             exit: sources[..self.processes.len()]
                 .iter()
                 .any(|process| !process.revents().is_empty()),
             hotplug: self.uevents.as_ref().is_some_and(has_hotplug),
             // A failed save leaves only a hidden file.
-            cgroups: self.cgroups.has_news(|name| !is_counter(name) && !name.starts_with('.'))
-                | self.pods.has_news(|name| KEPT_IN_PODS.iter().any(|kept| name.starts_with(kept))),
-            settings: self.settings.has_news(|_| true),
+            cgroups: self.cgroups.has_changes(|name| !is_counter(name) && !name.starts_with('.'))
+                | self
+                    .pods
+                    .has_changes(|name| KEPT_IN_PODS.iter().any(|kept| name.starts_with(kept))),
+            settings: self.settings.has_changes(|_| true),
         })
     }
 }

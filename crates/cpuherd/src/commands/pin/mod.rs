@@ -11,7 +11,7 @@ use clap::Args;
 use cpuherd_engine::PinnedUnit;
 use cpuherd_engine::cgroup::CgroupPath;
 use cpuherd_host::{Lookup, Root, Services, persistent_pins};
-use cpuherd_model::{CoreType, CpuSet, Wishes};
+use cpuherd_model::{CoreType, CpuSet, PlacementHints};
 use cpuherd_node::{Failure, Host, Outcome, Pin, Request};
 
 use self::report::UnitReport;
@@ -108,10 +108,10 @@ const LONGEST_NAME: usize = 220;
 
 pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status> {
     let Some(name) = &arguments.unit else { return watcher::execute(common) };
-    let (count, wishes) = claim(arguments, common)?;
+    let (count, hints) = claim(arguments, common)?;
     let (mut live, offer) = connect(common)?;
     let services = services(&live, common)?;
-    let unit = PinnedUnit::new(find(&services, name)?, count, wishes);
+    let unit = PinnedUnit::new(find(&services, name)?, count, hints);
     let request = Request::Pin(Box::new(Pin { unit, offer, force: arguments.force }));
     let result = if arguments.dry_run { live.rehearse(request) } else { live.ask(&request) };
     let outcome = match result {
@@ -138,7 +138,7 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
     Ok(if outcome.is_settled || arguments.dry_run { Status::YES } else { Status::NO })
 }
 
-fn claim(arguments: &Arguments, common: &Common) -> anyhow::Result<(u32, Wishes)> {
+fn claim(arguments: &Arguments, common: &Common) -> anyhow::Result<(u32, PlacementHints)> {
     let cpus = arguments.cpuset.clone().unwrap_or_default();
     let named = u32::try_from(cpus.len())?;
     let count = arguments.cpus.unwrap_or(named);
@@ -146,14 +146,14 @@ fn claim(arguments: &Arguments, common: &Common) -> anyhow::Result<(u32, Wishes)
         ensure!(named > 0, "--cpuset names no CPU; write a list such as 2-3,8");
         ensure!(count <= named, "--cpus {count} cannot be taken from --cpuset {cpus}");
     }
-    let wishes = Wishes {
+    let hints = PlacementHints {
         cpus,
         near: load::nodes_near(common, &arguments.near)?,
         core_type: arguments.core_type.map(CoreType),
         isolation: arguments.isolation.isolate,
-        ..Wishes::default()
+        ..PlacementHints::default()
     };
-    Ok((count, wishes))
+    Ok((count, hints))
 }
 
 /// The node's systemd, which answers only root on its private socket.

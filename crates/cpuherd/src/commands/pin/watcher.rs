@@ -51,11 +51,11 @@ pub fn execute(common: &Common) -> anyhow::Result<Status> {
         if !has_blind_spot && complaint.is_none() {
             let until = Instant::now() + SWEEP;
             while wait(&signals, Some(&folders), until.saturating_duration_since(Instant::now()))?
-                && !folders.has_news(|name| !is_counter(name))
+                && !folders.has_changes(|name| !is_counter(name))
             {}
         }
         wait(&signals, None, calm)?;
-        folders.has_news(|_| true);
+        folders.has_changes(|_| true);
         while let Some(arrival) = signals.next() {
             if matches!(arrival.number, SIGTERM | SIGINT | SIGQUIT | SIGHUP) {
                 return Ok(Status::YES);
@@ -64,11 +64,11 @@ pub fn execute(common: &Common) -> anyhow::Result<Status> {
     }
 }
 
-/// Says whether it was the folders alone that ended the wait.
-fn wait(signals: &Signals, folders: Option<&Folders>, patience: Duration) -> anyhow::Result<bool> {
+/// Returns whether it was the folders alone that ended the wait.
+fn wait(signals: &Signals, folders: Option<&Folders>, timeout: Duration) -> anyhow::Result<bool> {
     let mut sources = vec![PollFd::new(signals, PollFlags::IN)];
     sources.extend(folders.map(|folders| PollFd::new(folders, PollFlags::IN)));
     // An interruption only means looking again.
-    let ready = poll(&mut sources, Some(&Timespec::try_from(patience)?)).unwrap_or(0);
-    Ok(ready > 0 && sources[0].revents().is_empty() && !patience.is_zero())
+    let ready = poll(&mut sources, Some(&Timespec::try_from(timeout)?)).unwrap_or(0);
+    Ok(ready > 0 && sources[0].revents().is_empty() && !timeout.is_zero())
 }

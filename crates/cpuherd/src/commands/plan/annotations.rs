@@ -34,12 +34,12 @@ fn of(
 ) -> Annotated {
     let read =
         Annotations::parse(annotations, &pod.namespace, Some(pod), &settings.kubernetes, machine);
-    let (mut wishes, mut refusal) = (read.wishes.clone(), None);
+    let (mut hints, mut refusal) = (read.hints.clone(), None);
     for container in &pod.containers {
         match read.count(container) {
-            Ok(count) => wishes.counts.extend(count.map(|count| (container.name.clone(), count))),
+            Ok(count) => hints.counts.extend(count.map(|count| (container.name.clone(), count))),
             Err(why) => refusal = Some(Refusal::new(Reason::Unexpected, why)),
         }
     }
-    Annotated { pod: Pod { wishes, ..pod.clone() }, ignored: read.ignored, refusal }
+    Annotated { pod: Pod { hints, ..pod.clone() }, ignored: read.ignored, refusal }
 }

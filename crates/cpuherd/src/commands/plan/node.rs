@@ -1,7 +1,7 @@
 //! What a node's files show to be on it already: the pins and pods that a plan starts from.
 
 use cpuherd_doctor::{AssignedContainer, AssignedPod, Assignments};
-use cpuherd_engine::kubernetes::Stance;
+use cpuherd_engine::kubernetes::CurrentMode;
 use cpuherd_engine::{Grant, Grants, Ledger};
 use cpuherd_host::{Given, Root};
 use cpuherd_kubelet::{Version, configuration};
@@ -58,7 +58,8 @@ impl Node {
 fn in_ledger(ledger: &Ledger) -> Vec<Running> {
     let workloads = ledger.workloads.iter().map(|one| (None, &one.pod, &one.grants));
     let units = ledger.units.iter().map(|one| (None, &one.pod, &one.grants));
-    let record = ledger.kubernetes.iter().filter(|record| record.stance == Stance::Enforce);
+    let record =
+        ledger.kubernetes.iter().filter(|record| record.current_mode == CurrentMode::Enforce);
     let pods = record.flat_map(|record| &record.pods).filter(|one| !one.grants.is_empty());
     let pods = pods.map(|one| (Some(one.uid.clone()), &one.pod, &one.grants));
     let running = |(uid, pod, grants): (_, &Pod, &Grants)| Running {

@@ -11,7 +11,7 @@ use cpuherd_doctor::node::ProcessRole;
 use cpuherd_host::{Root, Service, ServiceState};
 use cpuherd_model::Pid;
 
-const PATIENCE: Duration = Duration::from_mins(3);
+const TIMEOUT: Duration = Duration::from_mins(3);
 /// How long a kubelet must go on running once it looks healthy.
 const STEADY: Duration = Duration::from_secs(5);
 const GLANCE: Duration = Duration::from_secs(1);
@@ -103,7 +103,7 @@ impl<'a> Kubelet<'a> {
     /// Returns what is wrong if it does not become healthy.
     pub fn await_health(&self, &Start { old_socket }: &Start) -> anyhow::Result<Option<String>> {
         let service = self.service()?;
-        let (deadline, mut healthy_since) = (Instant::now() + PATIENCE, None);
+        let (deadline, mut healthy_since) = (Instant::now() + TIMEOUT, None);
         while Instant::now() < deadline {
             std::thread::sleep(GLANCE);
             match service.state()? {
@@ -126,7 +126,7 @@ impl<'a> Kubelet<'a> {
         Ok(Some(format!(
             "{} is not healthy after {} s. `cpuherd doctor` may say why.",
             service.unit(),
-            PATIENCE.as_secs()
+            TIMEOUT.as_secs()
         )))
     }
 

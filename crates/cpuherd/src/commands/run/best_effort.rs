@@ -7,8 +7,8 @@ use cpuherd_host::{Root, read_machine};
 use cpuherd_model::{ForeignPins, Machine, Resource};
 use cpuherd_node::{Isolated, foreign_pins};
 
-use super::home::Home;
 use super::job::Job;
+use super::sandbox::Sandbox;
 use crate::live::Live;
 use crate::output;
 
@@ -31,7 +31,7 @@ pub fn only_one_cpu(job: &Job, machine: &Machine) -> Option<String> {
 }
 
 /// `why` says what is missing, and how to get it.
-pub fn home(job: &Job, live: &Live, why: &str) -> anyhow::Result<Home> {
+pub fn sandbox(job: &Job, live: &Live, why: &str) -> anyhow::Result<Sandbox> {
     let (ledger, pins) = live.view().map_or_else(
         |_| Default::default(),
         |(node, view)| {
@@ -51,7 +51,7 @@ pub fn home(job: &Job, live: &Live, why: &str) -> anyhow::Result<Home> {
         .plan(&job.pod)
         .map(|admission| admission.grants)
         .unwrap_or_default();
-    let wished = Some(&job.pod.wishes.cpus & &free).filter(|wished| !wished.is_empty());
+    let wished = Some(&job.pod.hints.cpus & &free).filter(|wished| !wished.is_empty());
     let mut lacking = Vec::new();
     let grant = |container: &cpuherd_model::Container| {
         let count = exclusive_cpus(&job.pod, container, &ledger.settings);
@@ -88,7 +88,7 @@ pub fn home(job: &Job, live: &Live, why: &str) -> anyhow::Result<Home> {
     ));
 
     let workload = Workload::new(job.pod.clone(), job.origin, grants, &ledger.settings);
-    Ok(Home {
+    Ok(Sandbox {
         workload,
         settings: ledger.settings,
         shared_cpus: free,

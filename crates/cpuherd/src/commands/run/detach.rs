@@ -12,7 +12,7 @@ use nix::unistd::ForkResult;
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 
 use super::FAILED;
-use super::home::Home;
+use super::sandbox::Sandbox;
 use super::spawn::Spawner;
 use crate::cli::{Common, Format, Status};
 use crate::output;
@@ -80,13 +80,13 @@ impl Detached {
     /// Chooses the workload's streams. Returns the log file, if one is needed.
     pub fn redirect(
         &mut self,
-        home: &Home,
+        sandbox: &Sandbox,
         common: &Common,
         spawner: &mut Spawner,
     ) -> anyhow::Result<Option<PathBuf>> {
         let out = if_redirected(io::stdout().as_fd()).filter(|_| common.output == Format::Text);
         let kept = [out, if_redirected(io::stderr().as_fd())];
-        let path = home.log().filter(|_| kept.iter().any(Option::is_none));
+        let path = sandbox.log().filter(|_| kept.iter().any(Option::is_none));
         let log = match &path {
             Some(path) => {
                 output::notice(format_args!("its output goes to {}", path.display()));
@@ -103,9 +103,9 @@ impl Detached {
     }
 
     /// Answers the caller, and lets go of its streams.
-    pub fn let_go(mut self, home: &Home, common: &Common) -> anyhow::Result<()> {
+    pub fn let_go(mut self, sandbox: &Sandbox, common: &Common) -> anyhow::Result<()> {
         if common.output == Format::Json {
-            output::answer(common.output, &home.report(), String::new)?;
+            output::answer(common.output, &sandbox.report(), String::new)?;
         }
         dup2_stdin(File::open("/dev/null")?)?;
         if let Some([out, error]) = &self.streams {

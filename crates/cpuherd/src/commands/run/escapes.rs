@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use cpuherd_model::{Container, Pid};
 
 use super::clients::Client;
-use super::home::Home;
+use super::sandbox::Sandbox;
 use crate::output;
 
 const FIRST_LOOK: Duration = Duration::from_millis(100);
@@ -32,21 +32,21 @@ impl Escapes {
         self.next_look
     }
 
-    pub fn look_if_due(&mut self, home: &Home, running: &[(&Container, Pid)]) {
+    pub fn look_if_due(&mut self, sandbox: &Sandbox, running: &[(&Container, Pid)]) {
         let now = Instant::now();
         if self.next_look.is_none_or(|due| now < due) {
             return;
         }
         self.next_look = now.checked_add((now - self.started) / 2);
-        if let Some(escape) = running.iter().find_map(|&(one, pid)| find(home, one, pid)) {
+        if let Some(escape) = running.iter().find_map(|&(one, pid)| find(sandbox, one, pid)) {
             output::notice(escape);
             self.next_look = None;
         }
     }
 }
 
-fn find(home: &Home, container: &Container, first: Pid) -> Option<String> {
-    let (title, processes) = (home.title(container), home.processes(container)?);
+fn find(sandbox: &Sandbox, container: &Container, first: Pid) -> Option<String> {
+    let (title, processes) = (sandbox.title(container), sandbox.processes(container)?);
     // One that has ended is listed nowhere, and has no command line.
     if !processes.contains(&first) && command_line(first).is_some() {
         return Some(format!(

@@ -3,26 +3,26 @@
 use cpuherd_engine::Grant;
 use cpuherd_model::{Container, Quantity, Resource};
 
-use super::home::Home;
+use super::sandbox::Sandbox;
 use crate::isolation;
 
-pub fn in_one_line(home: &Home) -> String {
+pub fn in_one_line(sandbox: &Sandbox) -> String {
     let describe = |(container, grant)| {
-        format!("{} gets {}", home.title(container), share(home, container, grant))
+        format!("{} gets {}", sandbox.title(container), share(sandbox, container, grant))
     };
-    let staying = home.workload.containers().filter(|(container, _)| container.role.stays());
-    format!("{}; {}", staying.map(describe).collect::<Vec<_>>().join("; "), company(home))
+    let staying = sandbox.workload.containers().filter(|(container, _)| container.role.stays());
+    format!("{}; {}", staying.map(describe).collect::<Vec<_>>().join("; "), company(sandbox))
 }
 
-fn share(home: &Home, container: &Container, grant: &Grant) -> String {
-    let limit = |resource| home.workload.pod.limit_of(container, resource);
-    let is_enforced = home.cgroups.is_some();
+fn share(sandbox: &Sandbox, container: &Container, grant: &Grant) -> String {
+    let limit = |resource| sandbox.workload.pod.limit_of(container, resource);
+    let is_enforced = sandbox.cgroups.is_some();
     let cpus = match limit(&Resource::Cpu) {
         _ if grant.is_exclusive() => format!("{:#}", grant.cpus),
-        Some(limit) if is_enforced && home.settings.cpu_quota => {
-            format!("up to {limit} of shared {:#}", home.shared_cpus)
+        Some(limit) if is_enforced && sandbox.settings.cpu_quota => {
+            format!("up to {limit} of shared {:#}", sandbox.shared_cpus)
         }
-        _ => format!("shared {:#}", home.shared_cpus),
+        _ => format!("shared {:#}", sandbox.shared_cpus),
     };
     let nodes = match grant.mems.len() {
         0 => String::new(),
@@ -30,7 +30,7 @@ fn share(home: &Home, container: &Container, grant: &Grant) -> String {
         _ => format!(" on nodes {}", grant.mems),
     };
     let asked = limit(&Resource::Memory).map(Quantity::to_bytes);
-    match home.workload.caller.cap_memory(asked).filter(|_| is_enforced) {
+    match sandbox.workload.caller.cap_memory(asked).filter(|_| is_enforced) {
         Some(limit) if Some(limit) == asked => format!("{cpus} and {limit}{nodes}"),
         Some(limit) => format!("{cpus} and {limit}{nodes}, which is its caller's limit"),
         None if nodes.is_empty() => cpus,
@@ -38,13 +38,13 @@ fn share(home: &Home, container: &Container, grant: &Grant) -> String {
     }
 }
 
-fn company(home: &Home) -> String {
-    let own = home.workload.exclusive_cpus();
-    if home.cgroups.is_none() {
+fn company(sandbox: &Sandbox) -> String {
+    let own = sandbox.workload.exclusive_cpus();
+    if sandbox.cgroups.is_none() {
         return "anything else can run there too".to_owned();
     }
     if own.is_empty() {
         return "other workloads and the host run there too".to_owned();
     }
-    isolation::company(&own, &home.isolated, &home.machine)
+    isolation::company(&own, &sandbox.isolated, &sandbox.machine)
 }

@@ -59,10 +59,10 @@ impl Job {
             job.pod.name.clone_from(name);
         }
         check_name(&job.pod.name)?;
-        job.pod.wishes.cpus = arguments.cpuset.clone().unwrap_or_default();
-        job.pod.wishes.core_type = arguments.core_type;
-        job.pod.wishes.isolation = arguments.isolation.isolate;
-        job.pod.wishes.near = load::nodes_near(common, &arguments.near)?;
+        job.pod.hints.cpus = arguments.cpuset.clone().unwrap_or_default();
+        job.pod.hints.core_type = arguments.core_type;
+        job.pod.hints.isolation = arguments.isolation.isolate;
+        job.pod.hints.near = load::nodes_near(common, &arguments.near)?;
         Ok(job)
     }
 

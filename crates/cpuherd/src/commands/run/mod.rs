@@ -7,12 +7,12 @@ mod detach;
 mod dry_run;
 mod escapes;
 mod grant;
-mod home;
 mod job;
 mod kubernetes;
-mod newcomers;
+mod new_cgroups;
 mod orphan;
 mod pause;
+mod sandbox;
 mod spawn;
 mod supervise;
 mod user;
@@ -27,9 +27,9 @@ use cpuherd_model::{CoreType, CpuSet, Quantity, Resource};
 use cpuherd_node::{Failure, Host, Offer, Request};
 
 use self::detach::Detached;
-use self::home::Home;
 use self::job::Job;
 use self::pause::Pause;
+use self::sandbox::Sandbox;
 use self::spawn::Spawner;
 use self::supervise::{Ending, supervise};
 use crate::cli::{Common, Status};
@@ -134,9 +134,9 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
         Some(detach::Side::Background(detached)) => Some(detached),
         None => None,
     };
-    let home = move_in(&job, live, offer, arguments)?;
-    let ending = look_after(&job, &home, spawner, detached, arguments, common);
-    home.leave();
+    let sandbox = move_in(&job, live, offer, arguments)?;
+    let ending = look_after(&job, &sandbox, spawner, detached, arguments, common);
+    sandbox.leave();
     Ok(ending?.conclude())
 }
 
@@ -167,12 +167,12 @@ fn move_in(
     mut live: Live,
     offer: Option<Offer>,
     arguments: &Arguments,
-) -> anyhow::Result<Home> {
+) -> anyhow::Result<Sandbox> {
     let instead = |live: &Live, why: String| {
         if !arguments.best_effort {
             bail!("{why}\n{OR_BEST_EFFORT}");
         }
-        best_effort::home(job, live, &why)
+        best_effort::sandbox(job, live, &why)
     };
     let linux = match live.open() {
         Ok(linux) => linux,
@@ -208,7 +208,7 @@ fn move_in(
     let admission = job.admission(pause.pid(), offer, caller);
     let mut linux = Some(linux).filter(|linux| !live.is_overruled(linux));
     let failure = match live.ask_in_passing(&admission, &mut linux) {
-        Ok(outcome) => return Home::admitted(live, linux, outcome, pause),
+        Ok(outcome) => return Sandbox::admitted(live, linux, outcome, pause),
         Err(failure) => failure,
     };
     drop(pause);
@@ -229,21 +229,21 @@ fn move_in(
 
 fn look_after(
     job: &Job,
-    home: &Home,
+    sandbox: &Sandbox,
     mut spawner: Spawner,
     mut detached: Option<Detached>,
     arguments: &Arguments,
     common: &Common,
 ) -> anyhow::Result<Ending> {
     if !arguments.quiet {
-        output::notice(grant::in_one_line(home));
+        output::notice(grant::in_one_line(sandbox));
     }
     let log = match &mut detached {
-        Some(detached) => detached.redirect(home, common, &mut spawner)?,
+        Some(detached) => detached.redirect(sandbox, common, &mut spawner)?,
         None => None,
     };
-    let ending = supervise(job, home, &spawner, || {
-        detached.take().map_or(Ok(()), |detached| detached.let_go(home, common))
+    let ending = supervise(job, sandbox, &spawner, || {
+        detached.take().map_or(Ok(()), |detached| detached.let_go(sandbox, common))
     });
     if let Some(log) = log {
         detach::remove_if_empty(&log);

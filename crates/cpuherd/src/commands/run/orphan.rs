@@ -12,17 +12,17 @@ use cpuherd_node::Fault;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{PidfdFlags, pidfd_open};
 
-use super::home::LEFTOVER_GRACE;
+use super::sandbox::LEFTOVER_GRACE;
 use crate::live::Live;
 use crate::signals;
-use crate::terminate::Doomed;
+use crate::terminate::KillSet;
 
 /// For kernels without pidfds, and for a process that moves to another cgroup.
 const LONGEST_WAIT: Timespec = Timespec { tv_sec: 5, tv_nsec: 0 };
 
 pub fn watch(mut live: Live, caller: &Invocation, containers: &[CgroupPath]) -> Result<(), Fault> {
     let linux = live.open()?;
-    let workload = Doomed::new(&linux, containers.iter().cloned());
+    let workload = KillSet::new(&linux, containers.iter().cloned());
     // Outside, this process does not keep the workload's cgroup alive. If systemd refuses, as during
     // a shutdown, the next command gives the CPUs back.
     let own = Pid(std::process::id());

@@ -16,8 +16,8 @@ use rustix::process::{DumpableBehavior, WaitOptions, WaitStatus, waitpid};
 
 use super::FAILED;
 use super::escapes::Escapes;
-use super::home::Home;
 use super::job::Job;
+use super::sandbox::Sandbox;
 use super::spawn::Spawner;
 use crate::cli::Status;
 use crate::output;
@@ -51,13 +51,13 @@ impl Ending {
 /// `started` is called once every container has been started, unless one could not be.
 pub fn supervise(
     job: &Job,
-    home: &Home,
+    sandbox: &Sandbox,
     spawner: &Spawner,
     started: impl FnOnce() -> anyhow::Result<()>,
 ) -> anyhow::Result<Ending> {
     let mut supervisor = Supervisor {
         job,
-        home,
+        sandbox,
         signals: Signals::open()?,
         running: Vec::new(),
         failure: None,
@@ -86,7 +86,7 @@ pub fn supervise(
 
 struct Supervisor<'a> {
     job: &'a Job,
-    home: &'a Home,
+    sandbox: &'a Sandbox,
     signals: Signals,
     running: Vec<(&'a Container, Pid)>,
     /// How the first container that failed ended. Sidecars do not count.
@@ -102,11 +102,12 @@ struct Supervisor<'a> {
 }
 
 impl Supervisor<'_> {
-    /// Says whether every container was started.
+    /// Returns whether every container was started.
     fn start_all(&mut self, spawner: &Spawner) -> bool {
         for container in &self.job.pod.containers {
             self.take_signals();
-            let told_to_stop = self.stopped_by.or(self.home.was_told_to_stop().then_some(SIGTERM));
+            let told_to_stop =
+                self.stopped_by.or(self.sandbox.was_told_to_stop().then_some(SIGTERM));
             let attempt = match told_to_stop {
                 Some(number) => Err(Ending::Signalled(number)),
                 None => self.start(container, spawner).map_err(Ending::Exited),
@@ -123,23 +124,23 @@ impl Supervisor<'_> {
                 if self.failure.is_some() {
                     output::notice(format_args!(
                         "{} failed, so the pod goes no further",
-                        self.home.title(container)
+                        self.sandbox.title(container)
                     ));
                     return false;
                 }
-                self.home.init_finished(container);
+                self.sandbox.init_finished(container);
             }
         }
         true
     }
 
     fn start(&self, container: &Container, spawner: &Spawner) -> Result<Pid, Status> {
-        let confinement = self.home.confinement(container).map_err(|error| {
+        let confinement = self.sandbox.confinement(container).map_err(|error| {
             output::notice(format_args!("{error:#}"));
             FAILED
         })?;
         let process = self.job.launch.processes.get(&container.name).ok_or(FAILED)?;
-        spawner.spawn(&self.home.title(container), process, confinement)
+        spawner.spawn(&self.sandbox.title(container), process, confinement)
     }
 
     fn send(&self, number: i32, to: impl Fn(&Container) -> bool) {
@@ -169,7 +170,7 @@ impl Supervisor<'_> {
             if left.take_if(|left| *left == Duration::ZERO).is_some() {
                 self.send(SIGKILL, &awaited);
             }
-            self.escapes.look_if_due(self.home, &self.running);
+            self.escapes.look_if_due(self.sandbox, &self.running);
             let next_look = self.escapes.next_look();
             let until_look = next_look.map(|due| due.saturating_duration_since(Instant::now()));
             let timeout = left
@@ -188,7 +189,7 @@ impl Supervisor<'_> {
                 SIGCHLD => self.reap(),
                 // That is about a write of this process's own.
                 SIGPIPE => {}
-                SIGIO if arrival.is_from_kernel => self.home.confine_newcomers(),
+                SIGIO if arrival.is_from_kernel => self.sandbox.confine_new_cgroups(),
                 _ => self.pass_on(arrival),
             }
         }
@@ -233,12 +234,12 @@ impl Supervisor<'_> {
                 self.running.push((container, pid));
                 continue;
             };
-            self.home.container_ended(container, ending == Ending::Signalled(SIGKILL));
+            self.sandbox.container_ended(container, ending == Ending::Signalled(SIGKILL));
             match container.role {
                 Role::Sidecar if self.kill_at.is_none() && self.stopped_by.is_none() => {
                     output::notice(format_args!(
                         "the sidecar {} has ended, and is not restarted",
-                        self.home.title(container)
+                        self.sandbox.title(container)
                     ));
                 }
                 Role::Init | Role::App if ending != SUCCESS => {

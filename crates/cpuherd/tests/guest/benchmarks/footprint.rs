@@ -42,7 +42,7 @@ fn start_pod(number: usize) -> (u32, Proto, Proto) {
     (process, pod(&name, &cgroup, &asked), container(&name, &name, "main", &asked))
 }
 
-/// Answers the daemon's connection, and each census that it takes.
+/// Answers the daemon's connection, and each resync that it takes.
 fn be_the_runtime(pods: Vec<Proto>, containers: Vec<Proto>) {
     let listener = UnixListener::bind(SOCKET).unwrap();
     thread::spawn(move || {

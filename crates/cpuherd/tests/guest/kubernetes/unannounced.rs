@@ -53,7 +53,7 @@ impl Silent {
         (runtime, updates)
     }
 
-    /// Answers a census, and gives each update in it as `ID=CPUS`.
+    /// Answers a resync, and gives each update in it as `ID=CPUS`.
     #[track_caller]
     fn census(&self) -> Vec<String> {
         let (runtime, updates) = self.accept("cpuherd-census");

@@ -8,7 +8,7 @@ use super::services::{self, Login};
 use crate::harness::{Hierarchy, Setup, Test, guest_test};
 use crate::isolation::host::intruders;
 use crate::lab::{Lab, allowed, assert_has, cpus};
-use crate::shell::{read, sh, try_sh, wait_until, write};
+use crate::shell::{read, sh, wait_until, write};
 
 pub fn tests() -> Vec<Test> {
     vec![

@@ -37,8 +37,8 @@ pub enum Action {
     },
     /// Removes a cgroup that holds no process, with whatever is below it.
     Remove,
-    HandDown(Controllers),
-    TakeBack(Controllers),
+    EnableControllers(Controllers),
+    DisableControllers(Controllers),
     Attach(Vec<Pid>),
     Set {
         knob: Knob,
@@ -93,9 +93,9 @@ pub fn steps(tree: &Tree, ledger: &Ledger, snapshot: &Snapshot, platform: &Platf
             let detours = plan.detours();
             plan.let_go_v2(&detours);
             plan.create();
-            // Only a cgroup without processes of its own can hand controllers down.
+            // Only a cgroup without processes of its own can enable controllers for its children.
             plan.attach();
-            plan.hand_down();
+            plan.enable_controllers();
             plan.restore_root(ledger);
             plan.take_v2(detours);
             plan.limits();

@@ -1,17 +1,17 @@
-//! The steps that make and remove cgroups, place processes and hand controllers down.
+//! The steps that make and remove cgroups, place processes and enable controllers.
 
 use cpuherd_model::Driver;
 
 use super::{Action, Plan, Step};
 use crate::cgroup::tree::{Kind, Wanted};
 use crate::cgroup::{CgroupPath, Knob, Layout, Observed, Version};
-use crate::{Ledger, Level};
+use crate::{Ledger, QosCgroup};
 
 impl Plan<'_> {
     /// Removes the empty cgroups of cpuherd's that are no longer wanted, children first.
     pub(super) fn remove(&mut self) {
         let layout = &self.platform.layout;
-        let levels = Level::ALL.map(|level| layout.level(level));
+        let levels = QosCgroup::ALL.map(|level| layout.level(level));
         for (path, observed) in self.snapshot.0.iter().rev() {
             if observed.is_populated || self.tree.cgroups.contains_key(path) {
                 continue;
@@ -63,54 +63,61 @@ impl Plan<'_> {
     pub(super) fn attach(&mut self) {
         let version = self.platform.version;
         for (path, wanted) in &self.tree.cgroups {
-            let mut strays =
-                self.snapshot.get(path).map(|seen| seen.strays.clone()).unwrap_or_default();
+            let mut misplaced_tasks = self
+                .snapshot
+                .get(path)
+                .map(|seen| seen.misplaced_tasks.clone())
+                .unwrap_or_default();
             let home = match (wanted.kind, version) {
-                (Kind::Pod(newcomer), _) => {
+                (Kind::Pod(admitting), _) => {
                     let home = path.join(Layout::PAUSE);
-                    let waiting = newcomer.filter(|pause| !strays.contains(pause));
-                    strays.extend(waiting.filter(|_| !self.snapshot.is_populated(&home)));
+                    let waiting = admitting.filter(|pause| !misplaced_tasks.contains(pause));
+                    misplaced_tasks.extend(waiting.filter(|_| !self.snapshot.is_populated(&home)));
                     home
                 }
                 // Hotplug throws processes out of a v1 cpuset that it empties.
                 (Kind::Leaf | Kind::Container { .. }, Version::V1) => path.clone(),
                 _ => continue,
             };
-            if !strays.is_empty() {
-                self.steps.push(Step::direct(&home, Action::Attach(strays)));
+            if !misplaced_tasks.is_empty() {
+                self.steps.push(Step::direct(&home, Action::Attach(misplaced_tasks)));
             }
         }
     }
 
-    pub(super) fn hand_down(&mut self) {
+    pub(super) fn enable_controllers(&mut self) {
         if self.tree.cgroups.contains_key(&self.platform.layout.top()) {
-            self.hand_down_in(&CgroupPath::ROOT, self.platform.driver() == Driver::Systemd);
+            self.enable_controllers_in(
+                &CgroupPath::ROOT,
+                self.platform.driver() == Driver::Systemd,
+            );
         }
         for (path, wanted) in &self.tree.cgroups {
             match wanted.kind {
-                Kind::Level => self.hand_down_in(path, wanted.is_unit),
-                Kind::Pod(_) => self.hand_down_in(path, false),
+                Kind::QosCgroup => self.enable_controllers_in(path, wanted.is_unit),
+                Kind::Pod(_) => self.enable_controllers_in(path, false),
                 Kind::Leaf | Kind::Foreign | Kind::Container { .. } => {}
             }
         }
     }
 
     /// In a slice, systemd enables the controllers that it knows, for the scopes that ask for them.
-    fn hand_down_in(&mut self, path: &CgroupPath, is_slice: bool) {
+    fn enable_controllers_in(&mut self, path: &CgroupPath, is_slice: bool) {
         let nothing = Observed::default();
         let observed = self.snapshot.get(path).unwrap_or(&nothing);
-        let mut missing = &self.tree.controllers - &observed.hands_down;
+        let mut missing = &self.tree.controllers - &observed.subtree_control;
         missing.retain(|controller| !is_slice || !controller.is_known_to_systemd(Version::V2));
         if missing.is_empty() {
             return;
         }
-        if *path == CgroupPath::ROOT && !observed.strays.is_empty() {
-            let residents = path.join(Layout::RESIDENTS);
+        if *path == CgroupPath::ROOT && !observed.misplaced_tasks.is_empty() {
+            let init_leaf = path.join(Layout::INIT_LEAF);
             self.steps
-                .push(Step::direct(&residents, Action::Create { values: Vec::new(), first: None }));
-            self.steps.push(Step::direct(&residents, Action::Attach(observed.strays.clone())));
+                .push(Step::direct(&init_leaf, Action::Create { values: Vec::new(), first: None }));
+            self.steps
+                .push(Step::direct(&init_leaf, Action::Attach(observed.misplaced_tasks.clone())));
         }
-        self.steps.push(Step::direct(path, Action::HandDown(missing)));
+        self.steps.push(Step::direct(path, Action::EnableControllers(missing)));
     }
 
     /// Once cpuherd's own cgroups and values are gone, the root gets its controllers and processes
@@ -121,15 +128,20 @@ impl Plan<'_> {
         if has_top || !ledger.owes_no_value() {
             return;
         }
-        if !ledger.handed_down.is_empty() {
-            self.steps.push(Step::direct(&root, Action::TakeBack(ledger.handed_down.clone())));
+        if !ledger.enabled_controllers.is_empty() {
+            self.steps.push(Step::direct(
+                &root,
+                Action::DisableControllers(ledger.enabled_controllers.clone()),
+            ));
         }
-        let residents = root.join(Layout::RESIDENTS);
-        let takes_processes =
-            self.snapshot.get(&root).is_some_and(|root| root.hands_down == ledger.handed_down);
-        if let Some(observed) = self.snapshot.get(&residents).filter(|_| takes_processes) {
-            self.steps.push(Step::direct(&root, Action::Attach(observed.strays.clone())));
-            self.steps.push(Step::direct(&residents, Action::Remove));
+        let init_leaf = root.join(Layout::INIT_LEAF);
+        let takes_processes = self
+            .snapshot
+            .get(&root)
+            .is_some_and(|root| root.subtree_control == ledger.enabled_controllers);
+        if let Some(observed) = self.snapshot.get(&init_leaf).filter(|_| takes_processes) {
+            self.steps.push(Step::direct(&root, Action::Attach(observed.misplaced_tasks.clone())));
+            self.steps.push(Step::direct(&init_leaf, Action::Remove));
         }
     }
 }

@@ -18,7 +18,7 @@ use super::{
     Version,
 };
 use crate::isolation::Mask;
-use crate::{Allocatable, Ledger, Level, Workload};
+use crate::{Allocatable, Ledger, QosCgroup, Workload};
 
 /// What, beside the ledger, decides the tree.
 #[derive(Clone, Copy, Debug)]
@@ -27,7 +27,7 @@ pub struct Inputs<'a> {
     pub platform: &'a Platform,
     pub shared_cpus: &'a CpuSet,
     /// The workload being admitted, and its pause process, which is not yet in a cgroup of ours.
-    pub newcomer: Option<(&'a str, Pid)>,
+    pub admitting: Option<(&'a str, Pid)>,
     /// Whether the node is in use. When it is not, everything is taken down and put back.
     pub in_use: bool,
 }
@@ -35,7 +35,7 @@ pub struct Inputs<'a> {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Tree {
     pub(super) cgroups: BTreeMap<CgroupPath, Wanted>,
-    /// What each of cpuherd's inner cgroups hands down on v2.
+    /// What each of cpuherd's inner cgroups enables for its children on v2.
     pub(super) controllers: Controllers,
     pub(super) all_cpus: CpuSet,
     pub(super) all_mems: NodeSet,
@@ -53,7 +53,7 @@ pub(super) struct Wanted {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
-    Level,
+    QosCgroup,
     /// With its pause process, while it is being admitted.
     Pod(Option<Pid>),
     Leaf,
@@ -98,9 +98,9 @@ impl Tree {
 }
 
 /// The QoS levels with no pinned container, whose workloads on v2 inherit the shared pool.
-pub fn levels_that_hold_the_pool(ledger: &Ledger, version: Version) -> BTreeSet<Level> {
+pub fn levels_that_hold_the_pool(ledger: &Ledger, version: Version) -> BTreeSet<QosCgroup> {
     let has_pin = |level| ledger.workloads.iter().any(|one| one.level == level && one.is_pinned());
-    let lower = [Level::Burstable, Level::BestEffort].into_iter();
+    let lower = [QosCgroup::Burstable, QosCgroup::BestEffort].into_iter();
     lower.filter(|&level| version == Version::V2 && !has_pin(level)).collect()
 }
 
@@ -129,7 +129,7 @@ struct Builder<'a> {
     platform: &'a Platform,
     node: Allocatable,
     huge_page_sizes: Vec<Bytes>,
-    levels_with_pool: BTreeSet<Level>,
+    levels_with_pool: BTreeSet<QosCgroup>,
 }
 
 impl<'a> Builder<'a> {
@@ -151,7 +151,7 @@ impl<'a> Builder<'a> {
 
     fn add(&mut self, path: CgroupPath, kind: Kind, mut values: Values) {
         let is_unit = match kind {
-            Kind::Level | Kind::Pod(_) => self.platform.driver() == Driver::Systemd,
+            Kind::QosCgroup | Kind::Pod(_) => self.platform.driver() == Driver::Systemd,
             Kind::Leaf | Kind::Container { is_fragile: true } => false,
             Kind::Foreign | Kind::Container { .. } => self.platform.has_systemd && is_unit(&path),
         };
@@ -168,11 +168,11 @@ impl<'a> Builder<'a> {
         ])
     }
 
-    fn at(&self, level: Level) -> impl Iterator<Item = &'a Workload> + use<'a> {
+    fn at(&self, level: QosCgroup) -> impl Iterator<Item = &'a Workload> + use<'a> {
         self.ledger.workloads.iter().filter(move |workload| workload.level == level)
     }
 
-    fn requests_at(&self, level: Level) -> ResourceList {
+    fn requests_at(&self, level: QosCgroup) -> ResourceList {
         let mut total = ResourceList::default();
         self.at(level).for_each(|workload| total += &workload.pod.requests());
         total
@@ -183,7 +183,7 @@ impl<'a> Builder<'a> {
         // With `qosReserved`, each level gives up a share of what the levels above it requested.
         let mut memory = self.node.enforced.memory().0;
         for (level, above) in
-            [(Level::Burstable, Level::Top), (Level::BestEffort, Level::Burstable)]
+            [(QosCgroup::Burstable, QosCgroup::Top), (QosCgroup::BestEffort, QosCgroup::Burstable)]
         {
             let limit = self.settings.qos_reserved_memory.map(|percent| {
                 let kept = self.requests_at(above).memory().0.saturating_mul(percent.into()) / 100;
@@ -193,13 +193,13 @@ impl<'a> Builder<'a> {
             if self.at(level).next().is_some() {
                 let mut values = self.cpuset(self.levels_with_pool.contains(&level));
                 let shares = match level {
-                    Level::BestEffort => Shares::MIN,
+                    QosCgroup::BestEffort => Shares::MIN,
                     _ => self.requests_at(level).cpu().to_shares(),
                 };
                 values.insert(Knob::Weight, self.platform.weight(shares));
                 values.insert(Knob::Quota, Value::Max);
                 values.insert(Knob::Memory, self.platform.pages(limit));
-                self.add(self.platform.layout.level(level), Kind::Level, values);
+                self.add(self.platform.layout.level(level), Kind::QosCgroup, values);
             }
         }
     }
@@ -220,7 +220,7 @@ impl<'a> Builder<'a> {
         values.insert(Knob::Quota, Value::Max);
         values.insert(Knob::Memory, self.platform.pages(memory));
         values.insert(Knob::Pids, self.platform.tasks(pids));
-        self.add(self.platform.layout.top(), Kind::Level, values);
+        self.add(self.platform.layout.top(), Kind::QosCgroup, values);
     }
 
     fn workload(&mut self, workload: &Workload, path: &CgroupPath) {
@@ -232,8 +232,8 @@ impl<'a> Builder<'a> {
         if workload.is_pinned() {
             values.insert(Knob::Quota, Value::Max);
         }
-        let newcomer = self.inputs.newcomer.filter(|&(name, _)| name == workload.name());
-        self.add(path.clone(), Kind::Pod(newcomer.map(|(_, pause)| pause)), values);
+        let admitting = self.inputs.admitting.filter(|&(name, _)| name == workload.name());
+        self.add(path.clone(), Kind::Pod(admitting.map(|(_, pause)| pause)), values);
         self.add(path.join(Layout::PAUSE), Kind::Leaf, self.cpuset(!inherits));
 
         for (container, grant) in workload.containers() {

@@ -9,7 +9,7 @@ use super::{Builder, Kind};
 use crate::Grant;
 use crate::cgroup::{CgroupPath, Knob, Snapshot, Value, Values, Version};
 use crate::kubernetes::{
-    ClusterPod, Instance, Kubernetes, Stance, is_container, is_level, pinned_cpuset,
+    ClusterPod, CurrentMode, Instance, Kubernetes, is_container, is_qos_cgroup, pinned_cpuset,
 };
 
 /// What is needed at every step down the kubelet's tree.
@@ -39,13 +39,13 @@ impl Builder<'_> {
         let Some(top) = record.top.as_ref().filter(|top| snapshot.get(top).is_some()) else {
             return;
         };
-        if record.stance == Stance::Observe {
+        if record.current_mode == CurrentMode::Observe {
             return;
         }
         let walk = Walk { record, snapshot };
         self.add_found(walk, top, Kind::Foreign, self.open(), Values::new());
         for (child, _) in snapshot.children(top) {
-            if !is_level(child.name()) {
+            if !is_qos_cgroup(child.name()) {
                 self.pod(walk, child, false);
                 continue;
             }
@@ -85,13 +85,13 @@ impl Builder<'_> {
     }
 
     fn pod(&mut self, walk: Walk<'_>, path: &CgroupPath, is_covered: bool) {
-        let stance = walk.record.stance;
+        let current_mode = walk.record.current_mode;
         let entry = walk.record.pods.iter().find(|pod| pod.cgroup == *path);
         let is_pinned = entry.is_some_and(ClusterPod::is_pinned);
-        let holds_pool = stance == Stance::Enforce && !is_pinned;
-        let quota = entry.and_then(|pod| match (stance, is_pinned) {
-            (Stance::Enforce, true) => Some(Value::Max),
-            (Stance::HandOver, true) => None,
+        let holds_pool = current_mode == CurrentMode::Enforce && !is_pinned;
+        let quota = entry.and_then(|pod| match (current_mode, is_pinned) {
+            (CurrentMode::Enforce, true) => Some(Value::Max),
+            (CurrentMode::HandOver, true) => None,
             _ if (is_pinned || pod.is_lifted) && walk.is_lifted(path) => pod_quota(pod),
             _ => None,
         });
@@ -110,29 +110,29 @@ impl Builder<'_> {
                 Some((pod, pod.running().find(|(_, one, _)| is_container(leaf.name(), &one.id))?))
             });
             let pin = tenant.map(|(_, tenant)| tenant).filter(|(.., grant)| grant.is_exclusive());
-            let cpus = match (stance, pin) {
-                (Stance::Enforce, Some((container, _, grant))) => {
+            let cpus = match (current_mode, pin) {
+                (CurrentMode::Enforce, Some((container, _, grant))) => {
                     pinned_cpuset(container, grant, self.inputs.shared_cpus)
                 }
                 // It only sleeps, and there it need not follow the pool.
-                (Stance::Enforce, None)
+                (CurrentMode::Enforce, None)
                     if !holds_pool
                         && entry.is_some_and(|pod| walk.is_pause(leaf, pod))
                         && !reserved.is_empty() =>
                 {
                     reserved.clone()
                 }
-                (Stance::Enforce, None) => self.shared(holds_pool),
+                (CurrentMode::Enforce, None) => self.shared(holds_pool),
                 // It would spread over the pins until the kubelet got round to it.
-                (Stance::HandOver, None)
+                (CurrentMode::HandOver, None)
                     if walk.snapshot.cpus(leaf).is_some_and(|cpus| {
                         cpus.is_empty() || self.tree.all_cpus.is_subset(cpus)
                     }) =>
                 {
                     self.shared(false)
                 }
-                (Stance::HandOver | Stance::Observe, _) => CpuSet::new(),
-                (Stance::Unpin, _) => self.open(),
+                (CurrentMode::HandOver | CurrentMode::Observe, _) => CpuSet::new(),
+                (CurrentMode::Unpin, _) => self.open(),
             };
             let values = tenant.map(|(pod, tenant)| self.container_values(walk, leaf, pod, tenant));
             // The rebuilt filter lacks what a hook has injected. On v1 it denies all for a moment.
@@ -150,10 +150,10 @@ impl Builder<'_> {
         pod: &ClusterPod,
         (container, instance, grant): (&Container, &Instance, &Grant),
     ) -> Values {
-        let stance = walk.record.stance;
-        let quota = match (stance, grant.is_exclusive()) {
-            (Stance::Enforce, true) => Some(Value::Max),
-            (Stance::HandOver, true) => None,
+        let current_mode = walk.record.current_mode;
+        let quota = match (current_mode, grant.is_exclusive()) {
+            (CurrentMode::Enforce, true) => Some(Value::Max),
+            (CurrentMode::HandOver, true) => None,
             (_, is_pinned)
                 if (is_pinned || instance.changed.contains(&Knob::Quota))
                     && walk.is_lifted(leaf) =>
@@ -162,10 +162,10 @@ impl Builder<'_> {
             }
             _ => None,
         };
-        let mems = if stance == Stance::Enforce && !grant.mems.is_empty() {
+        let mems = if current_mode == CurrentMode::Enforce && !grant.mems.is_empty() {
             Some(&grant.mems)
         } else {
-            (stance != Stance::HandOver && instance.changed.contains(&Knob::Mems))
+            (current_mode != CurrentMode::HandOver && instance.changed.contains(&Knob::Mems))
                 .then_some(&self.tree.all_mems)
         };
         let values = [(Knob::Quota, quota), (Knob::Mems, mems.cloned().map(Value::Mems))];

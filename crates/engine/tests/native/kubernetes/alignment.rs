@@ -2,7 +2,7 @@
 
 use cpuherd_engine::cgroup::{Knob, Value};
 use cpuherd_engine::kubernetes::NoticeKind::{NotPinned, Pinned, Placement};
-use cpuherd_engine::kubernetes::{News, Sighting, Stance};
+use cpuherd_engine::kubernetes::{CurrentMode, PodEvent, PodInfo};
 use cpuherd_fixtures::{Rng, any_of};
 use cpuherd_model::{Bytes, MemoryPolicy, TopologyPolicy, TopologyScope, WhenUnplaceable};
 
@@ -21,15 +21,15 @@ pub fn strict(memory_policy: MemoryPolicy) -> Node {
 }
 
 /// A pod whose memory the kubelet has bound to `mems`.
-fn bound(name: &str, containers: &str, mems: &str) -> Sighting {
+fn bound(name: &str, containers: &str, mems: &str) -> PodInfo {
     let mut pod = pod(name, "", containers, &[]);
     pod.containers.iter_mut().for_each(|seen| seen.mems = mems.parse().unwrap());
     pod
 }
 
 /// As the pod's cgroup tells them, where the runtime does not.
-fn with_pages(pod: Sighting) -> Sighting {
-    Sighting { huge_pages: "hugepages-2Mi=48Mi".parse().unwrap(), ..pod }
+fn with_pages(pod: PodInfo) -> PodInfo {
+    PodInfo { huge_pages: "hugepages-2Mi=48Mi".parse().unwrap(), ..pod }
 }
 
 impl Node {
@@ -40,7 +40,7 @@ impl Node {
     }
 
     /// The pod's first container is running on these CPUs, with the nodes of its spec.
-    fn finds_bound(&mut self, pod: &Sighting, list: &str) {
+    fn finds_bound(&mut self, pod: &PodInfo, list: &str) {
         self.finds(pod, list);
         let leaf = self.snapshot.0.get_mut(&pod.cgroup.path.join(&pod.containers[0].id)).unwrap();
         leaf.values.insert(Knob::Mems, Value::Mems(pod.containers[0].mems.clone()));
@@ -114,7 +114,7 @@ fn a_running_container_whose_memory_has_to_follow_its_cpus_is_told() {
     for pod in &pods {
         node.finds_bound(pod, "0-15");
     }
-    node.census(Stance::Enforce, &pods);
+    node.synchronize(CurrentMode::Enforce, &pods);
     assert_eq!([node.nodes_of("a", "c"), node.nodes_of("b", "c")], [["0", "0"], ["1", "1"]]);
     assert_eq!(node.kinds(), [Pinned, Pinned, Placement]);
 }
@@ -127,7 +127,7 @@ fn a_split_pin_is_reported_stays_while_it_runs_and_is_aligned_at_its_next_start(
             assert_eq!(node.start(&bound("a", "c=2", "")).unwrap(), "2-3");
         }
         node.finds_bound(&pod, "2-3");
-        node.census(Stance::Enforce, std::slice::from_ref(&pod));
+        node.synchronize(CurrentMode::Enforce, std::slice::from_ref(&pod));
         assert_eq!(node.nodes_of("a", "c"), ["0", "1"]);
         assert!(node.kinds().contains(&Placement), "{:?}", node.notices);
         node.stop("a", "c");
@@ -157,7 +157,7 @@ fn whatever_comes_and_goes_each_container_is_on_one_node_with_its_huge_pages() {
                     admitted += 1;
                 }
             }
-            node.hear(&News::Ended { uid: rng.u8(..12).to_string() }).unwrap();
+            node.handle_pod_event(&PodEvent::Ended { uid: rng.u8(..12).to_string() }).unwrap();
         }
     }
     assert!(admitted > seeds(100).end * 5, "only {admitted} were admitted");

@@ -2,7 +2,7 @@
 
 use cpuherd_engine::Grant;
 use cpuherd_engine::cgroup::{Knob, Value};
-use cpuherd_engine::kubernetes::{ClusterPod, Kubernetes, News, Stance, is_mixed};
+use cpuherd_engine::kubernetes::{ClusterPod, CurrentMode, Kubernetes, PodEvent, is_mixed};
 use cpuherd_model::{CpuSet, MilliCpu, Pid, QosClass, Resource};
 use cpuherd_node::Request;
 
@@ -101,12 +101,12 @@ impl Cluster {
     /// Right after a sweep of a settled node.
     fn check_that_nothing_is_read_twice(&mut self) {
         let of_sweep = self.host.model.borrow().trace.reads;
-        self.hear(News::Stopped { uid: String::new(), id: String::new() });
+        self.handle_pod_event(PodEvent::Stopped { uid: String::new(), id: String::new() });
         assert_eq!(self.host.model.borrow().trace.reads, of_sweep, "news cost more than a sweep");
     }
 
     pub fn check_unpinned(&mut self) {
-        assert_eq!(self.record().unwrap().stance, Stance::Observe);
+        assert_eq!(self.record().unwrap().current_mode, CurrentMode::Observe);
         Check::PodsUnpinned.ran();
         self.kernel(|kernel| {
             for pod in &self.pods {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use cpuherd_engine::cgroup::{Knob, Value, Version};
-use cpuherd_engine::kubernetes::{PodCgroup, Seen, Sighting};
+use cpuherd_engine::kubernetes::{ContainerInfo, PodCgroup, PodInfo};
 use cpuherd_model::{
     Container, Micros, NodeSet, Pid, Pod, QosClass, Quantity, Resource, ResourceList, Role,
 };
@@ -39,7 +39,7 @@ pub fn make(kernel: &mut Kernel, parent: &str, name: &str) -> String {
     let path = [parent, name].join("/").trim_start_matches('/').to_owned();
     kernel.hierarchies.iter_mut().for_each(|one| one.mkdir(&path).unwrap());
     if kernel.version == Version::V2 {
-        kernel.hand_down(parent, &kernel.tracking().controllers.clone()).unwrap();
+        kernel.enable_controllers(parent, &kernel.tracking().controllers.clone()).unwrap();
     } else {
         for knob in [Knob::Cpus, Knob::Mems] {
             kernel.write(&path, knob, &kernel.read(parent, knob).unwrap()).unwrap();
@@ -84,19 +84,24 @@ impl KubePod {
     }
 
     /// The pod with these containers, told as the runtime tells it.
-    pub fn sighting<'a>(
+    pub fn pod_info<'a>(
         &self,
         containers: impl IntoIterator<Item = (&'a String, &'a Pid)>,
-    ) -> Sighting {
+    ) -> PodInfo {
         let seen = |(name, pid): (&String, &Pid)| {
             let mut container = Container { role: Role::App, ..self.container(name).clone() };
             if self.spec.qos_class() != QosClass::Guaranteed {
                 let cpu = container.resources.requests.amount(&Resource::Cpu);
                 container.resources.requests = ResourceList::from_iter([(Resource::Cpu, cpu)]);
             }
-            Seen { id: format!("id{pid}"), container, period: Some(PERIOD), mems: NodeSet::new() }
+            ContainerInfo {
+                id: format!("id{pid}"),
+                container,
+                period: Some(PERIOD),
+                mems: NodeSet::new(),
+            }
         };
-        Sighting {
+        PodInfo {
             uid: self.spec.name.clone(),
             namespace: "default".to_owned(),
             name: self.spec.name.clone(),

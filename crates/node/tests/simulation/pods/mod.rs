@@ -7,10 +7,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use cpuherd_engine::cgroup::{Controller, Knob, Value, Version};
-use cpuherd_engine::kubernetes::{News, Stance, is_mixed};
+use cpuherd_engine::kubernetes::{CurrentMode, PodEvent, is_mixed};
 use cpuherd_fixtures::{self as fixtures, Rng, any_of, one_in};
-use cpuherd_model::{CpuPolicy, CpuSet, Pid, Resource, Role, WhenUnplaceable, Wishes};
-use cpuherd_node::{Configuration, Failure, Node, Outcome, Request, Stay};
+use cpuherd_model::{CpuPolicy, CpuSet, Pid, PlacementHints, Resource, Role, WhenUnplaceable};
+use cpuherd_node::{Configuration, Failure, Node, Outcome, Request, RunMode};
 
 use self::kubelet::{KubePod, TOP, destroy, make, quota, spawn};
 use crate::coverage::Check;
@@ -41,12 +41,12 @@ pub fn live(seed: u64, tells_history: bool) {
     cluster.come_back();
     if cluster.has_only_pins_that_a_kubelet_keeps() {
         let before = cluster.host.model.borrow().affinities();
-        cluster.census(Stance::HandOver);
+        cluster.synchronize(CurrentMode::HandOver);
         let during = std::mem::take(&mut cluster.host.model.borrow_mut().trace.affinities);
         assert!(during.iter().all(|now| *now == before), "the hand-over moved someone");
         Check::PodsHandedOver.ran();
     } else {
-        cluster.census(Stance::Unpin);
+        cluster.synchronize(CurrentMode::Unpin);
         cluster.check_unpinned();
     }
 }
@@ -109,20 +109,25 @@ impl Cluster {
         Some(reply.result)
     }
 
-    fn hear(&mut self, news: News) -> Option<Result<Outcome, Failure>> {
-        self.ask(Request::Pods(Box::new(news)))
+    fn handle_pod_event(&mut self, pod_event: PodEvent) -> Option<Result<Outcome, Failure>> {
+        self.ask(Request::Pods(Box::new(pod_event)))
     }
 
-    fn census(&mut self, stance: Stance) {
-        let pods = Some(self.pods.iter().map(|pod| pod.sighting(&pod.running)).collect());
-        self.hear(News::Census { stance, why_not: None, label: None, pods });
+    fn synchronize(&mut self, current_mode: CurrentMode) {
+        let pods = Some(self.pods.iter().map(|pod| pod.pod_info(&pod.running)).collect());
+        self.handle_pod_event(PodEvent::Synchronize {
+            current_mode,
+            why_not: None,
+            label: None,
+            pods,
+        });
     }
 
     fn come_back(&mut self) {
         self.tell(format_args!("cpuherd starts"));
-        self.node = Some(Node::new(self.host.clone(), self.configuration.clone(), Stay::Plugin));
+        self.node = Some(Node::new(self.host.clone(), self.configuration.clone(), RunMode::Plugin));
         self.ask(Request::Reconcile);
-        self.census(Stance::Enforce);
+        self.synchronize(CurrentMode::Enforce);
     }
 
     fn something_happens(&mut self) {
@@ -144,7 +149,7 @@ impl Cluster {
     fn deliver_spec(&mut self, at: usize) {
         self.tell(format_args!("the spec of {} arrives", self.pods[at].spec.name));
         self.pods[at].is_known = true;
-        self.census(Stance::Enforce);
+        self.synchronize(CurrentMode::Enforce);
         let entry = self.record().and_then(|record| record.pod(&self.pods[at].spec.name));
         assert!(entry.is_none_or(|entry| entry.has_spec), "the spec was not merged");
     }
@@ -172,7 +177,7 @@ impl Cluster {
         let (name, pause) = (format!("pod{}", self.tick()), Pid(self.tick()));
         let machine = self.kernel(|kernel| kernel.machine.clone());
         let mut spec = fixtures::pod(&mut self.rng, &name, &machine);
-        spec.wishes = Wishes::default();
+        spec.hints = PlacementHints::default();
         let choices = [
             ("exclusive", "true"),
             ("exclusive", "false"),
@@ -193,7 +198,7 @@ impl Cluster {
         let pod =
             KubePod { spec, annotations, is_known, cgroup, begun: 0, running: BTreeMap::new() };
         self.tell(format_args!("the kubelet adds {pod:?}"));
-        self.hear(News::Stirred(pod.sighting([]).cgroup));
+        self.handle_pod_event(PodEvent::CgroupChanged(pod.pod_info([]).cgroup));
         self.pods.push(pod);
     }
 
@@ -214,12 +219,12 @@ impl Cluster {
         }
     }
 
-    /// Says whether it was let to.
+    /// Returns whether it was let to.
     fn start(&mut self, at: usize, name: &String) -> bool {
         let (pod, pid) = (self.pods[at].clone(), Pid(self.tick()));
         self.tell(format_args!("{}/{name} starts as {pid}", pod.spec.name));
-        let sighting = pod.sighting([(name, &pid)]);
-        if let Some(Err(refusal)) = self.hear(News::Starting(sighting.clone())) {
+        let pod_info = pod.pod_info([(name, &pid)]);
+        if let Some(Err(refusal)) = self.handle_pod_event(PodEvent::Starting(pod_info.clone())) {
             self.tell(format_args!("    {refusal}"));
             return false;
         }
@@ -238,7 +243,7 @@ impl Cluster {
             spawn(kernel, &leaf, pid);
         });
         self.pods[at].running.insert(name.clone(), pid);
-        self.hear(News::Stirred(sighting.cgroup));
+        self.handle_pod_event(PodEvent::CgroupChanged(pod_info.cgroup));
         self.check_owner(pid, &grant.cpus);
         true
     }
@@ -250,7 +255,7 @@ impl Cluster {
         self.kernel(|kernel| destroy(kernel, &leaf));
         let id = format!("id{pid}");
         self.host.model.borrow_mut().faults.disk_is_full = one_in(&mut self.rng, 4);
-        self.hear(News::Stopped { uid, id: id.clone() });
+        self.handle_pod_event(PodEvent::Stopped { uid, id: id.clone() });
         self.host.model.borrow_mut().faults.disk_is_full = false;
         assert!(self.record().is_none_or(|it| it.pod_running(&id).is_none()), "the stop was lost");
     }
@@ -290,8 +295,8 @@ impl Cluster {
         resources.requests.set(Resource::Cpu, cpu);
         resources.limits.set(Resource::Cpu, cpu);
         self.tell(format_args!("{}/{name} is resized to {cpu}", pod.spec.name));
-        let sighting = pod.sighting([(&name, &pid)]);
-        if let Some(Ok(_)) = self.hear(News::Resizing(sighting.clone())) {
+        let pod_info = pod.pod_info([(&name, &pid)]);
+        if let Some(Ok(_)) = self.handle_pod_event(PodEvent::Resizing(pod_info.clone())) {
             self.kernel(|kernel| {
                 kernel.write(&pod.cgroup, Knob::Quota, &Value::Max).unwrap();
                 kernel.write(&pod.leaf(pid), Knob::Quota, &quota(Some(cpu.into()))).unwrap();
@@ -301,7 +306,7 @@ impl Cluster {
             });
             self.pins.remove(&pid);
             self.pods[at] = pod;
-            self.hear(News::Stirred(sighting.cgroup));
+            self.handle_pod_event(PodEvent::CgroupChanged(pod_info.cgroup));
         }
     }
 
@@ -320,7 +325,7 @@ impl Cluster {
         let pod = self.pods.remove(at);
         self.tell(format_args!("the kubelet removes {}", pod.spec.name));
         if self.rng.bool() {
-            self.hear(News::Ended { uid: pod.spec.name.clone() });
+            self.handle_pod_event(PodEvent::Ended { uid: pod.spec.name.clone() });
         }
         self.kernel(|kernel| destroy(kernel, &pod.cgroup));
     }

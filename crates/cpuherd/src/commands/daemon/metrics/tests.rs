@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use cpuherd_engine::{Grant, PinnedUnit, Room, Size};
 use cpuherd_fixtures::manual::{Page, first_column};
 use cpuherd_fixtures::releases::Release;
-use cpuherd_model::Wishes;
+use cpuherd_model::PlacementHints;
 
 use super::*;
 
@@ -39,7 +39,7 @@ fn a_pinned_service_counts_as_a_container_also_while_it_is_degraded() {
         let cgroup = format!("system.slice/{name}.service").try_into().unwrap();
         let grant = Grant { cpus: cpus.parse().unwrap(), ..Grant::default() };
         let grants = [(Size::CONTAINER.to_owned(), grant)].into();
-        PinnedUnit { grants, ..PinnedUnit::new(cgroup, 1, Wishes::default()) }
+        PinnedUnit { grants, ..PinnedUnit::new(cgroup, 1, PlacementHints::default()) }
     };
     let ledger = Ledger { units: vec![unit("a", "2"), unit("b", "")], ..Ledger::default() };
     let metrics = Metrics::new();

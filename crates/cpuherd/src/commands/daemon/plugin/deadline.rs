@@ -8,10 +8,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use cpuherd_cluster::api::Cluster;
 use cpuherd_cluster::nri::{Change, Event};
-use cpuherd_engine::kubernetes::Sighting;
+use cpuherd_engine::kubernetes::PodInfo;
 use cpuherd_model::KubernetesSettings;
 
-use super::sighting::sighting;
+use super::pod_info::pod_info;
 
 #[derive(Clone, Default)]
 pub struct Fallback {
@@ -34,7 +34,7 @@ impl Fallback {
         let Event::Create(sandbox, container) = event else { return Ok(Change::default()) };
         let settings = self.settings.lock().unwrap_or_else(PoisonError::into_inner).clone();
         let spec = self.cluster.as_ref().and_then(|cluster| cluster.pod(&sandbox.uid));
-        let pod = sighting(sandbox, &[container]).map(|pod| Sighting { spec, ..pod });
+        let pod = pod_info(sandbox, &[container]).map(|pod| PodInfo { spec, ..pod });
         match pod.zip(settings) {
             Some((pod, settings))
                 if pod.has_entitled(&settings) && pod.may_be_refused(&settings) =>

@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use cpuherd_cluster::devices::{self, Listing};
 use cpuherd_cluster::nri::{self, Device};
-use cpuherd_engine::kubernetes::{NoticeKind, Sighting};
+use cpuherd_engine::kubernetes::{NoticeKind, PodInfo};
 use cpuherd_host::Root;
 use cpuherd_model::{NodeId, NodeSet, PodKey};
 use cpuherd_node::Event;
 
-use super::Keeper;
+use super::Reconciler;
 
 /// The runtime is waiting meanwhile.
-const PATIENCE: Duration = Duration::from_millis(500);
+const TIMEOUT: Duration = Duration::from_millis(500);
 /// Device files whose hardware sysfs can find. Others are known only through their device plugin.
 const TELLING: [&str; 3] = ["/dev/accel/", "/dev/dri/", "/dev/infiniband/"];
 
@@ -31,7 +31,7 @@ fn telling(devices: &[Device]) -> impl Iterator<Item = &Device> {
 }
 
 /// The kubelet lists all of its pods when it is asked, so it is not where the spec tells.
-fn may_have_device(pod: &Sighting, name: &str) -> bool {
+fn may_have_device(pod: &PodInfo, name: &str) -> bool {
     let container = pod.spec.as_ref().and_then(|spec| spec.container(name));
     container.is_none_or(|container| container.device().is_some())
 }
@@ -49,14 +49,19 @@ impl<'a> Devices<'a> {
     }
 
     /// Fills in `pod.devices` for the containers that get CPUs, and says where that cannot be done.
-    pub fn find(&self, pod: &mut Sighting, containers: &[&nri::Container], keeper: &mut Keeper) {
+    pub fn find(
+        &self,
+        pod: &mut PodInfo,
+        containers: &[&nri::Container],
+        reconciler: &mut Reconciler,
+    ) {
         let key = PodKey { namespace: pod.namespace.clone(), name: pod.name.clone() };
-        let settings = &keeper.ledger().settings.kubernetes;
+        let settings = &reconciler.ledger().settings.kubernetes;
         let entitled = pod.known_containers().filter(|one| pod.is_entitled(one, settings));
         for container in entitled.cloned().collect::<Vec<_>>() {
             let name = &container.name;
             let from_plugins = if may_have_device(pod, name) {
-                let list = || devices::list(&self.pod_resources, PATIENCE);
+                let list = || devices::list(&self.pod_resources, TIMEOUT);
                 let listing = self.listing.get_or_init(list).as_ref();
                 listing.map_err(Clone::clone).and_then(|all| all.nodes(&key, name))
             } else {
@@ -75,7 +80,7 @@ impl<'a> Devices<'a> {
                 );
                 let message =
                     format!("container {name} is placed without regard to {device}: {why}");
-                keeper.tell(Event::Pod(pod.notice(NoticeKind::Placement, message)));
+                reconciler.tell(Event::Pod(pod.notice(NoticeKind::Placement, message)));
             }
             pod.devices.insert(container.name, nodes);
         }
@@ -92,7 +97,7 @@ impl<'a> Devices<'a> {
 mod tests {
     use cpuherd_model::{Container, Pod, Requirements};
 
-    use super::super::sighting::sighting;
+    use super::super::pod_info::pod_info;
     use super::*;
 
     #[test]
@@ -105,7 +110,7 @@ mod tests {
         let sandbox = nri::Sandbox { cgroup_parent: "/kubepods/pod1".into(), ..Default::default() };
         let cases = [(None, true), (Some("cpu=1"), false), (Some("cpu=1,example.com/gpu=1"), true)];
         for (limits, expected) in cases {
-            let pod = Sighting { spec: limits.map(spec), ..sighting(&sandbox, &[]).unwrap() };
+            let pod = PodInfo { spec: limits.map(spec), ..pod_info(&sandbox, &[]).unwrap() };
             assert_eq!(may_have_device(&pod, "app"), expected, "{limits:?}");
         }
     }

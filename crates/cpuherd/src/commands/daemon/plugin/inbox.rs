@@ -1,4 +1,4 @@
-//! Brings what other threads hear to the daemon's own, which alone touches the node.
+//! Passes other threads' events to the event loop, which alone touches the node.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
@@ -7,19 +7,19 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use cpuherd_cluster::api;
-use cpuherd_cluster::nri::{self, Census, Change, Disconnect, Event};
+use cpuherd_cluster::nri::{self, Change, Disconnect, Event, RuntimeState};
 use cpuherd_node::Fault;
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::deadline::Fallback;
 
 pub enum Message {
-    Synchronized(Census),
+    Synchronized(RuntimeState),
     Call(Box<Call>),
     Disconnected(Fault),
-    /// The answer to [`Post::take_census`].
-    Counted(Option<Census>),
-    Api(api::News),
+    /// The answer to [`Post::start_resync`].
+    Resynced(Option<RuntimeState>),
+    Api(api::ApiEvent),
 }
 
 /// An event that the runtime is waiting on.
@@ -55,8 +55,8 @@ impl Inbox {
         self.messages.try_iter().collect()
     }
 
-    pub fn wait(&self, patience: Duration) -> Option<Message> {
-        self.messages.recv_timeout(patience).ok()
+    pub fn wait(&self, timeout: Duration) -> Option<Message> {
+        self.messages.recv_timeout(timeout).ok()
     }
 }
 
@@ -79,15 +79,15 @@ impl Post {
     }
 
     /// Asks the runtime what it has, and has it make `changes` to its containers.
-    pub fn take_census(&self, socket: PathBuf, mut changes: Vec<(String, Change)>) {
+    pub fn start_resync(&self, socket: PathBuf, mut changes: Vec<(String, Change)>) {
         let post = self.clone();
         std::thread::spawn(move || {
-            let census = nri::census(&socket, |census| {
-                changes.retain(|(id, _)| census.containers.iter().any(|one| one.id == *id));
+            let runtime_state = nri::resync(&socket, |runtime_state| {
+                changes.retain(|(id, _)| runtime_state.containers.iter().any(|one| one.id == *id));
                 changes
             });
             // Whatever is wrong with the runtime shows on the main connection too.
-            post.send(Message::Counted(census.ok()));
+            post.send(Message::Resynced(runtime_state.ok()));
         });
     }
 }
@@ -98,8 +98,8 @@ struct NriServer {
 }
 
 impl nri::Plugin for NriServer {
-    fn synchronized(&mut self, census: Census) {
-        self.post.send(Message::Synchronized(census));
+    fn synchronized(&mut self, runtime_state: RuntimeState) {
+        self.post.send(Message::Synchronized(runtime_state));
     }
 
     fn event(&mut self, event: Event, deadline: Instant) -> Result<Change, String> {

@@ -6,19 +6,19 @@
 mod calls;
 mod cpu_options;
 mod deadline;
+mod desired_mode;
 mod devices;
 mod exits;
 mod inbox;
-mod judge;
 mod kubelet;
+mod pod_cache;
+mod pod_info;
 mod publish;
-mod recount;
-mod roster;
+mod resync;
 mod settings;
-mod sighting;
 mod specs;
-mod strangers;
-mod verdict;
+mod untracked;
+mod update_mode;
 
 use std::collections::BTreeSet;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -29,26 +29,26 @@ use std::time::Duration;
 use anyhow::Context;
 use clap::Args;
 use cpuherd_cluster::api::{self, Client, Cluster};
-use cpuherd_cluster::nri::{self, Census};
+use cpuherd_cluster::nri::{self, RuntimeState};
 use cpuherd_engine::kubernetes::Kubernetes;
 use cpuherd_host::Root;
 use cpuherd_model::{Bytes, Mode, NodeSet};
 use cpuherd_node::{Configuration, Fault, Host, Severity};
 
 use self::deadline::Fallback;
+use self::desired_mode::{DesiredMode, MODE_LABEL};
 use self::exits::Exits;
 use self::inbox::{Call, Inbox, Message};
 pub use self::kubelet::Kubelet;
-use self::recount::{Recount, SECOND_LOOK};
-use self::roster::Roster;
+use self::pod_cache::PodCache;
+use self::resync::{RESYNC_DELAY, Resync};
 use self::settings::Progress;
 use self::specs::Specs;
-use self::strangers::Strangers;
-use self::verdict::{MODE_LABEL, Verdict};
-use super::keeper::{Keeper, SWEEP};
+use self::untracked::UntrackedCgroups;
+use super::reconciler::{Reconciler, SWEEP};
 
 /// How long the start waits for the node's label and pods, and the end for the API server.
-const API_PATIENCE: Duration = Duration::from_secs(3);
+const API_TIMEOUT: Duration = Duration::from_secs(3);
 /// A runtime that is away for longer is not merely restarting.
 const RESTART: Duration = Duration::from_secs(30);
 
@@ -86,16 +86,16 @@ pub struct Plugin {
     progress: Progress,
     label: Option<Mode>,
     /// The last that the ledger was told of.
-    verdict: Option<Verdict>,
+    desired_mode: Option<DesiredMode>,
     /// Whether the runtime has synchronized, or else why not.
     connection: Result<(), Option<Fault>>,
     /// When the connection was lost and why, until that has lasted.
     outage: Option<(Duration, Fault)>,
-    roster: Roster,
+    pod_cache: PodCache,
     exits: Exits,
-    recount: Recount,
-    strangers: Strangers,
-    /// The ledger has yet to be told of something on the roster.
+    resync: Resync,
+    untracked: UntrackedCgroups,
+    /// The ledger has yet to be told of something in the pod cache.
     is_behind: bool,
     /// When it may next be told, after it could not be recorded.
     next_attempt: Duration,
@@ -107,7 +107,11 @@ pub struct Plugin {
 }
 
 impl Plugin {
-    pub fn new(arguments: &Options, root: Root, keeper: &mut Keeper) -> anyhow::Result<Self> {
+    pub fn new(
+        arguments: &Options,
+        root: Root,
+        reconciler: &mut Reconciler,
+    ) -> anyhow::Result<Self> {
         let inbox = Inbox::new().context("cannot make an eventfd")?;
         let client = match &arguments.kubeconfig {
             Some(file) => Some(Client::from_kubeconfig(file)?),
@@ -117,11 +121,11 @@ impl Plugin {
             let host = || rustix::system::uname().nodename().to_string_lossy().to_lowercase();
             let node = arguments.node_name.clone().or(std::env::var("NODE_NAME").ok());
             let post = inbox.post.clone();
-            Cluster::start(client, &node.unwrap_or_else(host), move |news| {
-                post.send(Message::Api(news));
+            Cluster::start(client, &node.unwrap_or_else(host), move |pod_event| {
+                post.send(Message::Api(pod_event));
             })
         });
-        let ledger = keeper.node.view()?.ledger;
+        let ledger = reconciler.node.view()?.ledger;
         let mut plugin = Self {
             socket: arguments.nri_socket.clone().map_or_else(|| root.resolve(nri::SOCKET), Ok)?,
             kubelet: Kubelet::read(&root, None),
@@ -133,13 +137,13 @@ impl Plugin {
             is_late: false,
             cluster,
             progress: Progress::Pending,
-            verdict: None,
+            desired_mode: None,
             connection: Err(None),
             outage: None,
-            roster: Roster::default(),
+            pod_cache: PodCache::default(),
             exits: Exits::default(),
-            recount: Recount::default(),
-            strangers: Strangers::default(),
+            resync: Resync::default(),
+            untracked: UntrackedCgroups::default(),
             is_behind: false,
             next_attempt: Duration::ZERO,
             is_undoing: false,
@@ -150,42 +154,47 @@ impl Plugin {
         plugin.kubelet.carried.save(&plugin.root);
         if plugin.kubelet.is_static {
             // Before any other cycle, which would enforce what the ledger says.
-            plugin.judge(keeper);
+            plugin.update_mode(reconciler);
         }
         Ok(plugin)
     }
 
     /// Connects, once the settings are in force.
-    pub fn connect(&mut self, keeper: &mut Keeper) {
+    pub fn connect(&mut self, reconciler: &mut Reconciler) {
         // If cpuherd's own file was rejected, nothing has put the kubelet's settings in force yet.
-        drop(self.apply_kubelet_settings(keeper));
-        self.announce_reservations(keeper);
-        self.announce_options(None, keeper);
-        let deadline = keeper.now() + API_PATIENCE;
+        drop(self.apply_kubelet_settings(reconciler));
+        self.announce_reservations(reconciler);
+        self.announce_options(None, reconciler);
+        let deadline = reconciler.now() + API_TIMEOUT;
         let (mut has_label, mut has_pods) = (false, false);
         while self.cluster.is_some()
             && !(has_label && has_pods)
-            && let Some(message) = self.inbox.wait(deadline.saturating_sub(keeper.now()))
+            && let Some(message) = self.inbox.wait(deadline.saturating_sub(reconciler.now()))
         {
-            has_label |= matches!(message, Message::Api(api::News::Labels(_)));
-            has_pods |= matches!(message, Message::Api(api::News::Pods));
-            self.take(message, keeper);
+            has_label |= matches!(message, Message::Api(api::ApiEvent::Labels(_)));
+            has_pods |= matches!(message, Message::Api(api::ApiEvent::Pods));
+            self.take(message, reconciler);
         }
         self.inbox.post.serve_runtime(self.socket.clone(), self.fallback.clone());
     }
 
-    fn record(keeper: &Keeper) -> &Kubernetes {
+    fn record(reconciler: &Reconciler) -> &Kubernetes {
         static NONE: LazyLock<Kubernetes> = LazyLock::new(Kubernetes::default);
-        keeper.ledger().kubernetes.as_ref().unwrap_or(&NONE)
+        reconciler.ledger().kubernetes.as_ref().unwrap_or(&NONE)
     }
 
-    fn is_enforcing(keeper: &Keeper) -> bool {
-        Self::record(keeper).is_enforcing()
+    fn is_enforcing(reconciler: &Reconciler) -> bool {
+        Self::record(reconciler).is_enforcing()
     }
 
-    fn specs<'a>(&'a self, keeper: &'a Keeper) -> Specs<'a> {
-        let version = keeper.node.host().platform().version;
-        Specs::new(Self::record(keeper), &keeper.outcome.shared_cpus, &self.all_mems, version)
+    fn specs<'a>(&'a self, reconciler: &'a Reconciler) -> Specs<'a> {
+        let version = reconciler.node.host().platform().version;
+        Specs::new(
+            Self::record(reconciler),
+            &reconciler.outcome.shared_cpus,
+            &self.all_mems,
+            version,
+        )
     }
 
     /// The files to watch, for [`Plugin::follow_kubelet`].
@@ -193,48 +202,48 @@ impl Plugin {
         self.kubelet.files()
     }
 
-    /// Deals with all that other threads have heard, and with containers that have ended.
-    pub fn attend(&mut self, keeper: &mut Keeper) {
-        self.notice_exits(keeper);
+    /// Deals with the other threads' events, and with containers that have ended.
+    pub fn attend(&mut self, reconciler: &mut Reconciler) {
+        self.notice_exits(reconciler);
         for message in self.inbox.take() {
-            self.take(message, keeper);
+            self.take(message, reconciler);
         }
-        if keeper.now() >= self.last_sweep + SWEEP {
-            self.last_sweep = keeper.now();
-            self.follow_kubelet(keeper);
-            self.compare_with_kernel(keeper);
+        if reconciler.now() >= self.last_sweep + SWEEP {
+            self.last_sweep = reconciler.now();
+            self.follow_kubelet(reconciler);
+            self.compare_with_kernel(reconciler);
         }
-        self.judge(keeper);
+        self.update_mode(reconciler);
     }
 
-    fn take(&mut self, message: Message, keeper: &mut Keeper) {
+    fn take(&mut self, message: Message, reconciler: &mut Reconciler) {
         match message {
-            Message::Synchronized(census) => self.synchronized(census, keeper),
+            Message::Synchronized(runtime_state) => self.synchronized(runtime_state, reconciler),
             Message::Call(call) => {
                 let Call { event, since, deadline, answer } = *call;
                 let name = calls::name(&event);
-                let is_late = answer.send(self.answer(event, keeper)).is_err();
-                keeper.log.metrics.answered(name, since.elapsed().min(deadline - since));
-                self.note_lateness(is_late, since.elapsed(), keeper);
-                self.strangers.stir();
+                let is_late = answer.send(self.answer(event, reconciler)).is_err();
+                reconciler.log.metrics.answered(name, since.elapsed().min(deadline - since));
+                self.note_lateness(is_late, since.elapsed(), reconciler);
+                self.untracked.invalidate();
             }
-            Message::Disconnected(why) => self.disconnected(why, keeper),
-            Message::Counted(census) => self.counted(census, keeper),
-            Message::Api(api::News::Labels(labels)) => {
-                self.follow_label(labels.get(MODE_LABEL), keeper);
+            Message::Disconnected(why) => self.disconnected(why, reconciler),
+            Message::Resynced(runtime_state) => self.resynced(runtime_state, reconciler),
+            Message::Api(api::ApiEvent::Labels(labels)) => {
+                self.follow_label(labels.get(MODE_LABEL), reconciler);
             }
-            Message::Api(api::News::Pods) => self.is_behind |= self.has_late_spec(keeper),
-            Message::Api(api::News::Unreachable(why)) => {
-                keeper.log.say(Severity::Warning, "api-unreachable", why);
+            Message::Api(api::ApiEvent::Pods) => self.is_behind |= self.has_late_spec(reconciler),
+            Message::Api(api::ApiEvent::Unreachable(why)) => {
+                reconciler.log.say(Severity::Warning, "api-unreachable", why);
             }
-            Message::Api(api::News::Reachable) => {
-                keeper.log.say(Severity::Notice, "recovered", "the API server answers again");
+            Message::Api(api::ApiEvent::Reachable) => {
+                reconciler.log.say(Severity::Notice, "recovered", "the API server answers again");
             }
         }
     }
 
     /// The runtime went ahead without the answer to a late call, so a resync follows.
-    fn note_lateness(&mut self, is_late: bool, took: Duration, keeper: &Keeper) {
+    fn note_lateness(&mut self, is_late: bool, took: Duration, reconciler: &Reconciler) {
         self.is_behind |= is_late;
         match (std::mem::replace(&mut self.is_late, is_late), is_late) {
             (false, true) => {
@@ -242,53 +251,54 @@ impl Plugin {
                     "a call from the runtime took {took:.1?}, so it got the default answer\n\
                      Containers that need exclusive CPUs wait meanwhile. Check that systemd answers."
                 );
-                keeper.log.say(Severity::Warning, "late", message);
+                reconciler.log.say(Severity::Warning, "late", message);
             }
             (true, false) => {
                 let message = "the runtime's calls are answered in time again";
-                keeper.log.say(Severity::Notice, "recovered", message);
+                reconciler.log.say(Severity::Notice, "recovered", message);
             }
             _ => {}
         }
     }
 
     /// Whether the API server now has the spec of a pod that was entered without one.
-    fn has_late_spec(&self, keeper: &Keeper) -> bool {
-        let mut without = Self::record(keeper).pods.iter().filter(|pod| !pod.has_spec);
+    fn has_late_spec(&self, reconciler: &Reconciler) -> bool {
+        let mut without = Self::record(reconciler).pods.iter().filter(|pod| !pod.has_spec);
         self.cluster.as_ref().is_some_and(|api| without.any(|pod| api.pod(&pod.uid).is_some()))
     }
 
     /// An outage is logged when it begins, and once more if it lasts for another reason.
-    fn disconnected(&mut self, why: Fault, keeper: &Keeper) {
-        let now = keeper.now();
+    fn disconnected(&mut self, why: Fault, reconciler: &Reconciler) {
+        let now = reconciler.now();
         if !matches!(self.connection, Err(Some(_))) {
-            keeper.log.say(Severity::Warning, "disconnected", &why);
+            reconciler.log.say(Severity::Warning, "disconnected", &why);
             self.outage = Some((now, why.clone()));
         } else if let Some((_, first)) = self.outage.take_if(|(since, _)| now > *since + RESTART)
             && first != why
         {
-            keeper.log.say(Severity::Error, "disconnected", &why);
+            reconciler.log.say(Severity::Error, "disconnected", &why);
         }
         self.connection = Err(Some(why));
     }
 
-    fn synchronized(&mut self, census: Census, keeper: &mut Keeper) {
-        let (runtime, count) = (&census.runtime, census.containers.len());
+    fn synchronized(&mut self, runtime_state: RuntimeState, reconciler: &mut Reconciler) {
+        let (runtime, count) = (&runtime_state.runtime, runtime_state.containers.len());
         let message =
             format!("synchronized with {} {}; containers: {count}", runtime.name, runtime.version);
         let is_fenced = runtime.is_fenced();
-        (self.roster, self.connection, self.is_behind) = (Roster::new(census), Ok(()), true);
-        self.strangers = Strangers::new(is_fenced);
-        self.recount.due = (!is_fenced).then(|| keeper.now() + SECOND_LOOK);
-        self.follow_kubelet(keeper);
-        self.judge(keeper);
-        keeper.log.say(Severity::Routine, "synchronized", message);
+        (self.pod_cache, self.connection, self.is_behind) =
+            (PodCache::new(runtime_state), Ok(()), true);
+        self.untracked = UntrackedCgroups::new(is_fenced);
+        self.resync.due = (!is_fenced).then(|| reconciler.now() + RESYNC_DELAY);
+        self.follow_kubelet(reconciler);
+        self.update_mode(reconciler);
+        reconciler.log.say(Severity::Routine, "synchronized", message);
     }
 
     /// When [`Plugin::attend`] is next needed though nothing happens.
     pub fn due(&self) -> Duration {
         let sweep = self.last_sweep + SWEEP;
-        self.next_recount().map_or(sweep, |recount| recount.min(sweep))
+        self.next_resync().map_or(sweep, |resync| resync.min(sweep))
     }
 
     /// What can be read when there is something to attend to.

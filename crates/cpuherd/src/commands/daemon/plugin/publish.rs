@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use cpuherd_cluster::api::{Condition, NodeReport, Note};
 use cpuherd_engine::Owner;
-use cpuherd_engine::kubernetes::{Kubernetes, NoticeKind, Stance};
+use cpuherd_engine::kubernetes::{CurrentMode, Kubernetes, NoticeKind};
 use cpuherd_model::{Mode, PodKey};
 use cpuherd_node::{Event, Host, Outcome};
 use serde_json::json;
 
-use super::verdict::Verdict;
-use super::{API_PATIENCE, Keeper, Plugin};
+use super::desired_mode::DesiredMode;
+use super::{API_TIMEOUT, Plugin, Reconciler};
 
 const CONDITION: &str = "CPUPinningReady";
 const FREE_CPUS: &str = "cpuherd.io/free-cpus";
@@ -24,48 +24,49 @@ impl Plugin {
     }
 
     /// Does what can wait until the runtime has its answer. Gives why the daemon is not ready.
-    pub fn rest(&mut self, events: &[Event], keeper: &Keeper) -> Option<String> {
-        let boot = &keeper.node.host().site().boot_id;
+    pub fn rest(&mut self, events: &[Event], reconciler: &Reconciler) -> Option<String> {
+        let boot = &reconciler.node.host().cgroup_config().boot_id;
         for event in events {
-            self.tell_cluster(note(event, Self::record(keeper), boot));
+            self.tell_cluster(note(event, Self::record(reconciler), boot));
         }
-        self.watch_exits(keeper);
-        let settings = &keeper.ledger().settings.kubernetes;
-        self.fallback.publish(Self::is_enforcing(keeper).then_some(settings));
+        self.watch_exits(reconciler);
+        let settings = &reconciler.ledger().settings.kubernetes;
+        self.fallback.publish(Self::is_enforcing(reconciler).then_some(settings));
         if self.connection.is_ok() {
-            self.recount(keeper);
+            self.resync(reconciler);
         }
-        let in_force = self.verdict.map_or(Mode::Observe, Verdict::mode);
-        keeper.log.metrics.show_plugin(self.connection.is_ok(), in_force);
+        let in_force = self.desired_mode.map_or(Mode::Observe, DesiredMode::mode);
+        reconciler.log.metrics.show_plugin(self.connection.is_ok(), in_force);
         // An uninstall waits for this, and must not cut it short.
         let is_unpinning = self.is_undoing
-            && (Self::record(keeper).stance == Stance::Unpin || self.has_specs_to_correct(keeper));
-        let (reason, message) = match (&self.connection, self.verdict) {
+            && (Self::record(reconciler).current_mode == CurrentMode::Unpin
+                || self.has_specs_to_correct(reconciler));
+        let (reason, message) = match (&self.connection, self.desired_mode) {
             (Err(Some(why)), _) => ("RuntimeDisconnected", why.to_string()),
             _ if is_unpinning => ("Unpinning", "it is still unpinning containers".to_owned()),
-            (Ok(()), Some(verdict)) => (verdict.reason(), verdict.to_string()),
+            (Ok(()), Some(desired_mode)) => (desired_mode.reason(), desired_mode.to_string()),
             _ => return Some("it has not yet synchronized with the container runtime".to_owned()),
         };
-        let is_pinning = self.connection.is_ok() && Self::is_enforcing(keeper);
+        let is_pinning = self.connection.is_ok() && Self::is_enforcing(reconciler);
         if let Some(cluster) = &self.cluster {
             cluster.publish(report(
                 is_pinning,
                 reason,
                 message.replace('\n', " "),
-                &keeper.outcome,
+                &reconciler.outcome,
             ));
         }
         (self.connection.is_err() || is_unpinning).then_some(message)
     }
 
     /// Whoever is waiting for an answer goes ahead without one.
-    pub fn stop(self, keeper: &Keeper) {
+    pub fn stop(self, reconciler: &Reconciler) {
         drop(self.inbox);
         if let Some(cluster) = self.cluster {
             let message =
                 "cpuherd is not running; pins stay, and new containers get none".to_owned();
-            cluster.publish(report(false, "Stopped", message, &keeper.outcome));
-            cluster.flush(API_PATIENCE);
+            cluster.publish(report(false, "Stopped", message, &reconciler.outcome));
+            cluster.flush(API_TIMEOUT);
         }
     }
 }

@@ -145,11 +145,11 @@ mod tests {
     use cpuherd_cluster::nri::{Resources, Sandbox};
     use cpuherd_engine::Ledger;
     use cpuherd_engine::cgroup::Snapshot;
-    use cpuherd_engine::kubernetes::{News, Stance};
+    use cpuherd_engine::kubernetes::{CurrentMode, PodEvent};
     use cpuherd_fixtures::Hardware;
     use cpuherd_model::{Bytes, Micros, Shares};
 
-    use super::super::sighting::sighting;
+    use super::super::pod_info::pod_info;
     use super::*;
 
     #[test]
@@ -161,10 +161,12 @@ mod tests {
         };
         let mut container = nri::Container { id: "a".into(), resources, ..Default::default() };
         let sandbox = Sandbox { cgroup_parent: "/kubepods/pod1".into(), ..Sandbox::default() };
-        let record = Kubernetes { stance: Stance::Enforce, ..Kubernetes::default() };
+        let record = Kubernetes { current_mode: CurrentMode::Enforce, ..Kubernetes::default() };
         let mut ledger = Ledger { kubernetes: Some(record), ..Ledger::default() };
-        let news = News::Starting(sighting(&sandbox, &[&container]).unwrap());
-        ledger.hear(&news, &Hardware::default().build(), &Snapshot::default()).unwrap();
+        let pod_event = PodEvent::Starting(pod_info(&sandbox, &[&container]).unwrap());
+        ledger
+            .handle_pod_event(&pod_event, &Hardware::default().build(), &Snapshot::default())
+            .unwrap();
         let (record, pool, mems) = (ledger.kubernetes.unwrap(), CpuSet::new(), NodeSet::new());
         let specs = Specs::new(&record, &pool, &mems, Version::V2);
         apply(&mut container, &specs.at_creation("a"));

@@ -132,7 +132,7 @@ pub fn refuse(
     run.pop_if(|last| last == "--");
     let planned = live.rehearse_quietly(job.rehearsal(offer.cloned())).and_then(|it| it.workload);
     let limit = |resource| job.pod.limit_of(container, &resource);
-    let cpus = planned.map_or(job.pod.wishes.cpus.clone(), |workload| workload.exclusive_cpus());
+    let cpus = planned.map_or(job.pod.hints.cpus.clone(), |workload| workload.exclusive_cpus());
     let quota = limit(Resource::Cpu).filter(|_| cpus.is_empty()).map(Quantity::to_millis);
     let asked = Asked { run, cpus, quota, memory: limit(Resource::Memory).map(Quantity::to_bytes) };
     bail!("{cause}\n{}", remedy(&client, &asked))

@@ -25,9 +25,9 @@ pub use pod::Pod;
 use crate::lab::cpus;
 
 /// For what a kubelet has to do.
-const KUBELET_PATIENCE: Duration = Duration::from_mins(3);
+const KUBELET_TIMEOUT: Duration = Duration::from_mins(3);
 /// For what only cpuherd has to do: more than one of its sweeps.
-const DAEMON_PATIENCE: Duration = Duration::from_secs(45);
+const DAEMON_TIMEOUT: Duration = Duration::from_secs(45);
 
 /// The kubelet's reservation, which is not the one that cpuherd would choose.
 pub const RESERVED: &str = "1";
@@ -46,11 +46,11 @@ pub fn pool(exclusive: &[&CpuSet]) -> CpuSet {
     &all_cpus() - &exclusive.iter().copied().collect()
 }
 
-fn poll<T>(patience: Duration, mut find: impl FnMut() -> Option<T>) -> Option<T> {
+fn poll<T>(timeout: Duration, mut find: impl FnMut() -> Option<T>) -> Option<T> {
     let start = Instant::now();
     loop {
         let found = find();
-        if found.is_some() || start.elapsed() > patience {
+        if found.is_some() || start.elapsed() > timeout {
             return found;
         }
         std::thread::sleep(
@@ -62,7 +62,7 @@ fn poll<T>(patience: Duration, mut find: impl FnMut() -> Option<T>) -> Option<T>
 /// Waits for something that depends on the kubelet.
 #[track_caller]
 pub fn await_some<T>(what: &str, find: impl FnMut() -> Option<T>) -> T {
-    let Some(found) = poll(KUBELET_PATIENCE, find) else { panic!("gave up waiting until {what}") };
+    let Some(found) = poll(KUBELET_TIMEOUT, find) else { panic!("gave up waiting until {what}") };
     found
 }
 
@@ -78,7 +78,7 @@ pub fn settles<T: Debug + PartialEq<U>, U: Debug>(
     mut value: impl FnMut() -> T,
     wanted: &U,
 ) {
-    if poll(DAEMON_PATIENCE, || (value() == *wanted).then_some(())).is_none() {
+    if poll(DAEMON_TIMEOUT, || (value() == *wanted).then_some(())).is_none() {
         assert_eq!(value(), *wanted, "{what}");
     }
 }
@@ -86,7 +86,7 @@ pub fn settles<T: Debug + PartialEq<U>, U: Debug>(
 /// The status and body of an answer from a port of the guest, if anything listens there.
 pub fn http(method: &str, port: u16, path: &str) -> Option<(u16, String)> {
     let mut stream = TcpStream::connect(("127.0.0.1", port)).ok()?;
-    stream.set_read_timeout(Some(DAEMON_PATIENCE)).ok()?;
+    stream.set_read_timeout(Some(DAEMON_TIMEOUT)).ok()?;
     stream.write_all(format!("{method} {path} HTTP/1.0\r\n\r\n").as_bytes()).ok()?;
     let mut answer = String::new();
     stream.read_to_string(&mut answer).ok()?;

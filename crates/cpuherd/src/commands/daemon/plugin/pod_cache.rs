@@ -4,13 +4,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use cpuherd_cluster::nri::{Census, Container, Sandbox, State};
+use cpuherd_cluster::nri::{Container, RuntimeState, Sandbox, State};
 use cpuherd_engine::kubernetes::{PodCgroup, is_container, is_relevant_annotation};
 
 use super::devices::keep_telling_ones;
 
 #[derive(Debug, Default)]
-pub struct Roster {
+pub struct PodCache {
     /// By UID.
     pods: BTreeMap<String, Pod>,
     /// The UID of each container's pod, by the container's id.
@@ -28,18 +28,21 @@ pub struct Pod {
     containers: Vec<Container>,
 }
 
-impl Roster {
-    pub fn new(census: Census) -> Self {
-        let uids: BTreeMap<_, _> =
-            census.pods.iter().map(|sandbox| (sandbox.id.clone(), sandbox.uid.clone())).collect();
-        let mut roster = Self::default();
-        census.pods.into_iter().for_each(|sandbox| roster.note_sandbox(sandbox));
-        for container in census.containers {
+impl PodCache {
+    pub fn new(runtime_state: RuntimeState) -> Self {
+        let uids: BTreeMap<_, _> = runtime_state
+            .pods
+            .iter()
+            .map(|sandbox| (sandbox.id.clone(), sandbox.uid.clone()))
+            .collect();
+        let mut pod_cache = Self::default();
+        runtime_state.pods.into_iter().for_each(|sandbox| pod_cache.note_sandbox(sandbox));
+        for container in runtime_state.containers {
             if let Some(uid) = uids.get(&container.sandbox_id) {
-                roster.note_container(uid, container);
+                pod_cache.note_container(uid, container);
             }
         }
-        roster
+        pod_cache
     }
 
     /// One that is not the kubelet's is left out, and so are its containers.
@@ -65,7 +68,7 @@ impl Roster {
         pod.containers.push(container);
     }
 
-    /// Changes a container, and says whether it is here. News of one can come after its stop, and
+    /// Changes a container, and says whether it is here. An event for one can come after its stop, and
     /// must not bring it back.
     pub fn revise(&mut self, id: &str, change: impl FnOnce(&mut Container)) -> bool {
         let Some((uid, mut container)) = self.remove_container(id) else { return false };
@@ -88,7 +91,7 @@ impl Roster {
         Some((uid, containers.remove(at)))
     }
 
-    /// Says whether its pod still has containers, in another sandbox.
+    /// Returns whether its pod still has containers, in another sandbox.
     pub fn remove_sandbox(&mut self, sandbox: &Sandbox) -> bool {
         let Some(pod) = self.pods.get_mut(&sandbox.uid) else { return false };
         pod.sandboxes.retain(|known| known.id != sandbox.id);
@@ -164,7 +167,7 @@ mod tests {
     }
 
     /// Each container is given as its id, its sandbox and its state, and has a cpuset.
-    fn roster(containers: &[(&str, &str, State)]) -> Roster {
+    fn pod_cache(containers: &[(&str, &str, State)]) -> PodCache {
         let container = |&(id, sandbox, state): &(&str, &str, State)| {
             let mut container = Container { id: id.into(), state, ..Container::default() };
             (container.sandbox_id, container.resources.cpus) =
@@ -172,43 +175,50 @@ mod tests {
             container
         };
         let pods = [("old", "/kubepods/pod1"), ("new", "/kubepods/pod1"), ("other", "/ci/job")];
-        Roster::new(Census {
+        PodCache::new(RuntimeState {
             pods: pods.map(|(id, parent)| sandbox(id, parent)).into(),
             containers: containers.iter().map(container).collect(),
-            ..Census::default()
+            ..RuntimeState::default()
         })
     }
 
     #[test]
     fn a_container_that_never_started_does_not_stand_for_its_successor() {
         use State::{Created, Running};
-        let roster = roster(&[("a", "new", Created), ("b", "old", Running), ("c", "new", Created)]);
-        let (sandbox, containers) = roster.pods().next().unwrap().latest(|id| id == "a").unwrap();
+        let pod_cache =
+            pod_cache(&[("a", "new", Created), ("b", "old", Running), ("c", "new", Created)]);
+        let (sandbox, containers) =
+            pod_cache.pods().next().unwrap().latest(|id| id == "a").unwrap();
         let ids: Vec<_> = containers.iter().map(|one| one.id.as_str()).collect();
         assert_eq!((sandbox.id.as_str(), ids), ("old", vec!["b"]));
     }
 
     #[test]
     fn a_start_makes_a_container_run_unless_its_stop_came_first() {
-        let mut roster =
-            roster(&[("lasts", "new", State::Created), ("brief", "new", State::Created)]);
-        roster.remove_container("brief");
-        assert_eq!([roster.note_start("lasts"), roster.note_start("brief")], [true, false]);
-        assert!(roster.container("lasts").unwrap().has_begun());
-        assert_eq!(roster.confined().collect::<Vec<_>>(), ["lasts"]);
+        let mut pod_cache =
+            pod_cache(&[("lasts", "new", State::Created), ("brief", "new", State::Created)]);
+        pod_cache.remove_container("brief");
+        assert_eq!([pod_cache.note_start("lasts"), pod_cache.note_start("brief")], [true, false]);
+        assert!(pod_cache.container("lasts").unwrap().has_begun());
+        assert_eq!(pod_cache.confined().collect::<Vec<_>>(), ["lasts"]);
     }
 
     #[test]
     fn a_container_that_is_not_the_kubelets_is_left_out() {
-        assert_eq!(roster(&[("a", "other", State::Running)]).container("a"), None);
+        assert_eq!(pod_cache(&[("a", "other", State::Running)]).container("a"), None);
     }
 
     #[test]
     fn a_pod_goes_with_its_last_sandbox_and_leaves_nothing() {
-        let mut roster = roster(&[("a", "old", State::Created), ("b", "new", State::Running)]);
+        let mut pod_cache =
+            pod_cache(&[("a", "old", State::Created), ("b", "new", State::Running)]);
         let remains =
-            ["old", "new"].map(|id| roster.remove_sandbox(&sandbox(id, "/kubepods/pod1")));
+            ["old", "new"].map(|id| pod_cache.remove_sandbox(&sandbox(id, "/kubepods/pod1")));
         assert_eq!(remains, [true, false]);
-        assert!(roster.pods.is_empty() && roster.owners.is_empty() && roster.confined.is_empty());
+        assert!(
+            pod_cache.pods.is_empty()
+                && pod_cache.owners.is_empty()
+                && pod_cache.confined.is_empty()
+        );
     }
 }

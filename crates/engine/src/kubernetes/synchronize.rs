@@ -2,38 +2,42 @@
 
 use cpuherd_model::{CpuSet, Machine, MemoryPolicy};
 
-use super::desk::Desk;
 use super::entry::cpu_differs;
 use super::memory::misalignment;
 use super::placing::Occasion;
-use super::{ClusterPod, NoticeKind, Seen, Sighting, Stance, is_container, is_level};
+use super::transaction::Transaction;
+use super::{
+    ClusterPod, ContainerInfo, CurrentMode, NoticeKind, PodInfo, is_container, is_qos_cgroup,
+};
 use crate::cgroup::{CgroupPath, Knob, Snapshot, Value};
 use crate::pinning::pins_memory;
 use crate::{Grant, Refusal, exclusive_cpus};
 
-impl Desk<'_> {
-    pub fn turn(&mut self, stance: Stance) {
+impl Transaction<'_> {
+    pub fn turn(&mut self, current_mode: CurrentMode) {
         let record = self.record();
-        match (std::mem::replace(&mut record.stance, stance), stance) {
+        match (std::mem::replace(&mut record.current_mode, current_mode), current_mode) {
             // What pods would get gives way to what they have.
-            (Stance::Observe, _) => record.pods.iter_mut().for_each(|pod| pod.release(|_, _| true)),
-            (_, Stance::HandOver) => {
+            (CurrentMode::Observe, _) => {
+                record.pods.iter_mut().for_each(|pod| pod.release(|_, _| true));
+            }
+            (_, CurrentMode::HandOver) => {
                 record.pods.iter_mut().for_each(ClusterPod::keep_what_a_kubelet_can);
             }
             _ => {}
         }
     }
 
-    pub fn census(&mut self, pods: &[Sighting], snapshot: &Snapshot) -> Result<(), Refusal> {
+    pub fn synchronize(&mut self, pods: &[PodInfo], snapshot: &Snapshot) -> Result<(), Refusal> {
         let machine = self.machine;
         let record = self.record();
         record.pods.retain_mut(|entry| {
-            let sighting = pods.iter().find(|pod| pod.uid == entry.uid);
+            let pod_info = pods.iter().find(|pod| pod.uid == entry.uid);
             let is_there = |id: &str| {
-                sighting.is_some_and(|pod| pod.containers.iter().any(|one| one.id == id))
+                pod_info.is_some_and(|pod| pod.containers.iter().any(|one| one.id == id))
             };
             entry.instances.values_mut().for_each(|one| one.is_running &= is_there(&one.id));
-            sighting.inspect(|pod| entry.merge_spec(pod)).is_some()
+            pod_info.inspect(|pod| entry.merge_spec(pod)).is_some()
         });
         let mut unplaced = Vec::new();
         // A sandbox outlives its pod's cgroup.
@@ -69,11 +73,11 @@ impl Desk<'_> {
 
     /// A container that is not adopted may still bear the marks of a pin, from a ledger that was
     /// lost or from a static kubelet.
-    fn note_leftovers(&mut self, sighting: &Sighting, seen: &Seen, snapshot: &Snapshot) {
+    fn note_leftovers(&mut self, pod_info: &PodInfo, seen: &ContainerInfo, snapshot: &Snapshot) {
         let has_static_memory = self.ledger.settings.memory_policy == MemoryPolicy::Static;
-        let entry = self.entry(sighting);
+        let entry = self.entry(pod_info);
         let quota =
-            leaf(sighting, seen, snapshot).and_then(|leaf| snapshot.value(leaf, Knob::Quota));
+            leaf(pod_info, seen, snapshot).and_then(|leaf| snapshot.value(leaf, Knob::Quota));
         let container = entry.pod.container(&seen.container.name);
         let is_lifted =
             quota == Some(&Value::Max) && container.and_then(|one| entry.quota_of(one)).is_some();
@@ -85,17 +89,17 @@ impl Desk<'_> {
     }
 
     /// Enters a container with the CPUs that it is on, if they are what it is entitled to.
-    fn adopt(&mut self, sighting: &Sighting, seen: &Seen, snapshot: &Snapshot) -> bool {
-        let (annotations, name) = (self.annotations(sighting), &seen.container.name);
-        let mut pod = self.entry(sighting).pod_with(sighting, seen, Occasion::Found, &annotations);
+    fn adopt(&mut self, pod_info: &PodInfo, seen: &ContainerInfo, snapshot: &Snapshot) -> bool {
+        let (annotations, name) = (self.annotations(pod_info), &seen.container.name);
+        let mut pod = self.entry(pod_info).pod_with(pod_info, seen, Occasion::Found, &annotations);
         let Some(container) = pod.container(name).cloned() else { return false };
         let Ok(count) = annotations.count(&container) else { return false };
-        pod.wishes.counts.remove(name);
-        pod.wishes.counts.extend(count.map(|count| (name.clone(), count)));
+        pod.hints.counts.remove(name);
+        pod.hints.counts.extend(count.map(|count| (name.clone(), count)));
         let count = exclusive_cpus(&pod, &container, &self.ledger.settings);
 
-        let Some(leaf) = leaf(sighting, seen, snapshot) else { return false };
-        let pool = written_pool(sighting, snapshot, self.machine);
+        let Some(leaf) = leaf(pod_info, seen, snapshot) else { return false };
+        let pool = written_pool(pod_info, snapshot, self.machine);
         let mut cpus = snapshot.cpus(leaf).filter(|_| count > 0).cloned().unwrap_or_default();
         if cpus.len() > count && container.resources.requests.cpu().whole() != Some(count) {
             cpus -= &pool;
@@ -114,35 +118,40 @@ impl Desk<'_> {
         if grant.cpus.len() != count
             || !is_confined
             || !is_free
-            || self.entry(sighting).grants.contains_key(name)
+            || self.entry(pod_info).grants.contains_key(name)
         {
             return false;
         }
         if self.record().is_enforcing() && grant.is_exclusive() {
             let message = format!("container {name} keeps exclusive {:#}", grant.cpus);
-            self.notices.push(sighting.notice(NoticeKind::Pinned, message));
+            self.notices.push(pod_info.notice(NoticeKind::Pinned, message));
             let warning = misalignment(name, &grant, self.machine);
-            self.notices.extend(warning.map(|why| sighting.notice(NoticeKind::Placement, why)));
+            self.notices.extend(warning.map(|why| pod_info.notice(NoticeKind::Placement, why)));
         }
-        let entry = self.entry(sighting);
+        let entry = self.entry(pod_info);
         entry.pod = pod;
         entry.grants.insert(name.clone(), grant);
         let instance = entry.run(seen);
         (instance.is_adopted, instance.refusal) = (true, None);
         instance.kubelet_mems.clone_from(&seen.mems);
-        self.note_leftovers(sighting, seen, snapshot);
+        self.note_leftovers(pod_info, seen, snapshot);
         true
     }
 }
 
-fn leaf<'a>(pod: &'a Sighting, seen: &Seen, snapshot: &'a Snapshot) -> Option<&'a CgroupPath> {
+fn leaf<'a>(
+    pod: &'a PodInfo,
+    seen: &ContainerInfo,
+    snapshot: &'a Snapshot,
+) -> Option<&'a CgroupPath> {
     let mut leaves = snapshot.children(&pod.cgroup.path).map(|(leaf, _)| leaf);
     leaves.find(|leaf| is_container(leaf.name(), &seen.id))
 }
 
 /// The shared pool as it was last set, or else every CPU. A mixed container has it beside its own.
-fn written_pool(pod: &Sighting, snapshot: &Snapshot, machine: &Machine) -> CpuSet {
-    let levels = snapshot.children(&pod.cgroup.top).filter(|(level, _)| is_level(level.name()));
+fn written_pool(pod: &PodInfo, snapshot: &Snapshot, machine: &Machine) -> CpuSet {
+    let levels =
+        snapshot.children(&pod.cgroup.top).filter(|(level, _)| is_qos_cgroup(level.name()));
     let sets = levels.filter_map(|(level, _)| snapshot.cpus(level)).filter(|cpus| !cpus.is_empty());
     sets.min_by_key(|cpus| cpus.len()).cloned().unwrap_or_else(|| machine.usable_cpus())
 }

@@ -13,31 +13,31 @@ use cpuherd_engine::{Ledger, Move, Native, Pinning, Placement};
 use cpuherd_model::{Machine, Pid};
 
 use crate::apply::{Obstacle, apply, describe};
-use crate::isolation::{keep_note, recall_wishes, survey};
+use crate::isolation::{keep_note, recall_hints, survey};
 use crate::observe::observe;
+use crate::retries::{RetryTracker, Subject, subject};
 use crate::store::Store;
-use crate::troubles::{Subject, Troubles, subject};
-use crate::{Event, Fault, Host, Stay};
+use crate::{Event, Fault, Host, RunMode};
 
 /// Taking a node down needs the most: its cgroups, then the root's controllers, then the record.
 const MOST_PASSES: usize = 5;
 
-pub(crate) struct Cycle<'a, H> {
+pub(crate) struct Reconciliation<'a, H> {
     pub host: &'a mut H,
     pub store: &'a mut Store,
-    pub troubles: &'a mut Troubles,
+    pub retries: &'a mut RetryTracker,
     pub ledger: Ledger,
-    pub stay: Stay,
+    pub run_mode: RunMode,
     pub now: Duration,
     /// The workload being admitted, and its pause process.
-    pub newcomer: Option<(String, Pid)>,
-    /// The workloads that are not read. See [`crate::bystanders`].
-    pub bystanders: BTreeSet<CgroupPath>,
+    pub admitting: Option<(String, Pid)>,
+    /// The workloads that are not read. See [`crate::unaffected`].
+    pub unaffected: BTreeSet<CgroupPath>,
     pub events: Vec<Event>,
 }
 
 /// The node at one moment, with the ledger settled on it.
-pub(crate) struct Look {
+pub(crate) struct Observation {
     pub machine: Machine,
     pub snapshot: Snapshot,
     pub survey: Survey,
@@ -49,26 +49,26 @@ pub(crate) struct Standing {
     pub taken: Vec<Step>,
     /// What still differs, with the fault of each step that was tried.
     pub left: Vec<(Step, Option<Fault>)>,
-    pub look: Look,
+    pub observed: Observation,
 }
 
-impl<H: Host> Cycle<'_, H> {
+impl<H: Host> Reconciliation<'_, H> {
     /// Observes, and brings the ledger into line with what has happened since it was written.
-    pub fn look(&mut self) -> Result<Look, Fault> {
+    pub fn refresh(&mut self) -> Result<Observation, Fault> {
         let mut machine = self.host.machine()?;
         self.review_pods(&machine);
         self.drop_vanished_units();
         let snapshot = self.observe(&machine)?;
         let layout = &self.host.platform().layout;
-        let newcomer = self.newcomer.as_ref().map(|(name, _)| name.as_str());
+        let admitting = self.admitting.as_ref().map(|(name, _)| name.as_str());
         let ended = self.ledger.workloads.extract_if(.., |workload| {
-            Some(workload.name()) != newcomer && !snapshot.is_populated(&layout.pod(workload))
+            Some(workload.name()) != admitting && !snapshot.is_populated(&layout.pod(workload))
         });
         self.events.extend(ended.map(|workload| Event::Ended { workload: workload.pod.name }));
 
         let mut unknown =
             unknown_workloads(&self.ledger, &snapshot, &machine, self.host.platform());
-        recall_wishes(self.host, &self.ledger, &mut unknown);
+        recall_hints(self.host, &self.ledger, &mut unknown);
         self.events.extend(
             unknown.iter().map(|found| Event::Rebuilt { workload: found.name().to_owned() }),
         );
@@ -79,15 +79,15 @@ impl<H: Host> Cycle<'_, H> {
         }
         let (placement, moves) = self.ledger.settle(&machine);
         self.announce(&moves);
-        if self.involves_bystanders(&machine) {
-            return self.look();
+        if self.affects_everyone(&machine) {
+            return self.refresh();
         }
         let survey = survey(self.host, &mut self.ledger, &machine, &placement)?;
-        Ok(Look { machine, snapshot, survey, placement })
+        Ok(Observation { machine, snapshot, survey, placement })
     }
 
     pub fn observe(&self, machine: &Machine) -> Result<Snapshot, Fault> {
-        observe(self.host, &self.ledger, machine, &self.bystanders)
+        observe(self.host, &self.ledger, machine, &self.unaffected)
     }
 
     pub fn announce(&mut self, moves: &[Move]) {
@@ -107,29 +107,29 @@ impl<H: Host> Cycle<'_, H> {
 
     fn is_in_use(&self) -> bool {
         // Beside a kubelet, cpuherd has cgroups of its own only while commands run in them.
-        (self.stay == Stay::Resident && self.ledger.kubernetes.is_none())
+        (self.run_mode == RunMode::Daemon && self.ledger.kubernetes.is_none())
             || !self.ledger.workloads.is_empty()
             || !self.ledger.units.is_empty()
     }
 
     /// Completes the ledger for this look, and works out what the kernel has to be told.
-    pub fn decide(&mut self, look: &Look) -> (Tree, Vec<Step>) {
+    pub fn decide(&mut self, observed: &Observation) -> (Tree, Vec<Step>) {
         let inputs = Inputs {
-            machine: &look.machine,
+            machine: &observed.machine,
             platform: self.host.platform(),
-            shared_cpus: &look.placement.shared_cpus(),
-            newcomer: self.newcomer.as_ref().map(|(name, pause)| (name.as_str(), *pause)),
+            shared_cpus: &observed.placement.shared_cpus(),
+            admitting: self.admitting.as_ref().map(|(name, pause)| (name.as_str(), *pause)),
             in_use: self.is_in_use(),
         };
         let version = inputs.platform.version;
-        let masks = isolation::plan(&mut self.ledger, &look.survey, &look.machine, version);
-        record_outside_changes(&mut self.ledger, &look.snapshot, inputs);
-        record_pod_changes(&mut self.ledger, &look.snapshot, inputs);
-        record_nested_cpusets(&mut self.ledger, &look.snapshot, inputs);
-        let tree = Tree::new(&self.ledger, &look.snapshot, inputs);
-        let steps = steps(&tree, &self.ledger, &look.snapshot, inputs.platform);
+        let masks = isolation::plan(&mut self.ledger, &observed.survey, &observed.machine, version);
+        record_outside_changes(&mut self.ledger, &observed.snapshot, inputs);
+        record_pod_changes(&mut self.ledger, &observed.snapshot, inputs);
+        record_nested_cpusets(&mut self.ledger, &observed.snapshot, inputs);
+        let tree = Tree::new(&self.ledger, &observed.snapshot, inputs);
+        let steps = steps(&tree, &self.ledger, &observed.snapshot, inputs.platform);
         record_pod_progress(&mut self.ledger, &steps, version);
-        self.vouch_for_bystanders(&steps, &look.machine);
+        self.note_unaffected(&steps, &observed.machine);
         (tree, masks.around(steps))
     }
 
@@ -142,15 +142,15 @@ impl<H: Host> Cycle<'_, H> {
 
     /// Applies differences until there are none, or trying again changes nothing. With `insist`,
     /// steps that are backing off are tried too.
-    pub fn converge(&mut self, look: Look, insist: bool) -> Result<Standing, Fault> {
-        let decision = self.decide(&look);
-        self.carry_out(look, decision, insist)
+    pub fn converge(&mut self, observed: Observation, insist: bool) -> Result<Standing, Fault> {
+        let decision = self.decide(&observed);
+        self.carry_out(observed, decision, insist)
     }
 
-    /// Converges, starting with what was decided for `look`.
+    /// Converges, starting with what was decided for `observed`.
     pub fn carry_out(
         &mut self,
-        mut look: Look,
+        mut observed: Observation,
         (mut tree, mut steps): (Tree, Vec<Step>),
         insist: bool,
     ) -> Result<Standing, Fault> {
@@ -160,7 +160,7 @@ impl<H: Host> Cycle<'_, H> {
         let mut passes = 0;
         loop {
             let unrecorded = self.record(!steps.is_empty()).err();
-            self.events.extend(self.troubles.note("the state file", unrecorded.as_ref(), self.now));
+            self.events.extend(self.retries.note("the state file", unrecorded.as_ref(), self.now));
             if steps.is_empty() || steps == previous || passes == MOST_PASSES {
                 let with_fault = |step: Step| {
                     let fault = faults.get(&subject(&step)).cloned();
@@ -169,8 +169,8 @@ impl<H: Host> Cycle<'_, H> {
                     (step, fault)
                 };
                 let left: Vec<_> = steps.into_iter().map(with_fault).collect();
-                self.events.extend(self.troubles.review(self.host, tree, &taken, &left, self.now));
-                return Ok(Standing { taken, left, look });
+                self.events.extend(self.retries.review(self.host, tree, &taken, &left, self.now));
+                return Ok(Standing { taken, left, observed });
             }
             // A change outside cpuherd's cgroups is never made before it is recorded.
             let has_pins = self.ledger.kubernetes.as_ref().is_some_and(Kubernetes::is_enforcing);
@@ -181,7 +181,7 @@ impl<H: Host> Cycle<'_, H> {
                     _ => step.cgroup.is_outside() || step.cgroup == CgroupPath::ROOT,
                 };
                 (may_borrow || !is_outside)
-                    && (insist || self.troubles.is_due(step, &tree, self.now))
+                    && (insist || self.retries.is_due(step, &tree, self.now))
             };
             for (step, obstacle) in steps.iter().zip(apply(self.host, &steps, is_due)) {
                 let is_final = match &obstacle {
@@ -200,8 +200,8 @@ impl<H: Host> Cycle<'_, H> {
             }
             previous = steps;
             passes += 1;
-            look = self.look()?;
-            (tree, steps) = self.decide(&look);
+            observed = self.refresh()?;
+            (tree, steps) = self.decide(&observed);
         }
     }
 

@@ -1,4 +1,4 @@
-//! The rest of the model machine, behind [`Neighbours`]: what isolation reads, and its steps.
+//! The rest of the model machine, behind [`HostMasks`]: what isolation reads, and its steps.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,7 +6,7 @@ use cpuherd_engine::HostAffinities;
 use cpuherd_engine::cgroup::{CgroupPath, Knob, Value, Version};
 use cpuherd_engine::isolation::{Change, Mask, Reach, Thread};
 use cpuherd_model::{CpuSet, Pid};
-use cpuherd_node::{Affinity, Fault, Host, Neighbours};
+use cpuherd_node::{Affinity, Fault, Host, HostMasks};
 
 use crate::host::{Model, ModelHost};
 
@@ -45,12 +45,12 @@ impl Model {
                 m.outside.has_lifted |= to.is_empty();
                 m.systemd.set(&mut m.kernel, path, &[(Knob::Cpus, value)])
             }),
-            Mask::Pen(_) if to.is_empty() => {
+            Mask::AuxCpuset(_) if to.is_empty() => {
                 let tasks: Vec<_> = self.kernel.hierarchies[0].processes_at(path).collect();
                 self.gather("", &tasks, what)?;
                 self.call(what, false, |m| m.kernel.hierarchies[0].rmdir(path))
             }
-            Mask::Pen(_) => {
+            Mask::AuxCpuset(_) => {
                 self.call(what, false, |m| m.kernel.hierarchies[0].mkdir(path))?;
                 if self.kernel.version == Version::V1 {
                     let nodes = self.kernel.read("", Knob::Mems).unwrap();
@@ -72,7 +72,7 @@ impl Model {
     }
 }
 
-impl Neighbours for ModelHost {
+impl HostMasks for ModelHost {
     fn reach(&self) -> Reach {
         if self.platform.root_is_real { Reach::Machine } else { Reach::Container }
     }

@@ -13,20 +13,20 @@ use cpuherd_host::Linux;
 use cpuherd_model::{Bytes, Container, CpuSet, Isolation, Machine, Pid, Settings};
 use cpuherd_node::{Host, Isolated, Outcome, Request};
 
-use super::newcomers;
+use super::new_cgroups;
 use super::pause::Pause;
 use super::spawn::Confinement;
 use crate::live::Live;
 use crate::output;
 use crate::report::{Setting, WorkloadReport};
-use crate::terminate::Doomed;
+use crate::terminate::KillSet;
 
 /// Time for processes that are already on their way out, such as the rest of a pipeline.
 const PARTING: Duration = Duration::from_millis(200);
 /// Between SIGTERM and SIGKILL, for what a command leaves behind.
 pub const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
 
-pub struct Home {
+pub struct Sandbox {
     pub workload: Workload,
     pub settings: Settings,
     pub shared_cpus: CpuSet,
@@ -40,11 +40,11 @@ pub struct Cgroups {
     live: RefCell<Live>,
     linux: Linux,
     pause: Pause,
-    /// See [`newcomers`].
+    /// See [`new_cgroups`].
     watches: RefCell<Vec<File>>,
 }
 
-impl Home {
+impl Sandbox {
     pub fn admitted(
         mut live: Live,
         linux: Option<Linux>,
@@ -66,7 +66,7 @@ impl Home {
                     &containers.map(|one| layout.container(&workload, one)).collect::<Vec<_>>(),
                 );
                 let is_isolated = outcome.isolated.level >= Isolation::Host;
-                let watches = if is_isolated { newcomers::watch(&linux) } else { Vec::new() };
+                let watches = if is_isolated { new_cgroups::watch(&linux) } else { Vec::new() };
                 let cgroups =
                     Some(Cgroups { live: live.into(), linux, pause, watches: watches.into() });
                 Ok(Self {
@@ -177,7 +177,7 @@ impl Home {
                 None => format!("{title} {what}: the node ran out of memory (OOM)"),
             });
         }
-        let leftovers = Doomed::new(linux, [cgroup]);
+        let leftovers = KillSet::new(linux, [cgroup]);
         if leftovers.wait_until_empty(PARTING) == Ok(false) {
             output::notice(format_args!(
                 "ending the processes that {title} left behind\n\
@@ -199,9 +199,9 @@ impl Home {
     }
 
     /// Has a new top-level cgroup kept off the isolated CPUs.
-    pub fn confine_newcomers(&self) {
+    pub fn confine_new_cgroups(&self) {
         let Some(cgroups) = &self.cgroups else { return };
-        cgroups.watches.replace(newcomers::watch(&cgroups.linux));
+        cgroups.watches.replace(new_cgroups::watch(&cgroups.linux));
         if let Some(trouble) = cgroups.live.borrow_mut().trouble_with(&Request::Reconcile) {
             output::notice(trouble);
         }
@@ -212,7 +212,7 @@ impl Home {
         let Some(Cgroups { live, linux, pause, .. }) = self.cgroups else { return };
         drop(pause);
         // The kernel may count a process a moment longer than its parent does.
-        let _ = Doomed::new(&linux, [linux.platform().layout.pod(&self.workload)])
+        let _ = KillSet::new(&linux, [linux.platform().layout.pod(&self.workload)])
             .wait_until_empty(PARTING);
         if let Err(failure) = live.into_inner().ask_in_passing(&Request::Reconcile, &mut None) {
             output::notice(format_args!(

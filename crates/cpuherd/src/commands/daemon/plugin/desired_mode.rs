@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use cpuherd_engine::kubernetes::Stance;
+use cpuherd_engine::kubernetes::CurrentMode;
 use cpuherd_model::Mode;
 
 use super::kubelet::Kubelet;
@@ -10,7 +10,7 @@ use super::kubelet::Kubelet;
 pub const MODE_LABEL: &str = "cpuherd.io/mode";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum DesiredMode {
     Enforce,
     Observe,
     Unpin,
@@ -18,7 +18,7 @@ pub enum Verdict {
     NoPodCgroups,
 }
 
-impl Verdict {
+impl DesiredMode {
     pub fn new(setting: Mode, label: Option<Mode>, kubelet: &Kubelet) -> Self {
         let mode = label.filter(|_| setting != Mode::Unpin).unwrap_or(setting);
         match mode {
@@ -32,16 +32,16 @@ impl Verdict {
         }
     }
 
-    /// The stance to take next. Whatever was enforced is undone or handed over first.
-    pub fn stance(self, now: Stance) -> Stance {
+    /// The mode to take next. Whatever was enforced is undone or handed over first.
+    pub fn current_mode(self, now: CurrentMode) -> CurrentMode {
         match (self, now) {
-            (Self::Enforce, _) => Stance::Enforce,
+            (Self::Enforce, _) => CurrentMode::Enforce,
             (Self::Unpin, _)
-            | (Self::Observe | Self::NoPodCgroups, Stance::Enforce | Stance::Unpin) => {
-                Stance::Unpin
+            | (Self::Observe | Self::NoPodCgroups, CurrentMode::Enforce | CurrentMode::Unpin) => {
+                CurrentMode::Unpin
             }
-            (_, Stance::Observe) => Stance::Observe,
-            _ => Stance::HandOver,
+            (_, CurrentMode::Observe) => CurrentMode::Observe,
+            _ => CurrentMode::HandOver,
         }
     }
 
@@ -64,7 +64,7 @@ impl Verdict {
     }
 }
 
-impl fmt::Display for Verdict {
+impl fmt::Display for DesiredMode {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Enforce => f.write_str("cpuherd pins this node's pods"),
@@ -94,14 +94,26 @@ mod tests {
     fn the_label_decides_unless_the_fleet_is_being_unpinned() {
         use Mode::{Enforce, Observe, Unpin};
         let cases = [
-            ("a fresh install", Observe, None, Stance::Observe, Stance::Observe),
-            ("a label turns it on", Observe, Some(Enforce), Stance::Observe, Stance::Enforce),
-            ("a label turns it off", Enforce, Some(Observe), Stance::Enforce, Stance::Unpin),
-            ("unpin beats a label", Unpin, Some(Enforce), Stance::Enforce, Stance::Unpin),
+            ("a fresh install", Observe, None, CurrentMode::Observe, CurrentMode::Observe),
+            (
+                "a label turns it on",
+                Observe,
+                Some(Enforce),
+                CurrentMode::Observe,
+                CurrentMode::Enforce,
+            ),
+            (
+                "a label turns it off",
+                Enforce,
+                Some(Observe),
+                CurrentMode::Enforce,
+                CurrentMode::Unpin,
+            ),
+            ("unpin beats a label", Unpin, Some(Enforce), CurrentMode::Enforce, CurrentMode::Unpin),
         ];
         for (why, setting, label, now, next) in cases {
             assert_eq!(
-                Verdict::new(setting, label, &Kubelet::default()).stance(now),
+                DesiredMode::new(setting, label, &Kubelet::default()).current_mode(now),
                 next,
                 "{why}"
             );
@@ -110,9 +122,11 @@ mod tests {
 
     #[test]
     fn a_static_kubelet_is_never_fought() {
-        for now in [Stance::Observe, Stance::Enforce, Stance::Unpin, Stance::HandOver] {
-            let next = Verdict::StaticKubelet.stance(now);
-            assert_eq!(next, if now == Stance::Observe { now } else { Stance::HandOver });
+        for now in
+            [CurrentMode::Observe, CurrentMode::Enforce, CurrentMode::Unpin, CurrentMode::HandOver]
+        {
+            let next = DesiredMode::StaticKubelet.current_mode(now);
+            assert_eq!(next, if now == CurrentMode::Observe { now } else { CurrentMode::HandOver });
         }
     }
 }

@@ -7,9 +7,9 @@ use std::collections::BTreeMap;
 use std::path::{Component, Path};
 
 use cpuherd_engine::cgroup::{Controller, Layout, Version};
-use cpuherd_engine::isolation::HOST_PEN;
+use cpuherd_engine::isolation::HOUSEKEEPING_CPUSET;
 use cpuherd_model::{Bytes, Driver};
-use cpuherd_node::{Fault, Site};
+use cpuherd_node::{CgroupConfig, Fault};
 
 use super::control::field;
 use super::mounts::UNIFIED;
@@ -20,12 +20,12 @@ pub(super) const SYSTEMD: &str = "name=systemd";
 
 /// What flags and settings say. What they leave open is detected.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct SiteWishes {
+pub struct CgroupOptions {
     pub root: Option<String>,
     pub driver: Option<Driver>,
 }
 
-/// The facts that decide a site and its platform.
+/// The facts that decide the cgroup config and the platform.
 #[derive(Clone, Debug)]
 pub(crate) struct Surroundings {
     pub boot_id: String,
@@ -83,7 +83,9 @@ impl Surroundings {
     /// The top of this node in a hierarchy, under systemd.
     pub(super) fn systemd_top(&self, hierarchy: &str) -> Option<String> {
         let init = self.systemd.as_ref()?;
-        let of = |name| Some(parent_of(HOST_PEN, parent_of("init.scope", path_in(init, name)?)));
+        let of = |name| {
+            Some(parent_of(HOUSEKEEPING_CPUSET, parent_of("init.scope", path_in(init, name)?)))
+        };
         let own = of(SYSTEMD).or_else(|| of(UNIFIED)).unwrap_or("/");
         // systemd keeps no cgroups in these, so its machine has one only if the host made one.
         let is_unmanaged = Controller::ALL
@@ -126,19 +128,23 @@ fn parent_of<'a>(name: &str, path: &'a str) -> &'a str {
     parent.and_then(Path::to_str).unwrap_or(path)
 }
 
-pub(crate) fn choose_site(around: &Surroundings, wishes: &SiteWishes) -> Result<Site, Fault> {
-    let named = wishes.root.as_deref().map(|typed| around.normalise(typed)).transpose()?;
+pub(crate) fn choose_cgroup_config(
+    around: &Surroundings,
+    options: &CgroupOptions,
+) -> Result<CgroupConfig, Fault> {
+    let named = options.root.as_deref().map(|typed| around.normalise(typed)).transpose()?;
     let root_in = |hierarchy: &str| {
         named.clone().or_else(|| around.systemd_top(hierarchy)).unwrap_or_else(|| {
             // A caller that cpuherd itself has placed belongs to the root that it was placed under.
-            let own = parent_of(HOST_PEN, path_in(&around.caller, hierarchy).unwrap_or("/"));
-            parent_of(Layout::RESIDENTS, parent_of(Layout::cgroupfs().top().name(), own)).to_owned()
+            let own =
+                parent_of(HOUSEKEEPING_CPUSET, path_in(&around.caller, hierarchy).unwrap_or("/"));
+            parent_of(Layout::INIT_LEAF, parent_of(Layout::cgroupfs().top().name(), own)).to_owned()
         })
     };
     let roots: BTreeMap<_, _> =
         around.hierarchies().into_iter().map(|name| (name.to_owned(), root_in(name))).collect();
     let systemd_can = around.systemd_layout(&root_in(SYSTEMD)).is_some();
-    let driver = match wishes.driver {
+    let driver = match options.driver {
         Some(Driver::Systemd) if !systemd_can => {
             let cause = match &named {
                 Some(root) if around.systemd.is_some() => {
@@ -153,7 +159,7 @@ pub(crate) fn choose_site(around: &Surroundings, wishes: &SiteWishes) -> Result<
         None if systemd_can => Driver::Systemd,
         None => Driver::Cgroupfs,
     };
-    Ok(Site { boot_id: around.boot_id.clone(), driver, roots, made: Vec::new() })
+    Ok(CgroupConfig { boot_id: around.boot_id.clone(), driver, roots, made: Vec::new() })
 }
 
 #[cfg(test)]
@@ -174,7 +180,7 @@ mod tests {
         text.split(' ').map(line).collect()
     }
 
-    fn site(mounts: &str, caller: &str, init: Option<&str>, root: Option<&str>) -> String {
+    fn cgroup_config(mounts: &str, caller: &str, init: Option<&str>, root: Option<&str>) -> String {
         let around = Surroundings {
             boot_id: String::new(),
             mounts: CgroupMounts::parse(mounts),
@@ -183,28 +189,38 @@ mod tests {
             swap: Bytes(0),
             most_tasks: 0,
         };
-        let site = choose_site(&around, &SiteWishes { root: root.map(String::from), driver: None })
-            .unwrap();
-        format!("{:?} {}", site.driver, site.roots.into_values().collect::<Vec<_>>().join(" "))
+        let cgroup_config = choose_cgroup_config(
+            &around,
+            &CgroupOptions { root: root.map(String::from), driver: None },
+        )
+        .unwrap();
+        format!(
+            "{:?} {}",
+            cgroup_config.driver,
+            cgroup_config.roots.into_values().collect::<Vec<_>>().join(" ")
+        )
     }
 
     #[test]
     fn the_root_keeps_a_node_inside_what_it_was_given() {
         let machine = r":/machine.slice/machine-a\x2db.scope/payload/init.scope";
         let cases = [
-            (site(V2, ":/user.slice/x.scope", Some(":/init.scope"), None), "Systemd /"),
+            (cgroup_config(V2, ":/user.slice/x.scope", Some(":/init.scope"), None), "Systemd /"),
             (
-                site(V2, ":/", Some(machine), None),
+                cgroup_config(V2, ":/", Some(machine), None),
                 r"Systemd /machine.slice/machine-a\x2db.scope/payload",
             ),
-            (site(V2, ":/ci/job", None, None), "Cgroupfs /ci/job"),
-            (site(V2, ":/ci/cpuherd-residents", None, None), "Cgroupfs /ci"),
-            (site(V1, "cpuset:/cpuherd-host memory:/", None, None), "Cgroupfs / /"),
-            (site(V1, ":/", Some("cpuset:/cpuherd-host name=systemd:/"), None), "Systemd / / /"),
-            (site(V2, ":/cpuherd/pod-a/app-main", None, None), "Cgroupfs /"),
-            (site(V1, "cpuset:/ memory:/job", None, None), "Cgroupfs / /job"),
+            (cgroup_config(V2, ":/ci/job", None, None), "Cgroupfs /ci/job"),
+            (cgroup_config(V2, ":/ci/cpuherd-residents", None, None), "Cgroupfs /ci"),
+            (cgroup_config(V1, "cpuset:/cpuherd-host memory:/", None, None), "Cgroupfs / /"),
             (
-                site(
+                cgroup_config(V1, ":/", Some("cpuset:/cpuherd-host name=systemd:/"), None),
+                "Systemd / / /",
+            ),
+            (cgroup_config(V2, ":/cpuherd/pod-a/app-main", None, None), "Cgroupfs /"),
+            (cgroup_config(V1, "cpuset:/ memory:/job", None, None), "Cgroupfs / /job"),
+            (
+                cgroup_config(
                     V1,
                     ":/",
                     Some("cpuset:/left memory:/m.scope name=systemd:/m.scope/init.scope"),
@@ -220,7 +236,7 @@ mod tests {
 
     #[test]
     fn systemd_drives_only_a_root_that_is_a_slice() {
-        let chosen = |root| site(V2, ":/", Some(":/init.scope"), Some(root));
+        let chosen = |root| cgroup_config(V2, ":/", Some(":/init.scope"), Some(root));
         assert_eq!(chosen("machine.slice/"), "Systemd /machine.slice");
         assert_eq!(
             chosen("/sys/fs/cgroup/machine.slice/a.scope"),

@@ -15,22 +15,22 @@ pub const CALM: Duration = Duration::from_millis(100);
 /// A command holds the lock only if it could not reach the daemon, and then for one request.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub struct Keeper {
+pub struct Reconciler {
     pub node: Node<Linux>,
     pub log: Log,
     pub watch: Watch,
-    /// When the next cycle is to run, on the clock of [`Keeper::now`].
+    /// When the next cycle is to run, on the clock of [`Reconciler::now`].
     pub due: Duration,
     /// How the last cycle that got through left the node.
     pub outcome: Outcome,
-    /// What has happened since [`Keeper::rest`] was last called.
+    /// What has happened since [`Reconciler::rest`] was last called.
     events: Vec<Event>,
     /// Whether the last cycle got through, if one has run since then.
     went_well: Option<bool>,
     started: Instant,
 }
 
-impl Keeper {
+impl Reconciler {
     pub fn new(node: Node<Linux>, log: Log) -> anyhow::Result<Self> {
         Ok(Self {
             node,
@@ -81,7 +81,7 @@ impl Keeper {
         reply
     }
 
-    /// Whether a cycle has run since [`Keeper::rest`] was last called.
+    /// Whether a cycle has run since [`Reconciler::rest`] was last called.
     pub fn has_cycled(&self) -> bool {
         self.went_well.is_some()
     }

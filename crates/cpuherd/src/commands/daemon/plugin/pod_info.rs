@@ -4,23 +4,23 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use cpuherd_cluster::nri::{self, Resources, Sandbox};
 use cpuherd_engine::cgroup::{CgroupPath, Knob, Value};
-use cpuherd_engine::kubernetes::{PodCgroup, Seen, Sighting, is_relevant_annotation};
+use cpuherd_engine::kubernetes::{ContainerInfo, PodCgroup, PodInfo, is_relevant_annotation};
 use cpuherd_model::{
     Bytes, Container, MilliCpu, NodeSet, QosClass, Requirements, Resource, ResourceList, Shares,
 };
 use cpuherd_node::Host;
 
-use super::{Keeper, Plugin};
+use super::{Plugin, Reconciler};
 
 impl Plugin {
-    /// The [`sighting`], with what the API server, the kubelet and the pod's cgroup add to it.
+    /// The [`pod_info`], with what the API server, the kubelet and the pod's cgroup add to it.
     pub(super) fn describe(
         &self,
         sandbox: &Sandbox,
         containers: &[&nri::Container],
-        keeper: &Keeper,
-    ) -> Option<Sighting> {
-        let mut pod = sighting(sandbox, containers)?;
+        reconciler: &Reconciler,
+    ) -> Option<PodInfo> {
+        let mut pod = pod_info(sandbox, containers)?;
         pod.spec = self.cluster.as_ref().and_then(|cluster| cluster.pod(&pod.uid));
         if self.kubelet.binds_memory && pod.cgroup.qos == QosClass::Guaranteed {
             for (seen, container) in pod.containers.iter_mut().zip(containers) {
@@ -29,10 +29,10 @@ impl Plugin {
         }
         if pod.spec.is_none()
             && containers.iter().all(|container| container.resources.huge_pages.is_empty())
-            && keeper.ledger().is_concerned_with(&pod)
+            && reconciler.ledger().is_concerned_with(&pod)
         {
             pod.huge_pages =
-                huge_page_limits(keeper.node.host(), &pod.cgroup.path, &self.page_sizes);
+                huge_page_limits(reconciler.node.host(), &pod.cgroup.path, &self.page_sizes);
         }
         Some(pod)
     }
@@ -50,9 +50,9 @@ fn huge_page_limits(host: &impl Host, pod: &CgroupPath, sizes: &BTreeSet<Bytes>)
 }
 
 /// `None` for a sandbox that is not the kubelet's.
-pub fn sighting(sandbox: &Sandbox, containers: &[&nri::Container]) -> Option<Sighting> {
+pub fn pod_info(sandbox: &Sandbox, containers: &[&nri::Container]) -> Option<PodInfo> {
     let cgroup = PodCgroup::new(&sandbox.cgroup_parent)?;
-    let seen = |container: &&nri::Container| Seen {
+    let seen = |container: &&nri::Container| ContainerInfo {
         id: container.id.clone(),
         container: Container {
             name: container.name.clone(),
@@ -63,7 +63,7 @@ pub fn sighting(sandbox: &Sandbox, containers: &[&nri::Container]) -> Option<Sig
         mems: NodeSet::new(),
     };
     let annotations = sandbox.annotations.iter().filter(|(key, _)| is_relevant_annotation(key));
-    Some(Sighting {
+    Some(PodInfo {
         uid: sandbox.uid.clone(),
         namespace: sandbox.namespace.clone(),
         name: sandbox.name.clone(),
@@ -131,7 +131,7 @@ mod tests {
         let container = nri::Container { resources: resources.clone(), ..Default::default() };
         let cgroup_parent = "/kubepods/pod1".to_owned();
         let sandbox = Sandbox { cgroup_parent, resources, ..Sandbox::default() };
-        let pod = sighting(&sandbox, &[&container]).unwrap();
+        let pod = pod_info(&sandbox, &[&container]).unwrap();
         let request = pod.containers[0].container.resources.requests.cpu();
         assert_eq!((request.whole(), pod.requested), (Some(300), None));
     }

@@ -50,7 +50,7 @@ struct Drift {
 
 /// Times count from any fixed moment.
 #[derive(Debug, Default)]
-pub(crate) struct Troubles {
+pub(crate) struct RetryTracker {
     failing: BTreeMap<Subject, Backoff>,
     drifting: BTreeMap<Subject, Drift>,
     /// What the last cycle wanted. A value that leaves it was changed by someone else.
@@ -74,7 +74,7 @@ impl Backoff {
     }
 }
 
-impl Troubles {
+impl RetryTracker {
     pub fn last_tree(&self) -> &Tree {
         &self.last_tree
     }
@@ -120,12 +120,12 @@ impl Troubles {
                 .remove(about)
                 .map(|_| Event::Recovered { subject: about.to_owned() });
         };
-        let is_news = !self.general.contains_key(about);
+        let is_new = !self.general.contains_key(about);
         let backoff = self.general.entry(about).or_default();
         if now >= backoff.until {
             backoff.extend(now, None);
         }
-        is_news.then(|| Event::Failed(fault.clone()))
+        is_new.then(|| Event::Failed(fault.clone()))
     }
 
     /// Notes how a cycle ended: the steps that were `taken`, and those `left`, each with its fault
@@ -238,17 +238,17 @@ mod tests {
 
     #[test]
     fn a_lasting_fault_is_said_once_and_retried_ever_less_often() {
-        let (mut troubles, fault) = (Troubles::default(), Fault::new("full"));
+        let (mut retries, fault) = (RetryTracker::default(), Fault::new("full"));
         let (mut now, mut delays, mut events) = (Duration::ZERO, Vec::new(), Vec::new());
         for _ in 0..11 {
-            events.extend(troubles.note("the disk", Some(&fault), now));
-            let next = troubles.next_moment().unwrap();
+            events.extend(retries.note("the disk", Some(&fault), now));
+            let next = retries.next_moment().unwrap();
             delays.push(next.saturating_sub(now).as_secs());
             now = next;
         }
-        events.extend(troubles.note("the disk", None, now));
+        events.extend(retries.note("the disk", None, now));
         assert_eq!(delays, [1, 2, 4, 8, 16, 32, 64, 128, 256, 300, 300]);
         assert_eq!(events, [Event::Failed(fault), Event::Recovered { subject: "the disk".into() }]);
-        assert_eq!(troubles.next_moment(), None);
+        assert_eq!(retries.next_moment(), None);
     }
 }

@@ -10,27 +10,27 @@ use cpuherd_model::{
 use serde::{Deserialize, Serialize};
 
 use super::annotations::{Annotations, PREFIX};
-use super::{PodCgroup, Stance};
+use super::{CurrentMode, PodCgroup};
 use crate::Ledger;
 
 /// The kubelet's note of where a pod came from, which tells a static pod.
 const CONFIG_SOURCE: &str = "kubernetes.io/config.source";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum News {
-    /// The stance to take from now on, and all that the runtime has, if it has said.
-    Census {
-        stance: Stance,
+pub enum PodEvent {
+    /// The mode to take from now on, and all that the runtime has, if it has said.
+    Synchronize {
+        current_mode: CurrentMode,
         why_not: Option<String>,
         label: Option<Mode>,
-        pods: Option<Vec<Sighting>>,
+        pods: Option<Vec<PodInfo>>,
     },
     /// A pod's cgroup is there, or something in it has changed that the ledger does not hold.
-    Stirred(PodCgroup),
-    /// The sighting's container is about to be created.
-    Starting(Sighting),
-    /// The sighting's container is about to get new resources.
-    Resizing(Sighting),
+    CgroupChanged(PodCgroup),
+    /// The container is about to be created.
+    Starting(PodInfo),
+    /// The container is about to get new resources.
+    Resizing(PodInfo),
     Stopped {
         uid: String,
         id: String,
@@ -43,7 +43,7 @@ pub enum News {
 
 /// A pod, and some of its containers.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Sighting {
+pub struct PodInfo {
     pub uid: String,
     pub namespace: String,
     pub name: String,
@@ -60,12 +60,12 @@ pub struct Sighting {
     pub huge_pages: ResourceList,
     /// The NUMA nodes of each container's devices.
     pub devices: BTreeMap<String, NodeSet>,
-    pub containers: Vec<Seen>,
+    pub containers: Vec<ContainerInfo>,
 }
 
 /// A container as the runtime has it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Seen {
+pub struct ContainerInfo {
     pub id: String,
     pub container: Container,
     pub period: Option<Micros>,
@@ -93,38 +93,40 @@ pub enum NoticeKind {
     /// It may not start, or may not be resized.
     CannotPin,
     AnnotationIgnored,
-    /// A wish that could not be met.
+    /// A hint that could not be met.
     Placement,
 }
 
-/// Whether a [`Sighting`] needs the annotation. Others may be large.
+/// Whether a [`PodInfo`] needs the annotation. Others may be large.
 pub fn is_relevant_annotation(key: &str) -> bool {
     key.starts_with(PREFIX) || key == CONFIG_SOURCE
 }
 
-impl News {
+impl PodEvent {
     /// Whether it reports what has happened already, and so cannot be refused.
     pub fn is_fact(&self) -> bool {
-        matches!(self, Self::Stirred(_) | Self::Stopped { .. } | Self::Ended { .. })
+        matches!(self, Self::CgroupChanged(_) | Self::Stopped { .. } | Self::Ended { .. })
     }
 }
 
 impl Ledger {
-    /// Whether `news` may give CPUs to a pod that the host is kept off.
-    pub fn moves_the_host_for(&self, news: &News, machine: &Machine) -> bool {
-        let pods = match news {
-            News::Starting(pod) | News::Resizing(pod) => std::slice::from_ref(pod),
-            News::Census { stance: Stance::Enforce, pods: Some(pods), .. } => pods,
+    /// Whether `pod_event` may give CPUs to a pod that the host is kept off.
+    pub fn moves_the_host_for(&self, pod_event: &PodEvent, machine: &Machine) -> bool {
+        let pods = match pod_event {
+            PodEvent::Starting(pod) | PodEvent::Resizing(pod) => std::slice::from_ref(pod),
+            PodEvent::Synchronize {
+                current_mode: CurrentMode::Enforce, pods: Some(pods), ..
+            } => pods,
             _ => &[],
         };
         pods.iter().filter(|pod| self.is_concerned_with(pod)).any(|pod| {
-            let wishes = Annotations::read(pod, &self.settings.kubernetes, machine).wishes;
-            wishes.isolation.or(self.settings.isolation) >= Some(Isolation::Host)
+            let hints = Annotations::read(pod, &self.settings.kubernetes, machine).hints;
+            hints.isolation.or(self.settings.isolation) >= Some(Isolation::Host)
         })
     }
 
-    /// Whether the ledger has to hear of these containers.
-    pub fn is_concerned_with(&self, pod: &Sighting) -> bool {
+    /// Whether these containers belong in the ledger.
+    pub fn is_concerned_with(&self, pod: &PodInfo) -> bool {
         pod.is_of_interest(&self.settings)
             || self.kubernetes.as_ref().is_some_and(|record| record.pod(&pod.uid).is_some())
     }
@@ -134,7 +136,7 @@ fn is_whole(container: &Container) -> bool {
     container.resources.requests.cpu().whole().is_some()
 }
 
-impl Sighting {
+impl PodInfo {
     /// Whether the pod belongs in the ledger, once these containers are known.
     fn is_of_interest(&self, settings: &Settings) -> bool {
         let pins_memory = settings.memory_policy == MemoryPolicy::Static

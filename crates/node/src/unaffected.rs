@@ -1,7 +1,7 @@
 //! Lets a `run` come and go without reading every other workload's cgroups.
 //!
 //! On v2, the workloads in a QoS level that holds the pool inherit it, so nobody's arrival or
-//! departure changes them. They are *bystanders*, and are only asked whether they still run. That
+//! departure changes them. They are *unaffected*, and are only asked whether they still run. That
 //! holds while an earlier cycle has found them right, under the same settings and hardware.
 
 use std::collections::BTreeSet;
@@ -10,19 +10,19 @@ use cpuherd_engine::cgroup::{CgroupPath, Step, levels_that_hold_the_pool};
 use cpuherd_engine::{Grant, Workload};
 use cpuherd_model::Machine;
 
-use crate::cycle::Cycle;
+use crate::reconciliation::Reconciliation;
 use crate::store::digest;
-use crate::{Fault, Host, Stay};
+use crate::{Fault, Host, RunMode};
 
-impl<H: Host> Cycle<'_, H> {
-    /// The cgroups of the workloads that could be bystanders.
+impl<H: Host> Reconciliation<'_, H> {
+    /// The cgroups of the workloads that could be unaffected.
     fn candidates(&self) -> impl Iterator<Item = CgroupPath> {
         let platform = self.host.platform();
         let levels = levels_that_hold_the_pool(&self.ledger, platform.version);
-        let newcomer = self.newcomer.as_ref().map(|(name, _)| name.as_str());
+        let admitting = self.admitting.as_ref().map(|(name, _)| name.as_str());
         let inherits = move |workload: &&Workload| {
             levels.contains(&workload.level)
-                && Some(workload.name()) != newcomer
+                && Some(workload.name()) != admitting
                 && workload.grants.values().all(|grant| *grant == Grant::default())
         };
         self.ledger.workloads.iter().filter(inherits).map(|one| platform.layout.pod(one))
@@ -44,7 +44,7 @@ impl<H: Host> Cycle<'_, H> {
         self.ledger.found_right.is_some() && self.ledger.found_right == self.circumstances(machine)
     }
 
-    pub fn find_bystanders(&self, machine: &Machine) -> Result<BTreeSet<CgroupPath>, Fault> {
+    pub fn find_unaffected(&self, machine: &Machine) -> Result<BTreeSet<CgroupPath>, Fault> {
         let mut running = BTreeSet::new();
         if self.were_found_right(machine) {
             for cgroup in self.candidates() {
@@ -54,19 +54,19 @@ impl<H: Host> Cycle<'_, H> {
         Ok(running)
     }
 
-    /// Forgets the bystanders if what has happened concerns them, and says whether it did.
-    pub fn involves_bystanders(&mut self, machine: &Machine) -> bool {
-        let is_involved = !self.bystanders.is_empty() && !self.were_found_right(machine);
+    /// Returns true, and counts none as unaffected, if the settings or the hardware have changed.
+    pub fn affects_everyone(&mut self, machine: &Machine) -> bool {
+        let is_involved = !self.unaffected.is_empty() && !self.were_found_right(machine);
         if is_involved {
-            self.bystanders.clear();
+            self.unaffected.clear();
         }
         is_involved
     }
 
     /// Notes in the ledger whether later commands may pass them by. A daemon never does.
-    pub fn vouch_for_bystanders(&mut self, steps: &[Step], machine: &Machine) {
+    pub fn note_unaffected(&mut self, steps: &[Step], machine: &Machine) {
         let has_step = |cgroup| steps.iter().any(|step| step.cgroup.is_within(&cgroup));
-        let are_right = self.stay == Stay::Visit && !self.candidates().any(has_step);
+        let are_right = self.run_mode == RunMode::Command && !self.candidates().any(has_step);
         self.ledger.found_right = are_right.then(|| self.circumstances(machine)).flatten();
     }
 }

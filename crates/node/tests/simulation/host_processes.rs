@@ -6,14 +6,14 @@ use cpuherd_engine::PinnedUnit;
 use cpuherd_engine::cgroup::{CgroupPath, Controller, Knob, Value, Version};
 use cpuherd_engine::isolation::Mask;
 use cpuherd_fixtures::{Rng, any_of, one_in};
-use cpuherd_model::{CpuSet, Isolation, Pid, Wishes};
+use cpuherd_model::{CpuSet, Isolation, Pid, PlacementHints};
 use cpuherd_node::{Pin, Request};
 
 use crate::capacity;
 use crate::coverage::Check;
 use crate::hierarchy::Hierarchy;
 use crate::host::Model;
-use crate::neighbours::{FIXED_IRQ, KERNEL_THREAD};
+use crate::host_masks::{FIXED_IRQ, KERNEL_THREAD};
 use crate::world::World;
 
 const SERVICES: [(&str, Pid); 3] = [
@@ -28,7 +28,7 @@ const IRQ: Mask = Mask::Irq(1);
 
 /// What the owners have set, and so must get back.
 #[derive(Debug, Default)]
-pub struct Residents {
+pub struct HostProcesses {
     tenant: Option<CpuSet>,
     kernel_masks: BTreeMap<Mask, CpuSet>,
     /// The most CPUs and the highest level that each service was ever to be pinned with.
@@ -49,7 +49,7 @@ fn some_of(rng: &mut Rng, cpus: &CpuSet) -> CpuSet {
         .collect()
 }
 
-impl Residents {
+impl HostProcesses {
     pub fn move_in(rng: &mut Rng, model: &mut Model, has_systemd: bool) -> Self {
         let (usable, every) = (model.kernel.machine.usable_cpus(), model.every_cpu());
         let Model { kernel, systemd, outside, .. } = model;
@@ -89,14 +89,15 @@ impl Residents {
 impl World {
     pub fn pin_or_unpin(&mut self) {
         let cgroup = CgroupPath::try_from(any_of(&mut self.rng, &SERVICES).0.to_owned()).unwrap();
-        let wishes = Wishes { isolation: level(&mut self.rng), ..Wishes::default() };
-        let unit = PinnedUnit::new(cgroup, self.rng.u32(1..3), wishes);
+        let hints = PlacementHints { isolation: level(&mut self.rng), ..PlacementHints::default() };
+        let unit = PinnedUnit::new(cgroup, self.rng.u32(1..3), hints);
         if one_in(&mut self.rng, 3) {
             self.ask(Request::Unpin { unit: unit.name().to_owned() });
         } else if self.host.platform.has_systemd {
-            let (cpus, level) = self.residents.pinned.entry(unit.name().to_owned()).or_default();
+            let (cpus, level) =
+                self.host_processes.pinned.entry(unit.name().to_owned()).or_default();
             *cpus = capacity::cpus_of(&unit.pod).max(*cpus);
-            *level = unit.pod.wishes.isolation.max(*level);
+            *level = unit.pod.hints.isolation.max(*level);
             self.ask(Request::Pin(Box::new(Pin { unit, offer: None, force: false })));
         }
     }
@@ -111,11 +112,11 @@ impl World {
         }
         model.tell(format_args!("the owners of an IRQ and of the tenant set {cpus}"));
         model.outside.kernel_masks.insert(IRQ, cpus.clone());
-        self.residents.kernel_masks.insert(IRQ, cpus.clone());
-        if self.residents.tenant.is_some() && model.kernel.version == Version::V2 {
+        self.host_processes.kernel_masks.insert(IRQ, cpus.clone());
+        if self.host_processes.tenant.is_some() && model.kernel.version == Version::V2 {
             let value = [(Knob::Cpus, Value::Cpus(cpus.clone()))];
             model.systemd.set(&mut model.kernel, TENANT.0, &value).unwrap();
-            self.residents.tenant = Some(cpus);
+            self.host_processes.tenant = Some(cpus);
         }
         self.is_settled = false;
     }
@@ -169,7 +170,7 @@ impl World {
         assert!(!rest.is_empty(), "the host has no CPU");
         assert!(
             self.host.platform.root_is_real
-                || model.outside.kernel_masks == self.residents.kernel_masks,
+                || model.outside.kernel_masks == self.host_processes.kernel_masks,
             "a nested node moved its host's interrupts"
         );
         for (service, pid) in SERVICES.into_iter().filter(|_| self.host.platform.has_systemd) {
@@ -185,7 +186,7 @@ impl World {
         let kernel = &self.model().kernel;
         // On v1 a CPU that goes offline leaves its cpuset for good.
         let is_known = kernel.version == Version::V2 || kernel.hotplugs.is_empty();
-        if let Some(own) = self.residents.tenant.as_ref().filter(|_| is_known) {
+        if let Some(own) = self.host_processes.tenant.as_ref().filter(|_| is_known) {
             let expected = if own.is_disjoint(rest) { rest.clone() } else { own & rest };
             assert_eq!(kernel.cpus_of(TENANT.1), Some(expected), "the tenant set {own}");
         }
@@ -195,7 +196,7 @@ impl World {
     pub fn check_residents_have_it_all_back(&self) {
         let model = self.model();
         let usable = model.kernel.machine.usable_cpus();
-        for (mask, own) in &self.residents.kernel_masks {
+        for (mask, own) in &self.host_processes.kernel_masks {
             // Once all of a mask's CPUs are offline, the kernel itself discards it.
             if model.kernel.hotplugs.iter().any(|online| own.is_disjoint(online)) {
                 continue;
@@ -214,7 +215,9 @@ impl World {
         hierarchy.members.remove(&TENANT.1);
         for cgroup in hierarchy.cgroups.values_mut() {
             cgroup.values.retain(|_, value| *value != Value::Cpus(model.every_cpu()));
-            cgroup.hands_down.retain(|&one| one != Controller::Cpuset || !model.outside.has_lifted);
+            cgroup
+                .subtree_control
+                .retain(|&one| one != Controller::Cpuset || !model.outside.has_lifted);
         }
         hierarchy
     }

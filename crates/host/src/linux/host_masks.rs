@@ -7,7 +7,7 @@ use cpuherd_engine::cgroup::{CgroupPath, Controller, Knob, Version};
 use cpuherd_engine::isolation::{Change, Mask, Reach, Thread};
 use cpuherd_engine::{HostAffinities, Ledger};
 use cpuherd_model::{Bytes, CpuSet, NodeId, Pid};
-use cpuherd_node::{Affinity, Fault, Host, Neighbours};
+use cpuherd_node::{Affinity, Fault, Host, HostMasks};
 
 use super::Linux;
 use crate::affinity;
@@ -32,8 +32,10 @@ impl Linux {
         };
         match mask {
             Mask::Unit(unit) => self.allow(unit, cpus),
-            Mask::Pen(pen) if cpus.is_empty() => self.cpusets()?.dissolve_pen(&self.root, pen),
-            Mask::Pen(pen) => self.cpusets()?.set_pen(pen, cpus),
+            Mask::AuxCpuset(aux_cpuset) if cpus.is_empty() => {
+                self.cpusets()?.remove_aux_cpuset(&self.root, aux_cpuset)
+            }
+            Mask::AuxCpuset(aux_cpuset) => self.cpusets()?.set_aux_cpuset(aux_cpuset, cpus),
             Mask::Cpuset(cpuset) => self.cpusets()?.list_cpus(&self.root, cpuset, cpus),
             _ => masks::write(&self.root, mask, cpus),
         }
@@ -108,7 +110,7 @@ impl Linux {
     pub fn cpuset_of_unit(&self, unit: &CgroupPath) -> Option<CgroupPath> {
         let is_running = self.tasks_of(unit).is_ok_and(|tasks| !tasks.is_empty());
         is_running.then(|| match self.platform.version {
-            Version::V1 => cpuherd_engine::isolation::pen_of(unit),
+            Version::V1 => cpuherd_engine::isolation::aux_cpuset_of(unit),
             Version::V2 => unit.clone(),
         })
     }
@@ -137,7 +139,7 @@ impl Linux {
     }
 }
 
-impl Neighbours for Linux {
+impl HostMasks for Linux {
     fn reach(&self) -> Reach {
         let Ok(cpusets) = self.cpusets() else { return Reach::Subtree };
         match cpusets.is_kernels_root(&cpusets.root) {
@@ -176,9 +178,9 @@ impl Neighbours for Linux {
                 let open = self.cpusets()?.open_cpus(&self.root)?;
                 Ok(cpus.map(|cpus| if open.is_subset(&cpus) { CpuSet::new() } else { cpus }))
             }
-            Mask::Pen(pen) => {
-                let cpus = self.cpusets()?.cpus_listed(&self.root, pen)?;
-                let exists = self.cpusets()?.folder(pen).is_dir();
+            Mask::AuxCpuset(aux_cpuset) => {
+                let cpus = self.cpusets()?.cpus_listed(&self.root, aux_cpuset)?;
+                let exists = self.cpusets()?.folder(aux_cpuset).is_dir();
                 Ok(exists.then(|| cpus.unwrap_or_default()))
             }
             Mask::Cpuset(cpuset) => self.cpusets()?.cpus_listed(&self.root, cpuset),
@@ -229,7 +231,7 @@ impl Neighbours for Linux {
     fn locate_mask(&self, mask: &Mask) -> String {
         match mask {
             Mask::Unit(unit) => format!("AllowedCPUs of {}", unit.unit()),
-            Mask::Pen(cgroup) | Mask::Cpuset(cgroup) => self.locate(cgroup, Some(Knob::Cpus)),
+            Mask::AuxCpuset(cgroup) | Mask::Cpuset(cgroup) => self.locate(cgroup, Some(Knob::Cpus)),
             _ => masks::locate(mask),
         }
     }
