@@ -15,7 +15,9 @@ impl<'a> Plan<'a> {
                 if matches!(knob, Knob::Cpus | Knob::Mems) || unseen.contains(&knob) {
                     continue;
                 }
-                if value.is_below(&self.current(path, knob)) {
+                if value.is_below(&self.current(path, knob))
+                    && !self.restores_quota(path, wanted, knob, value)
+                {
                     lowered.push((path, wanted, knob, value));
                 } else {
                     self.set(path, wanted, knob, value);
@@ -25,6 +27,16 @@ impl<'a> Plan<'a> {
         for (path, wanted, knob, value) in lowered.into_iter().rev() {
             self.set(path, wanted, knob, value);
         }
+    }
+
+    /// Whether a pod's quota was lifted by someone else, and can be set before its containers'.
+    /// Any change of its unit makes systemd write the old quota again, which may be too low for them.
+    fn restores_quota(&self, path: &CgroupPath, wanted: &Wanted, knob: Knob, to: &Value) -> bool {
+        let fits = |quota: &Value| *quota == Value::Max || !to.is_below(quota);
+        knob == Knob::Quota
+            && matches!(wanted.kind, Kind::Pod(_))
+            && *self.current(path, knob) == Value::Max
+            && self.snapshot.children(path).all(|(child, _)| fits(&self.current(child, knob)))
     }
 
     /// A rebuilt pod's quota is left as it stands, unless a new period rounds a container's above
