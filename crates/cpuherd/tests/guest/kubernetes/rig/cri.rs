@@ -203,7 +203,9 @@ impl Sandbox {
 impl Drop for Sandbox {
     fn drop(&mut self) {
         for method in ["StopPodSandbox", "RemovePodSandbox"] {
-            let done = call(method, &message().text(1, &self.id));
+            // containerd fails to stop a container that is just exiting. A kubelet tries again too.
+            let attempt = || call(method, &message().text(1, &self.id));
+            let done = attempt().or_else(|_| attempt()).or_else(|_| attempt());
             assert!(done.is_ok() || std::thread::panicking(), "{method}: {done:?}");
         }
         try_sh(&self.remove_cgroup);
