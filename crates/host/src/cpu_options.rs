@@ -9,9 +9,12 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use atomic_write_file::AtomicWriteFile;
+use cpuherd_kubelet::configuration::Configuration;
+use cpuherd_kubelet::logged_cpu_options;
 use cpuherd_model::CpuOptions;
 use serde::{Deserialize, Serialize};
 
+use crate::evidence::unredacted_log;
 use crate::{FileError, Root};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,6 +39,12 @@ impl KeptCpuOptions {
             path: root.shown(Self::FILE),
             cause: error.into(),
         })
+    }
+
+    /// Those of the last static kubelet in the recent part of the log.
+    pub fn from_log(root: &Root, configuration: Option<&Configuration>) -> Option<Self> {
+        let options = logged_cpu_options(&unredacted_log(root, configuration)?)?;
+        Some(Self { options, kubelet_started: None })
     }
 
     /// Replaces the file in one atomic step.

@@ -2,9 +2,11 @@
 
 pub mod checkpoint;
 pub mod configuration;
+mod logged_options;
 pub mod placement;
 pub mod redact;
 pub mod startup;
 mod version;
 
+pub use logged_options::logged_cpu_options;
 pub use version::{Version, VersionError};

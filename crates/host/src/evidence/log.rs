@@ -24,20 +24,22 @@ const RECENT_LINES: &str = "--lines=5000";
 /// Only what is known to be safe, since findings quote it and get pasted into tickets. The log in
 /// a snapshot is taken as it is.
 pub fn recent(root: &Root, configuration: Option<&Configuration>) -> Option<String> {
+    let is_snapshot = !root.is_live() && root.exists(FACTS);
+    unredacted(root, configuration).map(|text| if is_snapshot { text } else { excerpt(&text) })
+}
+
+pub(crate) fn unredacted(root: &Root, configuration: Option<&Configuration>) -> Option<String> {
     // RKE2's journal has only its supervisor's lines.
     let in_journal = configuration.filter(|found| found.distribution != Distribution::Rke2);
     let unit = in_journal.map(|found| found.unit.as_deref().unwrap_or("kubelet.service"));
-    let text =
-        unit.and_then(|unit| journal(root, unit)).or_else(|| newest(root, &FILES)).or_else(|| {
-            let all = newest(root, &SYSTEM_LOGS)?;
-            let own: String = all
-                .split_inclusive('\n')
-                .filter(|line| TAGS.iter().any(|tag| line.contains(tag)))
-                .collect();
-            Some(own).filter(|own| !own.is_empty())
-        });
-    let is_snapshot = !root.is_live() && root.exists(FACTS);
-    text.map(|text| if is_snapshot { text } else { excerpt(&text) })
+    unit.and_then(|unit| journal(root, unit)).or_else(|| newest(root, &FILES)).or_else(|| {
+        let all = newest(root, &SYSTEM_LOGS)?;
+        let own: String = all
+            .split_inclusive('\n')
+            .filter(|line| TAGS.iter().any(|tag| line.contains(tag)))
+            .collect();
+        Some(own).filter(|own| !own.is_empty())
+    })
 }
 
 fn journal(root: &Root, unit: &str) -> Option<String> {

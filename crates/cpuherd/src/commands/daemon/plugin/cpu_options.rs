@@ -4,6 +4,7 @@
 //! tell what is in force. Those that are kept change only when a static kubelet starts with others.
 
 use cpuherd_host::{FileError, KeptCpuOptions, Root};
+use cpuherd_kubelet::configuration::Configuration;
 use cpuherd_model::{CpuOptions, CpuPolicy, Settings};
 
 #[derive(Clone, Debug, Default)]
@@ -45,6 +46,14 @@ impl Carried {
                 (settings.cpu_options, started.filter(|_| is_new_start));
             (self.kept, self.is_unsaved) =
                 (Some(KeptCpuOptions { options, kubelet_started }), true);
+        }
+    }
+
+    /// For a plugin that first starts after the switch, when only the kubelet's log has the options.
+    pub fn recover(&mut self, root: &Root, configuration: Option<&Configuration>) {
+        if self.kept.is_none() && self.trouble.is_none() {
+            self.kept = KeptCpuOptions::from_log(root, configuration);
+            self.is_unsaved = self.kept.is_some();
         }
     }
 

@@ -73,6 +73,9 @@ impl Kubelet {
             .or(before.map(|before| before.is_static))
             .or(kubelet.settings.as_ref().map(|settings| is_static(settings.cpu_policy)))
             .unwrap_or(false);
+        if before.is_none() && !kubelet.is_static {
+            kubelet.carried.recover(root, found.as_ref());
+        }
         let configured = kubelet.settings.as_ref().map(|settings| settings.memory_policy);
         kubelet.binds_memory =
             kubelet.policy_in(MEMORY_FILE).or(configured) == Some(MemoryPolicy::Static);
@@ -103,6 +106,15 @@ impl Kubelet {
     /// The files whose change [`Kubelet::has_changed`] looks for.
     pub fn files(&self) -> [PathBuf; 2] {
         [self.folder.join(CPU_FILE), self.pod_resources()]
+    }
+
+    /// Whether a backup of `repair`'s shows that it once had the static policy.
+    pub fn was_static(&self) -> bool {
+        let names = self.folder.read_dir().into_iter().flatten().flatten();
+        let mut names = names.filter_map(|entry| entry.file_name().into_string().ok());
+        names.any(|name| {
+            name.starts_with(CPU_FILE) && self.policy_in(&name) == Some(CpuPolicy::Static)
+        })
     }
 
     /// Whether it leaves every CPU to the scheduler.

@@ -2,6 +2,7 @@
 
 use cpuherd_host::KeptCpuOptions;
 use cpuherd_input::cpu_option_names;
+use cpuherd_model::CpuOptions;
 use cpuherd_node::{Configuration, Failure, Reply, Request, Severity};
 
 use super::kubelet::Kubelet;
@@ -132,7 +133,10 @@ impl Plugin {
             );
             reconciler.log.say(Severity::Notice, "options-carried", &message);
             self.tell_cluster(Some(publish::on_node(false, "OptionsCarried", message, "")));
-        } else if before.is_some() && carried.options().is_none() {
+        } else if carried.options().is_none()
+            && (before.is_some()
+                || (self.kubelet.was_static() && own.cpu_options == CpuOptions::default()))
+        {
             let message = format!(
                 "the kubelet has left the static policy, and its {KEY} were gone before cpuherd \
                  saw them; if it had any, set them in cpuherd's settings"
