@@ -38,7 +38,7 @@ fn assert_aligned(container: &Container, node: usize) {
 fn assert_not_pinned(container: &Container) {
     assert_eq!(container.variable("CPUHERD_EXCLUSIVE_CPUS"), None);
     let log = daemon::log();
-    let line = log.lines().rfind(|line| line.contains("odd-lab")).unwrap();
+    let line = log.lines().rfind(|line| line.contains("odd-lab: ")).unwrap();
     assert_has(line, &["runs in the shared pool", "full-pcpus-only"]);
 }
 
