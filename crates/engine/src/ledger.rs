@@ -96,13 +96,15 @@ impl Ledger {
     /// Whether settling on `machine` may give a command or a unit other CPUs than it has.
     pub fn lacks_cpus(&self, machine: &Machine) -> bool {
         let usable = &machine.usable_cpus() - &self.settings.reserved_cpus;
-        let mut placed = self.allocations().filter(|one| !one.owner.is_unpinned());
+        // Pods come last, and there may be hundreds.
+        let of_host = self.allocations().take_while(|one| one.owner.id().kind != OwnerKind::Pod);
+        let mut placed = of_host.filter(|one| !one.owner.is_unpinned());
         placed.any(|allocation| {
             let is_short = |(container, grant): (_, &Grant)| {
                 grant.cpus.common(&usable)
                     < exclusive_cpus(allocation.owner.request(), container, &self.settings)
             };
-            allocation.running().any(is_short) && allocation.owner.id().kind != OwnerKind::Pod
+            allocation.running().any(is_short)
         })
     }
 

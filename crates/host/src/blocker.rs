@@ -9,12 +9,15 @@ use cpuherd_model::{OneLine, Pid};
 use procfs_core::process::Stat;
 use procfs_core::{FromRead, Locks};
 
+use crate::Root;
+use crate::masks::threads;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Blocker {
     /// `None` if it has ended, or is in another PID namespace.
     pub pid: Option<Pid>,
     name: String,
-    /// By a signal or a debugger, so it will not go on by itself.
+    /// By a signal, so it will not go on by itself.
     pub is_stopped: bool,
 }
 
@@ -23,7 +26,7 @@ impl Blocker {
     pub const INTERVAL: Duration = Duration::from_millis(500);
 
     pub fn new(pid: Pid) -> Self {
-        let stat = Stat::from_file(format!("/proc/{pid}/stat")).ok();
+        let stat = threads::stat(&Root::host(), pid);
         let known =
             |stat: Stat| Self { pid: Some(pid), is_stopped: stat.state == 'T', name: stat.comm };
         stat.map(known).unwrap_or_default()

@@ -274,7 +274,8 @@ impl Record {
             Mask::Thread(_) => true,
             _ => mask.may_refuse() && !self.is_undone_by(change),
         };
-        if let Some(entry) = self.masks.iter_mut().find(|entry| entry.mask == *mask) {
+        if let Some(at) = self.entry(mask) {
+            let entry = &mut self.masks[at];
             if is_final {
                 entry.asked = Some(to.clone());
             }

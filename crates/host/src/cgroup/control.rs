@@ -30,55 +30,50 @@ pub(super) fn read_file(path: &Path) -> Result<Option<String>, Fault> {
 }
 
 /// The file is never created, so a missing controller shows up as an error.
-pub(super) fn write_file(path: &Path, value: &str) -> Result<(), WriteError> {
-    File::options()
+pub(super) fn write_file(path: &Path, value: &str) -> Result<(), Fault> {
+    let written = File::options()
         .write(true)
         .open(path)
-        .and_then(|mut file| file.write_all(value.as_bytes()))
-        .map_err(|cause| WriteError { path: path.into(), value: value.into(), cause })
+        .and_then(|mut file| file.write_all(value.as_bytes()));
+    written.map_err(|error| Fault {
+        remedy: remedy(path, &error).map(String::from),
+        ..Fault::write(path, value, &error)
+    })
 }
 
-#[derive(Debug)]
-pub(super) struct WriteError {
-    path: PathBuf,
-    value: String,
-    pub cause: io::Error,
+/// Writes a file whose absence is no error.
+pub(super) fn write_if_present(path: &Path, value: &str) -> Result<(), Fault> {
+    write_file(path, value).or_else(|fault| match fault.errno() {
+        Some(Errno::NOENT | Errno::NODEV) => Ok(()),
+        _ => Err(fault),
+    })
 }
 
-impl WriteError {
-    fn remedy(&self) -> Option<&'static str> {
-        let file = self.path.file_name()?.to_str()?;
-        Some(match (Errno::from_io_error(&self.cause)?, file) {
-            (Errno::NOENT, _) => {
-                "Check that the cgroup exists, and that its parent enables the controller."
-            }
-            (Errno::ROFS, _) => "Mount the cgroup filesystem read-write.",
-            (Errno::BUSY, "cgroup.subtree_control") => {
-                "It has processes of its own. If cgroup.procs lists one as 0, that is in another PID \
+fn remedy(path: &Path, error: &io::Error) -> Option<&'static str> {
+    let file = path.file_name()?.to_str()?;
+    Some(match (Errno::from_io_error(error)?, file) {
+        (Errno::NOENT, _) => {
+            "Check that the cgroup exists, and that its parent enables the controller."
+        }
+        (Errno::ROFS, _) => "Mount the cgroup filesystem read-write.",
+        (Errno::BUSY, "cgroup.subtree_control") => {
+            "It has processes of its own. If cgroup.procs lists one as 0, that is in another PID \
                  namespace, as `unshare --fork` is: move it to a child cgroup from outside."
-            }
-            (Errno::INVAL, "cgroup.subtree_control" | "cgroup.procs") => {
-                "On a kernel with CONFIG_RT_GROUP_SCHED, real-time threads must stay in the root cgroup; `ps -eLo cls,pid,comm` shows them."
-            }
-            (Errno::INVAL, "cpu.cfs_quota_us") => {
-                "A cgroup above has a lower CPU quota; raise that one, or ask for less."
-            }
-            (Errno::BUSY, "cpuset.cpus" | "cpuset.mems") => {
-                "A cpuset below it still lists what it is to give up."
-            }
-            (Errno::ACCESS | Errno::INVAL, "cpuset.cpus" | "cpuset.mems") => {
-                "Check that these are online, that the parent has them, and that no exclusive cpuset does."
-            }
-            _ => return None,
-        })
-    }
-}
-
-impl From<WriteError> for Fault {
-    fn from(error: WriteError) -> Self {
-        let remedy = error.remedy().map(String::from);
-        Self { remedy, ..Self::write(error.path, error.value, &error.cause) }
-    }
+        }
+        (Errno::INVAL, "cgroup.subtree_control" | "cgroup.procs") => {
+            "On a kernel with CONFIG_RT_GROUP_SCHED, real-time threads must stay in the root cgroup; `ps -eLo cls,pid,comm` shows them."
+        }
+        (Errno::INVAL, "cpu.cfs_quota_us") => {
+            "A cgroup above has a lower CPU quota; raise that one, or ask for less."
+        }
+        (Errno::BUSY, "cpuset.cpus" | "cpuset.mems") => {
+            "A cpuset below it still lists what it is to give up."
+        }
+        (Errno::ACCESS | Errno::INVAL, "cpuset.cpus" | "cpuset.mems") => {
+            "Check that these are online, that the parent has them, and that no exclusive cpuset does."
+        }
+        _ => return None,
+    })
 }
 
 /// The number after `key` in a file of `key value` lines.
@@ -138,12 +133,9 @@ impl Hierarchy {
             // Since Linux 5.7 reservations have a limit too, which fails `mmap` and not a later
             // access. It goes first because only the other one is read back.
             let name = knob.file(self.version).replacen("B.", "B.rsvd.", 1);
-            match write_file(&path.with_file_name(name), &text) {
-                Err(error) if !is_gone(&error.cause) => return Err(error.into()),
-                _ => {}
-            }
+            write_if_present(&path.with_file_name(name), &text)?;
         }
-        Ok(write_file(&path, &text)?)
+        write_file(&path, &text)
     }
 
     /// What a cpuset really allows: on v2, what the nearest cgroup with the controller does.

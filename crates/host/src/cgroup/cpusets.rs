@@ -12,7 +12,7 @@ use cpuherd_node::{Affinity, Fault};
 use rustix::io::Errno;
 
 use super::Hierarchy;
-use super::control::{is_gone, read_file, write_file};
+use super::control::{is_gone, read_file, write_file, write_if_present};
 use super::folders::{make_folder, subfolders, subtree};
 use super::processes::{attach, ids};
 use crate::masks::{online_cpus, possible_cpus, threads};
@@ -65,12 +65,12 @@ impl Hierarchy {
         let file = self.folder(to).join(self.tasks_file());
         let refusal = |&task: &Pid| {
             let error = write_file(&file, &task.to_string()).err()?;
-            match Errno::from_io_error(&error.cause) {
+            match error.errno() {
                 Some(Errno::SRCH) => None,
                 _ if threads::is_kernels(root, task) => None,
                 // On some kernels an `io_uring` worker moves only with its whole process.
                 Some(Errno::INVAL) => attach(&self.folder(to), [task]).err(),
-                _ => Some(error.into()),
+                _ => Some(error),
             }
         };
         let refusals: Vec<_> = tasks.iter().filter_map(refusal).collect();
@@ -108,12 +108,13 @@ impl Hierarchy {
     /// A cgroup that has gone meanwhile is no error.
     pub fn list_cpus(&self, root: &Root, cgroup: &CgroupPath, cpus: &CpuSet) -> Result<(), Fault> {
         let file = self.file(cgroup, Knob::Cpus);
-        let written = match write_file(&file, &format!("{cpus}\n")) {
+        match write_if_present(&file, &format!("{cpus}\n")) {
             // A cpuset that has tasks cannot be emptied.
-            Err(_) if cpus.is_empty() => write_file(&file, &self.open_cpus(root)?.to_string()),
+            Err(_) if cpus.is_empty() => {
+                write_if_present(&file, &self.open_cpus(root)?.to_string())
+            }
             written => written,
-        };
-        written.or_else(|error| if is_gone(&error.cause) { Ok(()) } else { Err(error.into()) })
+        }
     }
 
     pub fn set_aux_cpuset(&self, aux_cpuset: &CgroupPath, cpus: &CpuSet) -> Result<(), Fault> {

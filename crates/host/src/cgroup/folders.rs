@@ -155,7 +155,6 @@ impl Hierarchies {
     ) -> Result<(), Fault> {
         let words: Vec<_> =
             controllers.iter().map(|controller| format!("{sign}{controller}")).collect();
-        self.subtree_control_file(cgroup)
-            .map_or(Ok(()), |file| Ok(write_file(&file, &words.join(" "))?))
+        self.subtree_control_file(cgroup).map_or(Ok(()), |file| write_file(&file, &words.join(" ")))
     }
 }

@@ -48,9 +48,7 @@ pub(crate) fn processes_in(folder: PathBuf) -> Result<BTreeSet<Pid>, Fault> {
 pub(super) fn attach(folder: &Path, processes: impl IntoIterator<Item = Pid>) -> Result<(), Fault> {
     processes.into_iter().try_for_each(|pid| {
         match write_file(&folder.join(PROCS), &pid.to_string()) {
-            Err(error) if Errno::from_io_error(&error.cause) != Some(Errno::SRCH) => {
-                Err(error.into())
-            }
+            Err(fault) if fault.errno() != Some(Errno::SRCH) => Err(fault),
             _ => Ok(()),
         }
     })

@@ -11,7 +11,7 @@ use crate::{Root, affinity};
 
 const KTHREADD: Pid = Pid(2);
 
-fn stat(root: &Root, id: Pid) -> Option<Stat> {
+pub(crate) fn stat(root: &Root, id: Pid) -> Option<Stat> {
     Stat::from_read(&root.read(format!("/proc/{id}/task/{id}/stat")).ok()?[..]).ok()
 }
 

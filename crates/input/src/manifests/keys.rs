@@ -1,4 +1,4 @@
-//! The keys of a pod, so that a slip of the auxiliary cpuset does not silently change what it is given.
+//! The keys of a pod, so that a typo does not silently change what it is given.
 
 use crate::field::Field;
 

@@ -104,11 +104,15 @@ impl nri::Plugin for NriServer {
 
     fn event(&mut self, event: Event, deadline: Instant) -> Result<Change, String> {
         let ((answer, answered), since) = (mpsc::channel(), Instant::now());
-        let call = Call { event: event.clone(), since, deadline, answer };
+        // The fallback lets every other call go ahead, so only this one is worth a copy.
+        let creation = matches!(event, Event::Create(..)).then(|| event.clone());
+        let call = Call { event, since, deadline, answer };
         self.post.send(Message::Call(Box::new(call)));
         match answered.recv_timeout(deadline.saturating_duration_since(since)) {
             Ok(answer) => answer,
-            Err(RecvTimeoutError::Timeout) => self.fallback.answer(&event),
+            Err(RecvTimeoutError::Timeout) => {
+                creation.map_or(Ok(Change::default()), |event| self.fallback.answer(&event))
+            }
             // The daemon is stopping. The container starts as with no plugin, and is found later.
             Err(RecvTimeoutError::Disconnected) => Ok(Change::default()),
         }
