@@ -81,6 +81,14 @@ impl Mask {
 }
 
 impl Change {
+    /// Whether it gives some task another cpuset, or its cpuset other CPUs.
+    pub fn changes_a_cpuset(&self) -> bool {
+        match self {
+            Self::Set { mask, .. } => mask.cgroup().is_some(),
+            Self::Move(_) => true,
+        }
+    }
+
     /// Whether, until it is made, a process can run on a CPU that it is to leave.
     pub fn confines_a_process(&self) -> bool {
         match self {

@@ -266,6 +266,11 @@ impl Record {
     /// Notes that a step was tried, where trying again would be useless. Returns true if its
     /// failure is expected, and so is no fault. It is not called for a transient failure.
     pub fn note_attempt(&mut self, step: &Step, has_failed: bool) -> bool {
+        if matches!(&step.action, Action::Isolate(change) if change.changes_a_cpuset()) {
+            // This may have erased an affinity that was set earlier in the same pass.
+            let threads = self.masks.iter_mut().filter(|it| matches!(it.mask, Mask::Thread(_)));
+            threads.for_each(|entry| entry.asked = None);
+        }
         let Action::Isolate(change @ Change::Set { mask, to, .. }) = &step.action else {
             return false;
         };

@@ -265,3 +265,24 @@ fn a_kernel_thread_leaves_with_the_host_and_an_irq_does_not() {
     bench.ledger.workloads.clear();
     assert_eq!(bench.pass(&thread), ["4-7"]);
 }
+
+#[test]
+fn an_affinity_is_set_again_if_a_cpuset_change_of_the_same_pass_erases_it() {
+    let (mut bench, init) = (Bench::new(8), Thread { id: Pid(1), started: 1 });
+    let thread = Mask::Thread(init);
+    let erase = |bench: &mut Bench, bound| {
+        bench.survey.bounds.insert(init, cpus(bound));
+        bench.set(&thread, bound);
+    };
+    bench.set(&Mask::Cpuset(path("host")), "0-7");
+    erase(&mut bench, "0-7");
+    bench.set(&thread, "0-5");
+    bench.admit(2, "2-3", Isolation::Host);
+    bench.pass(&thread);
+    erase(&mut bench, "0-1,4-7");
+    // The owner ends between two passes, so the next both sets the thread and widens its cpuset.
+    bench.ledger.workloads.clear();
+    assert_eq!(bench.pass(&thread), ["0-1,4-5"]);
+    erase(&mut bench, "0-7");
+    assert_eq!(bench.pass(&thread), ["0-5"]);
+}

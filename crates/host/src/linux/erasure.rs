@@ -7,7 +7,6 @@
 use std::collections::BTreeSet;
 
 use cpuherd_engine::cgroup::{Action, CgroupPath, Controller, Step, Version};
-use cpuherd_engine::isolation::Change;
 use cpuherd_node::{Affinity, Fault, Host};
 
 use super::Linux;
@@ -92,9 +91,5 @@ impl Linux {
 }
 
 fn changes_host_cpuset(step: &Step) -> bool {
-    match &step.action {
-        Action::Isolate(Change::Set { mask, .. }) => mask.cgroup().is_some(),
-        Action::Isolate(Change::Move(_)) => true,
-        _ => false,
-    }
+    matches!(&step.action, Action::Isolate(change) if change.changes_a_cpuset())
 }
