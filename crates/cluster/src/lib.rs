@@ -1,8 +1,13 @@
-//! cpuherd's connections to the runtime, the kubelet and the API server.
+//! cpuherd's connections to the runtime, the kubelet and the API server. Nothing here decides
+//! anything.
 //!
-//! Every call here blocks, or hands its work to a plain thread. Nothing here decides anything.
+//! NRI has plain threads. HTTP and gRPC share the one thread of a [`Network`].
 
 pub mod api;
-pub mod devices;
 pub mod http;
 pub mod nri;
+pub mod pod_resources;
+
+mod network;
+
+pub use network::Network;

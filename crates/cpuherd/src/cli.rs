@@ -1,10 +1,9 @@
-//! The command line: the list of commands, the flags that they share, and exit statuses.
+//! The command line: the list of commands.
 
-use std::path::PathBuf;
-
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands;
+use crate::options::{Common, Status};
 
 /// Exclusive CPUs, local memory and enforced limits for Linux workloads
 #[derive(Debug, Parser)]
@@ -61,8 +60,10 @@ impl Command {
             Self::Doctor(arguments) => commands::doctor::execute(&arguments, common),
             Self::Repair(arguments) => commands::repair::execute(&arguments, common),
             Self::Snapshot(arguments) => commands::snapshot::execute(&arguments, common),
-            Self::Completions(arguments) => commands::completions::execute(&arguments),
-            Self::Manual(arguments) => commands::manual::execute(&arguments),
+            Self::Completions(arguments) => {
+                commands::completions::execute(&arguments, Cli::command())
+            }
+            Self::Manual(arguments) => commands::manual::execute(&arguments, Cli::command()),
         }
     }
 
@@ -70,51 +71,6 @@ impl Command {
     pub fn failure_status(&self) -> Status {
         if matches!(self, Self::Run(_)) { commands::run::FAILED } else { Status::BAD_INPUT }
     }
-}
-
-#[derive(Clone, Debug, Args)]
-#[command(next_help_heading = "Common options")]
-pub struct Common {
-    /// Print text for people, or one JSON document
-    #[arg(short, long, global = true, value_name = "FORMAT", default_value = "text")]
-    pub output: Format,
-
-    /// The settings [default: /etc/cpuherd/config.yaml; for doctor, repair and config, the kubelet's]
-    #[arg(long, global = true, value_name = "FILE")]
-    pub config: Option<PathBuf>,
-
-    /// The folder of the state file and the daemon's socket [default: /run/cpuherd]
-    #[arg(long, global = true, value_name = "DIR")]
-    pub state_dir: Option<PathBuf>,
-
-    /// The cgroup below which cpuherd makes its own [default: detected]
-    #[arg(long, global = true, value_name = "PATH")]
-    pub cgroup_root: Option<String>,
-
-    /// Use DIR, or an archive from `cpuherd snapshot`, in place of /
-    #[arg(long, global = true, value_name = "DIR")]
-    pub root: Option<PathBuf>,
-
-    /// Use this machine, saved by `cpuherd topology -o json`, in place of this host
-    #[arg(long, global = true, value_name = "FILE")]
-    pub topology: Option<PathBuf>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Format {
-    Text,
-    Json,
-}
-
-/// An exit status.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Status(pub u8);
-
-impl Status {
-    pub const YES: Self = Self(0);
-    /// A refused pod, an error finding or a difference.
-    pub const NO: Self = Self(1);
-    pub const BAD_INPUT: Self = Self(2);
 }
 
 #[cfg(test)]

@@ -7,14 +7,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail};
 use cpuherd_host::Root;
 use cpuherd_input::{
-    InputError, LARGEST_MANIFESTS, LARGEST_SETTINGS, LoadedSettings, Manifests, Runnable,
+    DEFAULT_SETTINGS, InputError, LARGEST_MANIFESTS, LARGEST_SETTINGS, LoadedSettings, Manifests,
+    Runnable,
 };
 use cpuherd_model::{Machine, NodeSet, Settings};
 
-use crate::cli::Common;
+use crate::options::Common;
 use crate::{output, unpacked};
-
-pub const DEFAULT_SETTINGS: &str = "/etc/cpuherd/config.yaml";
 
 #[derive(Clone, Debug, Default)]
 pub struct SettingsFile {

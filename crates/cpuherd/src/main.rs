@@ -3,17 +3,16 @@
 mod cli;
 mod commands;
 mod duration;
-mod folders;
 mod isolation;
 mod live;
 mod load;
 mod map;
 #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
 mod nss;
+mod options;
 mod output;
 mod report;
 mod screen;
-mod signals;
 mod size;
 mod terminate;
 mod unpacked;

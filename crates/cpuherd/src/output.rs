@@ -10,8 +10,9 @@ use std::io::{self, Write};
 use anyhow::Context;
 use cpuherd_model::{OneLine, is_unprintable};
 use serde::Serialize;
+use serde_json::Value;
 
-use crate::cli::Format;
+use crate::options::Format;
 
 /// Prints a command's answer: `document` as JSON, or what `text` renders.
 pub fn answer(
@@ -96,6 +97,15 @@ fn printable_json(json: String) -> String {
         c => String::from(c),
     };
     json.chars().map(escape).collect()
+}
+
+/// A setting's value for a table: text without its quotes, and anything else as JSON.
+pub fn setting(value: &Value) -> String {
+    match value {
+        Value::Null => "(not set)".into(),
+        Value::String(text) if !text.is_empty() => line(text),
+        other => line(other),
+    }
 }
 
 /// Columns with no borders, two spaces apart.

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use cpuherd_engine::cgroup::CgroupPath;
-use cpuherd_engine::kubernetes::{ClusterPod, Instance, Kubernetes};
-use cpuherd_engine::{Grant, Ledger, Move, OwnerKind, Pinning, Workload};
+use cpuherd_engine::kubernetes::Kubernetes;
+use cpuherd_engine::{ClusterPod, Grant, Instance, Ledger, Move, Pinning, Workload};
 use cpuherd_host::Linux;
 use cpuherd_model::{
     Bytes, Container, CpuSet, Isolation, NodeSet, Pod, QosClass, Quantity, Resource, Settings,
@@ -12,14 +12,12 @@ use cpuherd_model::{
 use cpuherd_node::{Failure, Host, Outcome};
 use serde::Serialize;
 
-use crate::cli::{Common, Status};
+use crate::options::{Common, Status};
 use crate::output;
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct WorkloadReport {
-    #[serde(skip)]
-    pub kind: OwnerKind,
     pub name: String,
     pub qos_class: QosClass,
     pub degraded: bool,
@@ -59,11 +57,10 @@ impl WorkloadReport {
         let report = |(container, grant): (&Container, _)| {
             (container.name.clone(), ContainerReport::new(workload, container, grant, setting))
         };
-        let containers: BTreeMap<_, _> = workload.containers().map(report).collect();
+        let containers: BTreeMap<_, _> = workload.running().map(report).collect();
         Self {
-            kind: OwnerKind::Command,
             name: workload.name().to_owned(),
-            qos_class: workload.pod.qos_class(),
+            qos_class: workload.request.qos_class(),
             degraded: containers.values().any(|container| container.degraded),
             isolation: None,
             containers,
@@ -74,21 +71,20 @@ impl WorkloadReport {
     pub fn of_pods(ledger: &Ledger, setting: Setting<'_>) -> Vec<Self> {
         let Some(record) = &ledger.kubernetes else { return Vec::new() };
         let report = |pod: &ClusterPod| {
-            let container = |tenant: (&Container, _, _)| {
-                (tenant.0.name.clone(), ContainerReport::of_pod(record, pod, tenant, setting))
+            let container = |running: (&Container, _, _)| {
+                (running.0.name.clone(), ContainerReport::of_pod(record, pod, running, setting))
             };
-            let containers: BTreeMap<_, _> = pod.running().map(container).collect();
+            let containers: BTreeMap<_, _> = pod.running_instances().map(container).collect();
             Self {
-                kind: OwnerKind::Pod,
                 name: pod.name(),
-                qos_class: pod.qos,
+                qos_class: pod.owner.qos,
                 degraded: containers.values().any(|container| container.degraded),
                 isolation: None,
                 containers,
             }
-            .under(ledger.isolation_of(&pod.pod))
+            .under(ledger.isolation_of(&pod.request))
         };
-        record.pods.iter().filter(|pod| !pod.grants.is_empty()).map(report).collect()
+        ledger.allocations.pods.iter().filter(|pod| !pod.grants.is_empty()).map(report).collect()
     }
 
     /// What one of its containers is called: the workload's own name, if it has no other.
@@ -113,14 +109,14 @@ impl ContainerReport {
         setting: Setting<'_>,
     ) -> Self {
         let cgroup =
-            setting.linux.and_then(|linux| linux.container_cgroup(&pod.cgroup, &instance.id));
-        let report = Self::at(cgroup, &pod.pod, container, grant, setting);
+            setting.linux.and_then(|linux| linux.container_cgroup(&pod.owner.cgroup, &instance.id));
+        let report = Self::at(cgroup, &pod.request, container, grant, setting);
         let instead = |pinning, why| Self { pinning, why, ..report.clone() };
         let why_not = record.why_not.as_deref().unwrap_or("cpuherd only observes");
         match &instance.refusal {
             Some(why) => Self { degraded: true, ..instead("refused", why.clone()) },
             None if !grant.is_exclusive()
-                && pod.qos != QosClass::Guaranteed
+                && pod.owner.qos != QosClass::Guaranteed
                 && report.pinning == "not-guaranteed" =>
             {
                 let why = "the pod is not Guaranteed; give each container limits equal to its \
@@ -146,8 +142,8 @@ impl ContainerReport {
     ) -> Self {
         let cgroup =
             setting.linux.map(|linux| linux.platform().layout.container(workload, container));
-        let report = Self::at(cgroup, &workload.pod, container, grant, setting);
-        if !workload.let_go {
+        let report = Self::at(cgroup, &workload.request, container, grant, setting);
+        if !workload.owner.let_go {
             return report;
         }
         let why = "`cpuherd reset` unpinned it; start it again".to_owned();
@@ -220,7 +216,7 @@ impl<'a> ChangeReport<'a> {
     fn new(outcome: &'a Outcome, applied: bool) -> Self {
         let Outcome { moves, changes, shared_cpus, .. } = outcome;
         let moves = moves.iter().map(|Move { owner, container, from, to }| MoveReport {
-            workload: &owner.name,
+            workload: owner.name(),
             container,
             from_cpus: &from.cpus,
             to_cpus: &to.cpus,
@@ -269,6 +265,7 @@ pub fn change(
 
 #[cfg(test)]
 mod tests {
+    use cpuherd_engine::OwnerId;
     use cpuherd_fixtures::releases::Release;
     use serde_json::json;
 
@@ -278,8 +275,10 @@ mod tests {
     #[test]
     fn the_answers_of_commands_that_change_a_node_keep_each_releases_shape() {
         for release in Release::all() {
-            let outcome = release.json("socket.json")[0]["reply"]["result"]["Ok"].take();
-            let outcome = serde_json::from_value(outcome).unwrap();
+            let (owner, container) = (OwnerId::Command("db".into()), "main".into());
+            let moved = Move { owner, container, from: Grant::default(), to: Grant::default() };
+            let changes = vec!["remove a cgroup".into()];
+            let outcome = Outcome { moves: vec![moved], changes, ..Outcome::default() };
             let answers = json!({
                 "resize, reload, reset, unpin": ChangeReport::new(&outcome, true),
                 "stop": StopReport { stopped: vec!["db"] },

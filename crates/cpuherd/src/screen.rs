@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use rustix::termios::{self, LocalModes, OptionalActions, SpecialCodeIndex, Termios};
 
 use crate::output::printable;
-use crate::signals::{self, Signals};
+use cpuherd_host::signals::{self, Signals};
 
 /// The alternate screen, with no cursor, and with long lines cut and not wrapped.
 const ENTER: &str = "\x1b[?1049h\x1b[?25l\x1b[?7l";
@@ -138,7 +138,7 @@ impl Screen {
             Ok(_) | Err(Errno::INTR) => {}
             Err(error) => return Err(error.into()),
         }
-        while let Some(arrival) = self.signals.next() {
+        while let Some(arrival) = self.signals.take() {
             let is_harmless = [SIGWINCH, SIGCONT, SIGCHLD, SIGURG].contains(&arrival.number);
             if !is_harmless && !signals::is_ignored(arrival.number) {
                 return Ok(Event::Signal(arrival.number));

@@ -8,7 +8,7 @@ use cpuherd_model::Pid;
 use cpuherd_node::{Fault, Host};
 use nix::libc::{SIGCONT, SIGKILL, SIGTERM};
 
-use crate::signals;
+use cpuherd_host::signals;
 
 /// A process that outlives SIGKILL this long is stuck in the kernel.
 const KILL_TIMEOUT: Duration = Duration::from_secs(30);

@@ -1,6 +1,7 @@
 //! What cpuherd's own plugin does to this node's pods, as its ledger tells.
 
-use cpuherd_engine::kubernetes::{ClusterPod, CurrentMode, Kubernetes};
+use cpuherd_engine::ClusterPod;
+use cpuherd_engine::kubernetes::{CurrentMode, Kubernetes};
 use cpuherd_kubelet::checkpoint::Owner;
 use cpuherd_model::{CpuSet, QosClass};
 
@@ -20,6 +21,14 @@ pub(crate) struct Pin<'a> {
 impl Node {
     pub(crate) fn plugin(&self) -> Option<&Kubernetes> {
         self.ledger.as_ref()?.kubernetes.as_ref()
+    }
+
+    pub(crate) fn pods_in_ledger(&self) -> impl Iterator<Item = &ClusterPod> {
+        self.ledger.iter().flat_map(|ledger| &ledger.allocations.pods)
+    }
+
+    pub(crate) fn pod_in_ledger(&self, uid: &str) -> Option<&ClusterPod> {
+        self.ledger.as_ref()?.pod(&uid.into())
     }
 
     /// Whether the containers' cpusets are cpuherd's work, even if its plugin has gone since.
@@ -43,11 +52,11 @@ impl Node {
 
     /// Also what containers would get, or had until cpuherd began to hand over.
     pub(crate) fn claims_on_cpuherd(&self) -> impl Iterator<Item = Pin<'_>> {
-        let pods = self.plugin().into_iter().flat_map(|plugin| &plugin.pods);
+        let pods = self.pods_in_ledger();
         let grants = pods.flat_map(|pod| pod.grants.iter().map(move |grant| (pod, grant)));
         grants.filter_map(|(pod, (container, grant))| {
-            let instance = pod.instances.get(container);
-            let running_as = instance.filter(|one| one.is_running).map(|one| one.id.as_str());
+            let instance = pod.owner.instances.get(container);
+            let running_as = instance.filter(|one| one.is_running).map(|one| &*one.id);
             let is_real = instance.is_some_and(|one| one.is_adopted || !one.is_running);
             let is_held = grant.is_exclusive() && (self.cpuherd_pins() || is_real);
             let cpus = if grant.is_exclusive() { &grant.cpus } else { &instance?.last_cpus };
@@ -58,10 +67,10 @@ impl Node {
     /// Adds the names that the ledger has, for containers that nothing else names.
     #[must_use]
     pub fn with_names_from_ledger(mut self) -> Self {
-        let plugin = self.ledger.as_ref().and_then(|ledger| ledger.kubernetes.as_ref());
-        for ClusterPod { pod, instances, .. } in plugin.into_iter().flat_map(|of| &of.pods) {
-            for (container, instance) in instances {
-                self.names.entry(instance.id.clone()).or_insert_with(|| ContainerName {
+        let pods = self.ledger.iter().flat_map(|ledger| &ledger.allocations.pods);
+        for ClusterPod { request: pod, owner, .. } in pods {
+            for (container, instance) in &owner.instances {
+                self.names.entry(instance.id.to_string()).or_insert_with(|| ContainerName {
                     namespace: pod.namespace.clone(),
                     pod: pod.name.clone(),
                     container: container.clone(),
@@ -74,7 +83,7 @@ impl Node {
 
 impl Pin<'_> {
     pub fn owner(&self) -> Owner {
-        Owner::named(&self.pod.uid, self.container)
+        Owner::named(&self.pod.owner.uid, self.container)
     }
 
     pub fn name(&self) -> String {
@@ -83,11 +92,11 @@ impl Pin<'_> {
 
     /// Why the static policy cannot keep it, if it cannot.
     pub fn obstacle(&self) -> Option<&'static str> {
-        let container = self.pod.pod.container(self.container);
+        let container = self.pod.request.container(self.container);
         let count = container.and_then(|one| one.resources.requests.cpu().whole());
-        if self.pod.qos != QosClass::Guaranteed {
+        if self.pod.owner.qos != QosClass::Guaranteed {
             Some("the kubelet pins only Guaranteed pods")
-        } else if !self.pod.pod.resources.is_empty() {
+        } else if !self.pod.request.resources.is_empty() {
             Some("the kubelet pins no pod that has pod-level resources")
         } else {
             (count != Some(self.cpus.len()))

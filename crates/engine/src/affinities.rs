@@ -96,7 +96,7 @@ impl Finder<'_> {
             of_units.filter(|(_, cpus)| !cpus.is_empty()).chain(&host.cpusets).collect();
         let usable = self.machine.usable_cpus();
         for (&cgroup, &now) in &listed {
-            let own = self.ledger.isolation.owners_value(cgroup, now, &usable);
+            let own = self.ledger.overrides.owners_value(cgroup, now, &usable);
             // A v1 runtime fills a new cpuset with a copy of its parent's.
             let is_copy = cgroup.parent().and_then(|parent| host.cpusets.get(&parent)) == Some(now);
             let is_ours =
@@ -136,7 +136,7 @@ impl Finder<'_> {
     }
 
     fn threads(&mut self) {
-        let withheld = &self.ledger.exclusive_cpus() | &self.ledger.isolation.idle_cpus;
+        let withheld = &self.ledger.exclusive_cpus() | &self.ledger.idle_cpus;
         let housekeeping = &self.machine.usable_cpus() - &self.machine.isolated_cpus();
         let of_host = &housekeeping - &withheld;
         let cores = self.machine.cores();
@@ -298,7 +298,12 @@ mod tests {
         let grant = Grant { cpus: cpus("2-3"), ..Grant::default() };
         let mut ledger = Ledger::default();
         let grants = [(Size::CONTAINER.to_owned(), grant)].into();
-        ledger.workloads.push(Workload::new(pod, Origin::Command, grants, &ledger.settings));
+        ledger.allocations.commands.push(Workload::new(
+            pod,
+            Origin::Command,
+            grants,
+            &ledger.settings,
+        ));
         let before = cpusets(&[("system.slice", ""), ("rt.slice", "1-4")]);
         let masks = before.into_iter().map(|(unit, cpus)| (Mask::Unit(unit), cpus)).collect();
         plan(&mut ledger, &Survey { masks, ..Survey::default() }, &machine(), Version::V2);

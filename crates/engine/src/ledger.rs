@@ -1,60 +1,44 @@
 //! The record of intent: who holds what, under which settings, and what must be put back.
-//!
-//! The serde form is the state file, so a field may be added but never renamed or removed.
 
 use std::borrow::Cow;
 use std::path::PathBuf;
 
 use cpuherd_model::{Cpu, CpuSet, Machine, Settings};
-use serde::{Deserialize, Serialize};
 
-use crate::cgroup::{Borrowed, Controllers};
 use crate::kubernetes::Kubernetes;
 use crate::{
-    Grant, Move, Native, OwnerKind, PinnedUnit, Placement, Workload, exclusive_cpus, isolation,
-    regrant,
+    Allocation, Allocations, Grant, Move, Native, Overrides, OwnerId, Placement, Workload,
+    exclusive_cpus,
 };
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ledger {
     pub settings: Settings,
     /// Where the settings came from: `None` for the defaults.
     pub settings_file: Option<PathBuf>,
+    pub allocations: Allocations,
+    pub overrides: Overrides,
+    /// What cpuherd does to the kubelet's pods, where it is or was the runtime's plugin.
+    pub kubernetes: Option<Kubernetes>,
     /// Remembered so that a reservation by amount does not wander.
     pub reserved_cpus: CpuSet,
+    /// The siblings that full isolation keeps idle.
+    pub idle_cpus: CpuSet,
     /// Where each exclusive CPU is. The kernel stops telling once it is offline, which is just
     /// when its owner needs the nearest other.
-    #[serde(default)]
     pub places: Vec<Cpu>,
-    /// Oldest first, which is who wins when CPUs become scarce.
-    pub workloads: Vec<Workload>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub units: Vec<PinnedUnit>,
-    /// The kubelet's pods, where cpuherd is or was the runtime's plugin.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub kubernetes: Option<Kubernetes>,
-    /// Values changed outside cpuherd's own cgroups.
-    pub borrowed: Vec<Borrowed>,
-    /// Other people's masks, narrowed to keep them off exclusive CPUs.
-    #[serde(default, skip_serializing_if = "isolation::Record::is_empty")]
-    pub isolation: isolation::Record,
-    /// The controllers that cpuherd enabled in the cgroup root.
-    #[serde(rename = "handedDown")]
-    pub enabled_controllers: Controllers,
     /// A digest of the settings and the hardware under which the shared workloads' own cgroups
     /// were last found right. While it matches, a `run` does not read them.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub found_right: Option<u64>,
 }
 
 impl Ledger {
     pub fn workload(&self, name: &str) -> Option<&Workload> {
-        self.workloads.iter().find(|workload| workload.name() == name)
+        self.allocations.commands.iter().find(|workload| workload.name() == name)
     }
 
     pub fn workload_mut(&mut self, name: &str) -> Option<&mut Workload> {
-        self.workloads.iter_mut().find(|workload| workload.name() == name)
+        self.allocations.commands.iter_mut().find(|workload| workload.name() == name)
     }
 
     /// `stem`, or the first of `stem-2`, `stem-3`… that no workload has.
@@ -70,16 +54,12 @@ impl Ledger {
 
     /// Whether there is nothing to hold and nothing to put back.
     pub fn is_empty(&self) -> bool {
-        self.workloads.is_empty()
-            && self.units.is_empty()
-            && self.kubernetes.is_none()
-            && self.owes_no_value()
-            && self.enabled_controllers.is_empty()
+        self.allocations.is_empty() && self.overrides.is_empty() && self.kubernetes.is_none()
     }
 
-    /// Whether every value outside cpuherd's own cgroups is as its owner left it.
-    pub(crate) fn owes_no_value(&self) -> bool {
-        self.borrowed.is_empty() && self.isolation.masks.is_empty()
+    /// The allocations whose grants hold, as opposed to those of pods that are only observed.
+    pub fn enforced(&self) -> impl Iterator<Item = &Allocation> {
+        self.allocations.iter().filter(|allocation| allocation.owner.is_enforced(self))
     }
 
     /// The CPUs that something is running on, and has to itself.
@@ -89,7 +69,7 @@ impl Ledger {
 
     /// Those, and the CPUs that are kept for containers that are not running.
     pub fn granted_cpus(&self) -> CpuSet {
-        let grants = self.allocations().flat_map(|allocation| allocation.owner.grants().values());
+        let grants = self.allocations.iter().flat_map(|allocation| allocation.grants.values());
         grants.map(|grant| &grant.cpus).collect()
     }
 
@@ -97,38 +77,35 @@ impl Ledger {
     pub fn lacks_cpus(&self, machine: &Machine) -> bool {
         let usable = &machine.usable_cpus() - &self.settings.reserved_cpus;
         // Pods come last, and there may be hundreds.
-        let of_host = self.allocations().take_while(|one| one.owner.id().kind != OwnerKind::Pod);
+        let of_host =
+            self.allocations.iter().take_while(|one| !matches!(one.id(), OwnerId::Pod { .. }));
         let mut placed = of_host.filter(|one| !one.owner.is_unpinned());
         placed.any(|allocation| {
             let is_short = |(container, grant): (_, &Grant)| {
                 grant.cpus.common(&usable)
-                    < exclusive_cpus(allocation.owner.request(), container, &self.settings)
+                    < exclusive_cpus(&allocation.request, container, &self.settings)
             };
             allocation.running().any(is_short)
         })
     }
 
-    fn lent_cpus(&self) -> CpuSet {
-        self.kubernetes.as_ref().map(Kubernetes::lent_cpus).unwrap_or_default()
-    }
-
     /// Fits the workloads to the machine and the settings, moving only those that have to move.
     pub fn settle(&mut self, machine: &Machine) -> (Native, Vec<Move>) {
         let machine = &*self.with_remembered_places(machine);
-        if self.reserved_cpus.is_empty() && !self.workloads.is_empty() {
+        if self.reserved_cpus.is_empty() && !self.allocations.commands.is_empty() {
             // A rebuilt ledger: the reservation was most likely made on an empty node.
             self.reserved_cpus = Native::new(machine, &self.settings).reserved_cpus();
         }
-        let owners = self.allocations().map(|allocation| allocation.owner);
-        let placed = owners.filter(|owner| !owner.is_unpinned());
-        let running: Vec<_> = placed.map(|owner| (owner.request(), owner.grants())).collect();
+        let placed = self.allocations.iter().filter(|one| !one.owner.is_unpinned());
+        let running: Vec<_> = placed.map(|one| (&one.request, &one.grants)).collect();
         let (mut native, grants) =
             Native::settle(machine, &self.settings, &self.reserved_cpus, &running);
-        let are_enforced: Vec<_> = self.allocations().map(|one| one.is_enforced).collect();
+        let are_enforced: Vec<_> =
+            self.allocations.iter().map(|one| one.owner.is_enforced(self)).collect();
         let (mut grants, mut moves) = (grants.into_iter(), Vec::new());
-        for (owner, is_enforced) in self.owners_mut().zip(are_enforced) {
-            let settled = if owner.is_unpinned() { None } else { grants.next() };
-            let changed = regrant(owner, settled.unwrap_or_default());
+        for (allocation, is_enforced) in self.allocations.iter_mut().zip(are_enforced) {
+            let settled = if allocation.owner.is_unpinned() { None } else { grants.next() };
+            let changed = allocation.regrant(settled.unwrap_or_default());
             moves.extend(changed.into_iter().filter(|_| is_enforced));
         }
         self.reserved_cpus = native.reserved_cpus();
@@ -190,10 +167,15 @@ mod tests {
         let grant = Grant { cpus: pod.hints.cpus.clone(), ..Grant::default() };
         let grants = [(Size::CONTAINER.to_owned(), grant)].into();
         let mut ledger = Ledger::default();
-        ledger.workloads.push(Workload::new(pod, Origin::Command, grants, &ledger.settings));
+        ledger.allocations.commands.push(Workload::new(
+            pod,
+            Origin::Command,
+            grants,
+            &ledger.settings,
+        ));
         for (is_online, is_placed) in [(true, true), (true, false), (false, false)] {
             ledger.settle(&machine(is_online, is_placed));
         }
-        assert_eq!(ledger.workloads[0].exclusive_cpus().to_string(), "7");
+        assert_eq!(ledger.allocations.commands[0].exclusive_cpus().to_string(), "7");
     }
 }

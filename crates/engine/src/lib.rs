@@ -11,21 +11,23 @@ mod explanation;
 mod ledger;
 mod limits;
 mod native;
+mod overrides;
 mod pinning;
 mod placement;
 mod size;
-mod units;
-mod workload;
 
 pub use affinities::{HostAffinities, NarrowThread, UnitCpus};
 pub use allocatable::{Allocatable, Budget};
-pub use allocation::{Allocation, Move, Owner, OwnerId, OwnerKind, regrant};
+pub use allocation::{
+    Allocation, Allocations, BadName, CallerLimits, ClusterPod, CommandOwner, Instance, Move,
+    Origin, Owner, OwnerId, PinnedUnit, PodOwner, QosCgroup, Ticket, UnitOwner, Workload,
+    check_name,
+};
 pub use explanation::{Explanation, NodeRoom, Request, Rule};
 pub use ledger::Ledger;
 pub use limits::{ContainerLimits, Quota};
 pub use native::{Native, Room};
+pub use overrides::{MaskOverride, Override, Overrides, Target};
 pub use pinning::{Pinning, exclusive_cpus};
 pub use placement::{Admission, Grant, Grants, Placement, Reason, Refusal};
 pub use size::{Size, SizeError};
-pub use units::PinnedUnit;
-pub use workload::{BadName, CallerLimits, Origin, QosCgroup, Ticket, Workload, check_name};

@@ -6,7 +6,8 @@ use cpuherd_model::{
     Container, CpuPolicy, MemoryPolicy, MilliCpu, Pod, QosClass, Resource, Settings, counted,
 };
 
-use crate::{Grant, units};
+use crate::Grant;
+use crate::allocation::UNIT_NAMESPACE;
 
 /// Why a container is pinned or is not. It displays as the cause and the remedy.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -60,7 +61,7 @@ pub fn exclusive_cpus(pod: &Pod, container: &Container, settings: &Settings) -> 
 pub(crate) fn pins_memory(pod: &Pod, container: &Container, settings: &Settings) -> bool {
     let guaranteed = pod.resources.is_empty() && pod.qos_class() == QosClass::Guaranteed;
     (settings.memory_policy == MemoryPolicy::Static || pod.hints.binds_memory)
-        && pod.namespace != units::NAMESPACE
+        && pod.namespace != UNIT_NAMESPACE
         && (guaranteed || exclusive_cpus(pod, container, settings) > 0)
 }
 

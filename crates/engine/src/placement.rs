@@ -25,7 +25,7 @@ pub trait Placement {
     fn reserved_cpus(&self) -> CpuSet;
 }
 
-/// What one container was given. It is stored in the state file.
+/// What one container was given.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Grant {

@@ -35,14 +35,14 @@ impl Size {
 
     /// The pod of `workload`, with one container at this size.
     pub fn resize(self, workload: &Workload, container: Option<&str>) -> Result<Pod, SizeError> {
-        let running = || workload.containers().map(|(one, _)| one).filter(|one| one.role.stays());
+        let running = || workload.running().map(|(one, _)| one).filter(|one| one.role.stays());
         let mut matching = running().filter(|one| container.is_none_or(|name| name == one.name));
         let (Some(chosen), None) = (matching.next(), matching.next()) else {
             let names: Vec<_> = running().map(|one| one.name.as_str()).collect();
             return Err(SizeError::WhichContainer(names.join(", ")));
         };
-        let mut pod = workload.pod.clone();
-        if workload.origin == Origin::Command {
+        let mut pod = workload.request.clone();
+        if workload.owner.origin == Origin::Command {
             self.size_command(&mut pod);
             return Ok(pod);
         }

@@ -3,14 +3,15 @@
 mod affinity;
 mod blocker;
 mod cgroup;
-mod cpu_options;
 mod devices;
 mod evidence;
+mod kubelet;
 mod linux;
 mod masks;
 pub mod noise;
 mod repairs;
 mod root;
+pub mod signals;
 mod snapshot;
 mod state_dir;
 mod systemd;
@@ -18,9 +19,9 @@ mod topology;
 
 pub use blocker::Blocker;
 pub use cgroup::{CgroupMount, CgroupMounts, CgroupOptions, Lock, Membership, memberships};
-pub use cpu_options::KeptCpuOptions;
 pub use devices::{DeviceError, device_nodes};
 pub use evidence::{FACTS, Given, gather, kubelet_folder, newer_files};
+pub use kubelet::KubeletReader;
 pub use linux::{Barrier, Invocation, Linux};
 pub use repairs::{RepairLock, Repairs, Undo};
 pub use root::{FileError, Root};

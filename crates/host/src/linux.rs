@@ -17,7 +17,7 @@ use std::sync::{Arc, Mutex};
 use cpuherd_engine::cgroup::{
     Action, CgroupPath, Controller, Controllers, Knob, Platform, Step, Value,
 };
-use cpuherd_engine::kubernetes::{KUBELETS_TOPS, is_container};
+use cpuherd_engine::kubernetes::KUBELETS_TOPS;
 use cpuherd_model::{Bytes, CpuSet, Machine, NodeSet, Pid};
 use cpuherd_node::{CgroupConfig, Fault, Host, HostMasks, Presence};
 use rustix::fs::Access;
@@ -188,12 +188,6 @@ impl Linux {
         self.cgroups.all.iter().filter(is_of_cpus).map(|hierarchy| hierarchy.folder(cgroup))
     }
 
-    /// The cgroup that the runtime made for the container `id`, in its pod's.
-    pub fn container_cgroup(&self, pod: &CgroupPath, id: &str) -> Option<CgroupPath> {
-        let names = self.children(pod).ok()?;
-        names.iter().find(|name| is_container(name, id)).map(|name| pod.join(name))
-    }
-
     /// The CPUs and memory nodes that the kernel really allows a cgroup.
     pub fn effective(&self, cgroup: &CgroupPath) -> Option<(CpuSet, NodeSet)> {
         let cpuset = self.cgroups.of(Controller::Cpuset)?;
@@ -277,6 +271,10 @@ impl Host for Linux {
         self.cgroups
             .of(knob.controller())
             .map_or(Ok(None), |hierarchy| hierarchy.read(cgroup, knob))
+    }
+
+    fn effective_cpus(&self, cgroup: &CgroupPath) -> Option<CpuSet> {
+        self.cgroups.of(Controller::Cpuset)?.effective(cgroup, Knob::Cpus)
     }
 
     fn subtree_control(&self, cgroup: &CgroupPath) -> Result<Controllers, Fault> {

@@ -2,7 +2,9 @@
 
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use atomic_write_file::AtomicWriteFile;
@@ -38,8 +40,26 @@ impl StateDir {
         &self.0
     }
 
+    /// The number rises whenever a message changes. A `run` that has outlived an upgrade then finds
+    /// no daemon that it would misunderstand, and takes the lock instead.
     pub fn socket(&self) -> PathBuf {
-        self.0.join("daemon.sock")
+        self.0.join("daemon-2.sock")
+    }
+
+    /// The sockets of daemons of any release, running or killed.
+    pub fn sockets(&self) -> impl Iterator<Item = PathBuf> {
+        let is_socket = |path: &PathBuf| {
+            path.extension().is_some_and(|ending| ending == "sock")
+                && path.file_name().is_some_and(|name| name.as_bytes().starts_with(b"daemon"))
+        };
+        self.entries().filter(is_socket)
+    }
+
+    pub fn has_daemon(&self) -> bool {
+        // Only root may connect, and for others the socket's refusal is the sign of a daemon.
+        let mut attempts =
+            self.sockets().map(|path| UnixStream::connect(path).map_err(|it| it.kind()));
+        attempts.any(|attempt| matches!(attempt, Ok(_) | Err(ErrorKind::PermissionDenied)))
     }
 
     /// Where detached workloads' output goes. The default folder is in memory, where each page

@@ -14,7 +14,7 @@ mod syntax;
 
 pub use document::{Document, document};
 pub use machine::machine;
-pub use manifests::{Change, Manifests, PodEvent, Runnable, manifests, runnable};
+pub use manifests::{Change, Manifests, PodEvent, Runnable, manifests, pod_spec, runnable};
 pub use problem::{InputError, Problem};
 pub use settings::{
     LoadedSettings, SettingsReport, cpu_option_names, inherit, merged_settings, parse_duration,
@@ -25,3 +25,6 @@ pub use settings::{
 pub const LARGEST_MANIFESTS: usize = 1 << 30;
 /// The most bytes in a file of settings, or in a machine's.
 pub const LARGEST_SETTINGS: usize = 16 << 20;
+
+/// cpuherd's own settings, unless `--config` names others.
+pub const DEFAULT_SETTINGS: &str = "/etc/cpuherd/config.yaml";

@@ -12,7 +12,6 @@ pub struct KubernetesSettings {
     /// Those whose pods may use cpuherd's annotations. `*` stands for all.
     pub annotation_namespaces: BTreeSet<String>,
     /// The alignment keys and options that cpuherd's file names. The kubelet decides the others.
-    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub explicit: BTreeSet<String>,
 }
 

@@ -1,6 +1,6 @@
 //! The words that every other crate speaks: CPU sets, quantities, machines, pods and settings.
 //!
-//! Nothing here does I/O. The serde forms are part of the state file and of the JSON output.
+//! Nothing here does I/O.
 
 mod files;
 mod foreign_pins;
@@ -21,7 +21,9 @@ mod words;
 pub use files::Files;
 pub use foreign_pins::{ForeignPin, ForeignPins, PinSource};
 pub use id_set::{CpuSet, Id, IdSet, IdSetError, NodeSet};
-pub use ids::{CoreId, CoreType, CpuId, L3Id, NodeId, Pid, SocketId};
+pub use ids::{
+    ContainerId, CoreId, CoreType, CpuId, L3Id, NodeId, Pid, PodUid, SandboxId, SocketId,
+};
 pub use isolation::Isolation;
 pub use kubernetes::{KubernetesSettings, Mode, WhenUnplaceable};
 pub use machine::{Bounds, Cpu, Machine, NumaNode};

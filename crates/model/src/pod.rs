@@ -26,7 +26,6 @@ pub struct Pod {
     pub overhead: ResourceList,
     /// Whether its priority class is `system-node-critical`.
     pub node_critical: bool,
-    #[serde(rename = "wishes")]
     pub hints: PlacementHints,
 }
 
@@ -58,10 +57,8 @@ pub struct PlacementHints {
     /// Exclusive CPUs come from these and no others. Empty means any.
     pub cpus: CpuSet,
     /// CPUs and bound memory come from these NUMA nodes and no others. Empty means any.
-    #[serde(skip_serializing_if = "NodeSet::is_empty")]
     pub nodes: NodeSet,
     /// Its memory is bound whatever cpuherd's memory policy, because the kubelet's is Static.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub binds_memory: bool,
     /// The NUMA nodes of the devices that it wants to be near.
     pub near: NodeSet,
@@ -77,7 +74,6 @@ pub struct PlacementHints {
     pub isolation: Option<Isolation>,
     /// The level that the node gave it on arrival, for when nobody names one. Kept here so that a
     /// kubelet that comes or goes changes nothing for what already runs.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub default_isolation: Option<Isolation>,
 }
 

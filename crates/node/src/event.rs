@@ -112,7 +112,7 @@ impl Event {
             Self::Admitted { workload, .. }
             | Self::Ended { workload }
             | Self::Rebuilt { workload } => Some(workload),
-            Self::Moved(moved) | Self::Degraded(moved) => Some(&moved.owner.name),
+            Self::Moved(moved) | Self::Degraded(moved) => Some(moved.owner.name()),
             _ => None,
         }
     }

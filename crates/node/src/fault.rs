@@ -14,7 +14,6 @@ pub struct Fault {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(untagged)]
 pub enum Cause {
     Syscall(Box<Syscall>),
     /// The kernel had no part in it.

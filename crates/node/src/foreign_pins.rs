@@ -1,7 +1,7 @@
 //! Reads other people's pins, for the cycles that hand out CPUs.
 
 use cpuherd_engine::cgroup::CgroupPath;
-use cpuherd_engine::kubernetes::{KUBELETS_TOPS, Kubernetes};
+use cpuherd_engine::kubernetes::KUBELETS_TOPS;
 use cpuherd_engine::{HostAffinities, Ledger};
 use cpuherd_model::{ForeignPins, Machine};
 
@@ -15,13 +15,12 @@ pub fn foreign_pins(host: &impl Host, ledger: &Ledger, machine: &Machine) -> For
 }
 
 fn own_cgroups(host: &impl Host, ledger: &Ledger) -> Vec<CgroupPath> {
-    let units = ledger.units.iter().map(|unit| unit.cgroup.clone());
+    let units = ledger.allocations.in_host_cgroups().map(|(cgroup, _)| cgroup.clone());
     units.chain([host.platform().layout.top()]).collect()
 }
 
 fn kubelets_cgroups(ledger: &Ledger) -> Vec<CgroupPath> {
-    let known = ledger.kubernetes.as_ref().and_then(|record| record.top.as_ref());
-    let tops = KUBELETS_TOPS.into_iter().chain(known.map(CgroupPath::as_str));
+    let tops = KUBELETS_TOPS.into_iter().chain(ledger.kubepods().map(CgroupPath::as_str));
     tops.filter_map(|top| top.trim_start_matches('/').to_owned().try_into().ok()).collect()
 }
 
@@ -35,7 +34,7 @@ impl<H: Host> Reconciliation<'_, H> {
     ) -> HostAffinities {
         let mut ignored = own_cgroups(self.host, &self.ledger);
         ignored.extend(applicant.cloned());
-        if self.ledger.kubernetes.as_ref().is_some_and(Kubernetes::is_enforcing) {
+        if self.ledger.enforces_pods() {
             ignored.extend(kubelets_cgroups(&self.ledger));
         }
         let affinities = self.host.host_affinities(&ignored);

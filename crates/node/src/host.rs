@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use cpuherd_engine::cgroup::{CgroupPath, Controller, Controllers, Knob, Platform, Step, Value};
-use cpuherd_model::{Bytes, Driver, Machine, Pid};
-use serde::{Deserialize, Serialize};
+use cpuherd_engine::kubernetes::is_container;
+use cpuherd_model::{Bytes, ContainerId, CpuSet, Driver, Machine, Pid};
 
 use crate::{Fault, HostMasks};
 
@@ -23,6 +23,15 @@ pub trait Host: HostMasks {
     fn children(&self, cgroup: &CgroupPath) -> Result<Vec<String>, Fault>;
 
     fn read(&self, cgroup: &CgroupPath, knob: Knob) -> Result<Option<Value>, Fault>;
+
+    /// The cgroup that the runtime made for the container `id`, in its pod's.
+    fn container_cgroup(&self, pod: &CgroupPath, id: &ContainerId) -> Option<CgroupPath> {
+        let names = self.children(pod).ok()?;
+        names.iter().find(|name| is_container(name, id)).map(|name| pod.join(name))
+    }
+
+    /// The CPUs that the kernel really allows a cgroup.
+    fn effective_cpus(&self, cgroup: &CgroupPath) -> Option<CpuSet>;
 
     /// The controllers that it enables for its children, on v2.
     fn subtree_control(&self, cgroup: &CgroupPath) -> Result<Controllers, Fault>;
@@ -64,14 +73,12 @@ pub enum Presence {
 }
 
 /// Where a ledger applies. It is chosen once, recorded, and reused.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CgroupConfig {
     pub boot_id: String,
     pub driver: Driver,
     /// The cgroup root in each hierarchy, which is named by its first controller or `unified`.
     pub roots: BTreeMap<String, String>,
     /// The folders that had to be made for the root to exist in every v1 hierarchy.
-    #[serde(default)]
     pub made: Vec<PathBuf>,
 }

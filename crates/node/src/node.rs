@@ -7,11 +7,13 @@ use cpuherd_engine::{Ledger, Placement};
 use cpuherd_model::{CpuSet, Machine};
 
 use crate::apply::describe;
-use crate::isolation::recall;
 use crate::reconciliation::Reconciliation;
 use crate::retries::RetryTracker;
-use crate::store::Store;
+use crate::store::{Backup, Store};
 use crate::{Configuration, Event, Failure, Fault, Host, Reply, Request};
+
+/// How often a daemon looks at everything, for the changes that raise no event.
+pub const SWEEP: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
 pub struct Node<H> {
@@ -64,6 +66,18 @@ impl<H: Host> Node<H> {
 
     pub fn host_mut(&mut self) -> &mut H {
         &mut self.host
+    }
+
+    /// Starts from the state file again, as a new command would, and keeps only its backoffs.
+    pub fn reopen(&mut self, host: H) {
+        let Ledger { settings, settings_file, .. } = std::mem::take(&mut self.ledger);
+        self.ledger = Ledger { settings, settings_file, ..Ledger::default() };
+        (self.host, self.store) = (host, Store::default());
+    }
+
+    /// For when someone else has taken over whatever was failing.
+    pub fn forget_retries(&mut self) {
+        self.retries = RetryTracker::default();
     }
 
     pub fn into_host(self) -> H {
@@ -171,7 +185,7 @@ impl<H: Host> Node<H> {
                 .events
                 .iter()
                 .any(|event| matches!(event, Event::Ended { .. }))
-                || (reconciliation.ledger.workloads.is_empty() && !steps.is_empty()),
+                || (reconciliation.ledger.allocations.commands.is_empty() && !steps.is_empty()),
             differences: steps.iter().map(|step| describe(reconciliation.host, step)).collect(),
             machine: observed.machine,
             ledger: reconciliation.ledger,
@@ -187,7 +201,7 @@ impl<H: Host> Node<H> {
         if let Some(ledger) = self.store.load(&mut self.host, may_write, events)? {
             self.ledger = ledger;
         } else if self.store.is_blank() {
-            recall(&self.host, &mut self.ledger);
+            Backup::restore(&self.host, &mut self.ledger);
         }
         let Self { host, store, retries, ledger, run_mode } = self;
         let (ledger, run_mode) = (ledger.clone(), *run_mode);

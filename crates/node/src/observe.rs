@@ -29,11 +29,9 @@ pub(crate) fn observe(
     for cgroup in outside_cgroups(ledger, &platform.layout) {
         reader.foreign(&cgroup)?;
     }
-    if let Some(record) = &ledger.kubernetes {
-        reader.kubelets_tree(record)?;
-    }
+    reader.kubelets_tree(ledger)?;
     if platform.version == Version::V2 {
-        reader.root(is_in_use, !ledger.enabled_controllers.is_empty())?;
+        reader.root(is_in_use, !ledger.overrides.controllers().is_empty())?;
     }
     Ok(reader.snapshot)
 }
@@ -169,11 +167,11 @@ impl<'a, H: Host> Reader<'a, H> {
         Ok(())
     }
 
-    fn root(&mut self, is_in_use: bool, has_borrowed_controllers: bool) -> Result<(), Fault> {
+    fn root(&mut self, is_in_use: bool, has_enabled_controllers: bool) -> Result<(), Fault> {
         let root = CgroupPath::ROOT;
         let mut observed =
             Observed { subtree_control: self.subtree_control(&root)?, ..Observed::default() };
-        if !is_in_use && has_borrowed_controllers {
+        if !is_in_use && has_enabled_controllers {
             for name in self.host.children(&root)? {
                 self.foreign(&root.join(&name))?;
             }

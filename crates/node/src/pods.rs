@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 
 use cpuherd_engine::cgroup::{Action, CgroupPath, Knob, Step, Version};
-use cpuherd_engine::kubernetes::{ClusterPod, CurrentMode, Kubernetes, PodEvent, is_qos_cgroup};
-use cpuherd_model::Machine;
+use cpuherd_engine::kubernetes::{CurrentMode, PodEvent, is_qos_cgroup};
+use cpuherd_engine::{ClusterPod, Ledger, PodOwner, Target};
+use cpuherd_model::{Machine, PodUid};
 
 use crate::observe::Reader;
 use crate::reconciliation::{Observation, Reconciliation};
@@ -27,17 +28,25 @@ struct Extent {
 
 impl Extent {
     /// `None` if nothing is to be read.
-    fn of(record: &Kubernetes) -> Option<Self> {
-        let top = record.top.clone().filter(|_| record.current_mode != CurrentMode::Observe)?;
-        let is_deep = !(record.inherits && record.is_enforcing());
-        let pinned = record.pods.iter().filter(|pod| pod.is_pinned());
+    fn of(ledger: &Ledger, mode: CurrentMode) -> Option<Self> {
+        let record = ledger.kubernetes.as_ref()?;
+        let top = record.top.clone().filter(|_| mode != CurrentMode::Observe)?;
+        let is_deep = !(record.inherits && mode == CurrentMode::Enforce);
+        let pods = ledger.allocations.pods.iter();
+        let pinned = pods.clone().filter(|pod| pod.is_pinned());
         let open: BTreeSet<_> =
-            pinned.filter_map(|pod| pod.cgroup.parent()).chain([top.clone()]).collect();
-        let is_close = |pod: &&ClusterPod| {
-            is_deep || pod.is_lifted || pod.cgroup.parent().is_some_and(|up| open.contains(&up))
+            pinned.filter_map(|pod| pod.owner.cgroup.parent()).chain([top.clone()]).collect();
+        let is_close = |PodOwner { uid, cgroup, .. }: &&PodOwner| {
+            is_deep
+                || cgroup.parent().is_some_and(|up| open.contains(&up))
+                || ledger.overrides.get(&Target::PodQuota(uid.clone())).is_some()
         };
-        let close = record.pods.iter().filter(is_close).map(|pod| pod.cgroup.clone()).collect();
-        Some(Self { top, is_deep, open, close })
+        let close = pods.map(|pod| &pod.owner).filter(is_close).map(|pod| pod.cgroup.clone());
+        Some(Self { close: close.collect(), top, is_deep, open })
+    }
+
+    fn current(ledger: &Ledger) -> Option<Self> {
+        Self::of(ledger, ledger.pod_mode())
     }
 
     /// Whether it reaches all that `other` does, apart from the pods that are read closely.
@@ -48,8 +57,8 @@ impl Extent {
 }
 
 impl<H: Host> Reader<'_, H> {
-    pub fn kubelets_tree(&mut self, record: &Kubernetes) -> Result<(), Fault> {
-        Extent::of(record).map_or(Ok(()), |extent| self.extend(None, &extent))
+    pub fn kubelets_tree(&mut self, ledger: &Ledger) -> Result<(), Fault> {
+        Extent::current(ledger).map_or(Ok(()), |extent| self.extend(None, &extent))
     }
 
     /// Reads what is `wanted` and has not been `read`.
@@ -104,25 +113,22 @@ impl<H: Host> Reconciliation<'_, H> {
     /// Brings the record of pods into line with the machine. A pod has ended when its cgroup is
     /// gone, whether or not the runtime said so.
     pub fn review_pods(&mut self, machine: &Machine) {
-        let record = &mut self.ledger.kubernetes;
+        let Ledger { kubernetes, allocations, .. } = &mut self.ledger;
         match self.run_mode {
-            RunMode::Plugin => drop(record.get_or_insert_default()),
+            RunMode::Plugin => drop(kubernetes.get_or_insert_default()),
             RunMode::Command => {
-                drop(record.take_if(|record| record.current_mode == CurrentMode::Observe));
+                drop(kubernetes.take_if(|record| record.current_mode == CurrentMode::Observe));
             }
             RunMode::Daemon => {}
         }
-        let Some(record) = record else { return };
+        let Some(record) = kubernetes else { return allocations.pods.clear() };
         let listed = std::mem::replace(&mut record.all_cpus, machine.usable_cpus());
         record.inherits &= listed == record.all_cpus;
-        let is_enforcing = record.is_enforcing();
-        let ended =
-            record.pods.extract_if(.., |pod| self.host.presence(&pod.cgroup) == Presence::Absent);
-        self.events.extend(
-            ended
-                .filter(|pod| is_enforcing && pod.is_pinned())
-                .map(|pod| Event::Ended { workload: pod.name() }),
-        );
+        let has_ended =
+            |pod: &mut ClusterPod| self.host.presence(&pod.owner.cgroup) == Presence::Absent;
+        let ended = allocations.pods.extract_if(.., has_ended);
+        let ended = ended.filter(|pod| record.is_enforcing() && pod.is_pinned());
+        self.events.extend(ended.map(|pod| Event::Ended { workload: pod.name() }));
     }
 
     pub fn handle_pod_event(
@@ -131,14 +137,13 @@ impl<H: Host> Reconciliation<'_, H> {
         observed: &mut Observation,
         outcome: &mut Outcome,
     ) -> Result<(), Failure> {
-        let mut read = self.ledger.kubernetes.as_ref().and_then(Extent::of);
+        let mut read = Extent::current(&self.ledger);
         if let PodEvent::Synchronize { pods, .. } = pod_event {
             let record = self.ledger.kubernetes.get_or_insert_default();
             let shown = pods.iter().flatten().next().map(|pod| pod.cgroup.top.clone());
             (record.top, record.inherits) = (shown.or(record.top.take()), false);
             // Pins are adopted from what the containers have, even by one who only observes.
-            let whole =
-                Extent::of(&Kubernetes { current_mode: CurrentMode::Enforce, ..record.clone() });
+            let whole = Extent::of(&self.ledger, CurrentMode::Enforce);
             self.read_more(observed, read.as_ref(), whole.as_ref())?;
             read = whole;
         }
@@ -152,7 +157,7 @@ impl<H: Host> Reconciliation<'_, H> {
             self.ledger.handle_pod_event(pod_event, &observed.machine, &observed.snapshot)?;
         outcome.moves = moves;
         self.events.extend(notices.into_iter().map(Event::Pod));
-        let wanted = self.ledger.kubernetes.as_ref().and_then(Extent::of);
+        let wanted = Extent::current(&self.ledger);
         Ok(self.read_more(observed, read.as_ref(), wanted.as_ref())?)
     }
 
@@ -171,19 +176,17 @@ impl<H: Host> Reconciliation<'_, H> {
     }
 
     /// Fails if a step that is `left` keeps the pod `uid` from having its CPUs to itself.
-    pub fn confirm_pod(&self, uid: &str, left: &[(Step, Option<Fault>)]) -> Result<(), Fault> {
-        let record = self.ledger.kubernetes.as_ref();
-        let Some(pod) = record.and_then(|record| record.pod(uid)).filter(|pod| pod.is_pinned())
-        else {
+    pub fn confirm_pod(&self, uid: &PodUid, left: &[(Step, Option<Fault>)]) -> Result<(), Fault> {
+        let Some(pod) = self.ledger.pod(uid).filter(|pod| pod.is_pinned()) else {
             return Ok(());
         };
-        let cpus = pod.running().map(|(.., grant)| &grant.cpus).collect();
+        let cpus = pod.running().map(|(_, grant)| &grant.cpus).collect();
         self.require_none(left, |step| {
             let is_cpuset = matches!(step.action, Action::Set { knob: Knob::Cpus, .. });
-            step.cgroup.is_within(&pod.cgroup)
-                || (is_cpuset && pod.cgroup.is_within(&step.cgroup))
+            step.cgroup.is_within(&pod.owner.cgroup)
+                || (is_cpuset && pod.owner.cgroup.is_within(&step.cgroup))
                 || !step.vacates().is_disjoint(&cpus)
-                || self.awaits_isolation(step, &pod.pod)
+                || self.awaits_isolation(step, &pod.request)
         })
     }
 }

@@ -8,15 +8,14 @@ use cpuherd_engine::cgroup::{
     record_outside_changes, record_pod_changes, record_pod_progress, steps, unknown_workloads,
 };
 use cpuherd_engine::isolation::{self, Survey};
-use cpuherd_engine::kubernetes::Kubernetes;
 use cpuherd_engine::{Ledger, Move, Native, Pinning, Placement};
 use cpuherd_model::{Machine, Pid};
 
 use crate::apply::{Obstacle, apply, describe};
-use crate::isolation::{keep_note, recall_hints, survey};
+use crate::isolation::{restore_levels, survey};
 use crate::observe::observe;
 use crate::retries::{RetryTracker, Subject, subject};
-use crate::store::Store;
+use crate::store::{Backup, Store};
 use crate::{Event, Fault, Host, RunMode};
 
 /// Taking a node down needs the most: its cgroups, then the root's controllers, then the record.
@@ -61,18 +60,18 @@ impl<H: Host> Reconciliation<'_, H> {
         let snapshot = self.observe(&machine)?;
         let layout = &self.host.platform().layout;
         let admitting = self.admitting.as_ref().map(|(name, _)| name.as_str());
-        let ended = self.ledger.workloads.extract_if(.., |workload| {
+        let ended = self.ledger.allocations.commands.extract_if(.., |workload| {
             Some(workload.name()) != admitting && !snapshot.is_populated(&layout.pod(workload))
         });
-        self.events.extend(ended.map(|workload| Event::Ended { workload: workload.pod.name }));
+        self.events.extend(ended.map(|workload| Event::Ended { workload: workload.request.name }));
 
         let mut unknown =
             unknown_workloads(&self.ledger, &snapshot, &machine, self.host.platform());
-        recall_hints(self.host, &self.ledger, &mut unknown);
+        restore_levels(self.host, &self.ledger, &mut unknown);
         self.events.extend(
             unknown.iter().map(|found| Event::Rebuilt { workload: found.name().to_owned() }),
         );
-        self.ledger.workloads.extend(unknown);
+        self.ledger.allocations.commands.extend(unknown);
 
         if self.ledger.lacks_cpus(&machine) {
             self.read_foreign_pins(&mut machine, None);
@@ -92,9 +91,9 @@ impl<H: Host> Reconciliation<'_, H> {
 
     pub fn announce(&mut self, moves: &[Move]) {
         for moved in moves {
-            let owner = self.ledger.allocation(&moved.owner).map(|allocation| allocation.owner);
-            let pinning = owner.filter(|owner| !owner.is_unpinned()).and_then(|owner| {
-                let pod = owner.request();
+            let allocation = self.ledger.allocations.get(&moved.owner);
+            let pinning = allocation.filter(|one| !one.owner.is_unpinned()).and_then(|one| {
+                let pod = &one.request;
                 let container = pod.container(&moved.container)?;
                 Some(Pinning::of(pod, container, &self.ledger.settings, &moved.to))
             });
@@ -108,8 +107,8 @@ impl<H: Host> Reconciliation<'_, H> {
     fn is_in_use(&self) -> bool {
         // Beside a kubelet, cpuherd has cgroups of its own only while commands run in them.
         (self.run_mode == RunMode::Daemon && self.ledger.kubernetes.is_none())
-            || !self.ledger.workloads.is_empty()
-            || !self.ledger.units.is_empty()
+            || !self.ledger.allocations.commands.is_empty()
+            || self.ledger.allocations.in_host_cgroups().next().is_some()
     }
 
     /// Completes the ledger for this look, and works out what the kernel has to be told.
@@ -136,7 +135,7 @@ impl<H: Host> Reconciliation<'_, H> {
     /// Writes the ledger down. A node that is not in use, and has left nothing, needs no record.
     pub fn record(&mut self, has_steps: bool) -> Result<(), Fault> {
         let is_needed = has_steps || self.is_in_use() || !self.ledger.is_empty();
-        keep_note(self.host, &self.ledger)?;
+        Backup::update(self.host, &self.ledger)?;
         self.store.save(self.host, is_needed.then_some(&self.ledger))
     }
 
@@ -173,14 +172,14 @@ impl<H: Host> Reconciliation<'_, H> {
                 return Ok(Standing { taken, left, observed });
             }
             // A change outside cpuherd's cgroups is never made before it is recorded.
-            let has_pins = self.ledger.kubernetes.as_ref().is_some_and(Kubernetes::is_enforcing);
-            let may_borrow = unrecorded.is_none() || !(self.is_in_use() || has_pins);
+            let may_override =
+                unrecorded.is_none() || !(self.is_in_use() || self.ledger.enforces_pods());
             let is_due = |step: &Step| {
                 let is_outside = match &step.action {
-                    Action::Isolate(change) => !self.ledger.isolation.is_undone_by(change),
+                    Action::Isolate(change) => !self.ledger.overrides.is_undone_by(change),
                     _ => step.cgroup.is_outside() || step.cgroup == CgroupPath::ROOT,
                 };
-                (may_borrow || !is_outside)
+                (may_override || !is_outside)
                     && (insist || self.retries.is_due(step, &tree, self.now))
             };
             for (step, obstacle) in steps.iter().zip(apply(self.host, &steps, is_due)) {
@@ -190,7 +189,7 @@ impl<H: Host> Reconciliation<'_, H> {
                     Some(Obstacle::Waiting) => false,
                 };
                 let is_excused =
-                    is_final && self.ledger.isolation.note_attempt(step, obstacle.is_some());
+                    is_final && self.ledger.overrides.note_attempt(step, obstacle.is_some());
                 match obstacle {
                     None => taken.push(step.clone()),
                     Some(_) if is_excused => {}

@@ -30,7 +30,8 @@ pub enum Request {
     Configure(Box<Configuration>),
     /// Unpins everything and undoes every change outside cpuherd's own cgroups.
     Reset,
-    /// What the container runtime has told.
+    /// What the container runtime has told. Only the plugin asks this, inside the daemon.
+    #[serde(skip)]
     Pods(Box<PodEvent>),
 }
 
@@ -45,10 +46,8 @@ pub struct Admit {
     pub pause: Pid,
     pub ticket: Ticket,
     pub offer: Option<Offer>,
-    #[serde(default)]
     pub caller: CallerLimits,
     /// It may take all the CPUs that someone else has chosen.
-    #[serde(default)]
     pub force: bool,
 }
 
@@ -57,7 +56,6 @@ pub struct Pin {
     pub unit: PinnedUnit,
     pub offer: Option<Offer>,
     /// It may take all the CPUs that someone else has chosen.
-    #[serde(default)]
     pub force: bool,
 }
 
@@ -76,7 +74,6 @@ pub struct Resize {
     pub container: Option<String>,
     pub size: Size,
     /// It may take all the CPUs that someone else has chosen.
-    #[serde(default)]
     pub force: bool,
 }
 
@@ -100,9 +97,7 @@ pub struct Outcome {
     /// The workload that was admitted or resized.
     pub workload: Option<Workload>,
     /// The unit that was pinned.
-    #[serde(default)]
     pub unit: Option<PinnedUnit>,
-    #[serde(default)]
     pub isolated: Isolated,
     /// The running containers that the request moved.
     pub moves: Vec<Move>,
@@ -110,13 +105,11 @@ pub struct Outcome {
     pub changes: Vec<String>,
     pub warnings: Vec<String>,
     pub shared_cpus: CpuSet,
-    #[serde(default)]
     pub room: Vec<Room>,
     pub settings: Settings,
     /// Whether the kernel, read back, has all that the ledger calls for.
     pub is_settled: bool,
     /// How many changes the kernel has yet to take.
-    #[serde(default)]
     pub differences: usize,
 }
 

@@ -2,7 +2,7 @@
 
 use cpuherd_engine::cgroup::{Action, Controller, Knob, Step, outside_cgroups, reserved_cgroups};
 use cpuherd_engine::kubernetes::CurrentMode;
-use cpuherd_engine::{Grant, Ledger, Move, Workload, exclusive_cpus, regrant};
+use cpuherd_engine::{CommandOwner, Grant, Ledger, Move, Workload, exclusive_cpus};
 use cpuherd_model::{Container, Resource, Settings};
 
 use crate::isolation::{default_isolation, survey};
@@ -15,7 +15,7 @@ use crate::{
 /// `status` also lists units and pods, which other commands change.
 pub fn no_such_workload(ledger: &Ledger, name: &str) -> Fault {
     let unit = ledger.unit(name).or_else(|| ledger.unit(&format!("{name}.service")));
-    let mut pods = ledger.kubernetes.iter().flat_map(|record| &record.pods);
+    let mut pods = ledger.allocations.pods.iter();
     let remedy = if let Some(unit) = unit {
         format!("{} is a pinned service: use `cpuherd pin` or `cpuherd unpin`.", unit.name())
     } else if pods.any(|pod| pod.name() == name) {
@@ -50,7 +50,11 @@ impl<H: Host> Reconciliation<'_, H> {
                 self.ledger.settings = Settings::default();
                 self.ledger.settings_file = None;
                 self.unpin(None, &mut outcome);
-                self.ledger.workloads.iter_mut().for_each(|workload| workload.let_go = true);
+                self.ledger
+                    .allocations
+                    .commands
+                    .iter_mut()
+                    .for_each(|workload| workload.owner.let_go = true);
                 let record = self.ledger.kubernetes.as_mut();
                 if let Some(record) = record.filter(|record| record.is_enforcing()) {
                     record.current_mode = CurrentMode::Unpin;
@@ -93,7 +97,8 @@ impl<H: Host> Reconciliation<'_, H> {
             caller,
             force,
         } = admit;
-        if let Some(admitted) = self.ledger.workloads.iter().find(|one| one.ticket == Some(ticket))
+        if let Some(admitted) =
+            self.ledger.allocations.commands.iter().find(|one| one.owner.ticket == Some(ticket))
         {
             self.admitting = Some((admitted.name().to_owned(), pause));
             outcome.workload = Some(admitted.clone());
@@ -116,14 +121,15 @@ impl<H: Host> Reconciliation<'_, H> {
             self.respect_foreign_pins(observed, force);
         }
         let admission = observed.placement.plan(&pod)?;
-        let workload = Workload::new(pod, origin, admission.grants, &self.ledger.settings);
-        let workload = Workload { grace_seconds, ticket: Some(ticket), caller, ..workload };
+        let mut workload = Workload::new(pod, origin, admission.grants, &self.ledger.settings);
+        workload.owner =
+            CommandOwner { grace_seconds, ticket: Some(ticket), caller, ..workload.owner };
         workload.check_names().map_err(|error| Failure::Invalid(Fault::new(error)))?;
         outcome.warnings = admission.warnings;
         outcome.warnings.extend(self.check_controllers(&workload)?);
         self.admitting = Some((workload.name().to_owned(), pause));
         outcome.workload = Some(workload.clone());
-        self.ledger.workloads.push(workload);
+        self.ledger.allocations.commands.push(workload);
         Ok(())
     }
 
@@ -137,27 +143,29 @@ impl<H: Host> Reconciliation<'_, H> {
         let invalid = |cause: String| {
             Failure::Invalid(Fault::new(format_args!("cannot resize {}: {cause}", old.name())))
         };
-        if old.let_go {
+        if old.owner.let_go {
             return Err(invalid("`reset` has let go of it; start it again".to_owned()));
         }
         let pod = resize
             .size
             .resize(&old, resize.container.as_deref())
             .map_err(|error| invalid(error.to_string()))?;
-        if let Some(most) = old.caller.memory.filter(|&most| resize.size.memory > Some(most)) {
+        if let Some(most) = old.owner.caller.memory.filter(|&most| resize.size.memory > Some(most))
+        {
             return Err(invalid(format!("the unit that started it allows {most} of memory")));
         }
         if resize.size.cpus.is_some() {
             self.respect_foreign_pins(observed, resize.force);
         }
-        let admission = observed.placement.resize((&old.pod, &old.grants), &pod)?;
-        let mut new = Workload { pod, rebuilt: false, ..old.clone() };
-        outcome.moves = regrant(&mut new, admission.grants);
+        let admission = observed.placement.resize((&old.request, &old.grants), &pod)?;
+        let mut new = Workload { request: pod, ..old.clone() };
+        new.owner.rebuilt = false;
+        outcome.moves = new.regrant(admission.grants);
         outcome.warnings = admission.warnings;
         outcome.warnings.extend(self.check_controllers(&new)?);
         for (container, _) in new
-            .containers()
-            .filter(|&(container, _)| Some(container) != old.pod.container(&container.name))
+            .running()
+            .filter(|&(container, _)| Some(container) != old.request.container(&container.name))
         {
             let in_use =
                 self.host.memory_in_use(&self.host.platform().layout.container(&new, container))?;
@@ -238,12 +246,13 @@ impl<H: Host> Reconciliation<'_, H> {
     fn check_controllers(&self, workload: &Workload) -> Result<Vec<String>, Failure> {
         let settings = &self.ledger.settings;
         let any = |holds: &dyn Fn(&Container, &Grant) -> bool| {
-            workload.containers().any(|(one, grant)| holds(one, grant))
+            workload.running().any(|(one, grant)| holds(one, grant))
         };
-        let is_limited =
-            |container: &Container, resource| workload.pod.limit_of(container, resource).is_some();
+        let is_limited = |container: &Container, resource| {
+            workload.request.limit_of(container, resource).is_some()
+        };
         let has_huge_pages = workload
-            .pod
+            .request
             .requests()
             .iter()
             .any(|(resource, _)| matches!(resource, Resource::HugePages(_)));
@@ -281,7 +290,7 @@ impl<H: Host> Reconciliation<'_, H> {
     /// Whether `workload` must not run, or count as resized, while `step` has not been taken.
     pub fn stands_in_the_way(&self, step: &Step, workload: &Workload) -> bool {
         if matches!(step.action, Action::Isolate(_)) {
-            return workload.is_pinned() && self.awaits_isolation(step, &workload.pod);
+            return workload.is_pinned() && self.awaits_isolation(step, &workload.request);
         }
         let pod = self.host.platform().layout.pod(workload);
         let shapes_it = !matches!(step.action, Action::Set { knob, .. } if knob != Knob::Cpus);

@@ -21,18 +21,22 @@ impl<H: Host> Reconciliation<'_, H> {
         let levels = levels_that_hold_the_pool(&self.ledger, platform.version);
         let admitting = self.admitting.as_ref().map(|(name, _)| name.as_str());
         let inherits = move |workload: &&Workload| {
-            levels.contains(&workload.level)
+            levels.contains(&workload.owner.level)
                 && Some(workload.name()) != admitting
                 && workload.grants.values().all(|grant| *grant == Grant::default())
         };
-        self.ledger.workloads.iter().filter(inherits).map(|one| platform.layout.pod(one))
+        self.ledger.allocations.commands.iter().filter(inherits).map(|one| platform.layout.pod(one))
     }
 
     /// A digest of all that decides their values, apart from their own manifests.
     fn circumstances(&self, machine: &Machine) -> Option<u64> {
         let platform = self.host.platform();
         let levels = levels_that_hold_the_pool(&self.ledger, platform.version);
-        self.ledger.workloads.iter().find(|workload| levels.contains(&workload.level))?;
+        self.ledger
+            .allocations
+            .commands
+            .iter()
+            .find(|workload| levels.contains(&workload.owner.level))?;
         let memory = (machine.memory(), machine.memory_nodes(), machine.hugepages(), platform.swap);
         let bounds = (machine.usable_cpus(), &machine.bounds.nodes, &platform.controllers);
         serde_json::to_vec(&(&self.ledger.settings, levels, memory, bounds))

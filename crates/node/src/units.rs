@@ -2,7 +2,7 @@
 
 use cpuherd_engine::cgroup::Controller;
 use cpuherd_engine::isolation::Reach;
-use cpuherd_engine::{Grant, Move, Owner, OwnerKind, PinnedUnit, Pinning};
+use cpuherd_engine::{Grant, Grants, Move, PinnedUnit, Pinning};
 use cpuherd_model::{CpuSet, ForeignPins};
 
 use crate::isolation::default_isolation;
@@ -12,8 +12,12 @@ use crate::{Event, Failure, Fault, Host, Outcome, Pin};
 impl<H: Host> Reconciliation<'_, H> {
     /// A stopped unit keeps its CPUs. One that systemd no longer knows does not.
     pub fn drop_vanished_units(&mut self) {
-        let gone = self.ledger.units.extract_if(.., |unit| !self.host.has_unit(&unit.cgroup));
-        self.events.extend(gone.map(|unit| Event::Ended { workload: unit.pod.name }));
+        let gone = self
+            .ledger
+            .allocations
+            .units
+            .extract_if(.., |unit| !self.host.has_unit(&unit.owner.cgroup));
+        self.events.extend(gone.map(|unit| Event::Ended { workload: unit.request.name }));
     }
 
     /// Pinning a unit again changes its size or its level, around the CPUs that it has.
@@ -28,14 +32,14 @@ impl<H: Host> Reconciliation<'_, H> {
         if let Some(offer) = offer {
             self.consider(offer, observed)?;
         }
-        let at = self.ledger.units.iter().position(|known| known.name() == unit.name());
-        let old = at.map(|at| self.ledger.units.remove(at));
-        unit.pod.hints.default_isolation = match &old {
-            Some(old) => old.pod.hints.default_isolation,
+        let at = self.ledger.allocations.units.iter().position(|known| known.name() == unit.name());
+        let old = at.map(|at| self.ledger.allocations.units.remove(at));
+        unit.request.hints.default_isolation = match &old {
+            Some(old) => old.request.hints.default_isolation,
             None => default_isolation(self.host, &self.ledger),
         };
-        let mut host = self.read_foreign_pins(&mut observed.machine, Some(&unit.cgroup));
-        let own = host.units.remove(&unit.cgroup).unwrap_or_default().cpu_affinity;
+        let mut host = self.read_foreign_pins(&mut observed.machine, Some(&unit.owner.cgroup));
+        let own = host.units.remove(&unit.owner.cgroup).unwrap_or_default().cpu_affinity;
         let pins = observed.machine.foreign_pins.clone();
         let kept = old.as_ref().filter(|old| unit.wants_the_place_of(old));
         if kept.is_none() {
@@ -47,10 +51,10 @@ impl<H: Host> Reconciliation<'_, H> {
             ..pins
         });
         let admission = match kept {
-            Some(old) => observed.placement.resize((&old.pod, &old.grants), &unit.pod)?,
-            None => observed.placement.plan(&unit.pod)?,
+            Some(old) => observed.placement.resize((&old.request, &old.grants), &unit.request)?,
+            None => observed.placement.plan(&unit.request)?,
         };
-        let is_named = force || !unit.pod.hints.cpus.is_empty();
+        let is_named = force || !unit.request.hints.cpus.is_empty();
         let cpus: CpuSet = admission.grants.values().map(|grant| &grant.cpus).collect();
         if !is_named && !own.is_empty() && !cpus.is_empty() && own.is_disjoint(&cpus) {
             let cause = format!(
@@ -65,14 +69,20 @@ impl<H: Host> Reconciliation<'_, H> {
             let to = unit.grants.get(&container).filter(|to| to.cpus != from.cpus).cloned();
             outcome.moves.extend(to.map(|to| Move { owner: unit.id(), container, from, to }));
         }
-        if let Some(container) = unit.pod.containers.first().filter(|_| unit.cpus().is_empty()) {
-            let why = Pinning::of(&unit.pod, container, &self.ledger.settings, &Grant::default());
+        if let Some(container) =
+            unit.request.containers.first().filter(|_| unit.exclusive_cpus().is_empty())
+        {
+            let why =
+                Pinning::of(&unit.request, container, &self.ledger.settings, &Grant::default());
             let cause = format!("cannot pin {}: {why}", unit.name());
             return Err(Failure::Invalid(Fault::new(cause)));
         }
         outcome.warnings = admission.warnings;
         outcome.unit = Some(unit.clone());
-        self.ledger.units.insert(at.unwrap_or(self.ledger.units.len()), unit);
+        self.ledger
+            .allocations
+            .units
+            .insert(at.unwrap_or(self.ledger.allocations.units.len()), unit);
         Ok(())
     }
 
@@ -91,14 +101,8 @@ impl<H: Host> Reconciliation<'_, H> {
     /// Lets go of one unit, or of all. One that is not pinned is no error, so this can be repeated.
     pub fn unpin(&mut self, name: Option<&str>, outcome: &mut Outcome) {
         let is_meant = |unit: &mut PinnedUnit| name.is_none_or(|name| name == unit.name());
-        for PinnedUnit { pod, grants, .. } in self.ledger.units.extract_if(.., is_meant) {
-            let pins = grants.into_iter().filter(|(_, from)| from.is_exclusive());
-            outcome.moves.extend(pins.map(|(container, from)| Move {
-                owner: OwnerKind::Unit.named(&pod.name),
-                container,
-                from,
-                to: Grant::default(),
-            }));
+        for mut unit in self.ledger.allocations.units.extract_if(.., is_meant) {
+            outcome.moves.extend(unit.regrant(Grants::new()));
         }
     }
 }

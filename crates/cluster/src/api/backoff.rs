@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use super::shared::Shared;
-
 const FIRST: Duration = Duration::from_millis(250);
 const LONGEST: Duration = Duration::from_secs(30);
 
@@ -13,9 +11,9 @@ pub struct Backoff {
 }
 
 impl Backoff {
-    pub fn pause(&mut self, shared: &Shared) {
+    pub async fn pause(&mut self) {
         let most = FIRST.saturating_mul(2_u32.saturating_pow(self.failures)).min(LONGEST);
         self.failures = self.failures.saturating_add(1);
-        shared.pause(most.mul_f64(0.5 + fastrand::f64() / 2.0), |_| false);
+        tokio::time::sleep(most.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
     }
 }

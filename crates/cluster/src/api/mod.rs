@@ -1,132 +1,102 @@
 //! This node's view of the API server: its pods' specs, its events and its Node object.
 //!
-//! No caller waits for the network. With the server away, the last specs stay, the latest events
-//! queue, and the Node is brought up to date when it is back.
+//! No caller waits for the network. With the server away, the latest events queue, and the Node is
+//! brought up to date when it is back.
 
 mod backoff;
-mod client;
-mod credentials;
+mod connection;
 mod events;
-mod kubeconfig;
 mod node;
 mod pods;
-mod shared;
 mod trouble;
 mod watch;
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::thread;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use cpuherd_model::{Pod, PodKey};
+use cpuherd_k8s::api::{ApiEvent, ClusterEvent, NodeStatus};
+use tokio::task::JoinSet;
 
-pub use client::Client;
-pub use credentials::Error;
+pub use self::connection::{Connection, CredentialsError};
+use self::events::Outbox;
+use self::node::Publication;
+use self::trouble::{Outages, Task, Trouble};
+use crate::Network;
 
-use shared::Shared;
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum ApiEvent {
-    /// The Node's labels, at first and whenever they change.
-    Labels(BTreeMap<String, String>),
-    /// The node's pods have been listed, or there is a new one. See [`Cluster::pod`].
-    Pods,
-    /// The cause and the remedy, once for each outage or kind of refusal.
-    Unreachable(String),
-    /// All that was told as `Unreachable` is over. A start with no trouble sends no event.
-    Reachable,
+/// Its tasks end when it is dropped.
+pub struct ApiClient {
+    network: Network,
+    shared: Arc<Shared>,
+    _tasks: JoinSet<()>,
 }
 
-/// An event, as `kubectl describe` shows it.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Note {
-    /// The pod, with the UID that the runtime gives it. `None` for the node.
-    pub pod: Option<(PodKey, String)>,
-    pub is_warning: bool,
-    pub reason: &'static str,
-    pub message: String,
-    /// Never shown. It tells apart notes that read the same but should each be sent.
-    pub occasion: String,
+struct Shared {
+    client: kube::Client,
+    node: String,
+    notify: Box<dyn Fn(ApiEvent) + Send + Sync>,
+    pending: tokio::sync::watch::Sender<PendingWrites>,
+    outages: Mutex<Outages>,
 }
 
-/// What the Node object should say.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct NodeReport {
-    /// A key that an earlier report had, and this one lacks, is removed.
-    pub annotations: BTreeMap<String, String>,
-    pub condition: Condition,
-    /// The key of a taint that the Node should not have.
-    pub remove_taint: Option<String>,
+#[derive(Default)]
+struct PendingWrites {
+    outbox: Outbox,
+    publication: Publication,
+    /// A caller is waiting for them.
+    is_flushing: bool,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Condition {
-    pub kind: &'static str,
-    pub is_true: bool,
-    pub reason: &'static str,
-    pub message: String,
-}
-
-/// Its threads end after its last clone is dropped, each when its request does.
-#[derive(Clone)]
-pub struct Cluster(Arc<Owner>);
-
-struct Owner(Arc<Shared>);
-
-impl Drop for Owner {
-    fn drop(&mut self) {
-        self.0.change(|state| state.is_closed = true);
-    }
-}
-
-impl Cluster {
-    /// `notify` is called on the cluster's own threads. It may use the cluster, but not flush it.
+impl ApiClient {
+    /// `notify` is called on the network's thread, and must not block.
     pub fn start(
-        client: Client,
+        network: &Network,
+        connection: Connection,
         node: &str,
         notify: impl Fn(ApiEvent) + Send + Sync + 'static,
     ) -> Self {
-        let shared = Arc::new(Shared::new(client, node, Box::new(notify)));
-        for work in [pods::watch, node::watch, node::publish, events::send] {
-            let shared = Arc::clone(&shared);
-            thread::spawn(move || work(&shared));
-        }
-        Self(Arc::new(Owner(shared)))
-    }
-
-    /// A pod of this node that has not ended, by the UID that the runtime gives it.
-    pub fn pod(&self, uid: &str) -> Option<Pod> {
-        self.shared().state().pods.get(uid).cloned()
+        let (node, notify) = (node.to_owned(), Box::new(notify));
+        let (pending, outages) = Default::default();
+        let shared = Arc::new(Shared { client: connection.0, node, notify, pending, outages });
+        let mut tasks = JoinSet::new();
+        tasks.spawn_on(pods::watch(Arc::clone(&shared)), &network.0);
+        tasks.spawn_on(node::watch(Arc::clone(&shared)), &network.0);
+        tasks.spawn_on(node::publish(Arc::clone(&shared)), &network.0);
+        tasks.spawn_on(events::send(Arc::clone(&shared)), &network.0);
+        Self { network: network.clone(), shared, _tasks: tasks }
     }
 
     /// Sends an event, unless the same one has been sent. Another process's counts too, for as long
     /// as the server keeps it.
-    pub fn tell(&self, note: Note) {
-        let shared = self.shared();
-        shared.change(|state| state.outbox.add(note, &shared.node));
+    pub fn send(&self, event: ClusterEvent) {
+        self.shared.pending.send_modify(|pending| pending.outbox.add(event, &self.shared.node));
     }
 
     /// Patches what differs, now and whenever the Node drifts. Of a burst, only the last counts.
-    pub fn publish(&self, report: NodeReport) {
-        let shared = self.shared();
-        // The daemon repeats its report whenever it wakes, which must wake no other thread.
-        let is_new = !shared.state().publication.wants(&report);
-        if is_new {
-            shared.change(|state| state.publication.want(report));
+    pub fn publish(&self, status: NodeStatus) {
+        // The daemon repeats its status whenever it wakes, which must wake no other thread.
+        self.shared.pending.send_if_modified(|pending| pending.publication.want(status));
+    }
+
+    /// Waits until all that was sent and published has reached the server, or for `timeout`.
+    pub fn flush(self, timeout: Duration) {
+        self.shared.pending.send_modify(|pending| pending.is_flushing = true);
+        let done = self.shared.until(|it| it.outbox.is_empty() && it.publication.is_done());
+        let _ = self.network.0.block_on(async { tokio::time::timeout(timeout, done).await });
+    }
+}
+
+impl Shared {
+    async fn until(&self, condition: impl FnMut(&PendingWrites) -> bool) {
+        // This fails only without a sender.
+        drop(self.pending.subscribe().wait_for(condition).await);
+    }
+
+    /// Notes how a task last went, and sends an event if that is a change.
+    fn report(&self, task: Task, trouble: Option<Trouble>) {
+        let mut outages = self.outages.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(event) = outages.note(task, trouble) {
+            (self.notify)(event);
         }
-    }
-
-    /// Waits until all that was told and published has reached the server, or for `timeout`.
-    pub fn flush(&self, timeout: Duration) {
-        let shared = self.shared();
-        shared.change(|state| state.flushes += 1);
-        shared.pause(timeout, |state| state.outbox.is_empty() && state.publication.is_done());
-        shared.change(|state| state.flushes -= 1);
-    }
-
-    fn shared(&self) -> &Shared {
-        &self.0.0
     }
 }
 

@@ -1,99 +1,77 @@
 //! The specs of this node's pods.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use cpuherd_model::Pod;
+use cpuherd_k8s::api::{ApiEvent, PodSpec, WatchUpdate};
+use cpuherd_model::{Pod, PodUid};
+use kube::runtime::watcher::ListSemantic;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::ApiEvent;
-use super::shared::Shared;
+use super::Shared;
 use super::trouble::Task;
-use super::watch::{Source, Update};
+use super::watch::{Watchable, follow};
 
-/// By the UID that the API server gives them.
-#[derive(Default)]
-pub struct Pods(BTreeMap<String, Entry>);
-
-#[derive(Deserialize)]
-#[serde(from = "Object")]
-struct Entry {
-    uid: String,
-    /// For the mirror of a static pod, the UID that the kubelet and the runtime use.
-    mirrors: Option<String>,
-    /// `None` if the spec asks for something that the model cannot hold.
-    pod: Option<Pod>,
-}
-
-impl Pods {
-    pub fn get(&self, uid: &str) -> Option<&Pod> {
-        // Anyone can annotate a pod as a mirror, so a pod's own UID comes first.
-        let mirror = || self.0.values().find(|entry| entry.mirrors.as_deref() == Some(uid));
-        self.0.get(uid).or_else(mirror)?.pod.as_ref()
-    }
-
-    /// Returns true if there may be a pod that was not known before.
-    fn apply(&mut self, update: Update<Entry>) -> bool {
-        match update {
-            Update::All(entries) => {
-                self.0 = entries.into_iter().map(|entry| (entry.uid.clone(), entry)).collect();
-                true
+pub async fn watch(shared: Arc<Shared>) {
+    let selector =
+        format!("spec.nodeName={},status.phase!=Succeeded,status.phase!=Failed", shared.node);
+    follow(&shared, &selector, |update: WatchUpdate<WatchedPod>| {
+        (shared.notify)(ApiEvent::Pods(match update {
+            WatchUpdate::Replace(all) => {
+                WatchUpdate::Replace(all.into_iter().map(|it| it.spec).collect())
             }
-            Update::Changed(entry) => self.0.insert(entry.uid.clone(), entry).is_none(),
-            Update::Deleted(entry) => {
-                self.0.remove(&entry.uid);
-                false
-            }
-        }
+            WatchUpdate::Apply(pod) => WatchUpdate::Apply(pod.spec),
+            WatchUpdate::Delete(pod) => WatchUpdate::Delete(pod.spec),
+        }));
+    })
+    .await;
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(from = "PodObject")]
+struct WatchedPod {
+    resource_version: String,
+    spec: PodSpec,
+}
+
+impl Watchable for WatchedPod {
+    const KIND: &'static str = "Pod";
+    const PLURAL: &'static str = "pods";
+    const TASK: Task = Task::WatchPods;
+    /// A fresh list makes many servers read every pod of the cluster from etcd, for each node.
+    const LIST: ListSemantic = ListSemantic::Any;
+
+    fn resource_version(&self) -> &str {
+        &self.resource_version
     }
 }
 
-pub fn watch(shared: &Shared) {
-    let source = Source {
-        task: Task::WatchPods,
-        resource: "pods",
-        selector: format!(
-            "spec.nodeName={},status.phase!=Succeeded,status.phase!=Failed",
-            shared.node
-        ),
-        // A fresh list makes many servers read every pod of the cluster from etcd, for each node.
-        may_be_stale: true,
-    };
-    source.follow(shared, |update: Update<Entry>| {
-        let has_new = shared.state().pods.apply(update);
-        if has_new {
-            (shared.notify)(ApiEvent::Pods);
-        }
-    });
-}
-
-impl From<Object> for Entry {
-    fn from(Object { metadata, spec }: Object) -> Self {
-        let Metadata { name, namespace, uid, annotations } = metadata;
-        let manifest = json!({
-            "kind": "Pod",
-            "metadata": { "name": name, "namespace": namespace },
-            "spec": spec,
-        });
-        let read = cpuherd_input::manifests(&name, manifest.to_string().as_bytes());
-        let pod = read.ok().and_then(|mut read| read.events.pop()).map(|event| event.pod);
-        Self { uid, mirrors: annotations.mirror, pod }
+impl From<PodObject> for WatchedPod {
+    fn from(PodObject { metadata, spec }: PodObject) -> Self {
+        let Metadata { name, namespace, uid, resource_version, annotations } = metadata;
+        let pod = cpuherd_input::pod_spec(&format!("{namespace}/{name}"), &json!(spec));
+        let pod =
+            pod.map(|pod| Box::new(Pod { name, namespace, ..pod })).map_err(|it| it.to_string());
+        Self { resource_version, spec: PodSpec { uid, mirrors: annotations.mirror, pod } }
     }
 }
 
-/// The keys that the model is made from. The rest is skipped as it streams by, so it costs no
+/// The keys that the model is made from. The rest is skipped, so it costs no
 /// memory, and a key from a newer Kubernetes is not taken for a misspelt one.
 #[derive(Deserialize)]
-struct Object {
+struct PodObject {
     metadata: Metadata,
     spec: Spec,
 }
 
 #[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct Metadata {
     name: String,
     namespace: String,
-    uid: String,
+    uid: PodUid,
+    resource_version: String,
     #[serde(default)]
     annotations: Annotations,
 }
@@ -101,7 +79,7 @@ struct Metadata {
 #[derive(Default, Deserialize)]
 struct Annotations {
     #[serde(rename = "kubernetes.io/config.mirror")]
-    mirror: Option<String>,
+    mirror: Option<PodUid>,
 }
 
 #[derive(Deserialize, Serialize)]

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::ApiEvent;
-use super::client::Failure;
+use cpuherd_k8s::api::ApiEvent;
+
+use super::connection::{CredentialsError, without_secrets};
+use crate::network::root_cause;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Task {
@@ -30,41 +32,53 @@ impl Task {
 
 /// Failures with one cause are one event, however many tasks they stop.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Cause {
+enum Outage {
     Away,
     Credentials,
     Refusal(Task, u16),
 }
 
 pub struct Trouble {
-    cause: Cause,
+    cause: Outage,
     text: String,
 }
 
+/// The HTTP status, if the server answered.
+pub fn status(error: &kube::Error) -> Option<u16> {
+    if let kube::Error::Api(status) = error { Some(status.code) } else { None }
+}
+
 impl Trouble {
-    pub fn of(task: Task, failure: &Failure) -> Self {
+    pub fn of(task: Task, error: &kube::Error) -> Self {
         let (doing, rule) = task.describe();
-        let (cause, text) = match failure.status() {
-            _ if matches!(failure, Failure::Token(_)) => (Cause::Credentials, failure.to_string()),
+        let failure = match error {
+            kube::Error::Api(status) => format!("{} (status {})", status.message, status.code),
+            kube::Error::Auth(_) => format!("cpuherd cannot log in: {}", without_secrets(error)),
+            _ => root_cause(error),
+        };
+        let is_of_credentials = matches!(error, kube::Error::Auth(_))
+            || matches!(error, kube::Error::Service(error) if error.is::<CredentialsError>());
+        let (cause, text) = match status(error) {
+            _ if is_of_credentials => (Outage::Credentials, failure),
             None | Some(429 | 500..) => (
-                Cause::Away,
+                Outage::Away,
                 format!(
                     "the API server does not answer: {failure}; cpuherd carries on without it, \
                      but if this lasts, check the server and the network from this node"
                 ),
             ),
             Some(401) => (
-                Cause::Credentials,
+                Outage::Credentials,
                 "the API server does not accept cpuherd's credentials; check that its service \
                  account exists, or renew its kubeconfig"
                     .into(),
             ),
             Some(403) => (
-                Cause::Refusal(task, 403),
+                Outage::Refusal(task, 403),
                 format!("cannot {doing}: {failure}; grant {rule} in cpuherd's ClusterRole"),
             ),
             Some(code) => (
-                Cause::Refusal(task, code),
+                Outage::Refusal(task, code),
                 format!("cannot {doing}: {failure}; check the cluster's admission policies"),
             ),
         };
@@ -76,13 +90,13 @@ impl Trouble {
             "the API server has no node {name:?}; unless the kubelet has yet to register it, \
              give cpuherd the name that `kubectl get nodes` shows"
         );
-        Self { cause: Cause::Refusal(Task::FindNode, 404), text }
+        Self { cause: Outage::Refusal(Task::FindNode, 404), text }
     }
 }
 
 #[derive(Default)]
 pub struct Outages {
-    current: BTreeMap<Task, Cause>,
+    current: BTreeMap<Task, Outage>,
 }
 
 impl Outages {

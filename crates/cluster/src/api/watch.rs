@@ -1,156 +1,151 @@
-//! Keeps a copy of some objects current: a list, then watches from where the last one ended.
+//! Follows some objects through `kube`'s watcher, as types that hold only what cpuherd reads.
 
-use std::io::{BufRead, Read};
+use std::borrow::Cow;
+use std::fmt::Debug;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use serde::Deserialize;
+use cpuherd_k8s::api::WatchUpdate;
+use futures::StreamExt;
+use http::Request;
+use kube::client::Body;
+use kube::core::{DynamicResourceScope, ObjectMeta};
+use kube::runtime::watcher::{self, ListSemantic};
+use kube::{Api, Client, Resource};
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer};
+use tower::ServiceBuilder;
 
+use super::Shared;
 use super::backoff::Backoff;
-use super::client::Failure;
-use super::shared::Shared;
-use super::trouble::{Task, Trouble};
+use super::trouble::{Task, Trouble, status};
 
-const PAGE: &str = "100";
-/// More than the server stores of any object.
-const LARGEST_EVENT: u64 = 4 << 20;
-/// A watch that lasts this long was sound, so the next is opened at once.
-const SOUND: Duration = Duration::from_secs(10);
+const PAGE: u32 = 100;
+/// After this long without a failure, the backoff starts again.
+const SOUND: Duration = Duration::from_mins(1);
+/// The watcher opens a new watch at once when the server ends one.
+const MOST_REQUESTS_A_SECOND: u64 = 3;
 
-pub struct Source {
-    pub task: Task,
-    pub resource: &'static str,
-    pub selector: String,
-    /// Whether a list may come from the server's cache, and so be a little old.
-    pub may_be_stale: bool,
+/// An object of the core API group.
+pub trait Watchable: Clone + Debug + DeserializeOwned + Send + 'static {
+    const KIND: &'static str;
+    const PLURAL: &'static str;
+    const TASK: Task;
+    const LIST: ListSemantic;
+
+    fn resource_version(&self) -> &str;
 }
 
-pub enum Update<T> {
-    /// These, and no others.
-    All(Vec<T>),
-    Changed(T),
-    Deleted(T),
+/// Runs for ever.
+pub async fn follow<T: Watchable>(
+    shared: &Arc<Shared>,
+    selector: &str,
+    mut apply: impl FnMut(WatchUpdate<T>),
+) {
+    let api = Api::<Watched<T>>::all(reporting_client(shared, T::TASK));
+    let config = watcher::Config::default().fields(selector).page_size(PAGE).list_semantic(T::LIST);
+    let (mut backoff, mut last_failure) = (Backoff::default(), Instant::now());
+    loop {
+        let mut events = watcher::watcher(api.clone(), config.clone()).boxed();
+        let mut listed = Vec::new();
+        while let Some(event) = events.next().await {
+            match event {
+                Ok(watcher::Event::Init) => listed.clear(),
+                Ok(watcher::Event::InitApply(one)) => listed.push(one.object),
+                Ok(watcher::Event::InitDone) => apply(WatchUpdate::Replace(listed.split_off(0))),
+                Ok(watcher::Event::Apply(one)) => apply(WatchUpdate::Apply(one.object)),
+                Ok(watcher::Event::Delete(one)) => apply(WatchUpdate::Delete(one.object)),
+                Err(error) => {
+                    let must_list = report(shared, T::TASK, error);
+                    if std::mem::replace(&mut last_failure, Instant::now()).elapsed() > SOUND {
+                        backoff = Backoff::default();
+                    }
+                    backoff.pause().await;
+                    if must_list {
+                        break;
+                    }
+                }
+            }
+        }
+    }
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Position {
-    resource_version: String,
-    r#continue: String,
+/// Returns true if the watch cannot go on from its version.
+fn report(shared: &Shared, task: Task, error: watcher::Error) -> bool {
+    let error = match error {
+        watcher::Error::WatchError(status) => kube::Error::Api(status),
+        // Proxies break streams often. If the server is really away, the next request says so.
+        watcher::Error::WatchFailed(kube::Error::ReadEvents(_)) => return false,
+        watcher::Error::InitialListFailed(error)
+        | watcher::Error::WatchStartFailed(error)
+        | watcher::Error::WatchFailed(error) => error,
+        error @ watcher::Error::NoResourceVersion => kube::Error::Service(error.into()),
+    };
+    if status(&error) != Some(410) {
+        shared.report(task, Some(Trouble::of(task, &error)));
+    }
+    // The version is too old for the server (410), or too new for it (504).
+    matches!(status(&error), Some(410 | 504)) || matches!(error, kube::Error::SerdeError(_))
 }
 
-#[derive(Deserialize)]
-struct List<T> {
-    metadata: Position,
-    items: Option<Vec<T>>,
+/// The watcher is silent about a watch that has opened, which is what ends an outage.
+fn reporting_client(shared: &Arc<Shared>, task: Task) -> Client {
+    let shared = Arc::clone(shared);
+    let send = move |request: Request<Body>| {
+        let shared = Arc::clone(&shared);
+        async move {
+            let is_watch = request.uri().query().is_some_and(|it| it.contains("watch=true"));
+            let response = shared.client.send(request).await?;
+            if is_watch && response.status().is_success() {
+                shared.report(task, None);
+            }
+            Ok::<_, kube::Error>(response)
+        }
+    };
+    let limited = ServiceBuilder::new().rate_limit(MOST_REQUESTS_A_SECOND, Duration::from_secs(1));
+    Client::new(limited.service_fn(send), "")
 }
 
-#[derive(Deserialize)]
-struct Event<T> {
-    r#type: String,
+/// An object, with the one field of its metadata that the watcher reads.
+#[derive(Clone, Debug)]
+struct Watched<T> {
+    metadata: ObjectMeta,
     object: T,
 }
 
-/// What every event's object has, a bookmark's and an error's too.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Outline {
-    metadata: Position,
-    code: u16,
-    message: String,
-}
-
-impl Source {
-    /// Runs until the cluster is closed.
-    pub fn follow<T: DeserializeOwned>(&self, shared: &Shared, mut apply: impl FnMut(Update<T>)) {
-        let mut version = None;
-        let mut backoff = Backoff::default();
-        while !shared.state().is_closed {
-            let began = Instant::now();
-            let outcome = self.resume(shared, &mut version, &mut apply);
-            if let Err(failure) = &outcome {
-                // Our version is too old for the server (410), or too new for it (504).
-                if matches!(failure, Failure::Unreadable(_))
-                    || matches!(failure.status(), Some(410 | 504))
-                {
-                    version = None;
-                }
-                if failure.status() != Some(410) {
-                    shared.report(self.task, Some(Trouble::of(self.task, failure)));
-                }
-            }
-            let was_answered = outcome.err().is_none_or(|failure| failure.status() == Some(410));
-            if was_answered && began.elapsed() >= SOUND {
-                backoff = Backoff::default();
-            } else {
-                backoff.pause(shared);
-            }
-        }
-    }
-
-    /// One watch, after a list if there is no `version` to go on from.
-    fn resume<T: DeserializeOwned>(
-        &self,
-        shared: &Shared,
-        version: &mut Option<String>,
-        apply: &mut impl FnMut(Update<T>),
-    ) -> Result<(), Failure> {
-        let version = if let Some(version) = version {
-            version
-        } else {
-            let (items, listed) = self.list(shared)?;
-            apply(Update::All(items));
-            version.insert(listed)
-        };
-        let seconds = fastrand::u32(300..600).to_string();
-        let query = [
-            ("fieldSelector", self.selector.as_str()),
-            ("watch", "true"),
-            ("allowWatchBookmarks", "true"),
-            ("resourceVersion", version),
-            ("timeoutSeconds", &seconds),
-        ];
-        let mut stream = shared.client.get(self.resource, &query)?;
-        shared.report(self.task, None);
-        while let Some(line) = next_line(&mut stream).filter(|_| !shared.state().is_closed) {
-            let Event::<Outline> { r#type, object: outline } = serde_json::from_slice(&line)?;
-            let object = || serde_json::from_slice(&line).map(|event: Event<T>| event.object);
-            match r#type.as_str() {
-                "ADDED" | "MODIFIED" => apply(Update::Changed(object()?)),
-                "DELETED" => apply(Update::Deleted(object()?)),
-                "ERROR" => {
-                    return Err(Failure::Refused {
-                        status: outline.code,
-                        message: outline.message,
-                    });
-                }
-                _ => {}
-            }
-            *version = outline.metadata.resource_version;
-        }
-        Ok(())
-    }
-
-    fn list<T: DeserializeOwned>(&self, shared: &Shared) -> Result<(Vec<T>, String), Failure> {
-        let mut items = Vec::new();
-        let mut from = self.may_be_stale.then(|| ("resourceVersion", "0".to_owned()));
-        loop {
-            let mut query = vec![("fieldSelector", self.selector.as_str()), ("limit", PAGE)];
-            query.extend(from.as_ref().map(|(key, value)| (*key, value.as_str())));
-            let page: List<T> = serde_json::from_reader(shared.client.get(self.resource, &query)?)?;
-            items.extend(page.items.into_iter().flatten());
-            if page.metadata.r#continue.is_empty() {
-                return Ok((items, page.metadata.resource_version));
-            }
-            from = Some(("continue", page.metadata.r#continue));
-        }
+impl<'de, T: Watchable> Deserialize<'de> for Watched<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let object = T::deserialize(deserializer)?;
+        let resource_version = Some(object.resource_version().to_owned());
+        Ok(Self { metadata: ObjectMeta { resource_version, ..ObjectMeta::default() }, object })
     }
 }
 
-/// `None` when the stream ends or breaks. Proxies break them often, and if the server is really
-/// away, the next request says so.
-fn next_line(stream: &mut impl BufRead) -> Option<Vec<u8>> {
-    let mut line = Vec::new();
-    let length = stream.take(LARGEST_EVENT).read_until(b'\n', &mut line).ok()?;
-    (line.ends_with(b"\n") || length as u64 == LARGEST_EVENT).then_some(line)
+impl<T: Watchable> Resource for Watched<T> {
+    type DynamicType = ();
+    type Scope = DynamicResourceScope;
+
+    fn kind((): &()) -> Cow<'_, str> {
+        T::KIND.into()
+    }
+
+    fn group((): &()) -> Cow<'_, str> {
+        "".into()
+    }
+
+    fn version((): &()) -> Cow<'_, str> {
+        "v1".into()
+    }
+
+    fn plural((): &()) -> Cow<'_, str> {
+        T::PLURAL.into()
+    }
+
+    fn meta(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+
+    fn meta_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.metadata
+    }
 }

@@ -2,26 +2,29 @@
 //!
 //! An odd value in one container reads as unset. To refuse it would leave the whole node unserved.
 
-use cpuherd_model::{Bytes, Micros, Shares};
+use cpuherd_k8s::nri::{
+    Adjustment, Call, Container, ContainerState, Device, QuotaChange, Resources, Sandbox,
+};
+use cpuherd_model::{Bytes, ContainerId, Micros, Shares};
 
+use super::Disconnect;
 use super::messages::{self, Kind, Number};
-use super::{Change, Container, Device, Disconnect, Event, Quota, Resources, Sandbox, State};
 
-pub fn event(kind: Kind, request: messages::EventRequest) -> Result<Event, Disconnect> {
+pub fn call(kind: Kind, request: messages::EventRequest) -> Result<Call, Disconnect> {
     let pod = request.pod.map(Sandbox::from).unwrap_or_default();
     let container = (request.container.map(Container::from))
         .ok_or_else(|| Disconnect::malformed(format_args!("{kind:?} names no container")));
     Ok(match kind {
-        Kind::RunPodSandbox => Event::RunPod(pod),
-        Kind::StopPodSandbox => Event::StopPod(pod),
-        Kind::RemovePodSandbox => Event::RemovePod(pod),
-        Kind::CreateContainer => Event::Create(pod, container?),
-        Kind::StartContainer => Event::Start(pod, container?),
-        Kind::PostStartContainer => Event::Started(pod, container?),
-        Kind::UpdateContainer => Event::Update(pod, container?, resources(request.linux_resources)),
-        Kind::PostUpdateContainer => Event::Updated(pod, container?),
-        Kind::StopContainer => Event::Stop(pod, container?),
-        Kind::RemoveContainer => Event::Remove(pod, container?),
+        Kind::RunPodSandbox => Call::RunPod(pod),
+        Kind::StopPodSandbox => Call::StopPod(pod),
+        Kind::RemovePodSandbox => Call::RemovePod(pod),
+        Kind::CreateContainer => Call::Create(pod, container?),
+        Kind::StartContainer => Call::Start(pod, container?),
+        Kind::PostStartContainer => Call::Started(pod, container?),
+        Kind::UpdateContainer => Call::Update(pod, container?, resources(request.linux_resources)),
+        Kind::PostUpdateContainer => Call::Updated(pod, container?),
+        Kind::StopContainer => Call::Stop(pod, container?),
+        Kind::RemoveContainer => Call::Remove(pod, container?),
     })
 }
 
@@ -29,8 +32,8 @@ impl From<messages::PodSandbox> for Sandbox {
     fn from(pod: messages::PodSandbox) -> Self {
         let linux = pod.linux.unwrap_or_default();
         Self {
-            id: pod.id,
-            uid: pod.uid,
+            id: pod.id.into(),
+            uid: pod.uid.into(),
             name: pod.name,
             namespace: pod.namespace,
             annotations: pod.annotations,
@@ -44,15 +47,15 @@ impl From<messages::Container> for Container {
     fn from(container: messages::Container) -> Self {
         let linux = container.linux.unwrap_or_default();
         Self {
-            id: container.id,
-            sandbox_id: container.pod_sandbox_id,
+            id: container.id.into(),
+            sandbox_id: container.pod_sandbox_id.into(),
             name: container.name,
             state: match container.state {
-                1 => State::Created,
-                2 => State::Paused,
-                3 => State::Running,
-                4 => State::Stopped,
-                _ => State::Unknown,
+                1 => ContainerState::Created,
+                2 => ContainerState::Paused,
+                3 => ContainerState::Running,
+                4 => ContainerState::Stopped,
+                _ => ContainerState::Unknown,
             },
             resources: resources(linux.resources),
             devices: linux.devices.into_iter().filter_map(device).collect(),
@@ -97,7 +100,7 @@ fn page_size(text: &str) -> Option<Bytes> {
     })
 }
 
-pub fn adjustment(change: Change) -> Option<messages::ContainerAdjustment> {
+pub fn adjustment(change: Adjustment) -> Option<messages::ContainerAdjustment> {
     let linux = changed(&change)
         .map(|resources| messages::LinuxContainerAdjustment { resources: Some(resources) });
     let env: Vec<_> =
@@ -106,18 +109,22 @@ pub fn adjustment(change: Change) -> Option<messages::ContainerAdjustment> {
 }
 
 /// `None` if nothing changes: even an empty update makes containerd forget a swap limit.
-pub fn update(id: String, change: &Change) -> Option<messages::ContainerUpdate> {
+pub fn update(id: ContainerId, change: &Adjustment) -> Option<messages::ContainerUpdate> {
     let linux = messages::LinuxContainerUpdate { resources: Some(changed(change)?) };
-    Some(messages::ContainerUpdate { container_id: id, linux: Some(linux), ignore_failure: false })
+    Some(messages::ContainerUpdate {
+        container_id: id.0,
+        linux: Some(linux),
+        ignore_failure: false,
+    })
 }
 
-fn changed(change: &Change) -> Option<messages::LinuxResources> {
+fn changed(change: &Adjustment) -> Option<messages::LinuxResources> {
     if change.cpus.is_empty() && change.mems.is_empty() && change.quota.is_none() {
         return None;
     }
     let quota = change.quota.map(|quota| match quota {
-        Quota::Lifted => -1,
-        Quota::PerPeriod(time) => time.0.try_into().unwrap_or(i64::MAX),
+        QuotaChange::Lifted => -1,
+        QuotaChange::PerPeriod(time) => time.0.try_into().unwrap_or(i64::MAX),
     });
     let cpu = messages::LinuxCpu {
         quota: quota.map(|value| Number { value }),

@@ -9,16 +9,15 @@ mod framing;
 mod link;
 mod messages;
 mod session;
-mod types;
 
 use std::path::Path;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use cpuherd_k8s::nri::{Adjustment, Answer, Call, RuntimeState};
+use cpuherd_model::ContainerId;
+
 pub use disconnect::Disconnect;
-pub use types::{
-    Change, Container, Device, Event, Quota, Resources, Runtime, RuntimeState, Sandbox, State,
-};
 
 use messages::Kind;
 use session::Session;
@@ -35,22 +34,21 @@ const LINGER: Duration = Duration::from_millis(250);
 
 /// The runtime holds up every container's start and stop while it waits for a plugin, so no method
 /// may wait for the runtime, or for a [`resync`].
-pub trait Plugin {
+pub trait Handler {
     /// Called after the reply to `Synchronize` has been sent, so slow work cannot time that out.
     /// The next event does wait for it.
     fn synchronized(&mut self, runtime_state: RuntimeState);
 
-    /// The change is the adjustment for [`Event::Create`], and an update of the subject for
-    /// [`Event::Update`]. It is ignored for the others. An error fails the runtime's call.
+    /// The answer adjusts the container of [`Call::Create`] or [`Call::Update`], and no other.
     /// It must return by `deadline`, which leaves time to send the reply.
-    fn event(&mut self, event: Event, deadline: Instant) -> Result<Change, String>;
+    fn call(&mut self, call: Call, deadline: Instant) -> Answer;
 
     /// Called once for each connection that ended or could not be made.
     fn disconnected(&mut self, why: &Disconnect);
 }
 
 /// Serves the runtime for ever, as `90-cpuherd`, and reconnects whenever it must.
-pub fn serve(socket: &Path, plugin: &mut impl Plugin) -> ! {
+pub fn serve(socket: &Path, plugin: &mut impl Handler) -> ! {
     let mut pause = FIRST_PAUSE;
     loop {
         let began = Instant::now();
@@ -65,12 +63,12 @@ pub fn serve(socket: &Path, plugin: &mut impl Plugin) -> ! {
 }
 
 /// Serves one connection to its end, which is returned and not told to the plugin.
-pub fn serve_once(socket: &Path, plugin: &mut impl Plugin) -> Disconnect {
+pub fn serve_once(socket: &Path, plugin: &mut impl Handler) -> Disconnect {
     let mut served = || -> Result<std::convert::Infallible, Disconnect> {
         let mut session = Session::open(socket, "cpuherd", &Kind::ALL)?;
         plugin.synchronized(session.synchronize(|_| Vec::new())?);
         loop {
-            session.answer_next(None, |event, deadline| plugin.event(event, deadline))?;
+            session.answer_next(None, |call, deadline| plugin.call(call, deadline))?;
         }
     };
     let Err(why) = served();
@@ -84,12 +82,12 @@ pub fn serve_once(socket: &Path, plugin: &mut impl Plugin) -> Disconnect {
 /// them afterwards and reports no failure, so read the cgroups back.
 pub fn resync(
     socket: &Path,
-    updates: impl FnOnce(&RuntimeState) -> Vec<(String, Change)>,
+    updates: impl FnOnce(&RuntimeState) -> Vec<(ContainerId, Adjustment)>,
 ) -> Result<RuntimeState, Disconnect> {
     // Subscribing to no event would mean all of them, so this takes the rarest.
     let mut session = Session::open(socket, "cpuherd-census", &[Kind::PostUpdateContainer])?;
     let runtime_state = session.synchronize(updates)?;
     let end = Instant::now() + LINGER;
-    while session.answer_next(Some(end), |_, _| Ok(Change::default())).is_ok() {}
+    while session.answer_next(Some(end), |_, _| Ok(Adjustment::default())).is_ok() {}
     Ok(runtime_state)
 }

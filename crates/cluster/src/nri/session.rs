@@ -3,13 +3,15 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use cpuherd_k8s::nri::{Adjustment, Answer, Call, RuntimeInfo, RuntimeState};
+use cpuherd_model::ContainerId;
 use prost::Message;
 use prost::bytes::Bytes;
 
 use super::framing::Channel;
 use super::link::Link;
 use super::messages::{self, EventRequest, Kind, Request, Response, Status};
-use super::{Change, Disconnect, Event, Runtime, RuntimeState, convert};
+use super::{Disconnect, convert};
 
 /// Late among plugins, so that cpuherd sees the resources and devices that others add.
 const INDEX: &str = "90";
@@ -29,7 +31,7 @@ pub struct Session {
 }
 
 /// A call from the runtime, which awaits its reply.
-struct Call {
+struct Pending {
     id: u32,
     /// With its service, if that is not the plugin's.
     method: String,
@@ -59,7 +61,7 @@ impl Session {
     /// Serves calls up to the last part of `Synchronize`, whose reply carries `updates`.
     pub fn synchronize(
         &mut self,
-        updates: impl FnOnce(&RuntimeState) -> Vec<(String, Change)>,
+        updates: impl FnOnce(&RuntimeState) -> Vec<(ContainerId, Adjustment)>,
     ) -> Result<RuntimeState, Disconnect> {
         let mut runtime_state = RuntimeState::default();
         let mut clock = None;
@@ -81,7 +83,7 @@ impl Session {
                     let more = messages::SynchronizeResponse { update: Vec::new(), more: true };
                     self.succeed(call, &more)?;
                 }
-                _ => self.answer(call, payload, |_, _| Ok(Change::default()))?,
+                _ => self.answer(call, payload, |_, _| Ok(Adjustment::default()))?,
             }
         };
         // CRI-O would fail the whole synchronization for one container that has just ended.
@@ -97,7 +99,7 @@ impl Session {
     pub fn answer_next(
         &mut self,
         deadline: Option<Instant>,
-        handle: impl FnOnce(Event, Instant) -> Result<Change, String>,
+        handle: impl FnOnce(Call, Instant) -> Answer,
     ) -> Result<(), Disconnect> {
         let (call, payload) = self.next_call(deadline)?;
         self.answer(call, payload, handle)
@@ -105,9 +107,9 @@ impl Session {
 
     fn configure(
         &mut self,
-        mut call: Call,
+        mut call: Pending,
         request: messages::ConfigureRequest,
-    ) -> Result<Runtime, Disconnect> {
+    ) -> Result<RuntimeInfo, Disconnect> {
         self.link.timeout = call.limit;
         if let Ok(millis @ 1..) = u64::try_from(request.request_timeout_ms) {
             self.link.timeout = Duration::from_millis(millis);
@@ -117,14 +119,14 @@ impl Session {
         }
         call.limit = call.limit.max(self.link.timeout);
         self.succeed(call, &messages::ConfigureResponse { events: self.events })?;
-        Ok(Runtime { name: request.runtime_name, version: request.runtime_version })
+        Ok(RuntimeInfo { name: request.runtime_name, version: request.runtime_version })
     }
 
     fn answer(
         &mut self,
-        call: Call,
+        call: Pending,
         payload: Bytes,
-        handle: impl FnOnce(Event, Instant) -> Result<Change, String>,
+        handle: impl FnOnce(Call, Instant) -> Answer,
     ) -> Result<(), Disconnect> {
         let (kind, request) = match call.method.as_str() {
             "Configure" | "Synchronize" => {
@@ -143,9 +145,9 @@ impl Session {
                 (kind, decode(payload)?)
             }
         };
-        let subject = request.container.as_ref().map(|container| container.id.clone());
+        let subject = request.container.as_ref().map(|container| ContainerId::from(&container.id));
         let deadline = call.began + call.limit / 4 * 3;
-        match (handle(convert::event(kind, request)?, deadline), kind) {
+        match (handle(convert::call(kind, request)?, deadline), kind) {
             (Err(reason), _) => self.fail(call, UNKNOWN, reason),
             (Ok(change), Kind::CreateContainer) => {
                 let adjust = convert::adjustment(change);
@@ -159,7 +161,7 @@ impl Session {
         }
     }
 
-    fn next_call(&mut self, deadline: Option<Instant>) -> Result<(Call, Bytes), Disconnect> {
+    fn next_call(&mut self, deadline: Option<Instant>) -> Result<(Pending, Bytes), Disconnect> {
         loop {
             let (message, began) = self.link.receive(deadline)?;
             if message.channel == Channel::Runtime {
@@ -179,23 +181,23 @@ impl Session {
                 // Below zero, the time was up before the call was sent.
                 nanos => Duration::from_nanos(nanos.max(1).unsigned_abs()),
             };
-            let call = Call { id: message.call, method, began, limit, margin: Duration::ZERO };
+            let call = Pending { id: message.call, method, began, limit, margin: Duration::ZERO };
             return Ok((call, payload));
         }
     }
 
-    fn succeed(&mut self, call: Call, reply: &impl Message) -> Result<(), Disconnect> {
+    fn succeed(&mut self, call: Pending, reply: &impl Message) -> Result<(), Disconnect> {
         self.reply(call, &Response { status: None, payload: reply.encode_to_vec().into() })
     }
 
-    fn fail(&mut self, call: Call, code: i32, message: String) -> Result<(), Disconnect> {
+    fn fail(&mut self, call: Pending, code: i32, message: String) -> Result<(), Disconnect> {
         let status = Some(Status { code, message });
         self.reply(call, &Response { status, payload: Bytes::new() })
     }
 
     /// After a late reply the runtime carries on without us, so only a new connection helps.
-    fn reply(&mut self, call: Call, response: &Response) -> Result<(), Disconnect> {
-        let Call { id, method, began, limit, margin } = call;
+    fn reply(&mut self, call: Pending, response: &Response) -> Result<(), Disconnect> {
+        let Pending { id, method, began, limit, margin } = call;
         let sent = self.link.send(Channel::Plugin, id, &response.encode_to_vec());
         match sent {
             _ if began.elapsed() + margin > limit => Err(Disconnect::Late { method, limit }),

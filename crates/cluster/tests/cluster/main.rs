@@ -2,7 +2,7 @@
 #![allow(clippy::unwrap_used, reason = "a panic fails the test")]
 
 mod api;
-mod devices;
 mod nri;
 mod pages;
+mod pod_resources;
 mod server;

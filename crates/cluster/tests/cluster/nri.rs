@@ -4,33 +4,36 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use cpuherd_cluster::nri::{self, Change, Device, Disconnect, Event, Plugin, Quota, RuntimeState};
+use cpuherd_cluster::nri::{self, Disconnect, Handler};
 use cpuherd_fixtures::nri::{Proto, Runtime, container, frame, message, pod, resources};
 use cpuherd_fixtures::{Rng, any_of};
+use cpuherd_k8s::nri::{
+    Adjustment, Call, Device, QuotaChange, Resources, RuntimeInfo, RuntimeState,
+};
 use cpuherd_model::{Bytes, Micros, Shares};
 
 #[derive(Debug)]
 enum Heard {
     RuntimeState(RuntimeState),
-    Event(Box<Event>),
+    Call(Box<Call>),
     End(Disconnect),
 }
 
 /// Acts on a container as its name says.
 struct Recorder(Sender<Heard>);
 
-impl Plugin for Recorder {
+impl Handler for Recorder {
     fn synchronized(&mut self, runtime_state: RuntimeState) {
         self.0.send(Heard::RuntimeState(runtime_state)).ok();
     }
 
-    fn event(&mut self, event: Event, _: std::time::Instant) -> Result<Change, String> {
-        self.0.send(Heard::Event(event.clone().into())).ok();
+    fn call(&mut self, event: Call, _: std::time::Instant) -> Result<Adjustment, String> {
+        self.0.send(Heard::Call(event.clone().into())).ok();
         match event {
-            Event::Create(_, subject) | Event::Update(_, subject, _) => match &*subject.name {
+            Call::Create(_, subject) | Call::Update(_, subject, _) => match &*subject.name {
                 "pinned" => Ok(pin()),
                 "refused" => Err("no room".into()),
-                _ => Ok(Change::default()),
+                _ => Ok(Adjustment::default()),
             },
             _ => Ok(pin()),
         }
@@ -41,9 +44,14 @@ impl Plugin for Recorder {
     }
 }
 
-fn pin() -> Change {
+fn pin() -> Adjustment {
     let (cpus, mems) = ("2-3".parse().unwrap(), "1".parse().unwrap());
-    Change { cpus, mems, quota: Some(Quota::Lifted), env: vec![("KEY".into(), "value".into())] }
+    Adjustment {
+        cpus,
+        mems,
+        quota: Some(QuotaChange::Lifted),
+        env: vec![("KEY".into(), "value".into())],
+    }
 }
 
 fn listen() -> (tempfile::TempDir, PathBuf, UnixListener) {
@@ -79,8 +87,8 @@ fn end(heard: &Receiver<Heard>) -> Disconnect {
     heard.iter().find_map(|one| if let Heard::End(why) = one { Some(why) } else { None }).unwrap()
 }
 
-fn event(heard: &Receiver<Heard>) -> Event {
-    if let Ok(Heard::Event(event)) = heard.recv() { Some(*event) } else { None }.unwrap()
+fn event(heard: &Receiver<Heard>) -> Call {
+    if let Ok(Heard::Call(event)) = heard.recv() { Some(*event) } else { None }.unwrap()
 }
 
 fn about(name: &str) -> Proto {
@@ -125,10 +133,10 @@ fn a_creation_is_read_and_adjusted_or_refused() {
     assert_eq!((cpu.text(6), cpu.text(7), cpu.at(&[2]).integer(1)), ("2-3".into(), "1".into(), -1));
     assert_eq!(adjust.all(4), [Proto::new().with(1, "KEY").with(2, "value")]);
 
-    let Event::Create(pod, subject) = event(&heard) else { panic!("another event") };
+    let Call::Create(pod, subject) = event(&heard) else { panic!("another event") };
     assert_eq!((&*pod.uid, &*pod.cgroup_parent), ("uid-web", "/kubepods/pod1"));
     assert_eq!((pod.annotations.len(), &pod.resources), (6, &subject.resources));
-    let nri::Resources { shares, quota, memory, cpus, .. } = subject.resources;
+    let Resources { shares, quota, memory, cpus, .. } = subject.resources;
     assert_eq!((shares, quota), (Some(Shares(2048)), Some(Micros(200_000))));
     assert_eq!((memory, cpus.to_string()), (Some(Bytes(1 << 30)), "4-5".into()));
     let fuse = Device { path: "/dev/fuse".into(), is_char: true, major: 10, minor: 229 };
@@ -286,7 +294,7 @@ fn a_runtime_is_fenced_by_its_name_and_version() {
         ("cri-o", "1.35.0", false),
     ];
     for (name, version, expected) in cases {
-        let runtime = nri::Runtime { name: name.into(), version: version.into() };
+        let runtime = RuntimeInfo { name: name.into(), version: version.into() };
         assert_eq!(runtime.is_fenced(), expected, "{name} {version}");
     }
 }

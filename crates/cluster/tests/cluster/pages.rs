@@ -1,12 +1,13 @@
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 
+use cpuherd_cluster::Network;
 use cpuherd_cluster::http::{Page, serve};
 
 fn start() -> SocketAddr {
     let page = |is_ok| Page { is_ok, content_type: "text/plain", body: "text".into() };
     let pages = move |path: &str| ["/up", "/down"].contains(&path).then(|| page(path == "/up"));
-    serve(([127, 0, 0, 1], 0).into(), pages).unwrap()
+    serve(&Network::start().unwrap(), ([127, 0, 0, 1], 0).into(), pages).unwrap()
 }
 
 fn ask(address: SocketAddr, request: &str) -> String {
@@ -26,8 +27,8 @@ fn only_pages_are_served() {
         ("GET /down HTTP/1.0\r\n\r\n", "503", "text"),
         ("GET /other HTTP/1.1\r\n\r\n", "404", "Found\n"),
         ("POST /up HTTP/1.1\r\n\r\n", "405", "Allowed\n"),
-        ("\0\r\n\r\n", "400", "Request\n"),
-        (&endless, "431", "Large\n"),
+        ("\0\r\n\r\n", "400", ""),
+        (&endless, "431", ""),
     ];
     for (request, status, ending) in cases {
         let response = ask(address, request);

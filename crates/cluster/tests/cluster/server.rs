@@ -6,13 +6,12 @@ use std::sync::mpsc::{Receiver, channel};
 use std::thread;
 use std::time::Duration;
 
-use cpuherd_cluster::api::{Client, Error};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 pub const TIMEOUT: Duration = Duration::from_mins(1);
 
 pub struct Server {
-    pub client: Client,
+    pub url: String,
     requests: Receiver<Request>,
     unclaimed: Vec<Request>,
 }
@@ -24,18 +23,6 @@ pub struct Request {
     stream: TcpStream,
 }
 
-pub fn client(server: &str, user: &Value) -> Result<Client, Error> {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    let config = json!({
-        "current-context": "x",
-        "contexts": [{ "name": "x", "context": { "cluster": "c", "user": "u" } }],
-        "clusters": [{ "name": "c", "cluster": { "server": server } }],
-        "users": [{ "name": "u", "user": user }],
-    });
-    std::fs::write(&file, config.to_string()).unwrap();
-    Client::from_kubeconfig(file.path())
-}
-
 impl Server {
     pub fn start() -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -44,8 +31,7 @@ impl Server {
         thread::spawn(move || {
             listener.incoming().try_for_each(|new| sender.send(Request::read(new.unwrap())).ok())
         });
-        let client = client(&url, &json!({ "token": "secret" })).unwrap();
-        Self { client, requests, unclaimed: Vec::new() }
+        Self { url, requests, unclaimed: Vec::new() }
     }
 
     /// The next request whose head starts like this.
@@ -71,8 +57,13 @@ impl Request {
     }
 
     /// The response ends when this is dropped.
-    pub fn answer(mut self, status: u16, first: &Value) -> Self {
-        write!(self.stream, "HTTP/1.1 {status} X\r\nconnection: close\r\n\r\n").unwrap();
+    pub fn answer(self, status: u16, first: &Value) -> Self {
+        self.answer_with(status, "server: test", first)
+    }
+
+    pub fn answer_with(mut self, status: u16, header: &str, first: &Value) -> Self {
+        write!(self.stream, "HTTP/1.1 {status} X\r\nconnection: close\r\n{header}\r\n\r\n")
+            .unwrap();
         self.then(first)
     }
 

@@ -1,9 +1,9 @@
 //! `cpuherd completions`: a shell's completion script, from the one definition of the commands.
 
-use clap::{Args, CommandFactory};
+use clap::Args;
 use clap_complete::Shell;
 
-use crate::cli::{Cli, Status};
+use crate::options::Status;
 use crate::output;
 
 /// Print a script that lets a shell complete cpuherd's commands
@@ -15,9 +15,9 @@ pub struct Arguments {
     shell: Shell,
 }
 
-pub fn execute(arguments: &Arguments) -> anyhow::Result<Status> {
+pub fn execute(arguments: &Arguments, mut commands: clap::Command) -> anyhow::Result<Status> {
     let mut script = Vec::new();
-    clap_complete::generate(arguments.shell, &mut Cli::command(), "cpuherd", &mut script);
+    clap_complete::generate(arguments.shell, &mut commands, "cpuherd", &mut script);
     output::own_text(&script)?;
     Ok(Status::YES)
 }

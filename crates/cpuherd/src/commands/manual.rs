@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::Context;
-use clap::{Args, CommandFactory};
+use clap::Args;
 
-use crate::cli::{Cli, Status};
+use crate::options::Status;
 
 /// Write a manual page for each command
 #[derive(Debug, Args)]
@@ -17,9 +17,12 @@ pub struct Arguments {
     folder: PathBuf,
 }
 
-pub fn execute(Arguments { folder }: &Arguments) -> anyhow::Result<Status> {
+pub fn execute(
+    Arguments { folder }: &Arguments,
+    commands: clap::Command,
+) -> anyhow::Result<Status> {
     std::fs::create_dir_all(folder)
-        .and_then(|()| clap_mangen::generate_to(Cli::command(), folder))
+        .and_then(|()| clap_mangen::generate_to(commands, folder))
         .with_context(|| format!("cannot write to {}", folder.display()))?;
     Ok(Status::YES)
 }

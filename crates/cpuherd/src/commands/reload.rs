@@ -3,10 +3,11 @@
 use clap::Args;
 use cpuherd_node::Request;
 
-use crate::cli::{Common, Status};
-use crate::live::{Checked, Live, checked_settings, require_this_host};
-use crate::load::DEFAULT_SETTINGS;
+use crate::live::{Live, checked_settings, require_this_host};
+use crate::options::{Common, Status};
 use crate::{output, report};
+use cpuherd_daemon::Loaded;
+use cpuherd_input::DEFAULT_SETTINGS;
 
 /// Put changed settings in force, keeping every pin that is still legal
 #[derive(Debug, Args)]
@@ -33,8 +34,7 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
             .settings_file
             .filter(|file| file != DEFAULT_SETTINGS),
     };
-    let Checked { configuration, notices } =
-        checked_settings(&Common { config, ..common.clone() })?;
+    let Loaded { configuration, notices } = checked_settings(&Common { config, ..common.clone() })?;
     notices.iter().for_each(output::notice);
     let mut live = Live::new(common, configuration.clone())?;
     let linux = live.open()?;

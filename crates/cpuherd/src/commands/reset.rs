@@ -5,8 +5,8 @@ use clap::Args;
 use cpuherd_node::{Host, Request};
 
 use super::{pin, unpin};
-use crate::cli::{Common, Status};
 use crate::live::{Access, Live, require_this_host};
+use crate::options::{Common, Status};
 use crate::report;
 
 /// Unpin every workload and undo cpuherd's changes to the host; no workload is ended
@@ -44,7 +44,7 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
         let services = pin::services(&live, common)?;
         unpin::release(&mut live, &services, &units, &Request::Reset)?
     };
-    let closing = match (&result, arguments.yes, live.view()?.1.ledger.workloads.len()) {
+    let closing = match (&result, arguments.yes, live.view()?.1.ledger.allocations.commands.len()) {
         (Ok(outcome), false, _) if outcome.changes.is_empty() => "There is nothing to undo.",
         (_, false, _) => "Nothing was changed. Add --yes to apply this.",
         (_, true, 0) => "cpuherd's changes are undone.",

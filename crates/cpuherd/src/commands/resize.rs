@@ -3,8 +3,8 @@
 use clap::Args;
 use cpuherd_node::{Request, Resize};
 
-use crate::cli::{Common, Status};
 use crate::live::{Live, require_this_host};
+use crate::options::{Common, Status};
 use crate::report;
 use crate::size::SizeFlags;
 

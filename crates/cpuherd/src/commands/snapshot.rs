@@ -9,7 +9,7 @@ use clap::Args;
 use cpuherd_host::Snapshot;
 use serde_json::json;
 
-use crate::cli::{Common, Status};
+use crate::options::{Common, Status};
 use crate::{load, output};
 
 /// Save this node in one small archive that --root accepts

@@ -10,8 +10,8 @@ use cpuherd_host::Linux;
 use cpuherd_model::{Container, Role};
 use cpuherd_node::{Cause, Fault, Host, Request, no_such_workload};
 
-use crate::cli::{Common, Format, Status};
 use crate::live::Live;
+use crate::options::{Common, Format, Status};
 use crate::report::StopReport;
 use crate::terminate::KillSet;
 use crate::{duration, output};
@@ -47,7 +47,7 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
     let is_chosen = |workload: &&Workload| {
         arguments.all || arguments.names.iter().any(|name| name == workload.name())
     };
-    let chosen: Vec<_> = view.ledger.workloads.iter().filter(is_chosen).collect();
+    let chosen: Vec<_> = view.ledger.allocations.commands.iter().filter(is_chosen).collect();
     if let Some(name) = arguments.names.iter().find(|name| view.ledger.workload(name).is_none()) {
         live.ask(&Request::Reconcile)?;
         let fault = no_such_workload(&view.ledger, name);
@@ -57,7 +57,7 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
     let linux = node.host();
     let stopped = std::thread::scope(|scope| {
         let grace = |workload: &Workload| {
-            arguments.grace.unwrap_or(Duration::from_secs(workload.grace_seconds))
+            arguments.grace.unwrap_or(Duration::from_secs(workload.owner.grace_seconds))
         };
         let spawn = |&workload| scope.spawn(move || stop(linux, workload, grace(workload)));
         let threads: Vec<_> = chosen.iter().map(spawn).collect();
@@ -76,7 +76,7 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
 fn stop(linux: &Linux, workload: &Workload, grace: Duration) -> Result<(), Fault> {
     let (layout, start) = (&linux.platform().layout, Instant::now());
     let (sidecars, others): (Vec<_>, Vec<_>) = workload
-        .containers()
+        .running()
         .map(|(container, _)| container)
         .partition(|container| container.role == Role::Sidecar);
     let kill_set = |containers: &[&Container]| {

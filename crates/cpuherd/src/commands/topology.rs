@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use clap::Args;
 use cpuherd_model::{Bytes, Cpu, Machine, NodeSet, NumaNode};
 
-use crate::cli::{Common, Status};
+use crate::options::{Common, Status};
 use crate::{load, map, output};
 
 /// Show this machine's CPUs, cores, caches and NUMA nodes

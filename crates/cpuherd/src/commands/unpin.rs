@@ -9,8 +9,8 @@ use cpuherd_host::{Lookup, Root, Services, persistent_pins};
 use cpuherd_node::{Failure, HostMasks, Outcome, Request};
 
 use super::pin::{services, unit_name};
-use crate::cli::{Common, Status};
 use crate::live::Live;
+use crate::options::{Common, Status};
 use crate::report;
 
 /// Give a pinned service's CPUs back, now and in later boots
@@ -55,7 +55,7 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
 
 /// The units that are pinned now, or will be in the next boot.
 pub fn pinned(live: &Live) -> anyhow::Result<BTreeSet<String>> {
-    let units = live.view()?.1.ledger.units.into_iter().map(|unit| unit.pod.name);
+    let units = live.view()?.1.ledger.allocations.units.into_iter().map(|unit| unit.request.name);
     Ok(units.chain(pinned_at_boot(live)?).collect())
 }
 
@@ -87,7 +87,7 @@ pub fn release(
 ) -> anyhow::Result<Result<Outcome, Failure>> {
     units.iter().try_for_each(|unit| services.unpersist(unit))?;
     let result = live.ask(request);
-    if live.view()?.1.ledger.units.is_empty() {
+    if live.view()?.1.ledger.allocations.units.is_empty() {
         services.stop_watcher()?;
     }
     // Files of theirs and of their neighbours are gone, and systemctl would warn of that.

@@ -2,23 +2,25 @@
 
 mod barrier;
 mod settings;
-pub mod socket;
 mod wait;
 
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use anyhow::bail;
+use cpuherd_daemon::{Loaded, Opener, socket};
 use cpuherd_host::{CgroupOptions, Linux, Lock, Root, StateDir};
 use cpuherd_node::{
-    Configuration, Event, Failure, Fault, Node, Outcome, Reply, Request, RunMode, Severity, View,
+    Configuration, Event, Failure, Fault, Node, Offer, Outcome, Reply, Request, RunMode, Severity,
+    View,
 };
 
 pub use self::barrier::explain as explain_barrier;
-pub use self::settings::{Checked, checked_settings};
+pub use self::settings::{SettingsFiles, checked_settings};
 use self::wait::Wait;
-use crate::cli::Common;
-use crate::{load, output, signals};
+use crate::options::Common;
+use crate::{load, output};
+use cpuherd_host::signals;
 
 /// A daemon that is killed again and again must not keep a command waiting for ever.
 const MOST_ATTEMPTS: usize = 20;
@@ -69,6 +71,11 @@ impl Live {
         Linux::open(&self.root, &self.state, &self.options)
     }
 
+    pub fn opener(&self) -> Opener {
+        let live = self.clone();
+        Box::new(move || live.open())
+    }
+
     pub fn node(&self, linux: Linux, run_mode: RunMode) -> Node<Linux> {
         Node::new(linux, self.fallback.clone(), run_mode)
     }
@@ -81,9 +88,7 @@ impl Live {
 
     /// The node as whoever looks after it now would see it.
     fn onlooker(&self) -> Result<Node<Linux>, Fault> {
-        // Only root may connect, and for others the socket's refusal is the sign of a daemon.
-        let knock = UnixStream::connect(self.state.socket()).map_err(|error| error.kind());
-        let has_daemon = matches!(knock, Ok(_) | Err(std::io::ErrorKind::PermissionDenied));
+        let has_daemon = self.state.has_daemon();
         Ok(self.node(self.open()?, if has_daemon { RunMode::Daemon } else { RunMode::Command }))
     }
 
@@ -184,7 +189,7 @@ impl Live {
                     return Ok(reply);
                 }
                 // Every request can be repeated safely, should the daemon die before it answers.
-                Access::Daemon(stream) => match socket::call(&stream, request) {
+                Access::Daemon(stream) => match call(&stream, request) {
                     Ok(reply) => return Ok(reply),
                     Err(error) if socket::is_hang_up(&error) && attempts < MOST_ATTEMPTS => {}
                     Err(error) => {
@@ -227,6 +232,27 @@ impl Live {
     }
 }
 
+/// The live node, and the settings to offer it.
+pub fn connect(common: &Common) -> anyhow::Result<(Live, Option<Offer>)> {
+    let is_explicit = common.config.is_some();
+    let Loaded { configuration, notices } = match checked_settings(common) {
+        Ok(loaded) => loaded,
+        Err(error) => {
+            let live = Live::as_it_stands(common)?;
+            if is_explicit || !live.open()?.is_in_use() {
+                return Err(error);
+            }
+            output::notice(format_args!("{error:#}\nThe earlier settings stay in force."));
+            return Ok((live, None));
+        }
+    };
+    let live = Live::new(common, configuration.clone())?;
+    if !notices.is_empty() && (common.topology.is_some() || !live.open()?.is_in_use()) {
+        notices.iter().for_each(output::notice);
+    }
+    Ok((live, Some(Offer { configuration, is_explicit })))
+}
+
 /// `--root` and `--topology` stand in for this host, and what stands in cannot be changed.
 pub fn require_this_host(common: &Common) -> anyhow::Result<()> {
     if common.topology.is_some() || !load::root(common)?.is_live() {
@@ -238,6 +264,11 @@ pub fn require_this_host(common: &Common) -> anyhow::Result<()> {
     Ok(())
 }
 
+fn call(daemon: &UnixStream, request: &Request) -> std::io::Result<Reply> {
+    let mut wait = Wait::new();
+    socket::call(daemon, request, |blocker| wait.on(blocker, "the node's daemon"))
+}
+
 /// Shows what a person should know of a reply's events, and returns its result.
 fn tell(reply: Reply) -> Result<Outcome, Failure> {
     let is_the_answer = |event: &Event| match (&reply.result, event) {
@@ -245,10 +276,10 @@ fn tell(reply: Reply) -> Result<Outcome, Failure> {
         (Ok(outcome), Event::Moved(moved)) => outcome.moves.contains(moved),
         _ => false,
     };
-    let news = reply
+    let notices = reply
         .events
         .iter()
         .filter(|event| event.severity() > Severity::Routine && !is_the_answer(event));
-    news.for_each(output::notice);
+    notices.for_each(output::notice);
     reply.result.inspect(|outcome| outcome.warnings.iter().for_each(output::notice))
 }

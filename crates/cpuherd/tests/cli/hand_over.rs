@@ -1,7 +1,5 @@
 //! `doctor` and `repair` on a node whose pods cpuherd pins, or is about to.
 
-use cpuherd_engine::kubernetes::{ClusterPod, CurrentMode, Instance, Kubernetes};
-use cpuherd_engine::{Grant, Ledger};
 use serde_json::{Value, json};
 
 use crate::node::{CHECKPOINT, CPU_FILE, Node, PINNED, SHARED, STATIC, troubles};
@@ -11,47 +9,36 @@ const PLUGIN: &str = "/cpuherd daemon --nri";
 const NONE: &str = r#"{"policyName":"none","defaultCpuSet":"","checksum":1353318690}"#;
 
 /// A pod whose container `main` requests `request` CPUs, has `cpus`, and runs as `id` or has stopped.
-fn pod(uid: &str, qos: &str, request: &str, cpus: &str, id: Option<&str>) -> ClusterPod {
+fn pod(uid: &str, qos: &str, request: &str, cpus: &str, id: Option<&str>) -> Value {
     let resources = json!({"requests": {"cpu": request}, "limits": {"cpu": request}});
     let spec = json!({"name": uid, "namespace": "shop", "containers": [{"name": "main", "resources": resources}]});
-    let instance = Instance {
-        id: id.unwrap_or("gone").into(),
-        is_running: id.is_some(),
-        ..Instance::default()
-    };
-    let grant = Grant { cpus: cpus.parse().unwrap(), ..Grant::default() };
-    let entry = json!({
+    let instance = json!({"id": id.unwrap_or("gone"), "isRunning": id.is_some()});
+    json!({
         "uid": uid, "pod": spec, "qos": qos, "cgroup": "/kubepods.slice/pod.slice",
-        "grants": {"main": grant}, "instances": {"main": instance}, "isLifted": true,
-    });
-    serde_json::from_value(entry).unwrap()
+        "grants": {"main": {"cpus": cpus}}, "instances": {"main": instance}, "isLifted": true,
+    })
 }
 
-fn db() -> ClusterPod {
+fn db() -> Value {
     let mut db = pod(DB, "Guaranteed", "2", "2-3", Some("aaaaaaaaaaaa"));
-    db.pod.name = "db".into();
+    db["pod"]["name"] = "db".into();
     db
 }
 
-fn record<'a>(node: &'a Node, current_mode: CurrentMode, pods: &[ClusterPod]) -> &'a Node {
-    let why_not =
-        (current_mode == CurrentMode::Observe).then(|| "the kubelet's policy is static".to_owned());
-    let kubernetes =
-        Kubernetes { current_mode, why_not, pods: pods.to_vec(), ..Kubernetes::default() };
-    let reserved_cpus = "0".parse().unwrap();
-    let ledger = Ledger { kubernetes: Some(kubernetes), reserved_cpus, ..Ledger::default() };
+fn record<'a>(node: &'a Node, current_mode: &str, pods: &[Value]) -> &'a Node {
+    let why_not = (current_mode == "observe").then_some("the kubelet's policy is static");
+    let ledger = json!({
+        "settings": {}, "reservedCpus": "0", "workloads": [], "borrowed": [], "handedDown": [],
+        "kubernetes": {"stance": current_mode, "whyNot": why_not, "pods": pods},
+    });
     let cgroup_config = json!({"bootId": "this", "driver": "systemd", "roots": {"unified": "/"}});
     let state = json!({"format": 1, "site": cgroup_config, "ledger": ledger});
     node.put("run/cpuherd/state.json", &state.to_string())
 }
 
-fn pinned_by_cpuherd(others: &[ClusterPod]) -> Node {
+fn pinned_by_cpuherd(others: &[Value]) -> Node {
     let node = Node::healthy();
-    record(
-        node.settings("").put(CPU_FILE, NONE),
-        CurrentMode::Enforce,
-        &[&[db()], others].concat(),
-    );
+    record(node.settings("").put(CPU_FILE, NONE), "enforce", &[&[db()], others].concat());
     node
 }
 
@@ -89,7 +76,7 @@ fn cpuherds_pins_are_named_and_neither_stale_nor_throttled() {
 #[test]
 fn beside_a_static_kubelet_it_says_why_it_observes() {
     let node = Node::healthy();
-    let report = record(node.process(5, PLUGIN), CurrentMode::Observe, &[db()]).json("doctor");
+    let report = record(node.process(5, PLUGIN), "observe", &[db()]).json("doctor");
     assert_eq!(troubles(&report), [""; 0]);
     assert!(finding(&report, "cpuherd-observes").contains("policy is static"));
 }
@@ -108,10 +95,10 @@ fn what_keeps_the_plugin_from_pinning_is_named() {
         }),
         (&["warning pin-lost"], |node| {
             let mut refused = pod("late", "Guaranteed", "6", "", Some("cccccccccccc"));
-            refused.instances.get_mut("main").unwrap().refusal = Some("5 CPUs are free".into());
-            record(node, CurrentMode::Enforce, &[db(), refused])
+            refused["instances"]["main"]["refusal"] = "5 CPUs are free".into();
+            record(node, "enforce", &[db(), refused])
         }),
-        (&["warning stale-cpusets"], |node| record(node.process(5, "sleep"), CurrentMode::Observe, &[])),
+        (&["warning stale-cpusets"], |node| record(node.process(5, "sleep"), "observe", &[])),
     ];
     for (expected, damage) in cases {
         let report = damage(&pinned_by_cpuherd(&[])).json("doctor");
@@ -121,13 +108,11 @@ fn what_keeps_the_plugin_from_pinning_is_named() {
 
 #[test]
 fn at_a_switch_to_none_the_ledger_keeps_the_cpusets_unless_it_unpins() {
-    for (current_mode, cpusets) in
-        [(CurrentMode::Observe, ["2-3", "0-1,4-7"]), (CurrentMode::Unpin, ["0-7"; 2])]
-    {
+    for (current_mode, cpusets) in [("observe", ["2-3", "0-1,4-7"]), ("unpin", ["0-7"; 2])] {
         let node = Node::healthy();
         let answer =
             record(node.settings(""), current_mode, &[]).json("repair --yes --allow-moves");
-        assert_eq!(moved(&answer).is_empty(), current_mode == CurrentMode::Observe, "{answer:#}");
+        assert_eq!(moved(&answer).is_empty(), current_mode == "observe", "{answer:#}");
         assert_eq!([PINNED, SHARED].map(|one| node.read(&format!("{one}/cpuset.cpus"))), cpusets);
         assert_eq!(node.read(CPU_FILE), NONE);
     }
@@ -145,8 +130,8 @@ fn the_kubelet_gets_the_pins_back_even_with_nothing_else_to_name_them() {
 fn a_stopped_container_and_a_finished_init_container_get_entries_too() {
     let mut stopped = pod("batch", "Guaranteed", "2", "4-5", None);
     let init = json!({"name": "init", "role": "init", "resources": {"requests": {"cpu": "1"}}});
-    stopped.pod.containers.insert(0, serde_json::from_value(init).unwrap());
-    for current_mode in [CurrentMode::Enforce, CurrentMode::HandOver, CurrentMode::Observe] {
+    stopped["pod"]["containers"].as_array_mut().unwrap().insert(0, init);
+    for current_mode in ["enforce", "handOver", "observe"] {
         let node = pinned_by_cpuherd(&[]);
         record(node.settings(STATIC), current_mode, &[db(), stopped.clone()]).json("repair --yes");
         let entries = json!({DB: {"main": "2-3"}, "batch": {"init": "4", "main": "4-5"}});
@@ -160,7 +145,7 @@ fn a_stopped_container_and_a_finished_init_container_get_entries_too() {
 fn what_an_observer_would_give_is_no_pin() {
     let node = pinned_by_cpuherd(&[]);
     node.put(&format!("{PINNED}/cpuset.cpus"), "0-7").settings(STATIC);
-    record(&node, CurrentMode::Observe, &[db()]).json("repair --yes");
+    record(&node, "observe", &[db()]).json("repair --yes");
     assert_eq!(checkpoint(&node)["defaultCpuSet"], "0-7");
 }
 
@@ -168,7 +153,7 @@ fn what_an_observer_would_give_is_no_pin() {
 fn pins_that_a_kubelet_cannot_keep_are_moves() {
     for (qos, request) in [("Burstable", "2"), ("Guaranteed", "2500m"), ("Guaranteed", "3")] {
         let mut web = pod("9-2", qos, request, "4-5", Some("bbbbbbbbbbbb"));
-        web.pod.name = "web".into();
+        web["pod"]["name"] = "web".into();
         let node = pinned_by_cpuherd(&[web]);
         let refused = node.settings(STATIC).json("repair --yes");
         assert_eq!((moved(&refused), &refused["applied"]), (vec!["shop/web/main"], &json!(false)));
@@ -180,12 +165,12 @@ fn pins_that_a_kubelet_cannot_keep_are_moves() {
 #[test]
 fn such_a_pin_is_still_named_once_the_plugin_has_let_go_of_it() {
     let mut web = pod("9-2", "Burstable", "2", "", Some("bbbbbbbbbbbb"));
-    web.pod.name = "web".into();
-    web.instances.get_mut("main").unwrap().last_cpus = "4-5".parse().unwrap();
+    web["pod"]["name"] = "web".into();
+    web["instances"]["main"]["lastCpus"] = "4-5".into();
     for (cpuset, expected) in [("4-5", &["shop/web/main"][..]), ("0-7", &[])] {
         let node = pinned_by_cpuherd(&[]);
         node.put(&format!("{SHARED}/cpuset.cpus"), cpuset).settings(STATIC);
-        let answer = record(&node, CurrentMode::Observe, &[db(), web.clone()]).json("repair");
+        let answer = record(&node, "observe", &[db(), web.clone()]).json("repair");
         assert_eq!(moved(&answer), expected, "{answer:#}");
     }
 }

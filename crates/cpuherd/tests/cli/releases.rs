@@ -1,16 +1,17 @@
 //! What earlier releases printed, stored and accepted still holds.
 //!
-//! Flags, metrics, the socket and the lock's note are private, and are checked beside their code.
+//! Flags, metrics and the backup on the lock are checked beside their code.
 
 use std::collections::BTreeSet;
 use std::fs;
 
 use cpuherd_doctor::Code;
 use cpuherd_engine::Ledger;
-use cpuherd_engine::cgroup::Snapshot;
-use cpuherd_engine::kubernetes::{CurrentMode, Kubernetes, NoticeKind, PodEvent};
+use cpuherd_engine::kubernetes::Annotations;
 use cpuherd_fixtures::manual::{Page, first_column};
 use cpuherd_fixtures::releases::Release;
+use cpuherd_model::{Container, KubernetesSettings, PlacementHints};
+use cpuherd_node::{recorded_ledger, rewritten_state};
 use serde_json::{Value, from_value, json};
 
 use crate::node::Node;
@@ -70,61 +71,55 @@ fn a_pinned_unit_is_found_again_and_is_audited_on_its_grant() {
 #[test]
 fn each_state_file_is_read_whole() {
     for release in Release::all() {
-        let (cgroup_config, ledger) =
-            cpuherd_node::recorded_ledger(|file| fs::read(release.path(file)).ok()).unwrap();
-        let format = &release.json("state.json")["format"];
-        let now = json!({"format": format, "site": cgroup_config, "ledger": ledger});
+        let now = rewritten_state(release.text("state.json").as_bytes());
         release.assert_values_kept("state.json", &now);
     }
 }
 
 /// A key that was no longer acted on would be passed over in silence, as the kubelet's others are.
 #[test]
-fn each_settings_file_means_the_same_and_so_does_its_stored_form() {
+fn each_settings_file_means_what_its_stored_form_does() {
     for release in Release::all() {
-        let files = release.files("inputs").into_iter().filter(|file| file.contains("settings"));
-        let read = |file: String| {
-            let loaded = cpuherd_input::settings(&file, release.text(&file).as_bytes()).unwrap();
+        let mut state = release.json("state.json");
+        for (file, stored) in release.json("settings.json").as_object().unwrap() {
+            let loaded = cpuherd_input::settings(file, release.text(file).as_bytes()).unwrap();
             assert_eq!(loaded.notices, [""; 0]);
-            (file, json!(loaded.settings))
-        };
-        release.assert_values_kept("settings.json", &files.map(read).collect());
-
-        let mut stored = release.json("settings.json");
-        for settings in stored.as_object_mut().unwrap().values_mut() {
-            *settings = json!(from_value::<cpuherd_model::Settings>(settings.take()).unwrap());
+            state["ledger"]["settings"] = stored.clone();
+            let mut settings = loaded.settings;
+            // Format 1 gained this later.
+            settings.kubernetes.explicit.clear();
+            assert_eq!(settings, ledger(&state).settings, "{file}");
         }
-        release.assert_values_kept("settings.json", &stored);
     }
 }
 
-/// What a Burstable pod that requests two CPUs wishes for with an annotation, `KEY=VALUE`.
-fn hints(release: &Release, annotation: &str) -> Result<Value, String> {
+fn ledger(state: &Value) -> Ledger {
+    recorded_ledger(|_| Some(state.to_string().into_bytes())).unwrap().1
+}
+
+/// What a Burstable pod that requests two CPUs asks for with an annotation, `KEY=VALUE`.
+fn hints(release: &Release, annotation: &str) -> Result<PlacementHints, String> {
     let (key, value) = annotation.split_once('=').unwrap();
-    let container = json!({"name": "app", "resources": {"requests": {"cpu": "2"}}});
-    let pod = json!({
-        "uid": "1", "namespace": "shop", "name": "db", "sandbox": "s", "devices": {},
-        "cgroup": {"path": "/kubepods/burstable/pod1", "top": "/kubepods", "qos": "Burstable"},
-        "annotations": {key: value}, "containers": [{"id": "c", "container": container}],
-    });
-    let kubernetes = Kubernetes { current_mode: CurrentMode::Enforce, ..Kubernetes::default() };
-    let mut ledger = Ledger { kubernetes: Some(kubernetes), ..Ledger::default() };
-    ledger.settings.kubernetes.annotation_namespaces.insert("shop".into());
+    let annotation_namespaces = ["shop".to_owned()].into();
+    let settings = KubernetesSettings { annotation_namespaces, ..KubernetesSettings::default() };
     let machine = from_value(release.json("inputs/machine.json")).unwrap();
-    let news = PodEvent::Starting(from_value(pod).unwrap());
-    let (notices, _) = ledger.handle_pod_event(&news, &machine, &Snapshot::default()).unwrap();
-    match notices.into_iter().find(|notice| notice.kind == NoticeKind::AnnotationIgnored) {
-        Some(notice) => Err(notice.message),
-        None => Ok(json!(ledger.kubernetes.unwrap().pods[0].pod.hints)),
-    }
+    let all = [(key.to_owned(), value.to_owned())].into();
+    let mut read = Annotations::parse(&all, "shop", None, &settings, &machine);
+    let mut app = Container { name: "app".into(), ..Container::default() };
+    app.resources.requests = "cpu=2".parse().unwrap();
+    read.hints.counts.extend(read.count(&app)?.map(|count| (app.name, count)));
+    read.ignored.pop().map_or(Ok(read.hints), Err)
 }
 
 #[test]
 fn each_annotation_means_the_same() {
     for release in Release::all() {
-        let then = release.json("annotations.json");
-        let now = then.as_object().unwrap().keys().map(|one| (one, hints(&release, one).unwrap()));
-        release.assert_values_kept("annotations.json", &now.collect());
+        let mut state = release.json("state.json");
+        for (annotation, stored) in release.json("annotations.json").as_object().unwrap() {
+            state["ledger"]["units"][0]["pod"]["wishes"] = stored.clone();
+            let then = ledger(&state).allocations.units.remove(0).request.hints;
+            assert_eq!(hints(&release, annotation), Ok(then), "{annotation}");
+        }
     }
 }
 

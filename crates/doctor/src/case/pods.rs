@@ -48,8 +48,8 @@ pub(crate) fn known(case: &Case) -> Vec<KnownPod> {
         classes.extend(uids.map(|uid| (uid, QosClass::Guaranteed)));
     }
     let running: BTreeSet<_> = classes.keys().copied().collect();
-    let in_ledger = case.node.plugin().into_iter().flat_map(|plugin| &plugin.pods);
-    classes.extend(in_ledger.map(|pod| (pod.uid.as_str(), pod.qos)));
+    let in_ledger = case.node.pods_in_ledger();
+    classes.extend(in_ledger.map(|pod| (&*pod.owner.uid, pod.owner.qos)));
 
     let pod = |(uid, qos): (&str, QosClass)| {
         let evidence = Evidence {
@@ -59,9 +59,9 @@ pub(crate) fn known(case: &Case) -> Vec<KnownPod> {
             running: case.containers().filter(|one| one.pod_uid == uid).collect(),
             allocated: allocated.get(uid),
             actuated: actuated.get(uid),
-            ledger: case.node.plugin().and_then(|plugin| plugin.pod(uid)).map(|of| &of.pod),
+            ledger: case.node.pod_in_ledger(uid).map(|of| &of.request),
         };
-        let has_spec = case.node.plugin().and_then(|of| of.pod(uid)).is_some_and(|of| of.has_spec);
+        let has_spec = case.node.pod_in_ledger(uid).is_some_and(|of| of.owner.has_spec);
         let (spec, guessed) = match evidence.ledger.filter(|_| has_spec) {
             Some(spec) => (spec.clone(), BTreeSet::new()),
             None => evidence.spec(),

@@ -3,7 +3,7 @@
 use cpuherd_engine::kubernetes::{CurrentMode, Kubernetes};
 
 use crate::case::Case;
-use crate::node::ProcessRole;
+use crate::node::{Node, ProcessRole};
 use crate::{Code, Finding};
 
 pub(super) fn findings(case: &Case) -> Vec<Finding> {
@@ -12,7 +12,9 @@ pub(super) fn findings(case: &Case) -> Vec<Finding> {
     match (plugin.current_mode, is_away) {
         (CurrentMode::Enforce, true) if !case.is_static() => vec![away(case)],
         (_, true) => Vec::new(),
-        (CurrentMode::Enforce, false) => [pins(case)].into_iter().chain(refused(plugin)).collect(),
+        (CurrentMode::Enforce, false) => {
+            [pins(case)].into_iter().chain(refused(case.node)).collect()
+        }
         (_, false) => vec![observes(plugin)],
     }
 }
@@ -48,9 +50,9 @@ fn observes(plugin: &Kubernetes) -> Finding {
         .remedy("None, if that is meant. It pins once enforcement is on and the kubelet's CPU policy is none.")
 }
 
-fn refused(plugin: &Kubernetes) -> Option<Finding> {
-    let refusals = plugin.pods.iter().flat_map(|pod| {
-        pod.running().filter_map(|(container, instance, _)| {
+fn refused(node: &Node) -> Option<Finding> {
+    let refusals = node.pods_in_ledger().flat_map(|pod| {
+        pod.running_instances().filter_map(|(container, instance, _)| {
             Some(format!("{}/{}: {}", pod.name(), container.name, instance.refusal.as_ref()?))
         })
     });

@@ -147,7 +147,7 @@ fn mind_cpuherd(case: &Case, rewrite: &mut Rewrite<CpuState>) {
             case.reserved, ledger.reserved_cpus
         ));
     }
-    for workload in ledger.workloads.iter().filter(|workload| workload.is_pinned()) {
+    for workload in ledger.allocations.commands.iter().filter(|workload| workload.is_pinned()) {
         rewrite.notes.push(format!(
             "{} is no pod, so the kubelet will let pods use its {:#}.",
             workload.name(),

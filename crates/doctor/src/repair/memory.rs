@@ -70,8 +70,8 @@ pub(crate) fn rebound(case: &Case) -> Vec<(Owner, NodeSet)> {
     let bound = |owner: &Owner| match (case.containers().find(|one| one.is(owner)), owner) {
         (Some(one), _) => bound_nodes(case, machine, one),
         (None, Owner::Named { pod_uid, container }) => {
-            let plugin = case.node.plugin().filter(|_| case.node.cpuherd_pins())?;
-            Some(&plugin.pod(pod_uid)?.grants.get(container)?.mems).filter(|of| !of.is_empty())
+            let pod = case.node.pod_in_ledger(pod_uid).filter(|_| case.node.cpuherd_pins())?;
+            Some(&pod.grants.get(container)?.mems).filter(|of| !of.is_empty())
         }
         (None, Owner::Id(_)) => None,
     };

@@ -72,7 +72,7 @@ impl Layout {
 
     pub fn pod(&self, workload: &Workload) -> CgroupPath {
         let name = workload.name();
-        self.levels[workload.level as usize].join(&match self.driver {
+        self.levels[workload.owner.level as usize].join(&match self.driver {
             Driver::Cgroupfs => ["pod-", name].concat(),
             Driver::Systemd => [&self.stem, "-", name, ".scope"].concat(),
         })

@@ -3,9 +3,9 @@
 //! [`Tree`] is what the ledger calls for, [`Snapshot`] is what the kernel has, and [`steps`] is
 //! the difference, in an order that the kernel accepts.
 
-mod borrowed;
 mod layout;
 mod nested;
+mod outside;
 mod path;
 mod platform;
 mod pods;
@@ -15,9 +15,9 @@ mod steps;
 mod tree;
 mod value;
 
-pub use borrowed::{Borrowed, outside_cgroups, record_outside_changes, reserved_cgroups};
 pub use layout::Layout;
 pub use nested::{Nested, record_nested_cpusets};
+pub use outside::{outside_cgroups, record_outside_changes, reserved_cgroups};
 pub use path::{BadPath, CgroupPath};
 pub use platform::{Controller, Controllers, Platform, Version};
 pub use pods::{record_pod_changes, record_pod_progress};

@@ -17,11 +17,11 @@ use crate::kubernetes::{PodCgroup, is_qos_cgroup};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Nested {
     /// What its owner set. `None` if that was all of its parent, which it then follows.
-    asked: Option<CpuSet>,
+    pub asked: Option<CpuSet>,
     /// What it had before the change to `given` began.
-    before: CpuSet,
-    pub(super) given: CpuSet,
-    pub(super) mems: NodeSet,
+    pub before: CpuSet,
+    pub given: CpuSet,
+    pub mems: NodeSet,
 }
 
 impl Nested {
@@ -40,13 +40,13 @@ pub fn record_nested_cpusets(ledger: &mut Ledger, snapshot: &Snapshot, inputs: I
     }
     let online = inputs.machine.usable_cpus();
     let all_mems = all_mems(inputs.machine);
-    for workload in &mut ledger.workloads {
-        let leaves = workload.containers().map(|(container, grant)| {
+    for workload in &mut ledger.allocations.commands {
+        let leaves = workload.running().map(|(container, grant)| {
             let cpus = if grant.is_exclusive() { &grant.cpus } else { inputs.shared_cpus };
             let mems = if grant.mems.is_empty() { &all_mems } else { &grant.mems };
             (inputs.platform.layout.container(workload, container), cpus, mems)
         });
-        workload.nested = fitted(&workload.nested, leaves, snapshot, &online);
+        workload.owner.nested = fitted(&workload.owner.nested, leaves, snapshot, &online);
     }
     if ledger.kubernetes.is_some() {
         let tree = Tree::new(ledger, snapshot, inputs);

@@ -22,7 +22,7 @@ pub fn unknown_workloads(
     platform: &Platform,
 ) -> Vec<Workload> {
     let layout = &platform.layout;
-    let mut names: BTreeSet<_> = ledger.workloads.iter().map(Workload::name).collect();
+    let mut names: BTreeSet<_> = ledger.allocations.commands.iter().map(Workload::name).collect();
     let (levels, mut found) =
         (QosCgroup::ALL.map(|level| (level, layout.level(level))), Vec::new());
     for &(level, ref cgroup) in &levels {
@@ -35,8 +35,9 @@ pub fn unknown_workloads(
                 let is_set_apart = level == QosCgroup::Top && ledger.settings.cgroups_per_qos;
                 pod.hints.exclusive |= is_command && is_set_apart && books_whole_cpus(&pod);
                 let origin = if is_command { Origin::Command } else { Origin::Manifest };
-                let workload = Workload::new(pod, origin, grants, &ledger.settings);
-                found.push(Workload { level, rebuilt: true, ..workload });
+                let mut workload = Workload::new(pod, origin, grants, &ledger.settings);
+                (workload.owner.level, workload.owner.rebuilt) = (level, true);
+                found.push(workload);
             }
         }
     }
@@ -167,8 +168,13 @@ mod tests {
             pids: 32_768,
         };
         let grants = Grants::from([(Size::CONTAINER.to_owned(), Grant::default())]);
-        let workloads = vec![Workload::new(pod, Origin::Command, grants, &settings)];
-        let mut ledger = Ledger { settings, workloads, ..Ledger::default() };
+        let mut ledger = Ledger { settings, ..Ledger::default() };
+        ledger.allocations.commands.push(Workload::new(
+            pod,
+            Origin::Command,
+            grants,
+            &ledger.settings,
+        ));
         let inputs = Inputs {
             machine: &machine,
             platform: &platform,
@@ -184,11 +190,11 @@ mod tests {
                 )
             },
         );
-        ledger.workloads.clear();
-        ledger.workloads =
+        ledger.allocations.commands.clear();
+        ledger.allocations.commands =
             unknown_workloads(&ledger, &Snapshot(cgroups.collect()), &machine, &platform);
         ledger.settle(&machine);
-        ledger.workloads[0].exclusive_cpus().len()
+        ledger.allocations.commands[0].exclusive_cpus().len()
     }
 
     #[test]

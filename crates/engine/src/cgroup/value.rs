@@ -4,13 +4,11 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use cpuherd_model::{Bytes, CpuSet, Driver, Micros, NodeSet, Shares};
-use serde::{Deserialize, Serialize};
 
 use super::{Controller, Platform, Version};
 
 /// One setting. `Swap` sorts before `Memory` because v1 needs it raised first and lowered last.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Knob {
     Cpus,
     Mems,
@@ -25,8 +23,7 @@ pub enum Knob {
     HugePages(Bytes),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Value {
     Cpus(CpuSet),
     Mems(NodeSet),

@@ -8,7 +8,8 @@ use std::collections::BTreeMap;
 
 use cpuherd_model::CpuSet;
 
-use super::{HOUSEKEEPING_CPUSET, Mask, Narrowed, Plan, aux_cpuset_of};
+use super::{HOUSEKEEPING_CPUSET, Mask, Plan, aux_cpuset_of};
+use crate::MaskOverride;
 use crate::cgroup::{CgroupPath, Version};
 
 /// What a cgroup allows those below it.
@@ -45,9 +46,9 @@ impl Plan<'_> {
     fn aux_cpusets(&mut self, root: &Room) -> BTreeMap<CgroupPath, CpuSet> {
         let mut needed = BTreeMap::new();
         let host = CgroupPath::ROOT.join(HOUSEKEEPING_CPUSET);
-        let has_inmates = self.survey.masks.contains_key(&Mask::AuxCpuset(host.clone()))
+        let has_tasks = self.survey.masks.contains_key(&Mask::AuxCpuset(host.clone()))
             || self.survey.misplaced_tasks.contains_key(&host);
-        if has_inmates && !self.claims.from_host.is_empty() {
+        if has_tasks && !self.claims.from_host.is_empty() {
             needed.insert(host, root.common.clone());
         }
         if self.version == Version::V1 {
@@ -75,7 +76,10 @@ impl Plan<'_> {
                 && !cpus.is_empty()
                 && self.survey.masks.get(&mask) == Some(cpus);
             if !is_open {
-                self.enter(Narrowed { given: cpus.clone(), ..Narrowed::new(&mask, CpuSet::new()) });
+                self.enter(MaskOverride {
+                    wanted: cpus.clone(),
+                    ..MaskOverride::new(mask.clone(), CpuSet::new())
+                });
             }
         }
         given
@@ -83,13 +87,13 @@ impl Plan<'_> {
 
     fn v1_cpuset(&mut self, mask: &Mask, now: &CpuSet, above: &Room) -> Room {
         let mut entry = self.recognise_or_adopt(mask, now, above.mask.as_ref());
-        if entry.own.is_empty() && !now.is_empty() {
+        if entry.original.is_empty() && !now.is_empty() {
             // It is a copy of an auxiliary cpuset, which stands for all that there is.
-            entry.own = self.every_cpu.clone();
+            entry.original = self.every_cpu.clone();
         }
-        let runs_nothing = entry.own.is_disjoint(&self.usable) && now.is_empty();
+        let runs_nothing = entry.original.is_disjoint(&self.usable) && now.is_empty();
         let given =
-            if runs_nothing { CpuSet::new() } else { self.within(&entry.own, &above.common) };
+            if runs_nothing { CpuSet::new() } else { self.within(&entry.original, &above.common) };
         let has_it = self.give(&mut entry, now, given.clone());
         // Even one that needs no change is noted, or it could later pass for a copy of its parent.
         if !has_it || !self.claims.is_empty() {
@@ -102,14 +106,16 @@ impl Plan<'_> {
         let mut entry = self.recognise_or_adopt(mask, now, None);
         let pins = self.claims.pins_within(path);
         let is_pinned = self.claims.units.contains_key(path);
-        let common = if is_pinned { pins.clone() } else { self.within(&entry.own, &above.common) };
+        let common =
+            if is_pinned { pins.clone() } else { self.within(&entry.original, &above.common) };
         let in_all = &common | &pins;
         let is_a_partition = above.mask.is_none()
             && pins.is_empty()
-            && entry.own.is_disjoint(&self.usable)
-            && !entry.own.is_disjoint(&self.partitioned);
-        let is_right_by_itself = is_a_partition || self.within(&entry.own, &above.in_all) == in_all;
-        let given = if is_right_by_itself { entry.own.clone() } else { in_all.clone() };
+            && entry.original.is_disjoint(&self.usable)
+            && !entry.original.is_disjoint(&self.partitioned);
+        let is_right_by_itself =
+            is_a_partition || self.within(&entry.original, &above.in_all) == in_all;
+        let given = if is_right_by_itself { entry.original.clone() } else { in_all.clone() };
         if !self.give(&mut entry, now, given) || !is_right_by_itself {
             self.enter(entry);
         }

@@ -22,7 +22,7 @@ pub struct Claims {
 
 impl Claims {
     pub fn of(ledger: &Ledger, reach: Reach) -> Self {
-        let idle = &ledger.isolation.idle_cpus;
+        let idle = &ledger.idle_cpus;
         let (mut from_host, mut from_kernel) = (idle.clone(), idle.clone());
         for (pod, cpus) in ledger.owners() {
             let level = ledger.isolation_of(pod);
@@ -33,13 +33,13 @@ impl Claims {
                 from_kernel |= &cpus;
             }
         }
-        let pinned = ledger.units.iter().filter(|unit| !unit.cpus().is_empty());
+        let pinned = ledger.allocations.in_host_cgroups().filter(|(_, one)| one.is_pinned());
         let within_reach = |cpus| if reach == Reach::Machine { cpus } else { CpuSet::new() };
         Self {
             from_kernel_threads: within_reach(from_host.clone()),
             from_host,
             from_kernel: within_reach(from_kernel),
-            units: pinned.map(|unit| (unit.cgroup.clone(), unit.cpus())).collect(),
+            units: pinned.map(|(cgroup, one)| (cgroup.clone(), one.exclusive_cpus())).collect(),
         }
     }
 
@@ -71,11 +71,11 @@ impl Ledger {
             let cpus: Vec<_> = full.map(|(_, cpus)| cpus).collect();
             idle &= &machine.with_siblings(&cpus.iter().collect());
         }
-        self.isolation.idle_cpus = idle;
+        self.idle_cpus = idle;
     }
 
     /// Each workload, unit and pod, with the CPUs that it has to itself now.
     fn owners(&self) -> impl Iterator<Item = (&Pod, CpuSet)> {
-        self.allocations().map(|one| (one.owner.request(), one.exclusive_cpus()))
+        self.enforced().map(|one| (&one.request, one.running().map(|(_, it)| &it.cpus).collect()))
     }
 }

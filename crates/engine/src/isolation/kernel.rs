@@ -2,7 +2,8 @@
 
 use cpuherd_model::CpuSet;
 
-use super::{Mask, Narrowed, Plan};
+use super::{Mask, Plan};
+use crate::MaskOverride;
 
 impl Plan<'_> {
     pub(super) fn kernel(&mut self) {
@@ -39,36 +40,36 @@ impl Plan<'_> {
     fn kernel_mask(&mut self, mask: &Mask, now: &CpuSet, model: Option<&Mask>) {
         let mut entry = self.recognise_or_adopt(mask, now, model);
         // A kernel thread with one CPU works for that CPU. And no mask takes only offline ones.
-        let is_bound = matches!(mask, Mask::KernelThread(_)) && entry.own.len() == 1;
-        if is_bound || entry.own.is_disjoint(&self.usable) {
+        let is_bound = matches!(mask, Mask::KernelThread(_)) && entry.original.len() == 1;
+        if is_bound || entry.original.is_disjoint(&self.usable) {
             return;
         }
-        let given = self.off_isolated_cpus(mask, &entry.own);
+        let given = self.off_isolated_cpus(mask, &entry.original);
         let unseen = self.unseen_difference(&entry, &given);
         let has_it = self.give(&mut entry, now, given) && unseen.is_none();
         if let Some(value) = &unseen {
             entry.may_hold(value);
         }
-        let given = &entry.given;
-        entry.asked = entry.asked.filter(|asked| !has_it && asked == given);
+        let given = &entry.wanted;
+        entry.requested = entry.requested.filter(|asked| !has_it && asked == given);
         if !has_it && !entry.has_refused() {
-            self.steps.take.push(mask.set(now, &entry.given));
+            self.steps.take.push(mask.set(now, &entry.wanted));
         }
         // An IRQ that needs no change is noted too, for as long as it could pass for a copy of the
         // narrowed default.
         let is_watched = model.is_some_and(|model| {
             !self.claims.from_kernel.is_empty() || self.entries.contains_key(model)
         });
-        if !has_it || entry.given != entry.own || is_watched {
+        if !has_it || entry.wanted != entry.original || is_watched {
             self.enter(entry);
         }
     }
 
     /// An earlier value that differs from `given` only in offline CPUs, which a thread's affinity
     /// does not show. Unless `given` is written, the thread lacks them when they come back.
-    fn unseen_difference(&self, entry: &Narrowed, given: &CpuSet) -> Option<CpuSet> {
-        let mut earlier = entry.earlier.iter().chain([&entry.given]);
-        earlier.find(|&value| value != given && self.is_same(&entry.mask, value, given)).cloned()
+    fn unseen_difference(&self, entry: &MaskOverride, given: &CpuSet) -> Option<CpuSet> {
+        let mut earlier = entry.earlier.iter().chain([&entry.wanted]);
+        earlier.find(|&value| value != given && self.is_same(&entry.target, value, given)).cloned()
     }
 
     /// irqbalance reports a ban only after its next round, so it is read once and then believed.
@@ -78,12 +79,14 @@ impl Plan<'_> {
         if known.is_none() && !is_in_force {
             return;
         }
-        let mut entry = known.unwrap_or_else(|| Narrowed::new(mask, allowed.clone()));
-        entry.given =
-            if is_in_force { self.off_isolated_cpus(mask, &entry.own) } else { CpuSet::new() };
-        let is_told = entry.asked.as_ref() == Some(&entry.given);
+        let mut entry = known.unwrap_or_else(|| MaskOverride::new(mask.clone(), allowed.clone()));
+        entry.wanted =
+            if is_in_force { self.off_isolated_cpus(mask, &entry.original) } else { CpuSet::new() };
+        let is_told = entry.requested.as_ref() == Some(&entry.wanted);
         if !is_told {
-            self.steps.take.push(mask.set(entry.asked.as_ref().unwrap_or(allowed), &entry.given));
+            self.steps
+                .take
+                .push(mask.set(entry.requested.as_ref().unwrap_or(allowed), &entry.wanted));
         }
         if is_in_force || !is_told {
             self.enter(entry);

@@ -1,7 +1,6 @@
 //! The things that say where something may run, and the changes to them.
 
 use cpuherd_model::{CpuSet, Pid};
-use serde::{Deserialize, Serialize};
 
 use crate::cgroup::{Action, CgroupPath, Step};
 
@@ -12,12 +11,10 @@ pub const HOUSEKEEPING_CPUSET: &str = "cpuherd-host";
 const UNIT_CPUSET_PREFIX: &str = "cpuherd-unit-";
 
 /// The paths start at the cgroup root. A mask sorts after those that it depends on.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mask {
     /// A unit's `AllowedCPUs`, on v2. The unit need not be running.
     Unit(CgroupPath),
-    #[serde(rename = "pen")]
     AuxCpuset(CgroupPath),
     Cpuset(CgroupPath),
     /// The CPUs that this irqbalance may use. With none, it goes by its own settings.
@@ -32,14 +29,14 @@ pub enum Mask {
     Thread(Thread),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Thread {
     pub id: Pid,
     /// In clock ticks since boot. It tells the thread from a later one with the same id.
     pub started: u64,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Change {
     /// An auxiliary cpuset is made when it gets CPUs, and removed when it is to have none.
     Set { mask: Mask, from: CpuSet, to: CpuSet },

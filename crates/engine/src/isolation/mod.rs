@@ -1,15 +1,15 @@
 //! Keeps the rest of the machine off exclusive CPUs.
 //!
 //! Whatever says where something may run is a [`Mask`]: a unit's `AllowedCPUs`, a cpuset, an IRQ's
-//! affinity. Each belongs to someone else, so the ledger remembers what its owner set, and it gets
-//! that less what the ledger now withholds. Nothing is added or taken away by increments: when
-//! nothing is withheld, the same rule gives every mask back.
+//! affinity. Each belongs to someone else, so the ledger has an override for it. A mask always gets
+//! its original value minus the isolated CPUs, so with none isolated the same rule restores it.
 
 mod cgroups;
 mod claims;
 mod kernel;
 mod mask;
 mod order;
+mod record;
 mod shortfalls;
 #[cfg(test)]
 mod tests;
@@ -23,38 +23,8 @@ use serde::{Deserialize, Serialize};
 pub use self::claims::Claims;
 pub use self::mask::{Change, HOUSEKEEPING_CPUSET, Mask, Thread, aux_cpuset_of, is_aux_cpuset};
 pub use self::shortfalls::shortfalls;
-use crate::Ledger;
-use crate::cgroup::{Action, CgroupPath, Step, Value, Version};
-
-/// Isolation's part of the ledger.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Record {
-    /// The siblings that are kept idle.
-    pub idle_cpus: CpuSet,
-    /// In the order of their masks.
-    pub masks: Vec<Narrowed>,
-}
-
-/// A mask that cpuherd has changed, or may have to.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Narrowed {
-    pub mask: Mask,
-    /// What its owner set. On v2 an empty cpuset inherits, and an auxiliary cpuset has no owner but
-    /// cpuherd.
-    pub own: CpuSet,
-    pub given: CpuSet,
-    /// The other values of cpuherd's that it may hold, until it is seen to have `given`.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    earlier: Vec<CpuSet>,
-    /// What was last asked of a mask that may refuse, or that cannot be read back.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    asked: Option<CpuSet>,
-    /// A thread's cpuset is changing, so the kernel may be about to erase its affinity.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    is_exposed: bool,
-}
+use crate::cgroup::{Action, CgroupPath, Step, Version};
+use crate::{Ledger, MaskOverride};
 
 /// How much of the machine is this node's to confine.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -101,11 +71,11 @@ impl Steps {
 /// Decides what each mask gets, enters that in the ledger, and says how to get there.
 pub fn plan(ledger: &mut Ledger, survey: &Survey, machine: &Machine, version: Version) -> Steps {
     if survey.masks.is_empty() && survey.misplaced_tasks.is_empty() {
-        ledger.isolation.masks.clear();
+        ledger.overrides.masks.clear();
         return Steps::default();
     }
     let claims = Claims::of(ledger, survey.reach);
-    let known = std::mem::take(&mut ledger.isolation.masks);
+    let known = std::mem::take(&mut ledger.overrides.masks);
     let usable = machine.usable_cpus();
     let may_have_partitions = version == Version::V2 && survey.reach == Reach::Machine;
     let partitioned =
@@ -118,7 +88,7 @@ pub fn plan(ledger: &mut Ledger, survey: &Survey, machine: &Machine, version: Ve
         usable,
         isolated: machine.isolated_cpus(),
         partitioned,
-        known: known.into_iter().map(|entry| (entry.mask.clone(), entry)).collect(),
+        known: known.into_iter().map(|entry| (entry.target.clone(), entry)).collect(),
         entries: BTreeMap::new(),
         steps: Steps::default(),
     };
@@ -126,7 +96,7 @@ pub fn plan(ledger: &mut Ledger, survey: &Survey, machine: &Machine, version: Ve
     plan.order_cgroups();
     plan.threads();
     plan.kernel();
-    ledger.isolation.masks = plan.entries.into_values().collect();
+    ledger.overrides.masks = plan.entries.into_values().collect();
     plan.steps
 }
 
@@ -142,8 +112,8 @@ struct Plan<'a> {
     /// Those of other people's cpuset partitions, which a sibling invalidates by listing one.
     partitioned: CpuSet,
     /// The record as it was, and as it is to be.
-    known: BTreeMap<Mask, Narrowed>,
-    entries: BTreeMap<Mask, Narrowed>,
+    known: BTreeMap<Mask, MaskOverride>,
+    entries: BTreeMap<Mask, MaskOverride>,
     steps: Steps,
 }
 
@@ -159,17 +129,17 @@ impl Plan<'_> {
     }
 
     /// The record of a mask, unless someone else has set it since.
-    fn recognise(&self, mask: &Mask, now: &CpuSet) -> Option<Narrowed> {
+    fn recognise(&self, mask: &Mask, now: &CpuSet) -> Option<MaskOverride> {
         let known = self.known.get(mask)?;
-        let mut values = [&known.own, &known.given].into_iter().chain(&known.earlier);
+        let mut values = [&known.original, &known.wanted].into_iter().chain(&known.earlier);
         // When systemd reloads, it adds a later drop-in's CPUs to those of cpuherd's.
-        let is_merged = matches!(mask, Mask::Unit(_)) && *now == &known.own | &known.given;
+        let is_merged = matches!(mask, Mask::Unit(_)) && *now == &known.original | &known.wanted;
         (is_merged || values.any(|value| self.is_same(mask, now, value))).then(|| known.clone())
     }
 
     /// The record of a mask whose value may be a copy of `model`'s. A copy of what cpuherd wrote
     /// stands for what the model's owner set.
-    fn recognise_or_adopt(&self, mask: &Mask, now: &CpuSet, model: Option<&Mask>) -> Narrowed {
+    fn recognise_or_adopt(&self, mask: &Mask, now: &CpuSet, model: Option<&Mask>) -> MaskOverride {
         self.recognise(mask, now).unwrap_or_else(|| {
             let copied = model.filter(|model| self.survey.masks.get(model) == Some(now));
             // A cpuset's parent may be a new copy itself, which only this plan has entered.
@@ -177,7 +147,10 @@ impl Plan<'_> {
             let original = copied
                 .and_then(|model| self.recognise(model, now))
                 .or_else(|| self.entries.get(entered?).cloned());
-            Narrowed::new(mask, original.map_or_else(|| now.clone(), |model| model.own))
+            MaskOverride::new(
+                mask.clone(),
+                original.map_or_else(|| now.clone(), |model| model.original),
+            )
         })
     }
 
@@ -189,106 +162,17 @@ impl Plan<'_> {
     }
 
     /// Makes `given` the mask's value from now on, and says whether it has that already.
-    fn give(&self, entry: &mut Narrowed, now: &CpuSet, given: CpuSet) -> bool {
-        let has_it = self.is_same(&entry.mask, now, &given);
+    fn give(&self, entry: &mut MaskOverride, now: &CpuSet, given: CpuSet) -> bool {
+        let has_it = self.is_same(&entry.target, now, &given);
         entry.earlier.clear();
-        entry.given = given;
+        entry.wanted = given;
         if !has_it {
             entry.may_hold(now);
         }
         has_it
     }
 
-    fn enter(&mut self, entry: Narrowed) {
-        self.entries.insert(entry.mask.clone(), entry);
-    }
-}
-
-impl Narrowed {
-    fn new(mask: &Mask, own: CpuSet) -> Self {
-        let (mask, given) = (mask.clone(), own.clone());
-        Self { mask, own, given, earlier: Vec::new(), asked: None, is_exposed: false }
-    }
-
-    fn may_hold(&mut self, value: &CpuSet) {
-        if ![&self.own, &self.given].contains(&value) && !self.earlier.contains(value) {
-            self.earlier.push(value.clone());
-        }
-    }
-
-    /// Whether the kernel was asked to move it, and did not.
-    fn has_refused(&self) -> bool {
-        self.mask.may_refuse() && self.asked.as_ref() == Some(&self.given)
-    }
-}
-
-impl Record {
-    pub fn is_empty(&self) -> bool {
-        *self == Self::default()
-    }
-
-    /// What each mask is to keep. A thread's is left out: it is the kernel that changes that one.
-    pub(crate) fn wanted(&self) -> BTreeMap<Mask, Value> {
-        let kept = self.masks.iter().filter(|entry| !matches!(entry.mask, Mask::Thread(_)));
-        kept.map(|entry| (entry.mask.clone(), Value::Cpus(entry.given.clone()))).collect()
-    }
-
-    /// What the owner of a cpuset or a unit has set, given the value that it has `now`.
-    pub fn owners_value<'a>(
-        &'a self,
-        cgroup: &CgroupPath,
-        now: &'a CpuSet,
-        usable: &CpuSet,
-    ) -> &'a CpuSet {
-        let entry = self.masks.iter().find(|entry| entry.mask.cgroup() == Some(cgroup));
-        entry.filter(|entry| &entry.given & usable == now & usable).map_or(now, |entry| &entry.own)
-    }
-
-    /// Whether a thread is on record with an affinity of its own.
-    pub fn has_affinity(&self, thread: Thread) -> bool {
-        self.entry(&Mask::Thread(thread)).is_some()
-    }
-
-    fn entry(&self, mask: &Mask) -> Option<usize> {
-        self.masks.iter().position(|entry| entry.mask == *mask)
-    }
-
-    /// Whether a change only gives a mask back to its owner, which needs no new record.
-    pub fn is_undone_by(&self, change: &Change) -> bool {
-        match change {
-            Change::Set { mask, to, .. } => {
-                self.entry(mask).is_some_and(|at| self.masks[at].own == *to)
-            }
-            Change::Move(_) => false,
-        }
-    }
-
-    /// Notes that a step was tried, where trying again would be useless. Returns true if its
-    /// failure is expected, and so is no fault. It is not called for a transient failure.
-    pub fn note_attempt(&mut self, step: &Step, has_failed: bool) -> bool {
-        if matches!(&step.action, Action::Isolate(change) if change.changes_a_cpuset()) {
-            // This may have erased an affinity that was set earlier in the same pass.
-            let threads = self.masks.iter_mut().filter(|it| matches!(it.mask, Mask::Thread(_)));
-            threads.for_each(|entry| entry.asked = None);
-        }
-        let Action::Isolate(change @ Change::Set { mask, to, .. }) = &step.action else {
-            return false;
-        };
-        let is_final = match mask {
-            Mask::Balancer(_) => !has_failed,
-            Mask::Thread(_) => true,
-            _ => mask.may_refuse() && !self.is_undone_by(change),
-        };
-        if let Some(at) = self.entry(mask) {
-            let entry = &mut self.masks[at];
-            if is_final {
-                entry.asked = Some(to.clone());
-            }
-            // Reading it back does not show offline CPUs.
-            if !has_failed && matches!(mask, Mask::KernelThread(_)) {
-                entry.earlier.clear();
-            }
-        }
-        is_final
+    fn enter(&mut self, entry: MaskOverride) {
+        self.entries.insert(entry.target.clone(), entry);
     }
 }

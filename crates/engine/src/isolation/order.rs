@@ -14,8 +14,11 @@ type Values = BTreeMap<Mask, CpuSet>;
 impl Plan<'_> {
     pub(super) fn order_cgroups(&mut self) {
         let mut values = self.survey.masks.clone();
-        let mut changing: Vec<_> =
-            self.entries.values().map(|entry| (entry.mask.clone(), entry.given.clone())).collect();
+        let mut changing: Vec<_> = self
+            .entries
+            .values()
+            .map(|entry| (entry.target.clone(), entry.wanted.clone()))
+            .collect();
         let dissolving: Vec<_> = changing
             .extract_if(.., |(mask, given)| matches!(mask, Mask::AuxCpuset(_)) && given.is_empty())
             .collect();

@@ -4,7 +4,6 @@ use cpuherd_model::{CpuSet, Isolation, Machine, Pod};
 
 use super::{Mask, Reach, Survey};
 use crate::Ledger;
-use crate::kubernetes::Kubernetes;
 
 /// A sentence for each way in which `cpus` are less quiet than the level of `pod` says.
 pub fn shortfalls(
@@ -19,8 +18,7 @@ pub fn shortfalls(
     }
     let (is_full, name) = (level == Isolation::Full, &pod.name);
     let mut lines = Vec::new();
-    let has_free_pods =
-        survey.has_kubelet && !ledger.kubernetes.as_ref().is_some_and(Kubernetes::is_enforcing);
+    let has_free_pods = survey.has_kubelet && !ledger.enforces_pods();
     if survey.reach == Reach::Subtree {
         lines.push(format!("processes outside the cgroup root can still run beside {name}"));
     }
@@ -47,7 +45,7 @@ fn busy_siblings(
 ) -> Option<String> {
     let usable = machine.usable_cpus();
     let cores = machine.with_siblings(cpus);
-    let busy = &(&cores - cpus) - &ledger.isolation.idle_cpus;
+    let busy = &(&cores - cpus) - &ledger.idle_cpus;
     let is_the_only_core = machine.cores().iter().any(|core| usable.is_subset(core));
     if is_the_only_core {
         Some(format!("there is only one core, so {name} shares it with the host, on CPU {busy}"))
@@ -62,10 +60,10 @@ fn busy_siblings(
 }
 
 fn refusals(cpus: &CpuSet, ledger: &Ledger) -> Option<String> {
-    let entries = ledger.isolation.masks.iter();
+    let entries = ledger.overrides.masks.iter();
     let (mut irqs, mut threads) = (Vec::new(), Vec::new());
-    for entry in entries.filter(|entry| entry.has_refused() && !entry.own.is_disjoint(cpus)) {
-        match entry.mask {
+    for entry in entries.filter(|entry| entry.has_refused() && !entry.original.is_disjoint(cpus)) {
+        match entry.target {
             Mask::Irq(number) => irqs.push(number.to_string()),
             Mask::KernelThread(thread) => threads.push(thread.id.to_string()),
             _ => {}

@@ -47,7 +47,7 @@ impl Bench {
         let grants = self.ledger.settle(&self.machine).0.plan(&pod).unwrap().grants;
         let workload = Workload::new(pod, Origin::Command, grants, &self.ledger.settings);
         let own = workload.exclusive_cpus();
-        self.ledger.workloads.push(workload);
+        self.ledger.allocations.commands.push(workload);
         [own, self.ledger.settle(&self.machine).0.shared_cpus()].map(|cpus| cpus.to_string())
     }
 
@@ -62,7 +62,7 @@ impl Bench {
         let steps = plan(&mut self.ledger, &self.survey, &self.machine, self.version);
         let mut given = Vec::new();
         for step in steps.around(Vec::new()) {
-            self.ledger.isolation.note_attempt(&step, false);
+            self.ledger.overrides.note_attempt(&step, false);
             let Action::Isolate(Change::Set { mask, to, .. }) = step.action else { continue };
             let to = match mask {
                 Mask::Thread(thread) => &to & &self.survey.bounds[&thread],
@@ -77,8 +77,13 @@ impl Bench {
     }
 
     fn shortfalls(&self) -> Vec<String> {
-        let owner = self.ledger.workloads.last().unwrap();
-        shortfalls((&owner.pod, &owner.exclusive_cpus()), &self.ledger, &self.survey, &self.machine)
+        let owner = self.ledger.allocations.commands.last().unwrap();
+        shortfalls(
+            (&owner.request, &owner.exclusive_cpus()),
+            &self.ledger,
+            &self.survey,
+            &self.machine,
+        )
     }
 }
 
@@ -109,7 +114,7 @@ fn a_copy_of_a_narrowed_mask_gets_what_the_original_had() {
         bench.admit(2, "6-7", Isolation::Full);
         assert_eq!(bench.pass(&original), ["0-5"]);
         bench.set(&copy, "0-5");
-        bench.ledger.workloads.clear();
+        bench.ledger.allocations.commands.clear();
         assert_eq!(bench.pass(&copy), ["0-7"]);
         assert_eq!(bench.survey.masks[&lookalike], cpus("0-5"));
         bench.pass(&copy);
@@ -126,7 +131,7 @@ fn a_copy_of_a_new_copy_gets_what_the_original_had() {
     assert_eq!(bench.pass(&original), ["1-5"]);
     bench.set(&copy, "1-5");
     bench.set(&inner, "1-5");
-    bench.ledger.workloads.clear();
+    bench.ledger.allocations.commands.clear();
     assert_eq!(bench.pass(&inner), ["1-7"]);
 }
 
@@ -145,7 +150,7 @@ fn a_partition_is_left_alone_and_no_sibling_is_given_its_cpus() {
         bench.admit(2, "4-5", Isolation::Host);
         assert_eq!(bench.pass(&host), [of_host]);
         assert_eq!(bench.survey.masks[&rt], cpus(of_rt));
-        bench.ledger.workloads.clear();
+        bench.ledger.allocations.commands.clear();
         assert_eq!(bench.pass(&host), [""]);
         assert_eq!(bench.survey.masks[&rt], cpus("6-7"));
     }
@@ -169,7 +174,7 @@ fn an_affinity_that_the_kernel_erases_comes_back_and_one_that_its_thread_drops_d
         if is_dropped {
             bench.set(&thread, "0-5");
         }
-        bench.ledger.workloads.clear();
+        bench.ledger.allocations.commands.clear();
         bench.pass(&thread);
         erase(&mut bench, "0-7");
         let given = [bench.pass(&thread), bench.pass(&thread)].concat();
@@ -207,7 +212,7 @@ fn no_thread_is_left_on_the_cpus_of_isolcpus_that_did_not_ask_for_them() {
     let host = "0-1,4-5";
     assert_eq!(settled(&mut bench), [host, host, host, "0-1,4-7", host]);
 
-    bench.ledger.workloads.clear();
+    bench.ledger.allocations.commands.clear();
     bench.pass(&Mask::Workqueues);
     erase(&mut bench, &all, "0-7");
     erase(&mut bench, &[contained], "2-3");
@@ -221,7 +226,7 @@ fn irqbalance_keeps_its_own_ban_and_is_told_each_change_once() {
     bench.set(&balancer, "1-7");
     bench.admit(2, "6-7", Isolation::Full);
     assert_eq!([bench.pass(&balancer), bench.pass(&balancer)].concat(), ["1-5"]);
-    bench.ledger.workloads.clear();
+    bench.ledger.allocations.commands.clear();
     assert_eq!([bench.pass(&balancer), bench.pass(&balancer)].concat(), [""]);
     assert!(bench.ledger.is_empty());
 }
@@ -244,7 +249,7 @@ fn an_irq_is_not_taken_for_a_copy_of_a_default_that_is_slow_to_come_back() {
     bench.set(&irq, "0-5");
     bench.admit(2, "6-7", Isolation::Full);
     bench.pass(&irq);
-    bench.ledger.workloads.clear();
+    bench.ledger.allocations.commands.clear();
     for _ in 0..2 {
         bench.set(&Mask::DefaultIrq, "0-5");
         assert_eq!(bench.pass(&irq), [""; 0]);
@@ -262,7 +267,7 @@ fn a_kernel_thread_leaves_with_the_host_and_an_irq_does_not() {
     bench.admit(2, "6-7", Isolation::Host);
     assert_eq!(bench.pass(&thread), ["4-5"]);
     assert_eq!(bench.survey.masks[&irq], cpus("4-7"));
-    bench.ledger.workloads.clear();
+    bench.ledger.allocations.commands.clear();
     assert_eq!(bench.pass(&thread), ["4-7"]);
 }
 
@@ -281,7 +286,7 @@ fn an_affinity_is_set_again_if_a_cpuset_change_of_the_same_pass_erases_it() {
     bench.pass(&thread);
     erase(&mut bench, "0-1,4-7");
     // The owner ends between two passes, so the next both sets the thread and widens its cpuset.
-    bench.ledger.workloads.clear();
+    bench.ledger.allocations.commands.clear();
     assert_eq!(bench.pass(&thread), ["0-1,4-5"]);
     erase(&mut bench, "0-7");
     assert_eq!(bench.pass(&thread), ["0-5"]);

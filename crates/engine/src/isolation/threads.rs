@@ -6,7 +6,8 @@
 
 use cpuherd_model::{CpuSet, Pid};
 
-use super::{Mask, Narrowed, Plan};
+use super::{Mask, Plan};
+use crate::MaskOverride;
 
 const INIT: Pid = Pid(1);
 
@@ -19,30 +20,30 @@ impl Plan<'_> {
             let Mask::Thread(thread) = mask else { continue };
             let Some(bound) = self.survey.bounds.get(thread) else { continue };
             let Some(mut entry) = self.thread_entry(mask, now, bound) else { continue };
-            let fitting = &entry.own & bound;
+            let fitting = &entry.original & bound;
             // The kernel takes the part that fits, and a newer one remembers all of it.
             let (asked, given) = if fitting.is_disjoint(&self.usable) {
                 (self.housekeeping(bound), self.housekeeping(bound))
             } else {
-                (entry.own.clone(), fitting)
+                (entry.original.clone(), fitting)
             };
             let has_it = self.give(&mut entry, now, given);
-            let is_done = has_it || entry.asked.as_ref() == Some(&asked);
+            let is_done = has_it || entry.requested.as_ref() == Some(&asked);
             steps.extend((!is_done).then(|| mask.set(now, &asked)));
-            entry.asked = entry.asked.filter(|_| !has_it && !cpusets_change);
+            entry.requested = entry.requested.filter(|_| !has_it && !cpusets_change);
             entry.is_exposed = cpusets_change || !is_done;
             entries.push(entry);
         }
         // While another pass is due, a thread without an entry would be taken for a new one.
         if has_cpusets || !steps.is_empty() {
-            self.entries.extend(entries.into_iter().map(|entry| (entry.mask.clone(), entry)));
+            self.entries.extend(entries.into_iter().map(|entry| (entry.target.clone(), entry)));
         }
         // Each value fits the cpuset as it is now, so these cannot wait for its next change.
         self.steps.let_go.splice(..0, steps);
     }
 
     /// `None` for a thread that the kernel can be left to.
-    fn thread_entry(&self, mask: &Mask, now: &CpuSet, bound: &CpuSet) -> Option<Narrowed> {
+    fn thread_entry(&self, mask: &Mask, now: &CpuSet, bound: &CpuSet) -> Option<MaskOverride> {
         let known = self.known.get(mask);
         // A new thread inherits what PID 1 has at that moment, and should have what PID 1 is owed.
         let init =
@@ -51,14 +52,16 @@ impl Plan<'_> {
             });
         let init = init.and_then(|(&thread, _)| self.known.get(&Mask::Thread(thread)));
         if !self.is_same(mask, now, bound) {
-            let parent = init.filter(|init| self.is_same(mask, now, &init.given));
-            let own = || parent.map_or(now, |init| &init.own).clone();
-            return self.recognise(mask, now).or_else(|| Some(Narrowed::new(mask, own())));
+            let parent = init.filter(|init| self.is_same(mask, now, &init.wanted));
+            let own = || parent.map_or(now, |init| &init.original).clone();
+            return self
+                .recognise(mask, now)
+                .or_else(|| Some(MaskOverride::new(mask.clone(), own())));
         }
         // It has no affinity, unless it was cpuherd's change that erased it.
-        let is_erased = |known: &&Narrowed| {
-            known.own != self.every_cpu
-                && (known.is_exposed || self.is_same(mask, now, &known.given))
+        let is_erased = |known: &&MaskOverride| {
+            known.original != self.every_cpu
+                && (known.is_exposed || self.is_same(mask, now, &known.wanted))
         };
         if let Some(erased) = known.filter(is_erased) {
             return Some(erased.clone());
@@ -67,13 +70,13 @@ impl Plan<'_> {
             return None;
         }
         let own = match init.filter(|init| init.is_exposed) {
-            Some(init) => init.own.clone(),
+            Some(init) => init.original.clone(),
             None if now.is_subset(&self.claims.from_host) => {
                 &self.housekeeping(&self.every_cpu) | now
             }
             // Noted so that it is not later taken for a new one.
             None => self.every_cpu.clone(),
         };
-        Some(Narrowed::new(mask, own))
+        Some(MaskOverride::new(mask.clone(), own))
     }
 }

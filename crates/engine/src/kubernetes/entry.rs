@@ -3,51 +3,46 @@
 use std::collections::BTreeMap;
 
 use cpuherd_model::{
-    Container, MilliCpu, PlacementHints, Pod, QosClass, Requirements, Resource, Role,
+    Container, ContainerId, MilliCpu, PlacementHints, Pod, QosClass, Requirements, Resource, Role,
 };
 
 use super::annotations::Annotations;
 use super::placing::Occasion;
-use super::{ClusterPod, ContainerInfo, Instance, PodInfo, is_mixed};
-use crate::{Admission, Grant};
+use super::{ContainerInfo, PodInfo, is_mixed};
+use crate::{Admission, ClusterPod, Grant, Instance, PodOwner};
 
 impl ClusterPod {
     pub(super) fn new(pod_info: &PodInfo) -> Self {
         let (name, namespace) = (pod_info.name.clone(), pod_info.namespace.clone());
-        Self {
+        let owner = PodOwner {
             uid: pod_info.uid.clone(),
-            pod: Pod { name, namespace, ..Pod::default() },
             has_spec: false,
             qos: pod_info.cgroup.qos,
             cgroup: pod_info.cgroup.path.clone(),
-            sandbox: String::new(),
-            grants: BTreeMap::new(),
+            sandbox: pod_info.sandbox.clone(),
             instances: BTreeMap::new(),
             period: None,
-            // If it has a limit and no quota, that was lifted under a ledger that is lost.
-            is_lifted: pod_info.cgroup.qos == QosClass::Guaranteed,
-            quota: None,
             requested: pod_info.requested,
-        }
+        };
+        Self { request: Pod { name, namespace, ..Pod::default() }, grants: BTreeMap::new(), owner }
     }
 
     /// Takes in the pod's spec the first time that there is one, which may be after its containers
     /// have started. They keep their grants, and the sizes that the runtime gave them.
     pub(super) fn merge_spec(&mut self, pod_info: &PodInfo) {
-        let Some(spec) = pod_info.spec.as_ref().filter(|_| !self.has_spec) else { return };
-        let Pod { name, namespace, hints, containers, .. } = std::mem::take(&mut self.pod);
-        self.pod = Pod { name, namespace, hints, ..spec.clone() };
+        let Some(spec) = pod_info.spec.as_ref().filter(|_| !self.owner.has_spec) else { return };
+        let Pod { name, namespace, hints, containers, .. } = std::mem::take(&mut self.request);
+        self.request = Pod { name, namespace, hints, ..spec.clone() };
         for running in containers {
-            match self.pod.containers.iter_mut().find(|one| one.name == running.name) {
+            match self.request.containers.iter_mut().find(|one| one.name == running.name) {
                 Some(known) if spec.resources.is_empty() && cpu_differs(known, &running) => {
                     resize(known, &running);
                 }
                 Some(_) => {}
-                None => self.pod.containers.push(running),
+                None => self.request.containers.push(running),
             }
         }
-        self.has_spec = true;
-        self.is_lifted |= spec.limit(&Resource::Cpu).is_some();
+        self.owner.has_spec = true;
     }
 
     /// The pod, once what the runtime says of one container is taken in. The runtime is ahead of
@@ -59,7 +54,7 @@ impl ClusterPod {
         occasion: Occasion,
         annotations: &Annotations,
     ) -> Pod {
-        let mut pod = self.pod.clone();
+        let mut pod = self.request.clone();
         let PlacementHints { counts, near, binds_memory, .. } = pod.hints;
         let binds_memory = binds_memory || !seen.mems.is_empty();
         pod.hints = PlacementHints { counts, near, binds_memory, ..annotations.hints.clone() };
@@ -72,8 +67,8 @@ impl ClusterPod {
                     resize(known, new);
                 }
             }
-            // An ephemeral container, which must not cost the pod its class.
-            None if pod_info.cgroup.qos == QosClass::Guaranteed && request.0 == 0 => {}
+            // It must not cost the pod its class.
+            None if pod_info.is_ephemeral(seen) => {}
             None => pod.containers.push(new.clone()),
         }
         if occasion != Occasion::Resize {
@@ -98,8 +93,8 @@ impl ClusterPod {
 
     /// Notes that `seen` is the container's latest run.
     pub(super) fn run(&mut self, seen: &ContainerInfo) -> &mut Instance {
-        self.period = seen.period.or(self.period);
-        let instance = self.instances.entry(seen.container.name.clone()).or_default();
+        self.owner.period = seen.period.or(self.owner.period);
+        let instance = self.owner.instances.entry(seen.container.name.clone()).or_default();
         if instance.id != seen.id {
             let last_cpus = std::mem::take(&mut instance.last_cpus);
             let (id, kubelet_mems) = (seen.id.clone(), seen.mems.clone());
@@ -110,22 +105,30 @@ impl ClusterPod {
     }
 
     /// A container that stops keeps its claim, since it may be started again.
-    pub(super) fn stop(&mut self, id: &str) {
-        let stopped = self.instances.values_mut().filter(|instance| instance.id == id);
+    pub(super) fn stop(&mut self, id: &ContainerId) {
+        let stopped = self.owner.instances.values_mut().filter(|instance| instance.id == *id);
         stopped.for_each(|instance| instance.is_running = false);
+    }
+
+    /// Whether the runtime has a container at another size than the one that it was entered with.
+    pub fn is_resized(&self, container: &Container) -> bool {
+        let known = self.request.container(&container.name);
+        // Under pod-level resources the runtime's values are the pod's.
+        self.request.resources.is_empty() && known.is_none_or(|known| cpu_differs(known, container))
     }
 
     /// Its sandbox has stopped.
     pub(super) fn end(&mut self) {
-        self.instances.values_mut().for_each(|instance| instance.is_running = false);
+        self.owner.instances.values_mut().for_each(|instance| instance.is_running = false);
         self.release(|_, _| true);
     }
 
     /// Frees the init containers that are done, as the start of `next` shows. Without the pod's
     /// spec, one that has stopped before another first starts is taken for one.
     pub(super) fn free_finished(&mut self, next: &str) {
-        let is_first_start = !self.instances.contains_key(next) || !self.grants.contains_key(next);
-        let has_spec = self.has_spec;
+        let is_first_start =
+            !self.owner.instances.contains_key(next) || !self.grants.contains_key(next);
+        let has_spec = self.owner.has_spec;
         self.release(|role, has_stopped| {
             has_stopped && is_first_start && (role == Role::Init || !has_spec)
         });
@@ -134,8 +137,8 @@ impl ClusterPod {
     /// Drops the grants of those containers that are `done`, given their role and whether they have
     /// run and stopped.
     pub(super) fn release(&mut self, done: impl Fn(Role, bool) -> bool) {
-        for container in &self.pod.containers {
-            let instance = self.instances.get_mut(&container.name);
+        for container in &self.request.containers {
+            let instance = self.owner.instances.get_mut(&container.name);
             if done(container.role, instance.as_ref().is_some_and(|one| !one.is_running))
                 && let Some((grant, instance)) = self.grants.remove(&container.name).zip(instance)
             {
@@ -146,23 +149,23 @@ impl ClusterPod {
 
     /// The static policy pins neither Burstable pods nor parts of a request.
     pub(super) fn keep_what_a_kubelet_can(&mut self) {
-        for container in &self.pod.containers {
+        for container in &self.request.containers {
             if let Some(grant) = self.grants.get_mut(&container.name)
-                && (self.qos != QosClass::Guaranteed || is_mixed(container, grant))
+                && (self.owner.qos != QosClass::Guaranteed || is_mixed(container, grant))
             {
                 let cpus = std::mem::take(grant).cpus;
-                if let Some(instance) = self.instances.get_mut(&container.name) {
+                if let Some(instance) = self.owner.instances.get_mut(&container.name) {
                     instance.last_cpus = cpus;
                 }
                 // Or else it would be given others at once.
-                self.pod.hints.counts.insert(container.name.clone(), 0);
+                self.request.hints.counts.insert(container.name.clone(), 0);
             }
         }
     }
 }
 
 /// Compares shares, which are all that the runtime has of a request.
-pub(super) fn cpu_differs(one: &Container, other: &Container) -> bool {
+fn cpu_differs(one: &Container, other: &Container) -> bool {
     one.resources.requests.cpu().to_shares() != other.resources.requests.cpu().to_shares()
 }
 

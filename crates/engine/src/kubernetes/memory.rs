@@ -9,8 +9,8 @@ use cpuherd_model::{
     ResourceList,
 };
 
-use super::{ClusterPod, ContainerInfo, PodInfo};
-use crate::{Admission, Grant, Grants, Native, Reason, Refusal};
+use super::{ContainerInfo, PodInfo};
+use crate::{Admission, ClusterPod, Grant, Grants, Native, Reason, Refusal};
 
 fn is_huge(kind: &Resource) -> bool {
     matches!(kind, Resource::HugePages(_))
@@ -53,18 +53,18 @@ impl ClusterPod {
     pub(super) fn adopt_memory(&mut self, seen: &ContainerInfo) -> Option<&Grant> {
         let name = &seen.container.name;
         let grant = self.grants.get_mut(name)?;
-        let instance = self.instances.get_mut(name)?;
+        let instance = self.owner.instances.get_mut(name)?;
         if seen.mems.is_empty() || !instance.kubelet_mems.is_empty() || !grant.mems.is_empty() {
             return None;
         }
-        self.pod.hints.binds_memory = true;
+        self.request.hints.binds_memory = true;
         (grant.mems, instance.kubelet_mems) = (seen.mems.clone(), seen.mems.clone());
         Some(grant)
     }
 
     /// Where only the pod's total is known, one container with a grant stands for all of it.
     pub(super) fn assume_huge_pages(&self, pod: &mut Pod, name: &str, pod_info: &PodInfo) {
-        if self.has_spec || pod_info.huge_pages.is_empty() {
+        if self.owner.has_spec || pod_info.huge_pages.is_empty() {
             return;
         }
         let is_counted = pod.containers.iter().any(|one| {
@@ -91,7 +91,7 @@ impl ClusterPod {
         let is_split = pod.hints.binds_memory && !unbound_nodes(grant, machine).is_empty();
         if is_split || lacks_huge_pages(container, grant, machine) {
             self.grants.remove(name);
-            if let Some(instance) = self.instances.get_mut(name) {
+            if let Some(instance) = self.owner.instances.get_mut(name) {
                 instance.last_cpus = CpuSet::new();
             }
         }
@@ -100,7 +100,7 @@ impl ClusterPod {
     /// The nodes of the huge pages that [another container stands for](Self::assume_huge_pages).
     /// Any container of the pod may be the one that uses them.
     pub(super) fn huge_page_nodes(&self, pod_info: &PodInfo) -> NodeSet {
-        if self.has_spec || pod_info.huge_pages.is_empty() {
+        if self.owner.has_spec || pod_info.huge_pages.is_empty() {
             return NodeSet::new();
         }
         let booked = self.grants.values().flat_map(|grant| &grant.booked);
@@ -109,7 +109,7 @@ impl ClusterPod {
 }
 
 /// Where a pod's new containers should go.
-pub(super) struct Target<'a> {
+pub(super) struct Destination<'a> {
     /// What the container held last, and gets again if that is free.
     pub last_cpus: &'a CpuSet,
     /// The kubelet's choice of nodes, which is kept if there is room.
@@ -118,7 +118,7 @@ pub(super) struct Target<'a> {
     pub required: &'a NodeSet,
 }
 
-impl Target<'_> {
+impl Destination<'_> {
     /// The grants of `new`, given those that the pod has.
     pub fn fit(
         &self,

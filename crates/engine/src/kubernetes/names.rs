@@ -8,7 +8,6 @@
 //! ```
 
 use cpuherd_model::QosClass;
-use serde::{Deserialize, Serialize};
 
 use crate::cgroup::CgroupPath;
 
@@ -16,7 +15,7 @@ use crate::cgroup::CgroupPath;
 pub const KUBELETS_TOPS: [&str; 4] =
     ["/kubepods", "/kubepods.slice", "/kubelet/kubepods", "/kubelet.slice/kubelet-kubepods.slice"];
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PodCgroup {
     pub path: CgroupPath,
     pub top: CgroupPath,

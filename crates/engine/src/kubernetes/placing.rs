@@ -5,11 +5,10 @@ use std::collections::BTreeSet;
 use cpuherd_model::{Container, CpuSet, MilliCpu, NodeSet, Pod};
 
 use super::annotations::Annotations;
-use super::memory::Target;
+use super::memory::Destination;
 use super::transaction::Transaction;
-use super::{ClusterPod, ContainerInfo, NoticeKind, PodInfo};
-use crate::cgroup::Knob;
-use crate::{Admission, Grant, Reason, Refusal, exclusive_cpus};
+use super::{ContainerInfo, NoticeKind, PodInfo};
+use crate::{Admission, ClusterPod, Grant, Reason, Refusal, exclusive_cpus};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Occasion {
@@ -35,16 +34,22 @@ impl Transaction<'_> {
         occasion: Occasion,
     ) -> Result<(), Refusal> {
         let (annotations, name) = (self.annotations(pod_info), &seen.container.name);
-        let machine = self.machine;
+        let (machine, settings) = (self.machine, self.ledger.settings.clone());
         let entry = self.entry(pod_info);
-        let is_first = entry.instances.is_empty();
+        let is_first = entry.owner.instances.is_empty();
         if occasion == Occasion::Start {
             entry.free_finished(name);
         }
-        let before = entry.grants.get(name).filter(|_| entry.instances.contains_key(name)).cloned();
+        let before =
+            entry.grants.get(name).filter(|_| entry.owner.instances.contains_key(name)).cloned();
         let mut pod = entry.pod_with(pod_info, seen, occasion, &annotations);
         if occasion == Occasion::Start {
             entry.release_misaligned(&pod, name, machine);
+            // What was planned for it may have been lost since. It has not run, so it is judged anew.
+            let is_entitled = pod.container(name).is_some_and(|one| exclusive_cpus(&pod, one, &settings) > 0);
+            if is_entitled && before.is_none() {
+                entry.grants.retain(|of, grant| of != name || grant.is_exclusive());
+            }
         }
         if is_first {
             let ignored = annotations.ignored.iter();
@@ -67,15 +72,10 @@ impl Transaction<'_> {
             };
         let is_enforcing = self.record().is_enforcing();
         let entry = self.entry(pod_info);
-        (entry.pod, entry.grants) = (pod, admission.grants);
+        (entry.request, entry.grants) = (pod, admission.grants);
         let grant = entry.grants.entry(name.clone()).or_default().clone();
         let instance = entry.run(seen);
         instance.refusal = refusal.clone().filter(|_| !grant.is_exclusive());
-        if is_enforcing {
-            // Its cgroup may be made with these changes, before any cycle has seen it.
-            instance.changed.extend(grant.is_exclusive().then_some(Knob::Quota));
-            instance.changed.extend((!grant.mems.is_empty()).then_some(Knob::Mems));
-        }
 
         let is_new = before.is_none_or(|before| before.cpus != grant.cpus);
         if is_new || refusal.is_some() {
@@ -119,7 +119,7 @@ impl Transaction<'_> {
         let first = from_here.next();
         let has_company = plans_ahead && first.is_some_and(|one| one.role.stays());
         let is_new = |one: &Container| {
-            !entry.grants.contains_key(&one.name) && !entry.instances.contains_key(&one.name)
+            !entry.grants.contains_key(&one.name) && !entry.owner.instances.contains_key(&one.name)
         };
         let company = from_here.take_while(|one| has_company && one.role.stays() && is_new(one));
         for container in first.into_iter().chain(company) {
@@ -134,22 +134,23 @@ impl Transaction<'_> {
             Some(&nodes) => NodeSet::clone(nodes),
             None => near(name),
         };
-        if entry.pod.container(name).is_none() {
+        if entry.request.container(name).is_none() {
             self.check_total(pod_info, &judged, &entry, name)?;
         }
 
-        let mut old = Pod { containers: Vec::new(), ..entry.pod.clone() };
+        let mut old = Pod { containers: Vec::new(), ..entry.request.clone() };
         let staying = judged.containers.iter().filter(|one| !fresh.contains(&one.name));
         old.containers
-            .extend(staying.map(|one| entry.pod.container(&one.name).unwrap_or(one).clone()));
+            .extend(staying.map(|one| entry.request.container(&one.name).unwrap_or(one).clone()));
         let (native, moves) = self.ledger.settle(self.machine);
         self.moves.extend(moves);
         let entry = self.entry(pod_info);
         let mut admission = if fresh.is_empty() {
             native.fit((&old, &entry.grants), &judged)?
         } else {
-            let last_cpus = entry.instances.get(name).map(|instance| instance.last_cpus.clone());
-            let target = Target {
+            let last_cpus =
+                entry.owner.instances.get(name).map(|instance| instance.last_cpus.clone());
+            let target = Destination {
                 last_cpus: &last_cpus.unwrap_or_default(),
                 preferred: &seen.mems,
                 required: &entry.huge_page_nodes(pod_info),
@@ -173,7 +174,7 @@ impl Transaction<'_> {
         entry: &ClusterPod,
         name: &str,
     ) -> Result<(), Refusal> {
-        let Some(requested) = pod_info.requested.filter(|_| !entry.has_spec) else {
+        let Some(requested) = pod_info.requested.filter(|_| !entry.owner.has_spec) else {
             return Ok(());
         };
         let held: CpuSet = entry.grants.values().map(|grant| &grant.cpus).collect();

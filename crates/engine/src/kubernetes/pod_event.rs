@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use cpuherd_model::{
-    Container, Isolation, KubernetesSettings, Machine, MemoryPolicy, Micros, MilliCpu, Mode,
-    NodeSet, Pod, QosClass, ResourceList, Settings, WhenUnplaceable,
+    Container, ContainerId, Isolation, KubernetesSettings, Machine, MemoryPolicy, Micros, MilliCpu,
+    Mode, NodeSet, Pod, PodUid, QosClass, ResourceList, SandboxId, Settings, WhenUnplaceable,
 };
 use serde::{Deserialize, Serialize};
 
@@ -16,7 +16,7 @@ use crate::Ledger;
 /// The kubelet's note of where a pod came from, which tells a static pod.
 const CONFIG_SOURCE: &str = "kubernetes.io/config.source";
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum PodEvent {
     /// The mode to take from now on, and all that the runtime has, if it has said.
     Synchronize {
@@ -32,31 +32,29 @@ pub enum PodEvent {
     /// The container is about to get new resources.
     Resizing(PodInfo),
     Stopped {
-        uid: String,
-        id: String,
+        uid: PodUid,
+        id: ContainerId,
     },
     /// The pod's sandbox has stopped.
     Ended {
-        uid: String,
+        uid: PodUid,
     },
 }
 
 /// A pod, and some of its containers.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PodInfo {
-    pub uid: String,
+    pub uid: PodUid,
     pub namespace: String,
     pub name: String,
     pub cgroup: PodCgroup,
-    /// The runtime's id of its sandbox.
-    pub sandbox: String,
+    pub sandbox: SandboxId,
     pub annotations: BTreeMap<String, String>,
     /// From the API server, if that has it.
     pub spec: Option<Pod>,
     /// The CPU request of the whole pod when its sandbox was made, if the runtime tells.
     pub requested: Option<MilliCpu>,
     /// The huge pages of the whole pod, where neither the spec nor the runtime tells a container's.
-    #[serde(default)]
     pub huge_pages: ResourceList,
     /// The NUMA nodes of each container's devices.
     pub devices: BTreeMap<String, NodeSet>,
@@ -64,20 +62,19 @@ pub struct PodInfo {
 }
 
 /// A container as the runtime has it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ContainerInfo {
-    pub id: String,
+    pub id: ContainerId,
     pub container: Container,
     pub period: Option<Micros>,
     /// The nodes in its spec, if the kubelet's memory policy is Static.
-    #[serde(default)]
     pub mems: NodeSet,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Notice {
     pub kind: NoticeKind,
-    pub uid: String,
+    pub uid: PodUid,
     pub namespace: String,
     pub name: String,
     pub message: String,
@@ -127,8 +124,7 @@ impl Ledger {
 
     /// Whether these containers belong in the ledger.
     pub fn is_concerned_with(&self, pod: &PodInfo) -> bool {
-        pod.is_of_interest(&self.settings)
-            || self.kubernetes.as_ref().is_some_and(|record| record.pod(&pod.uid).is_some())
+        pod.is_of_interest(&self.settings) || self.pod(&pod.uid).is_some()
     }
 }
 
@@ -156,6 +152,11 @@ impl PodInfo {
     /// Whether one of those that the runtime has [is entitled](Self::is_entitled).
     pub fn has_entitled(&self, settings: &KubernetesSettings) -> bool {
         self.containers.iter().any(|seen| self.is_entitled(&seen.container, settings))
+    }
+
+    /// Whether a container can only be an ephemeral one, since it lacks what the pod's class needs.
+    pub(super) fn is_ephemeral(&self, seen: &ContainerInfo) -> bool {
+        self.cgroup.qos == QosClass::Guaranteed && seen.container.resources.requests.cpu().0 == 0
     }
 
     /// Those that the runtime has, and those of the spec.

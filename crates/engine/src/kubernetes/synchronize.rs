@@ -1,28 +1,45 @@
 //! Brings the ledger into line with all that the runtime has, moving nothing that can stay.
 
-use cpuherd_model::{CpuSet, Machine, MemoryPolicy};
+use cpuherd_model::{ContainerId, CpuSet, Machine, MemoryPolicy};
 
-use super::entry::cpu_differs;
 use super::memory::misalignment;
 use super::placing::Occasion;
 use super::transaction::Transaction;
-use super::{
-    ClusterPod, ContainerInfo, CurrentMode, NoticeKind, PodInfo, is_container, is_qos_cgroup,
-};
+use super::{ContainerInfo, CurrentMode, NoticeKind, PodInfo, is_container, is_qos_cgroup};
 use crate::cgroup::{CgroupPath, Knob, Snapshot, Value};
 use crate::pinning::pins_memory;
-use crate::{Grant, Refusal, exclusive_cpus};
+use crate::{ClusterPod, Grant, Ledger, Refusal, Target, exclusive_cpus};
+
+impl Ledger {
+    /// Whether synchronizing would leave a pod's allocation as it is. `pod_info` has all of its
+    /// containers that run.
+    pub fn is_in_sync_with(&self, pod_info: &PodInfo) -> bool {
+        let Some(pod) = self.pod(&pod_info.uid) else {
+            return !self.is_concerned_with(pod_info)
+                || pod_info.containers.iter().all(|seen| pod_info.is_ephemeral(seen));
+        };
+        let is_listed = |id: &ContainerId| pod_info.containers.iter().any(|seen| seen.id == *id);
+        let is_entered = |seen: &ContainerInfo| match pod.request.container(&seen.container.name) {
+            None => pod_info.is_ephemeral(seen),
+            Some(_) => pod.runs(&seen.id) && !pod.is_resized(&seen.container),
+        };
+        (pod.owner.has_spec || pod_info.spec.is_none())
+            && pod.running_instances().all(|(_, instance, _)| is_listed(&instance.id))
+            && pod_info.containers.iter().all(is_entered)
+    }
+}
 
 impl Transaction<'_> {
     pub fn turn(&mut self, current_mode: CurrentMode) {
-        let record = self.record();
-        match (std::mem::replace(&mut record.current_mode, current_mode), current_mode) {
+        let before = std::mem::replace(&mut self.record().current_mode, current_mode);
+        let pods = self.ledger.allocations.pods.iter_mut();
+        match (before, current_mode) {
             // What pods would get gives way to what they have.
             (CurrentMode::Observe, _) => {
-                record.pods.iter_mut().for_each(|pod| pod.release(|_, _| true));
+                pods.for_each(|pod| pod.release(|_, _| true));
             }
             (_, CurrentMode::HandOver) => {
-                record.pods.iter_mut().for_each(ClusterPod::keep_what_a_kubelet_can);
+                pods.for_each(ClusterPod::keep_what_a_kubelet_can);
             }
             _ => {}
         }
@@ -30,14 +47,13 @@ impl Transaction<'_> {
 
     pub fn synchronize(&mut self, pods: &[PodInfo], snapshot: &Snapshot) -> Result<(), Refusal> {
         let machine = self.machine;
-        let record = self.record();
-        record.pods.retain_mut(|entry| {
-            let pod_info = pods.iter().find(|pod| pod.uid == entry.uid);
-            let is_there = |id: &str| {
-                pod_info.is_some_and(|pod| pod.containers.iter().any(|one| one.id == id))
+        self.ledger.allocations.pods.retain_mut(|entry| {
+            let pod_info = pods.iter().find(|pod| pod.uid == entry.owner.uid);
+            let is_there = |id: &ContainerId| {
+                pod_info.is_some_and(|pod| pod.containers.iter().any(|one| one.id == *id))
             };
-            entry.instances.values_mut().for_each(|one| one.is_running &= is_there(&one.id));
-            pod_info.inspect(|pod| entry.merge_spec(pod)).is_some()
+            entry.owner.instances.values_mut().for_each(|one| one.is_running &= is_there(&one.id));
+            pod_info.is_some()
         });
         let mut unplaced = Vec::new();
         // A sandbox outlives its pod's cgroup.
@@ -45,13 +61,14 @@ impl Transaction<'_> {
             if !self.ledger.is_concerned_with(pod) {
                 continue;
             }
+            if self.ledger.pod(&pod.uid).is_some() {
+                // Its spec may have arrived, whether or not a container runs.
+                self.entry(pod);
+            }
             for seen in &pod.containers {
                 let entry = self.entry(pod);
-                if entry.running().any(|(_, instance, _)| instance.id == seen.id) {
-                    // It may have been resized meanwhile.
-                    let known = entry.pod.container(&seen.container.name);
-                    let is_resized = known.is_none_or(|known| cpu_differs(known, &seen.container));
-                    unplaced.extend(is_resized.then_some((pod, seen)));
+                if entry.runs(&seen.id) {
+                    unplaced.extend(entry.is_resized(&seen.container).then_some((pod, seen)));
                     let grant = entry.adopt_memory(seen);
                     let warning =
                         grant.and_then(|grant| misalignment(&seen.container.name, grant, machine));
@@ -78,13 +95,15 @@ impl Transaction<'_> {
         let entry = self.entry(pod_info);
         let quota =
             leaf(pod_info, seen, snapshot).and_then(|leaf| snapshot.value(leaf, Knob::Quota));
-        let container = entry.pod.container(&seen.container.name);
+        let container = entry.request.container(&seen.container.name);
         let is_lifted =
             quota == Some(&Value::Max) && container.and_then(|one| entry.quota_of(one)).is_some();
-        entry.is_lifted |= is_lifted;
-        if let Some(instance) = entry.instances.get_mut(&seen.container.name) {
-            instance.changed.extend(is_lifted.then_some(Knob::Quota));
-            instance.changed.extend(has_static_memory.then_some(Knob::Mems));
+        if is_lifted {
+            self.suspect(Target::PodQuota(pod_info.uid.clone()));
+            self.suspect(Target::Container(seen.id.clone(), Knob::Quota));
+        }
+        if has_static_memory {
+            self.suspect(Target::Container(seen.id.clone(), Knob::Mems));
         }
     }
 
@@ -129,7 +148,7 @@ impl Transaction<'_> {
             self.notices.extend(warning.map(|why| pod_info.notice(NoticeKind::Placement, why)));
         }
         let entry = self.entry(pod_info);
-        entry.pod = pod;
+        entry.request = pod;
         entry.grants.insert(name.clone(), grant);
         let instance = entry.run(seen);
         (instance.is_adopted, instance.refusal) = (true, None);

@@ -1,12 +1,12 @@
 //! Applies pod events to the ledger.
 
-use cpuherd_model::Machine;
+use cpuherd_model::{Machine, PodUid, QosClass, Resource};
 
 use super::annotations::Annotations;
 use super::placing::Occasion;
-use super::{ClusterPod, Kubernetes, Notice, PodEvent, PodInfo};
-use crate::cgroup::Snapshot;
-use crate::{Ledger, Move, Refusal};
+use super::{Kubernetes, Notice, PodEvent, PodInfo};
+use crate::cgroup::{Snapshot, Value};
+use crate::{ClusterPod, Ledger, Move, Override, Refusal, Target};
 
 /// The ledger, while one pod event is being applied.
 pub(super) struct Transaction<'a> {
@@ -50,20 +50,32 @@ impl Transaction<'_> {
         self.ledger.kubernetes.get_or_insert_default()
     }
 
-    fn known(&mut self, uid: &str) -> Option<&mut ClusterPod> {
-        self.record().pods.iter_mut().find(|pod| pod.uid == uid)
+    fn known(&mut self, uid: &PodUid) -> Option<&mut ClusterPod> {
+        self.ledger.allocations.pods.iter_mut().find(|pod| pod.owner.uid == *uid)
     }
 
-    /// The pod's entry, which is made if there is none.
+    /// The pod's allocation, which is made if there is none.
     pub fn entry(&mut self, pod_info: &PodInfo) -> &mut ClusterPod {
-        let pods = &mut self.record().pods;
-        let at = pods.iter().position(|pod| pod.uid == pod_info.uid).unwrap_or_else(|| {
+        let known = self.ledger.pod(&pod_info.uid);
+        let is_guaranteed = known.is_none() && pod_info.cgroup.qos == QosClass::Guaranteed;
+        let new_spec = pod_info.spec.as_ref().filter(|_| known.is_none_or(|it| !it.owner.has_spec));
+        if is_guaranteed || new_spec.is_some_and(|spec| spec.limit(&Resource::Cpu).is_some()) {
+            self.suspect(Target::PodQuota(pod_info.uid.clone()));
+        }
+        let pods = &mut self.ledger.allocations.pods;
+        let at = pods.iter().position(|pod| pod.owner.uid == pod_info.uid).unwrap_or_else(|| {
             pods.push(ClusterPod::new(pod_info));
             pods.len() - 1
         });
-        pods[at].sandbox.clone_from(&pod_info.sandbox);
+        pods[at].owner.sandbox.clone_from(&pod_info.sandbox);
         pods[at].merge_spec(pod_info);
         &mut pods[at]
+    }
+
+    /// Enters an override that a lost ledger or a static kubelet may have left. Reconciliation
+    /// works out its original value, and drops it if the target has that.
+    pub fn suspect(&mut self, target: Target) {
+        self.ledger.overrides.insert(Override::new(target, Value::Max));
     }
 
     pub fn annotations(&self, pod_info: &PodInfo) -> Annotations {

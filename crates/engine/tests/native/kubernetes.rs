@@ -31,7 +31,7 @@ fn pod(name: &str, level: &str, containers: &str, annotations: &[(&str, &str)]) 
         }
         let container = Container { name: container.to_owned(), role: Role::App, resources };
         ContainerInfo {
-            id: format!("{name}{}", container.name),
+            id: format!("{name}{}", container.name).into(),
             container,
             period: None,
             mems: NodeSet::new(),
@@ -39,12 +39,12 @@ fn pod(name: &str, level: &str, containers: &str, annotations: &[(&str, &str)]) 
     };
     let annotation = |&(key, value): &(&str, &str)| (format!("cpuherd.io/{key}"), value.to_owned());
     PodInfo {
-        uid: name.to_owned(),
+        uid: name.into(),
         namespace: "team".to_owned(),
         name: name.to_owned(),
         cgroup: PodCgroup::new(&format!("/kubepods/{level}pod{name}")).unwrap(),
         annotations: annotations.iter().map(annotation).collect(),
-        sandbox: String::new(),
+        sandbox: "".into(),
         spec: None,
         requested: None,
         huge_pages: ResourceList::default(),
@@ -92,14 +92,14 @@ impl Node {
 
     fn stop(&mut self, uid: &str, container: &str) {
         self.handle_pod_event(&PodEvent::Stopped {
-            uid: uid.to_owned(),
-            id: format!("{uid}{container}"),
+            uid: uid.into(),
+            id: format!("{uid}{container}").into(),
         })
         .unwrap();
     }
 
     fn cpus_of(&self, uid: &str, container: &str) -> String {
-        let pod = self.ledger.kubernetes.as_ref().unwrap().pod(uid);
+        let pod = self.ledger.pod(&uid.into());
         pod.and_then(|pod| pod.grants.get(container))
             .map(|grant| grant.cpus.to_string())
             .unwrap_or_default()

@@ -45,7 +45,7 @@ impl Hierarchies {
     /// The config of the cgroups beside the lock. On v1 they may be under another root in each
     /// hierarchy, which a later caller could not work out once the state file is lost.
     pub fn noted_cgroup_config(&self) -> Option<CgroupConfig> {
-        serde_json::from_slice(&self.noted(CGROUP_CONFIG)?).ok()
+        CgroupConfig::decode(&self.noted(CGROUP_CONFIG)?)
     }
 
     fn noted(&self, name: &str) -> Option<Vec<u8>> {
@@ -139,7 +139,7 @@ impl Lock {
     }
 
     pub(crate) fn note_cgroup_config(&self, cgroup_config: &CgroupConfig) {
-        if let Ok(json) = serde_json::to_vec(cgroup_config) {
+        if let Some(json) = cgroup_config.encode() {
             let _ = fsetxattr(&self.file, CGROUP_CONFIG, &json, XattrFlags::empty());
         }
     }

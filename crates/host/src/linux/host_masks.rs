@@ -79,10 +79,10 @@ impl Linux {
 
     /// The folders in which a new cgroup or a write may call for a cycle.
     pub fn thresholds(&self, ledger: &Ledger) -> BTreeSet<PathBuf> {
-        let masks = ledger.isolation.masks.iter().filter_map(|entry| entry.mask.cgroup());
+        let masks = ledger.overrides.masks.iter().filter_map(|entry| entry.target.cgroup());
         let root = CgroupPath::ROOT;
-        let masks = masks.chain((!ledger.isolation.masks.is_empty()).then_some(&root));
-        let units = ledger.units.iter().map(|unit| &unit.cgroup);
+        let masks = masks.chain((!ledger.overrides.masks.is_empty()).then_some(&root));
+        let units = ledger.allocations.in_host_cgroups().map(|(cgroup, _)| cgroup);
         let units = units.flat_map(|unit| unit.ancestors().chain([unit.clone()]));
         let of_masks = masks.filter_map(|cgroup| Some(self.cpusets().ok()?.folder(cgroup)));
         let of_units = units.filter_map(|cgroup| Some(self.cgroups.of_units()?.folder(&cgroup)));
@@ -236,11 +236,11 @@ impl HostMasks for Linux {
         }
     }
 
-    fn read_note(&self) -> Option<Vec<u8>> {
+    fn read_backup(&self) -> Option<Vec<u8>> {
         self.cgroups.isolation_note()
     }
 
-    fn write_note(&mut self, note: Option<&[u8]>) -> Result<(), Fault> {
+    fn write_backup(&mut self, note: Option<&[u8]>) -> Result<(), Fault> {
         self.cgroups.set_isolation_note(note);
         Ok(())
     }

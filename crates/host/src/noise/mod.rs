@@ -4,6 +4,7 @@ mod counters;
 mod holdings;
 mod power;
 mod spin;
+mod subjects;
 mod threads;
 
 use std::time::Duration;
@@ -17,6 +18,7 @@ pub(crate) use self::holdings::add_node_counts;
 pub use self::holdings::quotas;
 use self::holdings::{Holdings, Owner};
 pub use self::spin::{SpinError, spin};
+pub use self::subjects::subjects;
 use self::threads::Threads;
 pub use crate::affinity::{own_cpus, step_aside};
 use crate::topology::sysfs::{CPUS, Sysfs};

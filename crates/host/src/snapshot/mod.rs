@@ -19,7 +19,8 @@ use crate::evidence::{
     Entry, FACTS, FileFacts, Given, KEPT_LOG, Source, gather_from, keep_cgroups, newer_files,
     state_files,
 };
-use crate::{KeptCpuOptions, Root, persistent_pins};
+use crate::kubelet::KeptCpuOptions;
+use crate::{Root, persistent_pins};
 
 const OWN_SETTINGS: &str = "/etc/cpuherd/config.yaml";
 
@@ -86,7 +87,9 @@ impl Snapshot {
         snapshot.gaps.extend(source.bytes(OWN_SETTINGS).err().map(|error| error.to_string()));
         snapshot.add_all(source);
         match KeptCpuOptions::read(root) {
-            Ok(kept) => kept.iter().for_each(|it| snapshot.add_json(KeptCpuOptions::FILE, it)),
+            Ok(kept) => {
+                kept.iter().for_each(|it| snapshot.add_json(cpuherd_k8s::CPU_OPTIONS_FILE, it))
+            }
             Err(error) => snapshot.gaps.push(error.to_string()),
         }
         // Only the names of these units are read.

@@ -6,7 +6,7 @@ use std::path::Path;
 use cpuherd_doctor::node::StateFiles;
 use cpuherd_input::Document;
 use cpuherd_kubelet::redact::{self, is_amount};
-use cpuherd_node::{recorded_cgroup_config, recorded_ledger};
+use cpuherd_node::rewritten_state;
 use serde_json::{Value, json};
 
 use super::{OWN_SETTINGS, kernel};
@@ -19,7 +19,7 @@ pub fn rewrite(path: &Path, bytes: &[u8]) -> Option<Vec<u8>> {
     }
     let rule: fn(&str) -> String = match path.to_str()? {
         OWN_SETTINGS => return Some(own_settings(bytes).into()),
-        KEPT_STATE => return Some(own_state(bytes).to_string().into()),
+        KEPT_STATE => return Some(rewritten_state(bytes).to_string().into()),
         "/proc/1/cgroup" => kernel::memberships,
         "/proc/1/comm" => kernel::init_name,
         "/proc/1/mountinfo" => kernel::mountinfo,
@@ -52,14 +52,6 @@ fn control_file(name: &str) -> Option<fn(&str) -> String> {
         ["release_agent"] => Some(|_| String::new()),
         _ => None,
     }
-}
-
-/// cpuherd's state file, from its parsed form. One that cannot be used stays so.
-fn own_state(bytes: &[u8]) -> Value {
-    let read = |_: &str| Some(bytes.to_vec());
-    let format = serde_json::from_slice::<Value>(bytes).ok().and_then(|all| all["format"].as_u64());
-    let ledger = recorded_ledger(read).map(|(_, ledger)| ledger);
-    json!({"format": format, "site": recorded_cgroup_config(read), "ledger": ledger})
 }
 
 /// cpuherd's settings as JSON, with each value on its line. A file that is not YAML stays so.

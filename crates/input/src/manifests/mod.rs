@@ -88,6 +88,14 @@ pub fn runnable(name: &str, bytes: &[u8]) -> Result<Runnable, InputError> {
     Err(InputError::new(name, [problem]))
 }
 
+/// The `spec` of a pod that the API server has, as a pod with no name yet.
+pub fn pod_spec(name: &str, spec: &serde_json::Value) -> Result<Pod, InputError> {
+    let (notes, spec) = (Notes::default(), syntax::Node::from_json(spec));
+    let pod = pod::read(notes.read(&spec));
+    let (problems, _) = notes.finish();
+    if problems.is_empty() { Ok(pod) } else { Err(InputError::new(name, problems)) }
+}
+
 /// Each event, with what was read from its pod's spec beside it.
 type Found<T> = Vec<(PodEvent, T)>;
 

@@ -1,19 +1,18 @@
 //! Reconciliation's part in isolation: reading other people's masks, and confirming that they yielded.
 
-mod note;
 mod survey;
 
 use std::collections::BTreeSet;
 
 use cpuherd_engine::cgroup::{Action, CgroupPath, Step};
 use cpuherd_engine::isolation::{Change, Mask, Reach, Thread, shortfalls};
-use cpuherd_engine::{HostAffinities, Ledger};
+use cpuherd_engine::{Allocation, HostAffinities, Ledger, Workload};
 use cpuherd_model::{CpuSet, Isolation, Pid, Pod};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::note::{keep_note, recall, recall_hints};
 pub(crate) use self::survey::survey;
 use crate::reconciliation::{Observation, Reconciliation};
+use crate::store::Backup;
 use crate::{Fault, Host, Outcome};
 
 /// What shares the machine with cpuherd's workloads. Changes to it go through [`Host::apply`].
@@ -61,10 +60,10 @@ pub trait HostMasks {
     fn locate_mask(&self, mask: &Mask) -> String;
 
     /// A few bytes that the kernel keeps with the cgroup root, and so outlive the state file.
-    fn read_note(&self) -> Option<Vec<u8>>;
+    fn read_backup(&self) -> Option<Vec<u8>>;
 
-    /// A kernel that has no place for the note is no fault.
-    fn write_note(&mut self, note: Option<&[u8]>) -> Result<(), Fault>;
+    /// A kernel that has no place for them is no fault.
+    fn write_backup(&mut self, note: Option<&[u8]>) -> Result<(), Fault>;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -108,6 +107,17 @@ pub(crate) fn default_isolation(host: &impl Host, ledger: &Ledger) -> Option<Iso
     is_plain_host.then_some(Isolation::Host)
 }
 
+/// Gives workloads that were read back from their cgroups the levels that they had.
+pub(crate) fn restore_levels(host: &impl Host, ledger: &Ledger, rebuilt: &mut [Workload]) {
+    if !rebuilt.is_empty() {
+        let (levels, by_default) = (Backup::read(host).levels, default_isolation(host, ledger));
+        for workload in rebuilt {
+            workload.request.hints.isolation = levels.get(workload.name()).copied();
+            workload.request.hints.default_isolation = by_default;
+        }
+    }
+}
+
 fn leaves_a_process(step: &Step) -> bool {
     matches!(&step.action, Action::Isolate(change) if change.confines_a_process())
 }
@@ -127,9 +137,10 @@ impl<H: Host> Reconciliation<'_, H> {
         mut left: impl Iterator<Item = &'s Step>,
     ) {
         outcome.unit = outcome.unit.take().and_then(|unit| self.ledger.unit(unit.name()).cloned());
-        let workload = outcome.workload.as_ref().map(|one| (&one.pod, one.exclusive_cpus()));
-        let unit = outcome.unit.as_ref().map(|one| (&one.pod, one.cpus()));
-        let Some((pod, cpus)) = workload.or(unit) else { return };
+        let workload = outcome.workload.as_ref().map(|one| one as &Allocation);
+        let unit = outcome.unit.as_ref().map(|one| one as &Allocation);
+        let Some(allocation) = workload.or(unit) else { return };
+        let (pod, cpus) = (&allocation.request, allocation.exclusive_cpus());
         if cpus.is_empty() {
             if pod.hints.isolation > Some(Isolation::Workloads) {
                 outcome.warnings.push(format!(
@@ -141,7 +152,7 @@ impl<H: Host> Reconciliation<'_, H> {
             outcome.isolated = Isolated {
                 level: self.ledger.isolation_of(pod),
                 reach: survey.reach,
-                idle_cpus: self.ledger.isolation.idle_cpus.clone(),
+                idle_cpus: self.ledger.idle_cpus.clone(),
             };
             outcome.warnings.extend(shortfalls((pod, &cpus), &self.ledger, survey, machine));
         }

@@ -24,14 +24,14 @@ pub(crate) fn survey(
 ) -> Result<Survey, Fault> {
     let mut survey = Survey::default();
     let has_owners = !ledger.exclusive_cpus().is_empty();
-    if has_owners || !ledger.isolation.masks.is_empty() {
+    if has_owners || !ledger.overrides.masks.is_empty() {
         survey.reach = host.reach();
         survey.has_kubelet = ledger.kubernetes.is_some() || host.has_kubelet();
     }
     ledger.note_idle_cpus(placement, machine);
 
     let claims = Claims::of(ledger, survey.reach);
-    if (claims.is_empty() && ledger.isolation.masks.is_empty())
+    if (claims.is_empty() && ledger.overrides.masks.is_empty())
         || !host.platform().supports(Knob::Cpus)
     {
         return Ok(survey);
@@ -63,7 +63,7 @@ impl<H: Host> Surveyor<'_, H> {
     /// The children of the cgroup root, less cpuherd's own and the kubelet's.
     fn host_cgroups(&self) -> Result<Vec<CgroupPath>, Fault> {
         let top = self.host.platform().layout.top();
-        let pods = self.ledger.kubernetes.as_ref().and_then(|record| record.top.as_ref());
+        let pods = self.ledger.kubepods();
         let above_pods = pods.and_then(|pods| pods.as_str().split('/').nth(1));
         let mut cgroups = self.children(&CgroupPath::ROOT)?;
         cgroups.retain(|cgroup| {
@@ -85,8 +85,8 @@ impl<H: Host> Surveyor<'_, H> {
         let cpus = match self.host.read_mask(&mask) {
             // Another program has to be asked for these. If it does not tell, the record stands.
             Err(_) if matches!(mask, Mask::Unit(_) | Mask::Balancer(_)) => {
-                let mut known = self.ledger.isolation.masks.iter();
-                known.find(|entry| entry.mask == mask).map(|entry| entry.given.clone())
+                let mut known = self.ledger.overrides.masks.iter();
+                known.find(|entry| entry.target == mask).map(|entry| entry.wanted.clone())
             }
             cpus => cpus?,
         };
@@ -144,7 +144,7 @@ impl<H: Host> Surveyor<'_, H> {
     /// The kernel's own masks, and all that are on record.
     fn the_rest(&mut self) -> Result<(), Fault> {
         let mut masks: Vec<_> =
-            self.ledger.isolation.masks.iter().map(|entry| entry.mask.clone()).collect();
+            self.ledger.overrides.masks.iter().map(|entry| entry.target.clone()).collect();
         // A new IRQ copies a narrowed default, so it has to be looked for on release as well.
         if !self.claims.from_kernel.is_empty() || masks.contains(&Mask::DefaultIrq) {
             masks.extend(self.host.kernel_masks());
@@ -203,7 +203,7 @@ impl<H: Host> Surveyor<'_, H> {
     }
 
     fn threads(&mut self, host_cgroups: &[CgroupPath]) -> Result<(), Fault> {
-        let known = self.ledger.isolation.masks.iter().filter_map(|entry| match entry.mask {
+        let known = self.ledger.overrides.masks.iter().filter_map(|entry| match entry.target {
             Mask::Thread(thread) => Some(thread),
             _ => None,
         });
@@ -214,7 +214,7 @@ impl<H: Host> Surveyor<'_, H> {
             let is_unbound = |found: &Affinity| found.cpus == found.bound;
             if threads.iter().any(is_unbound) {
                 let tasks = self.host.tasks_of(unit)?;
-                let is_known = |found: &Affinity| self.ledger.isolation.has_affinity(found.thread);
+                let is_known = |found: &Affinity| self.ledger.overrides.has_affinity(found.thread);
                 threads.retain(|it| {
                     !(is_unbound(it) && tasks.contains(&it.thread.id)) || is_known(it)
                 });

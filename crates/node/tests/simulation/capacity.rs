@@ -8,7 +8,7 @@ use cpuherd_model::{
 use crate::world::World;
 
 /// Whether the count of free CPUs is all that can keep a command out.
-fn only_counts_cpus(settings: &Settings) -> bool {
+pub fn only_counts_cpus(settings: &Settings) -> bool {
     matches!(settings.topology_policy, TopologyPolicy::None | TopologyPolicy::BestEffort)
         && !settings.cpu_options.full_pcpus_only
         && settings.memory_policy == MemoryPolicy::None
@@ -32,7 +32,7 @@ impl World {
             cpus * if is_full(level) || is_full(settings.isolation) { widest_core } else { 1 }
         };
         let clients = self.clients.iter();
-        let clients = clients.map(|one| size(one.most_cpus, one.workload.pod.hints.isolation));
+        let clients = clients.map(|one| size(one.most_cpus, one.workload.request.hints.isolation));
         let units = self.host_processes.pinned.values().map(|&(cpus, level)| size(cpus, level));
         let amounts = [&settings.kube_reserved, &settings.system_reserved];
         let reserved = amounts.iter().map(|it| it.cpu().0).sum::<u64>().div_ceil(1000);

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use cpuherd_engine::Workload;
 use cpuherd_engine::cgroup::{Action, Knob, Step, Value, Version};
 use cpuherd_engine::isolation::Change;
+use cpuherd_engine::kubernetes::CurrentMode;
+use cpuherd_engine::{Ledger, MaskOverride, Target, Workload};
 use cpuherd_model::{Container, CpuPolicy, CpuSet, Pid, Resource, Settings};
-use cpuherd_node::Configuration;
-use serde_json::Value as Json;
+use cpuherd_node::{Backup, Configuration, recorded_ledger};
 
 use crate::clients::{Client, Process};
 use crate::coverage::Check;
@@ -28,52 +28,69 @@ pub fn state_may_be_written(model: &Model, file: &str, content: &[u8]) {
     assert!(!is_newer(old), "promise 5: a newer release's state file was overwritten");
 }
 
+/// Whether a state file on the disk has a ledger that `holds`.
+fn is_recorded(model: &Model, holds: impl Fn(&Ledger) -> bool) -> bool {
+    let mut files = model.disk.values().filter_map(|file| recorded_ledger(|_| Some(file.clone())));
+    files.any(|(_, ledger)| holds(&ledger))
+}
+
 pub fn step_is_allowed(model: &Model, step: &Step) {
     let (kernel, path) = (&model.kernel, step.cgroup.as_str().trim_start_matches('/'));
-    let is_recorded = |list: &str, is_it: &dyn Fn(&Json) -> bool| {
-        let mut files = model.disk.values().filter_map(|file| serde_json::from_slice(file).ok());
-        files.any(|file: Json| file["ledger"][list].as_array().is_some_and(|l| l.iter().any(is_it)))
-    };
-    match &step.action {
-        Action::Set { knob, to, .. } if path.starts_with("kubepods") => {
-            assert_ne!(kernel.read(path, *knob).as_ref(), Some(to), "promise 4: {step:?}");
-            let state: Json = serde_json::from_slice(&model.disk["state.json"]).unwrap();
-            let current_mode = state["ledger"]["kubernetes"]["stance"].as_str().unwrap();
-            assert_ne!(current_mode, "observe", "promise 8: {step:?} is not on record");
-        }
+    let is_on_record = match &step.action {
         Action::Set { knob, to, .. } => {
-            let is_owned = model.systemd.owns(kernel, path, *knob);
-            assert!(step.by_systemd || !is_owned, "promise 6: {step:?} goes behind systemd's back");
+            let (is_owned, is_kubelets) =
+                (model.systemd.owns(kernel, path, *knob), path.starts_with("kubepods"));
+            // On v1, systemd would deny a container every device for a moment.
+            let must_bypass =
+                is_kubelets && kernel.version == Version::V1 && path.ends_with(".scope");
+            assert!(
+                step.by_systemd || !is_owned || must_bypass,
+                "promise 6: {step:?} goes behind systemd's back"
+            );
+            assert!(!(step.by_systemd && must_bypass), "promise 4: {step:?} rewrites device rules");
             let is_idle = kernel.read(path, *knob).as_ref() == Some(to);
             let Trace { has_hotplugged, has_failed_a_write, .. } = model.trace;
             // One change of a unit makes systemd write all its values.
             let is_excused = is_owned || has_hotplugged || has_failed_a_write;
             assert!(!is_idle || is_excused, "promise 4: {step:?} changes nothing");
 
-            let is_it = |entry: &Json| {
-                entry["cgroup"] == step.cgroup.as_str() && entry["knob"] == serde_json::json!(knob)
-            };
-            assert!(
-                !step.cgroup.is_outside() || is_recorded("borrowed", &is_it),
-                "promise 8: {step:?} is not on record"
-            );
+            let target = Target::Cgroup(step.cgroup.clone(), *knob);
+            let lifts = *knob == Knob::Quota && *to == Value::Max;
+            !step.cgroup.is_outside()
+                || is_recorded(model, |ledger| match is_kubelets {
+                    true if lifts => {
+                        ledger.overrides.values.iter().any(|it| is_quota_of(&it.target, path))
+                    }
+                    true => ledger.pod_mode() != CurrentMode::Observe,
+                    false => ledger.overrides.get(&target).is_some(),
+                })
         }
         Action::Isolate(Change::Set { mask, .. }) => {
             let is_owned = model.systemd.owns(kernel, path, Knob::Cpus);
             assert!(step.by_systemd || !is_owned, "promise 6: {step:?} goes behind systemd's back");
-            let name = format!(r#""mask":{}"#, serde_json::json!(mask));
-            let mut records = model.disk.values().chain(&model.outside.note);
-            let is_on_record =
-                records.any(|record| String::from_utf8_lossy(record).contains(&name));
-            assert!(is_on_record, "promise 8: {step:?} is not on record");
+            let has_it = |masks: &[MaskOverride]| masks.iter().any(|entry| entry.target == *mask);
+            is_recorded(model, |ledger| has_it(&ledger.overrides.masks))
+                || model
+                    .outside
+                    .note
+                    .as_deref()
+                    .and_then(Backup::decode)
+                    .is_some_and(|it| has_it(&it.masks))
         }
         Action::EnableControllers(controllers) if path.is_empty() => {
-            let is_on_record = controllers
-                .iter()
-                .all(|one| is_recorded("handedDown", &|entry| entry == one.name()));
-            assert!(is_on_record, "promise 8: {step:?} is not on record");
+            is_recorded(model, |ledger| controllers.is_subset(&ledger.overrides.controllers()))
         }
-        _ => {}
+        _ => true,
+    };
+    assert!(is_on_record, "promise 8: {step:?} is not on record");
+}
+
+fn is_quota_of(target: &Target, cgroup: &str) -> bool {
+    let folder = cgroup.trim_end_matches(".slice").trim_end_matches(".scope");
+    match target {
+        Target::PodQuota(uid) => folder.ends_with(&**uid),
+        Target::Container(id, Knob::Quota) => folder.ends_with(&**id),
+        _ => false,
     }
 }
 
@@ -107,7 +124,7 @@ impl World {
         }
         Check::ReadyToRun.ran();
         let taken: CpuSet = self.ledger.granted_cpus();
-        for (container, grant) in workload.containers() {
+        for (container, grant) in workload.running() {
             let leaf = layout.container(workload, container).to_string();
             assert!(model.kernel.hierarchies.iter().all(|one| one.has(&leaf)), "{leaf} is missing");
             let cpus = model.kernel.effective_cpus(&leaf);
@@ -190,7 +207,7 @@ impl World {
             assert!(grant.mems.is_empty() || kernel.effective_mems(leaf) == grant.mems, "{leaf}");
             self.check_limits(
                 leaf,
-                workload.pod.container(&process.container).unwrap(),
+                workload.request.container(&process.container).unwrap(),
                 grant.is_exclusive(),
             );
             if grant.is_exclusive() {

@@ -106,12 +106,12 @@ impl World {
         let workload = outcome.workload.unwrap();
         if !self.model().trace.has_hotplugged {
             self.check_ready_to_run(&workload, pause);
-            let named = self.ledger.named_isolation(&workload.pod).unwrap_or_default();
+            let named = self.ledger.named_isolation(&workload.request).unwrap_or_default();
             if named.max(outcome.isolated.level) >= Isolation::Host {
                 self.check_host_keeps_off(&workload.exclusive_cpus(), None);
             }
         }
-        let most_cpus = capacity::cpus_of(&workload.pod);
+        let most_cpus = capacity::cpus_of(&workload.request);
         self.clients.push(Client {
             workload,
             most_cpus,
@@ -131,7 +131,7 @@ impl World {
             return;
         };
         let (workload, pause, started) = (workload.clone(), *pause, *started);
-        let (earlier, later) = workload.pod.containers.split_at(started);
+        let (earlier, later) = workload.request.containers.split_at(started);
         if let Some(init) = earlier.last().filter(|last| last.role == Role::Init) {
             let pid = running.pop().unwrap().pid;
             self.exit(pid);

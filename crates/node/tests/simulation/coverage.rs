@@ -19,6 +19,12 @@ pub enum Check {
     Backoff,
     PodHasItsCpus,
     PodKeepsItsCpus,
+    PodStartsAlone,
+    PodThatFitsStarts,
+    PodUnderSystemd,
+    LateSpec,
+    LostEvent,
+    FailedWrite,
     PodsUnpinned,
     PodsHandedOver,
 }

@@ -23,9 +23,10 @@ impl Forgotten {
         let Some((_, ledger)) = recorded_ledger(|file| model.disk.get(file).cloned()) else {
             return;
         };
-        let path = |one: &cpuherd_engine::cgroup::Borrowed| one.cgroup.as_str()[1..].to_owned();
-        self.values.extend(ledger.borrowed.iter().map(|one| (path(one), one.knob)));
-        self.controllers.extend(ledger.enabled_controllers);
+        let cgroups = ledger.overrides.of_cgroups();
+        self.values
+            .extend(cgroups.map(|(cgroup, knob, _)| (cgroup.as_str()[1..].to_owned(), knob)));
+        self.controllers.extend(ledger.overrides.controllers());
     }
 
     pub fn erase(&self, mut hierarchy: Hierarchy) -> Hierarchy {

@@ -266,6 +266,10 @@ impl Host for ModelHost {
         Ok(self.model.borrow().kernel.read(folder(cgroup), knob))
     }
 
+    fn effective_cpus(&self, cgroup: &CgroupPath) -> Option<CpuSet> {
+        Some(self.model.borrow().kernel.effective_cpus(folder(cgroup)))
+    }
+
     fn subtree_control(&self, cgroup: &CgroupPath) -> Result<Controllers, Fault> {
         let kernel = &self.model.borrow().kernel;
         let cgroup = kernel.tracking().cgroups.get(folder(cgroup));

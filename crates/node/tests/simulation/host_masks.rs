@@ -127,11 +127,11 @@ impl HostMasks for ModelHost {
         mask.cgroup().map_or(format!("{mask:?}"), |cgroup| self.locate(cgroup, Some(Knob::Cpus)))
     }
 
-    fn read_note(&self) -> Option<Vec<u8>> {
+    fn read_backup(&self) -> Option<Vec<u8>> {
         self.model.borrow().outside.note.clone()
     }
 
-    fn write_note(&mut self, note: Option<&[u8]>) -> Result<(), Fault> {
+    fn write_backup(&mut self, note: Option<&[u8]>) -> Result<(), Fault> {
         self.model.borrow_mut().call("the disk's note", false, |model| {
             model.outside.note = note.map(Vec::from);
             Ok(())

@@ -96,8 +96,8 @@ impl World {
         } else if self.host.platform.has_systemd {
             let (cpus, level) =
                 self.host_processes.pinned.entry(unit.name().to_owned()).or_default();
-            *cpus = capacity::cpus_of(&unit.pod).max(*cpus);
-            *level = unit.pod.hints.isolation.max(*level);
+            *cpus = capacity::cpus_of(&unit.request).max(*cpus);
+            *level = unit.request.hints.isolation.max(*level);
             self.ask(Request::Pin(Box::new(Pin { unit, offer: None, force: false })));
         }
     }
@@ -106,8 +106,10 @@ impl World {
     pub fn owner_sets_a_mask(&mut self) {
         let model = &mut *self.host.model.borrow_mut();
         let cpus = some_of(&mut self.rng, &model.kernel.machine.usable_cpus());
-        let mut entries = self.ledger.isolation.masks.iter();
-        if !self.is_settled || entries.any(|it| it.given == cpus || &it.given | &it.own == cpus) {
+        let mut entries = self.ledger.overrides.masks.iter();
+        if !self.is_settled
+            || entries.any(|it| it.wanted == cpus || &it.wanted | &it.original == cpus)
+        {
             return;
         }
         model.tell(format_args!("the owners of an IRQ and of the tenant set {cpus}"));
@@ -139,16 +141,23 @@ impl World {
     /// On a settled node each owner has its level, and the host has all the rest.
     pub fn check_isolation(&self) {
         let (model, ledger) = (self.model(), &self.ledger);
-        let workloads = ledger.workloads.iter().map(|one| (&one.pod, one.exclusive_cpus(), None));
-        let units =
-            ledger.units.iter().map(|one| (&one.pod, one.cpus(), Some(one.cgroup.as_str())));
-        let mut rest = &model.kernel.machine.usable_cpus() - &ledger.isolation.idle_cpus;
+        let workloads = ledger
+            .allocations
+            .commands
+            .iter()
+            .map(|one| (&one.request, one.exclusive_cpus(), None));
+        let units = ledger
+            .allocations
+            .units
+            .iter()
+            .map(|one| (&one.request, one.exclusive_cpus(), Some(one.owner.cgroup.as_str())));
+        let mut rest = &model.kernel.machine.usable_cpus() - &ledger.idle_cpus;
         let is_plain = self.host.platform.has_systemd && !model.outside.has_kubelet;
         let usual = if is_plain { Isolation::Host } else { Isolation::Workloads };
         for (pod, mut own, unit) in workloads.chain(units) {
             let level = ledger.named_isolation(pod).unwrap_or(usual);
             if level == Isolation::Full {
-                own |= &(&model.kernel.machine.with_siblings(&own) & &ledger.isolation.idle_cpus);
+                own |= &(&model.kernel.machine.with_siblings(&own) & &ledger.idle_cpus);
             }
             if level >= Isolation::Host {
                 self.check_host_keeps_off(&own, unit);
@@ -174,8 +183,9 @@ impl World {
             "a nested node moved its host's interrupts"
         );
         for (service, pid) in SERVICES.into_iter().filter(|_| self.host.platform.has_systemd) {
-            let pin = ledger.units.iter().find(|unit| unit.cgroup.as_str() == service);
-            let pin = pin.map(PinnedUnit::cpus).filter(|pin| !pin.is_empty());
+            let pin =
+                ledger.allocations.units.iter().find(|unit| unit.owner.cgroup.as_str() == service);
+            let pin = pin.map(PinnedUnit::exclusive_cpus).filter(|pin| !pin.is_empty());
             assert_eq!(model.kernel.cpus_of(pid), pin.or(Some(rest.clone())), "{service}");
         }
         self.check_tenant(&rest);
@@ -193,7 +203,7 @@ impl World {
     }
 
     /// Promise 8, even if the state file was lost on the way.
-    pub fn check_residents_have_it_all_back(&self) {
+    pub fn check_host_is_restored(&self) {
         let model = self.model();
         let usable = model.kernel.machine.usable_cpus();
         for (mask, own) in &self.host_processes.kernel_masks {

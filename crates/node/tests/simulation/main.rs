@@ -1,4 +1,5 @@
 //! Drives the real engine and cycle against a model of Linux. See `docs/simulation.md`.
+#![expect(clippy::case_sensitive_file_extension_comparisons, reason = "they are types of units")]
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a broken promise is a panic")]
 
 mod capacity;
@@ -66,6 +67,12 @@ fn the_promises_hold_for_the_kubelets_pods() {
     let floors = [
         (Check::PodHasItsCpus, 30),
         (Check::PodKeepsItsCpus, 30),
+        (Check::PodStartsAlone, 30),
+        (Check::PodThatFitsStarts, 5),
+        (Check::PodUnderSystemd, 10),
+        (Check::LateSpec, 10),
+        (Check::LostEvent, 30),
+        (Check::FailedWrite, 30),
         (Check::PodsUnpinned, 50),
         (Check::PodsHandedOver, 2),
     ];

@@ -65,6 +65,13 @@ impl Systemd {
         self.set(kernel, path, values)
     }
 
+    /// Makes a unit of a cgroup that the kubelet or its runtime has asked for.
+    pub fn adopt(&mut self, kernel: &mut Kernel, path: &str, values: &[(Knob, Value)]) {
+        let is_scope = path.rsplit('.').next() == Some("scope");
+        self.units.insert(path.to_owned(), Unit { is_scope, ..Unit::default() });
+        self.set(kernel, path, values).unwrap();
+    }
+
     pub fn set(
         &mut self,
         kernel: &mut Kernel,

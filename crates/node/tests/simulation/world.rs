@@ -172,7 +172,7 @@ impl World {
             return None;
         }
         self.tell(format_args!("    {:?}", reply.result.as_ref().map(|done| done.is_settled)));
-        self.handle_pod_event(&reply.events);
+        self.check_events(&reply.events);
         self.ledger = ledger;
         if self.is_settled && !self.has_drifted {
             self.check_no_passing_overlap(&before);
@@ -184,7 +184,7 @@ impl World {
     }
 
     /// Promise 7: a daemon says nothing twice, unless it has said in between that it was over.
-    fn handle_pod_event(&mut self, events: &[Event]) {
+    fn check_events(&mut self, events: &[Event]) {
         for event in events {
             self.tell(format_args!("    says: {event}"));
             let complaint = match event {
@@ -241,10 +241,10 @@ impl World {
             self.end_workload(0);
         }
         self.calm_down();
-        for unit in self.ledger.units.clone() {
-            self.serve(Request::Unpin { unit: unit.pod.name }, None);
+        for unit in self.ledger.allocations.units.clone() {
+            self.serve(Request::Unpin { unit: unit.request.name }, None);
         }
-        self.check_residents_have_it_all_back();
+        self.check_host_is_restored();
         let model = self.model();
         for (now, pristine) in model.kernel.hierarchies.iter().zip(&self.pristine) {
             let is_ours = |path: &&String| path.starts_with(self.host.platform.layout.top().name());

@@ -2,17 +2,20 @@
 
 mod patches;
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use patches::Node;
-pub use patches::Publication;
+use cpuherd_k8s::api::{ApiEvent, WatchUpdate};
+use kube::api::{Patch, PatchParams};
+use kube::core::Request;
+use kube::runtime::watcher::ListSemantic;
 
-use super::ApiEvent;
+use self::patches::NodeObject;
+pub use self::patches::Publication;
+use super::Shared;
 use super::backoff::Backoff;
-use super::client::Failure;
-use super::shared::Shared;
-use super::trouble::{Task, Trouble};
-use super::watch::{Source, Update};
+use super::trouble::{Task, Trouble, status};
+use super::watch::{Watchable, follow};
 
 /// How long a burst of reports has to end.
 const SETTLING: Duration = Duration::from_millis(100);
@@ -20,76 +23,86 @@ const SETTLING: Duration = Duration::from_millis(100);
 const SPACING: Duration = Duration::from_secs(1);
 const TASKS: [Task; 2] = [Task::PatchStatus, Task::RemoveTaint];
 
-pub fn watch(shared: &Shared) {
-    let source = Source {
-        task: Task::WatchNode,
-        resource: "nodes",
-        selector: format!("metadata.name={}", shared.node),
-        // An old label could turn enforcement off for a moment.
-        may_be_stale: false,
-    };
-    let mut told = None;
-    source.follow(shared, |update: Update<Node>| {
-        let (node, is_listed) = match update {
-            Update::All(mut nodes) => (nodes.pop(), true),
-            Update::Changed(node) => (Some(node), false),
-            Update::Deleted(_) => (None, false),
-        };
-        let labels = node.as_ref().map(|node| node.metadata.labels.clone());
-        shared.change(|state| match node {
-            Some(node) if !is_listed => state.publication.see(node),
-            node => state.publication.node = node,
-        });
-        shared.report(Task::FindNode, labels.is_none().then(|| Trouble::no_node(&shared.node)));
-        if let Some(labels) = labels.filter(|labels| told.as_ref() != Some(labels)) {
-            told = Some(labels.clone());
-            (shared.notify)(ApiEvent::Labels(labels));
-        }
-    });
+impl Watchable for NodeObject {
+    const KIND: &'static str = "Node";
+    const PLURAL: &'static str = "nodes";
+    const TASK: Task = Task::WatchNode;
+    /// An old label could turn enforcement off for a moment.
+    const LIST: ListSemantic = ListSemantic::MostRecent;
+
+    fn resource_version(&self) -> &str {
+        &self.metadata.resource_version
+    }
 }
 
-pub fn publish(shared: &Shared) {
-    let mut backoff = Backoff::default();
-    let mut earliest = Instant::now();
-    // After a failure it goes round once more even with nothing to patch, to say that all is well.
-    while let Some(()) =
-        shared.wait_for(|state| (backoff.failures > 0 || state.publication.differs()).then_some(()))
-    {
+pub async fn watch(shared: Arc<Shared>) {
+    let mut told = None;
+    follow(
+        &shared,
+        &format!("metadata.name={}", shared.node),
+        |update: WatchUpdate<NodeObject>| {
+            let (node, is_listed) = match update {
+                WatchUpdate::Replace(mut nodes) => (nodes.pop(), true),
+                WatchUpdate::Apply(node) => (Some(node), false),
+                WatchUpdate::Delete(_) => (None, false),
+            };
+            let labels = node.as_ref().map(|node| node.metadata.labels.clone());
+            shared.pending.send_modify(|pending| match node {
+                Some(node) if !is_listed => pending.publication.see(node),
+                node => pending.publication.node = node,
+            });
+            shared.report(Task::FindNode, labels.is_none().then(|| Trouble::no_node(&shared.node)));
+            if let Some(labels) = labels.filter(|labels| told.as_ref() != Some(labels)) {
+                told = Some(labels.clone());
+                (shared.notify)(ApiEvent::Labels(labels));
+            }
+        },
+    )
+    .await;
+}
+
+pub async fn publish(shared: Arc<Shared>) {
+    let (mut backoff, mut earliest) = (Backoff::default(), Instant::now());
+    loop {
+        // After a failure it goes round once more even with nothing to patch, to say that all is well.
+        shared.until(|pending| backoff.failures > 0 || pending.publication.differs()).await;
         let wait = earliest.saturating_duration_since(Instant::now()).max(SETTLING);
-        shared.pause(wait, |state| state.flushes > 0);
+        let _ = tokio::time::timeout(wait, shared.until(|pending| pending.is_flushing)).await;
         let mut has_failed = false;
         for task in TASKS {
-            let failure = patch(shared, task).err();
-            has_failed |= failure.is_some();
+            let error = patch(&shared, task).await.err();
+            has_failed |= error.is_some();
             // The Node may only have changed under the patch, which the next try will show.
             let is_race = backoff.failures == 0
-                && matches!(failure.as_ref().and_then(Failure::status), Some(404 | 409 | 422));
+                && matches!(error.as_ref().and_then(status), Some(404 | 409 | 422));
             if !is_race {
-                shared.report(task, failure.map(|failure| Trouble::of(task, &failure)));
+                shared.report(task, error.map(|error| Trouble::of(task, &error)));
             }
         }
         earliest = Instant::now() + SPACING;
         if has_failed {
-            backoff.pause(shared);
+            backoff.pause().await;
         } else {
             backoff = Backoff::default();
         }
     }
 }
 
-fn patch(shared: &Shared, task: Task) -> Result<(), Failure> {
-    let mut state = shared.state();
-    let (patch, part, kind) = match task {
-        Task::RemoveTaint => (state.publication.taint_patch(), "", "json"),
-        _ => (state.publication.status_patch(), "/status", "strategic-merge"),
+async fn patch(shared: &Shared, task: Task) -> kube::Result<()> {
+    let (nodes, options) = (Request::new("/api/v1/nodes"), PatchParams::default());
+    let request = if task == Task::RemoveTaint {
+        let Some(steps) = shared.pending.borrow().publication.taint_patch() else { return Ok(()) };
+        let steps = serde_json::from_value(steps).map_err(kube::Error::SerdeError)?;
+        nodes.patch(&shared.node, &options, &Patch::<()>::Json(steps))
+    } else {
+        let Some(patch) = shared.pending.borrow().publication.status_patch() else { return Ok(()) };
+        nodes.patch_subresource("status", &shared.node, &options, &Patch::Strategic(patch))
     };
-    let Some(patch) = patch.filter(|_| !state.is_closed) else { return Ok(()) };
-    state.publication.is_patching = true;
-    drop(state);
-    let target = format!("nodes/{}{part}", shared.node);
-    let patched = shared.client.patch(&target, &format!("application/{kind}-patch+json"), &patch);
-    shared.change(|state| {
-        state.publication.is_patching = false;
-        patched.map(|node| state.publication.see(node))
-    })
+    let request = request.map_err(kube::Error::BuildRequest)?;
+    shared.pending.send_modify(|pending| pending.publication.is_patching = true);
+    let patched = shared.client.request(request).await;
+    shared.pending.send_modify(|pending| pending.publication.is_patching = false);
+    let node = patched?;
+    shared.pending.send_modify(|pending| pending.publication.see(node));
+    Ok(())
 }

@@ -2,34 +2,34 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use cpuherd_k8s::api::{Condition, NodeStatus};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::api::{Condition, NodeReport, now};
+use crate::api::now;
 
 #[derive(Default)]
 pub struct Publication {
     /// `None` until it has been listed, and while it does not exist.
-    pub node: Option<Node>,
+    pub node: Option<NodeObject>,
     pub is_patching: bool,
-    report: Option<NodeReport>,
-    /// The key of every annotation that any report has had.
+    wanted: Option<NodeStatus>,
+    /// The key of every annotation that any status has had.
     keys: BTreeSet<String>,
 }
 
 impl Publication {
-    pub fn wants(&self, report: &NodeReport) -> bool {
-        self.report.as_ref() == Some(report)
-    }
-
-    pub fn want(&mut self, report: NodeReport) {
-        self.keys.extend(report.annotations.keys().cloned());
-        self.report = Some(report);
+    /// Returns whether that is a change.
+    pub fn want(&mut self, status: NodeStatus) -> bool {
+        let is_new = self.wanted.as_ref() != Some(&status);
+        self.keys.extend(status.annotations.keys().cloned());
+        self.wanted = Some(status);
+        is_new
     }
 
     /// The watch and the replies to patches race, so the older version gives way.
-    pub fn see(&mut self, node: Node) {
-        let version = |node: &Node| node.metadata.resource_version.parse::<u128>().ok();
+    pub fn see(&mut self, node: NodeObject) {
+        let version = |node: &NodeObject| node.metadata.resource_version.parse::<u128>().ok();
         let versions = self.node.as_ref().and_then(version).zip(version(&node));
         if versions.is_none_or(|(known, seen)| seen >= known) {
             self.node = Some(node);
@@ -41,22 +41,22 @@ impl Publication {
     }
 
     pub fn is_done(&self) -> bool {
-        self.report.is_none() || (self.node.is_some() && !self.is_patching && !self.differs())
+        self.wanted.is_none() || (self.node.is_some() && !self.is_patching && !self.differs())
     }
 
     /// A strategic merge. The status subresource takes annotations too, so that cpuherd needs no
     /// right to the Node's spec.
     pub fn status_patch(&self) -> Option<Value> {
-        let (node, report) = (self.node.as_ref()?, self.report.as_ref()?);
+        let (node, wanted) = (self.node.as_ref()?, self.wanted.as_ref()?);
         let annotations: Map<_, _> = (self.keys.iter())
-            .filter(|&key| report.annotations.get(key) != node.metadata.annotations.get(key))
-            .map(|key| (key.clone(), json!(report.annotations.get(key))))
+            .filter(|&key| wanted.annotations.get(key) != node.metadata.annotations.get(key))
+            .map(|key| (key.clone(), json!(wanted.annotations.get(key))))
             .collect();
         let mut patch = Map::new();
         if !annotations.is_empty() {
             patch.insert("metadata".into(), json!({ "annotations": annotations }));
         }
-        if let Some(condition) = condition_patch(node, &report.condition) {
+        if let Some(condition) = condition_patch(node, &wanted.condition) {
             patch.insert("status".into(), json!({ "conditions": [condition] }));
         }
         (!patch.is_empty()).then_some(patch.into())
@@ -64,7 +64,7 @@ impl Publication {
 
     /// A JSON patch, which fails rather than remove another's taint if the list has changed.
     pub fn taint_patch(&self) -> Option<Value> {
-        let key = self.report.as_ref()?.remove_taint.as_ref()?;
+        let key = self.wanted.as_ref()?.remove_taint.as_ref()?;
         let steps: Vec<_> = (self.node.as_ref()?.spec.taints.iter().enumerate().rev())
             .filter(|(_, taint)| taint.key == *key)
             .flat_map(|(at, _)| {
@@ -78,7 +78,7 @@ impl Publication {
     }
 }
 
-fn condition_patch(node: &Node, wanted: &Condition) -> Option<Value> {
+fn condition_patch(node: &NodeObject, wanted: &Condition) -> Option<Value> {
     let status = if wanted.is_true { "True" } else { "False" };
     let found = node.status.conditions.iter().find(|found| found.r#type == wanted.kind);
     let steady = found.filter(|found| found.status == status);
@@ -99,40 +99,40 @@ fn condition_patch(node: &Node, wanted: &Condition) -> Option<Value> {
     Some(patch)
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
-pub struct Node {
+pub struct NodeObject {
     pub metadata: Metadata,
-    spec: Spec,
-    status: Status,
+    spec: Taints,
+    status: Conditions,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Metadata {
     pub labels: BTreeMap<String, String>,
     annotations: BTreeMap<String, String>,
-    resource_version: String,
+    pub resource_version: String,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
-struct Spec {
+struct Taints {
     taints: Vec<Taint>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 struct Taint {
     key: String,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
-struct Status {
+struct Conditions {
     conditions: Vec<NodeCondition>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 struct NodeCondition {
     r#type: String,

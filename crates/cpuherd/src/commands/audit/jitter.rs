@@ -10,10 +10,10 @@ use cpuherd_host::{Root, noise};
 use cpuherd_model::{CpuSet, Machine};
 use serde::Serialize;
 
-use super::Arguments;
+use super::arguments::Arguments;
 use super::histogram::histogram;
 use super::subjects::Holders;
-use crate::cli::{Common, Status};
+use crate::options::{Common, Status};
 use crate::output;
 
 /// Spinning on every free CPU of a large machine would starve its shared pool.

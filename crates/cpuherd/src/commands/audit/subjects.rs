@@ -3,15 +3,12 @@
 use anyhow::bail;
 use cpuherd_audit::sample::Unseen;
 use cpuherd_audit::{Manager, Members, Subject};
-use cpuherd_engine::OwnerKind;
-use cpuherd_host::{Given, Linux, Root};
+use cpuherd_host::{Given, Root};
 use cpuherd_kubelet::{Version, configuration};
 use cpuherd_model::{CpuSet, Machine};
-use cpuherd_node::View;
 
-use crate::cli::Common;
-use crate::commands::status;
 use crate::live::Live;
+use crate::options::Common;
 use crate::output;
 
 pub struct Holders {
@@ -27,7 +24,7 @@ impl Holders {
             Self { all: Vec::new(), reserved_cpus: CpuSet::new(), doubts: Vec::new() };
         match Live::as_it_stands(common)?.view() {
             Ok((node, view)) => {
-                holders.all = in_ledger(&view, node.host());
+                holders.all = cpuherd_host::noise::subjects(node.host(), &view.ledger);
                 holders.reserved_cpus = view.ledger.reserved_cpus;
             }
             Err(fault) => holders.doubts.push(format!("cpuherd's workloads: {}", fault.cause)),
@@ -95,29 +92,4 @@ impl Holders {
         });
         self.all.iter().filter(|one| !one.cpus.is_disjoint(cpus)).cloned().chain(rest).collect()
     }
-}
-
-/// Each container with CPUs of its own, under the name that `status` gives it. A pod's is named in
-/// full, as it is when a kubelet has pinned it.
-pub fn in_ledger(view: &View, linux: &Linux) -> Vec<Subject> {
-    let mut subjects = Vec::new();
-    for workload in status::as_granted(view, linux) {
-        let manager = match workload.kind {
-            OwnerKind::Command => Manager::Run,
-            OwnerKind::Unit => Manager::Pin,
-            OwnerKind::Pod => Manager::Plugin,
-        };
-        for (name, container) in workload.containers.iter().filter(|(_, one)| one.exclusive) {
-            let Some(members) = container.cgroup.clone().map(Members::Cgroup) else { continue };
-            let title = match manager {
-                Manager::Plugin => format!("{}/{name}", workload.name),
-                _ => workload.title(name),
-            };
-            subjects.push(Subject {
-                isolation: workload.isolation.unwrap_or_default(),
-                ..Subject::new(title, container.cpus.clone(), members, manager)
-            });
-        }
-    }
-    subjects
 }

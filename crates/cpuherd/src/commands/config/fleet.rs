@@ -7,8 +7,8 @@ use cpuherd_kubelet::configuration::{Configuration, Origin, comparable, leaves, 
 use serde::Serialize;
 use serde_json::Value;
 
-use super::{Arguments, shown};
-use crate::cli::{Common, Status};
+use super::arguments::Arguments;
+use crate::options::{Common, Status};
 use crate::output;
 
 /// Settings that are meant to differ from node to node.
@@ -102,7 +102,7 @@ fn text(answer: &Answer, other_differences: usize) -> String {
         let keys = std::iter::once(difference.key.as_str()).chain(std::iter::repeat(""));
         difference.values.iter().zip(keys).map(|(camp, key)| {
             let origin = camp.origin.map(ToString::to_string).unwrap_or_default();
-            [key.to_owned(), shown(camp.value), some_of(&camp.nodes), origin]
+            [key.to_owned(), output::setting(camp.value), some_of(&camp.nodes), origin]
         })
     });
     let mut sections = vec![if answer.differences.is_empty() {

@@ -1,5 +1,6 @@
 //! `cpuherd config`: the kubelet's effective settings, on one node or across many.
 
+mod arguments;
 mod fleet;
 mod node;
 mod running;
@@ -7,35 +8,14 @@ mod running;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
-use clap::Args;
 use cpuherd_host::Root;
 use cpuherd_input::LARGEST_SETTINGS;
 use cpuherd_kubelet::configuration::{self, Configuration, is_about_resources, restart_hash};
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::cli::{Common, Status};
+pub use self::arguments::Arguments;
+use crate::options::{Common, Status};
 use crate::{load, output};
-
-/// Show the kubelet's effective settings, and where each comes from
-#[derive(Debug, Args)]
-#[command(after_help = "Examples:
-  sudo cpuherd config
-  cpuherd config --root /host --hash    # from a debug pod
-  cpuherd config nodes/*.json           # name the odd ones out")]
-pub struct Arguments {
-    /// Nodes to compare. Each is a copy of a node's files, a KubeletConfiguration, a dump of
-    /// /configz, or what `cpuherd config -o json` printed
-    #[arg(value_name = "NODE", conflicts_with_all = ["config", "root"])]
-    nodes: Vec<PathBuf>,
-
-    /// Show and compare every setting, not only those about CPUs, memory and cgroups
-    #[arg(long)]
-    all: bool,
-
-    /// Print only a hash of the settings whose change needs a repair or a new node
-    #[arg(long)]
-    hash: bool,
-}
 
 pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status> {
     let (configuration, root) = match (&arguments.nodes[..], &common.config) {
@@ -113,13 +93,4 @@ fn complete(configuration: Configuration) -> anyhow::Result<Configuration> {
         bail!("{fault}");
     }
     Ok(configuration)
-}
-
-/// A value for a table: text without its quotes, and anything else as JSON.
-pub fn shown(value: &Value) -> String {
-    match value {
-        Value::Null => "(not set)".into(),
-        Value::String(text) if !text.is_empty() => output::line(text),
-        other => output::line(other),
-    }
 }

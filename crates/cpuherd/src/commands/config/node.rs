@@ -4,9 +4,9 @@ use cpuherd_host::Root;
 use cpuherd_kubelet::configuration::{Configuration, Distribution, leaves, restart_hash};
 use serde::Serialize;
 
+use super::arguments::Arguments;
 use super::running::{self, Process};
-use super::{Arguments, shown};
-use crate::cli::{Common, Status};
+use crate::options::{Common, Status};
 use crate::output;
 
 #[derive(Serialize)]
@@ -54,7 +54,7 @@ fn text(answer: &Answer, arguments: &Arguments) -> String {
         leaves(&configuration.effective).into_iter().partition(|(key, _)| arguments.wants(key));
     let row = |(key, value): (String, _)| {
         let origin = configuration.origin(&key).map(ToString::to_string).unwrap_or_default();
-        [key, shown(value), origin]
+        [key, output::setting(value), origin]
     };
     sections.push(output::table(["SETTING", "VALUE", "FROM"], wanted.into_iter().map(row)));
     if !others.is_empty() {
@@ -64,7 +64,12 @@ fn text(answer: &Answer, arguments: &Arguments) -> String {
     let overridden = configuration.overridden.iter().filter(|lost| arguments.wants(&lost.key));
     let rows: Vec<_> = overridden
         .map(|lost| {
-            [lost.key.clone(), shown(&lost.value), lost.origin.to_string(), lost.by.to_string()]
+            [
+                lost.key.clone(),
+                output::setting(&lost.value),
+                lost.origin.to_string(),
+                lost.by.to_string(),
+            ]
         })
         .collect();
     if !rows.is_empty() {

@@ -12,7 +12,6 @@ use cpuherd_model::Pid;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::shown;
 use crate::output;
 
 const CHECKPOINTS: [(&str, &str); 2] =
@@ -70,7 +69,9 @@ pub fn text(process: &Process) -> String {
     let mut lines = vec![if process.differences.is_empty() {
         format!("{subject} agrees, as far as its flags and checkpoints show.")
     } else {
-        let row = |it: &Difference| [it.key.clone(), shown(&it.running), shown(&it.disk)];
+        let row = |it: &Difference| {
+            [it.key.clone(), output::setting(&it.running), output::setting(&it.disk)]
+        };
         let table =
             output::table(["SETTING", "RUNNING", "ON DISK"], process.differences.iter().map(row));
         format!("{subject} differs, so a restart will change it:\n{table}")

@@ -9,7 +9,7 @@ use cpuherd_kubelet::checkpoint::CPU_FILE;
 use cpuherd_kubelet::configuration::{self, Configuration, is_about_resources};
 use serde_json::Value;
 
-use crate::cli::Common;
+use crate::options::Common;
 use crate::{load, output};
 
 /// A file that was given as a node's settings and holds none, so it must not pass for the defaults.

@@ -15,7 +15,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use self::evidence::NoSettings;
-use crate::cli::{Common, Status};
+use crate::options::{Common, Status};
 use crate::output;
 
 /// No error was found, but what would show one could not be read.

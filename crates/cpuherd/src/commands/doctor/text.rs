@@ -3,7 +3,6 @@
 use cpuherd_doctor::node::ProcessRole;
 use cpuherd_doctor::{Effect, Finding, Node, Report, SettingChange, Severity};
 
-use crate::commands::config::shown;
 use crate::output;
 
 const WIDTH: usize = 100;
@@ -63,7 +62,12 @@ pub fn proposal(report: &Report, changes: &[SettingChange]) -> String {
             Effect::Moves => "moves pods",
             Effect::Refused => "refused",
         };
-        [change.key.clone(), shown(&change.from), shown(&change.to), effect.to_owned()]
+        [
+            change.key.clone(),
+            output::setting(&change.from),
+            output::setting(&change.to),
+            effect.to_owned(),
+        ]
     };
     let table = match changes {
         [] => "No setting changes.".to_owned(),

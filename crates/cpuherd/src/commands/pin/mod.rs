@@ -1,7 +1,6 @@
 //! `cpuherd pin`: exclusive CPUs for a systemd service, which stays in its own unit.
 
 pub mod report;
-mod watcher;
 
 use std::env;
 use std::path::absolute;
@@ -12,13 +11,12 @@ use cpuherd_engine::PinnedUnit;
 use cpuherd_engine::cgroup::CgroupPath;
 use cpuherd_host::{Lookup, Root, Services, persistent_pins};
 use cpuherd_model::{CoreType, CpuSet, PlacementHints};
-use cpuherd_node::{Failure, Host, Outcome, Pin, Request};
+use cpuherd_node::{Failure, Host, Outcome, Pin, Request, RunMode};
 
 use self::report::UnitReport;
-use super::run::connect;
-use crate::cli::{Common, Status};
 use crate::isolation::{IsolateFlag, company};
-use crate::live::Live;
+use crate::live::{Live, connect};
+use crate::options::{Common, Status};
 use crate::{load, output};
 
 /// Give a systemd service CPUs of its own, through restarts and reloads
@@ -106,8 +104,16 @@ pub fn unit_name(typed: &str) -> anyhow::Result<String> {
 /// Leaves room, within the 255 bytes of a file or unit name, for what goes around it.
 const LONGEST_NAME: usize = 220;
 
+/// See [`cpuherd_daemon::watch_units`].
+fn watch(common: &Common) -> anyhow::Result<Status> {
+    let live = Live::as_it_stands(common)?;
+    live.require_write_access(common)?;
+    cpuherd_daemon::watch_units(live.node(live.open()?, RunMode::Command), live.opener())?;
+    Ok(Status::YES)
+}
+
 pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status> {
-    let Some(name) = &arguments.unit else { return watcher::execute(common) };
+    let Some(name) = &arguments.unit else { return watch(common) };
     let (count, hints) = claim(arguments, common)?;
     let (mut live, offer) = connect(common)?;
     let services = services(&live, common)?;
@@ -238,7 +244,7 @@ fn show(
         UnitReport::new(unit, outcome.isolated.level, &machine, &linux, !arguments.dry_run);
     report.drawbacks().for_each(output::notice);
     output::answer(common.output, &report, || {
-        let (name, cpus) = (unit.name(), unit.cpus());
+        let (name, cpus) = (unit.name(), unit.exclusive_cpus());
         if arguments.dry_run {
             let changes = outcome.changes.iter().map(|change| format!("\n  {change}"));
             return [format!("{name} would get {cpus:#}")].into_iter().chain(changes).collect();

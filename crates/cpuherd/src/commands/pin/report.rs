@@ -40,9 +40,9 @@ impl UnitReport {
         is_live: bool,
     ) -> Vec<Self> {
         let report = |unit: &PinnedUnit| {
-            Some(Self::new(unit, ledger.isolation_of(&unit.pod), machine, linux?, is_live))
+            Some(Self::new(unit, ledger.isolation_of(&unit.request), machine, linux?, is_live))
         };
-        ledger.units.iter().filter_map(report).collect()
+        ledger.allocations.units.iter().filter_map(report).collect()
     }
 
     /// `is_live` says whether the pin is in force, so that it can be read back.
@@ -53,16 +53,16 @@ impl UnitReport {
         linux: &Linux,
         is_live: bool,
     ) -> Self {
-        let (granted, cpuset) = (unit.cpus(), linux.cpuset_of_unit(&unit.cgroup));
+        let (granted, cpuset) = (unit.exclusive_cpus(), linux.cpuset_of_unit(&unit.owner.cgroup));
         let effective = cpuset.as_ref().filter(|_| is_live).and_then(|it| linux.effective(it));
         let nodes = machine.nodes_of(&granted);
-        let mut remote = linux.memory_by_node(&unit.cgroup);
+        let mut remote = linux.memory_by_node(&unit.owner.cgroup);
         remote.retain(|&(node, bytes)| bytes.0 > 0 && !nodes.is_empty() && !nodes.contains(node));
-        let reached = linux.affinity_of_unit(&unit.cgroup).filter(|_| effective.is_some());
+        let reached = linux.affinity_of_unit(&unit.owner.cgroup).filter(|_| effective.is_some());
         Self {
             shunned: reached.map(|reached| &granted - &reached).unwrap_or_default(),
             name: unit.name().to_owned(),
-            cgroup: linux.cgroup_name(&unit.cgroup),
+            cgroup: linux.cgroup_name(&unit.owner.cgroup),
             degraded: granted.is_empty(),
             cpus: effective.map_or(granted, |(cpus, _)| cpus),
             nodes,
@@ -125,14 +125,7 @@ impl From<UnitReport> for WorkloadReport {
             why: "`cpuherd pin` names it".to_owned(),
         };
         let containers = [(Size::CONTAINER.to_owned(), container)].into();
-        Self {
-            kind: cpuherd_engine::OwnerKind::Unit,
-            name,
-            qos_class: QosClass::Burstable,
-            degraded,
-            isolation: None,
-            containers,
-        }
-        .under(isolation)
+        Self { name, qos_class: QosClass::Burstable, degraded, isolation: None, containers }
+            .under(isolation)
     }
 }

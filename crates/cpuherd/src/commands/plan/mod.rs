@@ -1,6 +1,7 @@
 //! `cpuherd plan`: what a node would do with some pods, under either placement.
 
 mod annotations;
+mod arguments;
 mod node;
 mod notes;
 mod pods;
@@ -9,62 +10,19 @@ mod settings;
 mod text;
 
 use std::collections::HashMap;
-use std::path::PathBuf;
 
-use clap::{Args, ValueEnum};
 use cpuherd_engine::{Allocatable, Native};
-use cpuherd_kubelet::Version;
 use cpuherd_kubelet::placement::Kubelet;
 use cpuherd_model::CpuSet;
 use serde::Serialize;
 
+pub use self::arguments::Arguments;
+use self::arguments::PlacementKind;
 use self::node::Node;
 use self::replay::{Inputs, Plan};
 use super::doctor::evidence;
-use crate::cli::{Common, Status};
+use crate::options::{Common, Status};
 use crate::{load, output};
-
-/// Predict which pods a node takes, and the CPUs and memory that they get
-#[derive(Debug, Args)]
-#[command(after_help = "Examples:
-  cpuherd plan pod.yaml
-  cpuherd plan --compare --topology machine.json --config kubelet.yaml pods.yaml
-  kubectl get pods -A -o json | cpuherd plan --placement kubelet --config kubelet.yaml \\
-      --node worker-1 - new-pod.yaml")]
-pub struct Arguments {
-    /// Manifests, lists or watch streams, taken in order; - is standard input
-    #[arg(value_name = "FILE")]
-    files: Vec<PathBuf>,
-
-    /// Whose decisions to predict [default: native]
-    #[arg(long, value_name = "NAME")]
-    placement: Option<Kind>,
-
-    /// Set both placements side by side
-    #[arg(long, conflicts_with = "placement")]
-    compare: bool,
-
-    /// From a cluster's pods, take only those on this node
-    #[arg(long, value_name = "NAME")]
-    node: Option<String>,
-
-    /// Start from an empty node, and not from the pins and pods that it has
-    #[arg(long)]
-    empty: bool,
-
-    /// Judge the settings for this kubelet, such as 1.35 [default: the one installed, or 1.34]
-    #[arg(long, value_name = "VERSION")]
-    kubelet_version: Option<Version>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
-enum Kind {
-    /// cpuherd's own
-    Native,
-    /// A stock kubelet's, faults included
-    Kubelet,
-}
 
 #[derive(Serialize)]
 struct Comparison<'a> {
@@ -74,7 +32,7 @@ struct Comparison<'a> {
 
 pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status> {
     let machine = load::machine(common)?;
-    let for_kubelet = arguments.compare || arguments.placement == Some(Kind::Kubelet);
+    let for_kubelet = arguments.compare || arguments.placement == Some(PlacementKind::Kubelet);
     let root = evidence::root(common)?.filter(|_| common.topology.is_none());
     let node = root.as_ref().map(|root| Node::read(common, root, &machine)).unwrap_or_default();
     let loaded = if for_kubelet {
@@ -90,7 +48,7 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
     let inputs = |kind, annotated| Inputs { kind, settings, running, events, annotated };
 
     let native = || {
-        let inputs = inputs(Kind::Native, annotations::read(events, settings, &machine));
+        let inputs = inputs(PlacementKind::Native, annotations::read(events, settings, &machine));
         let reserved = node.ledger.as_ref().filter(|_| !arguments.empty);
         let reserved = reserved.map_or_else(CpuSet::new, |ledger| ledger.reserved_cpus.clone());
         let (native, _) = Native::settle(&machine, settings, &reserved, &[]);
@@ -101,7 +59,8 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
     let kubelet = || {
         let kubelet = Kubelet::new(&machine, settings);
         let allocatable = kubelet.allocatable().clone();
-        let mut plan = Plan::new(allocatable, kubelet, &inputs(Kind::Kubelet, HashMap::new()));
+        let mut plan =
+            Plan::new(allocatable, kubelet, &inputs(PlacementKind::Kubelet, HashMap::new()));
         plan.notes.extend(notes::on_unseen_pins(running, events));
         plan.notes.extend(notes::on_kubelet(&machine, &loaded, events));
         plan.kubelet_starts = Some(loaded.objections.is_empty());

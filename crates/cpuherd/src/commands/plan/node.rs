@@ -1,15 +1,14 @@
 //! What a node's files show to be on it already: the pins and pods that a plan starts from.
 
 use cpuherd_doctor::{AssignedContainer, AssignedPod, Assignments};
-use cpuherd_engine::kubernetes::CurrentMode;
-use cpuherd_engine::{Grant, Grants, Ledger};
+use cpuherd_engine::{Allocation, Grant, Grants, Ledger, OwnerId};
 use cpuherd_host::{Given, Root};
 use cpuherd_kubelet::{Version, configuration};
 use cpuherd_model::{
     Bytes, Container, Machine, MilliCpu, Pod, Requirements, Resource, ResourceList, Role,
 };
 
-use crate::cli::Common;
+use crate::options::Common;
 use crate::output;
 
 #[derive(Default)]
@@ -56,18 +55,12 @@ impl Node {
 
 /// An observer's grants are only what it would give.
 fn in_ledger(ledger: &Ledger) -> Vec<Running> {
-    let workloads = ledger.workloads.iter().map(|one| (None, &one.pod, &one.grants));
-    let units = ledger.units.iter().map(|one| (None, &one.pod, &one.grants));
-    let record =
-        ledger.kubernetes.iter().filter(|record| record.current_mode == CurrentMode::Enforce);
-    let pods = record.flat_map(|record| &record.pods).filter(|one| !one.grants.is_empty());
-    let pods = pods.map(|one| (Some(one.uid.clone()), &one.pod, &one.grants));
-    let running = |(uid, pod, grants): (_, &Pod, &Grants)| Running {
-        uid,
-        pod: pod.clone(),
-        grants: grants.clone(),
+    let running = |allocation: &Allocation| Running {
+        uid: if let OwnerId::Pod { uid, .. } = allocation.id() { Some(uid.0) } else { None },
+        pod: allocation.request.clone(),
+        grants: allocation.grants.clone(),
     };
-    workloads.chain(units).chain(pods).map(running).collect()
+    ledger.enforced().filter(|allocation| !allocation.grants.is_empty()).map(running).collect()
 }
 
 fn of_kubelet(assigned: AssignedPod) -> Running {

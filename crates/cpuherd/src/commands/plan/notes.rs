@@ -5,15 +5,15 @@ use cpuherd_input::PodEvent;
 use cpuherd_kubelet::Version;
 use cpuherd_model::{CpuSet, Machine, Resource, Settings, TopologyPolicy};
 
-use super::Kind;
+use super::arguments::PlacementKind;
 use super::node::Running;
-use super::settings::Loaded;
+use super::settings::PlanSettings;
 
 /// The kubelet keeps a set of NUMA nodes in one 64-bit word.
 const NODE_IDS: u32 = 64;
 
 /// About a whole prediction of the kubelet.
-pub fn on_kubelet(machine: &Machine, loaded: &Loaded, events: &[PodEvent]) -> Vec<String> {
+pub fn on_kubelet(machine: &Machine, loaded: &PlanSettings, events: &[PodEvent]) -> Vec<String> {
     let (version, objections) = (loaded.version, loaded.objections.iter());
     let mut notes: Vec<_> =
         objections.map(|cause| format!("kubelet {version} would not start: {cause}")).collect();
@@ -65,7 +65,7 @@ pub fn on_unseen_pins(running: &[Running], events: &[PodEvent]) -> Option<String
 
 /// About one pod.
 pub fn on_pod(
-    kind: Kind,
+    kind: PlacementKind,
     settings: &Settings,
     event: &PodEvent,
     refusal: Option<&Refusal>,
@@ -82,7 +82,8 @@ pub fn on_pod(
     devices.sort_unstable();
     devices.dedup();
     if !devices.is_empty() {
-        let aligns = kind == Kind::Kubelet && settings.topology_policy != TopologyPolicy::None;
+        let aligns =
+            kind == PlacementKind::Kubelet && settings.topology_policy != TopologyPolicy::None;
         notes.push(format!(
             "may be inexact: it asks for devices ({}), which are taken to be free{}",
             devices.join(", "),
@@ -90,7 +91,7 @@ pub fn on_pod(
         ));
     }
     let lacks_room = refusal.is_some_and(|refusal| matches!(refusal.reason, Reason::OutOf(_)));
-    if kind == Kind::Kubelet && lacks_room && event.pod.node_critical {
+    if kind == PlacementKind::Kubelet && lacks_room && event.pod.node_critical {
         notes.push("may be inexact: the kubelet evicts other pods for a critical one".to_owned());
     }
     notes

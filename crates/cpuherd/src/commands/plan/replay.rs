@@ -13,14 +13,15 @@ use cpuherd_model::{
 use serde::{Serialize, Serializer};
 
 use super::annotations::Annotated;
+use super::arguments::PlacementKind;
 use super::node::Running;
-use super::{Kind, notes};
+use super::notes;
 
 const REPLACES: &str = "it replaces the earlier pod of this name";
 
 /// What one placement is fed.
 pub struct Inputs<'a, 's> {
-    pub kind: Kind,
+    pub kind: PlacementKind,
     pub settings: &'s Settings,
     pub running: &'s [Running],
     pub events: &'a [PodEvent],
@@ -31,7 +32,7 @@ pub struct Inputs<'a, 's> {
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Plan<'a> {
-    pub placement: Kind,
+    pub placement: PlacementKind,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kubelet_starts: Option<bool>,
     pub notes: Vec<String>,
@@ -128,8 +129,10 @@ impl<'a> Plan<'a> {
             unlisted: Vec::new(),
         };
         // A kubelet knows nothing of commands and units.
-        for one in
-            inputs.running.iter().filter(|it| inputs.kind == Kind::Native || it.uid.is_some())
+        for one in inputs
+            .running
+            .iter()
+            .filter(|it| inputs.kind == PlacementKind::Native || it.uid.is_some())
         {
             node.placement.adopt(&one.pod, Some(&one.grants));
             node.unlisted.push(one);

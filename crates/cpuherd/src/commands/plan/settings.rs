@@ -9,12 +9,12 @@ use cpuherd_kubelet::configuration::{Configuration, discover};
 use cpuherd_kubelet::startup::{Fork, objections};
 use cpuherd_model::{Machine, Settings};
 
-use crate::cli::Common;
-use crate::commands::daemon::Kubelet as NodeKubelet;
 use crate::commands::doctor::evidence;
+use crate::options::Common;
 use crate::{load, output};
+use cpuherd_host::KubeletReader;
 
-pub struct Loaded {
+pub struct PlanSettings {
     pub settings: Settings,
     /// Whether there is no file, so that cpuherd's defaults hold.
     pub defaulted: bool,
@@ -35,7 +35,7 @@ pub fn for_cpuherd(
     machine: &Machine,
     root: Option<&Root>,
     ledger: Option<&Ledger>,
-) -> anyhow::Result<Loaded> {
+) -> anyhow::Result<PlanSettings> {
     let mut loaded = from_file(common, machine, None)?;
     match ledger.filter(|ledger| ledger.kubernetes.is_some() && common.config.is_none()) {
         // The chart's file is in the plugin's pod, and not among the node's.
@@ -43,7 +43,7 @@ pub fn for_cpuherd(
         None => {
             if let Some(root) = root.filter(|root| !loaded.is_kubelets && discover(*root).is_some())
             {
-                loaded.settings = NodeKubelet::read(root, None).complete(&loaded.settings);
+                loaded.settings = KubeletReader::new(root).state().complete(&loaded.settings);
             }
         }
     }
@@ -55,7 +55,7 @@ pub fn for_kubelet(
     common: &Common,
     machine: &Machine,
     version: Option<Version>,
-) -> anyhow::Result<Loaded> {
+) -> anyhow::Result<PlanSettings> {
     let root = evidence::root(common)?.filter(|_| common.config.is_none());
     let Some((root, found)) = root.and_then(|root| discover(&root).map(|found| (root, found)))
     else {
@@ -66,7 +66,11 @@ pub fn for_kubelet(
     from_node(&found, machine, version.unwrap_or(Version::REFERENCE))
 }
 
-fn from_node(found: &Configuration, machine: &Machine, version: Version) -> anyhow::Result<Loaded> {
+fn from_node(
+    found: &Configuration,
+    machine: &Machine,
+    version: Version,
+) -> anyhow::Result<PlanSettings> {
     if let Some(fault) = found.faults.first() {
         bail!("cannot read the kubelet's settings: {fault}");
     }
@@ -83,7 +87,7 @@ fn from_node(found: &Configuration, machine: &Machine, version: Version) -> anyh
     let fork = Fork::of(found.distribution, false);
     let objections = objections.iter().filter(|objection| !fork.tolerates(objection));
     let objections = objections.map(|objection| located(&objection.problem)).collect();
-    Ok(Loaded {
+    Ok(PlanSettings {
         settings: report.settings,
         defaulted: false,
         is_kubelets: true,
@@ -97,7 +101,7 @@ pub fn from_file(
     common: &Common,
     machine: &Machine,
     kubelet: Option<Version>,
-) -> anyhow::Result<Loaded> {
+) -> anyhow::Result<PlanSettings> {
     let (mut found, mut is_kubelets) = (Vec::new(), false);
     let file = load::read_settings(common, |name, bytes| {
         let loaded = cpuherd_input::settings_on(name, bytes, machine)?;
@@ -117,7 +121,7 @@ pub fn from_file(
         _ => error,
     })?;
     file.notices.iter().for_each(output::notice);
-    Ok(Loaded {
+    Ok(PlanSettings {
         settings: file.settings,
         defaulted: file.path.is_none(),
         is_kubelets,

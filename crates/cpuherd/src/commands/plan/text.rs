@@ -5,7 +5,7 @@ use std::iter::once;
 
 use cpuherd_model::{CpuSet, Role};
 
-use super::Kind;
+use super::arguments::PlacementKind;
 use super::replay::{Action, Placed, Plan, Step};
 use crate::output;
 
@@ -93,8 +93,8 @@ fn indented(first: String, rest: Vec<String>) -> String {
 
 fn kind(plan: &Plan) -> &'static str {
     match plan.placement {
-        Kind::Native => "native",
-        Kind::Kubelet => "kubelet",
+        PlacementKind::Native => "native",
+        PlacementKind::Kubelet => "kubelet",
     }
 }
 

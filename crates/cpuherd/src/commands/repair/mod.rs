@@ -1,87 +1,27 @@
 //! `cpuherd repair`: make the kubelet's checkpoints acceptable, without a drain.
 
+mod arguments;
 mod kubelet;
+mod report;
 mod text;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use clap::Args;
-use cpuherd_doctor::{Change, Cpusets, Finding, Move, Node, Repair};
+use cpuherd_doctor::{Cpusets, Node, Repair};
 use cpuherd_host::{Given, RepairLock, Repairs, Root, Undo};
-use cpuherd_kubelet::Version;
-use serde::Serialize;
 
+pub use self::arguments::Arguments;
 use self::kubelet::Kubelet;
+use self::report::RepairReport;
 use super::doctor::evidence;
-use crate::cli::{Common, Status};
-use crate::{load, output, signals};
+use crate::options::{Common, Status};
+use crate::{load, output};
+use cpuherd_host::signals;
 
 /// Well within the 90 s after which systemd would fail the kubelet's start.
 const BEFORE_START_LIMIT: Duration = Duration::from_secs(45);
-
-/// Rewrite the kubelet's checkpoints so that it starts and containers keep their CPUs
-///
-/// Without --yes it only shows the changes. It never changes settings. It exits 1 if it refuses,
-/// leaves a faulty file alone, or finds that the kubelet will still not start.
-#[derive(Debug, Args)]
-#[command(after_help = "Examples:
-  sudo cpuherd repair                     # show what would change
-  sudo cpuherd repair --yes --restart     # stop the kubelet, repair, and start it
-  sudo cpuherd repair --undo --yes --restart")]
-#[expect(clippy::struct_excessive_bools, reason = "each is a flag")]
-pub struct Arguments {
-    /// Make the changes
-    #[arg(short, long)]
-    yes: bool,
-
-    /// Only show the changes, as it does without --yes
-    #[arg(long, conflicts_with = "yes")]
-    dry_run: bool,
-
-    /// Also when that takes CPUs or memory from a running container, or gets its pod rejected
-    #[arg(long)]
-    allow_moves: bool,
-
-    /// Stop the kubelet's unit first, then start it and wait until it is healthy
-    #[arg(long)]
-    restart: bool,
-
-    /// Put back what the last repair changed
-    #[arg(long)]
-    undo: bool,
-
-    /// At a switch to the policy none, leave containers their cpusets for cpuherd to take over
-    #[arg(long, conflicts_with = "undo")]
-    keep_cpusets: bool,
-
-    /// For `ExecStartPre=` in the kubelet's own unit: quiet if there is nothing to do, and never slow
-    #[arg(long, conflicts_with_all = ["restart", "undo"])]
-    before_start: bool,
-
-    /// Write for this kubelet, such as 1.35 [default: the one installed]
-    #[arg(long, value_name = "VERSION")]
-    kubelet_version: Option<Version>,
-}
-
-#[derive(Default, Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Outcome {
-    applied: bool,
-    changes: Vec<Change>,
-    moves: Vec<Move>,
-    notes: Vec<String>,
-    /// What will still keep the kubelet from starting.
-    remaining: Vec<Finding>,
-    backups: Vec<PathBuf>,
-    /// Why nothing was changed in spite of `--yes`.
-    refusal: Option<String>,
-    /// After `--restart`.
-    kubelet_healthy: Option<bool>,
-    #[serde(skip)]
-    is_withheld: bool,
-}
 
 /// A node as it was just read, and what to do to it.
 struct Plan {
@@ -108,7 +48,7 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
     } else {
         plan.into_outcome()
     };
-    let Outcome { changes, moves, notes, remaining, .. } = &outcome;
+    let RepairReport { changes, moves, notes, remaining, .. } = &outcome;
     let is_eventful = changes.len() + moves.len() + notes.len() + remaining.len() > 0;
     if is_eventful || !arguments.before_start {
         output::answer(common.output, &outcome, || text::outcome(&outcome, arguments))?;
@@ -135,7 +75,7 @@ fn carry_out(
     arguments: &Arguments,
     common: &Common,
     root: &Root,
-) -> anyhow::Result<Outcome> {
+) -> anyhow::Result<RepairReport> {
     if plan.repair.changes.is_empty() && !arguments.restart {
         return Ok(plan.into_outcome());
     }
@@ -231,22 +171,22 @@ impl Plan {
                 .then_some("The kubelet would start on a faulty checkpoint."))
     }
 
-    fn apply(self, root: &Root, lock: &RepairLock) -> anyhow::Result<Outcome> {
+    fn apply(self, root: &Root, lock: &RepairLock) -> anyhow::Result<RepairReport> {
         let repairs = Repairs::new(root, &self.folder);
         let backups = match &self.undo {
             Some(undo) => repairs.undo(undo, lock)?,
             None if self.repair.changes.is_empty() => return Ok(self.into_outcome()),
             None => repairs.apply(&self.repair.changes, lock)?,
         };
-        Ok(Outcome { applied: true, backups, ..self.into_outcome() })
+        Ok(RepairReport { applied: true, backups, ..self.into_outcome() })
     }
 
-    fn refuse(self, reason: impl Into<String>) -> Outcome {
-        Outcome { refusal: Some(reason.into()), ..self.into_outcome() }
+    fn refuse(self, reason: impl Into<String>) -> RepairReport {
+        RepairReport { refusal: Some(reason.into()), ..self.into_outcome() }
     }
 
-    fn into_outcome(self) -> Outcome {
+    fn into_outcome(self) -> RepairReport {
         let Repair { changes, moves, notes, remaining, is_withheld, .. } = self.repair;
-        Outcome { changes, moves, notes, remaining, is_withheld, ..Outcome::default() }
+        RepairReport { changes, moves, notes, remaining, is_withheld, ..RepairReport::default() }
     }
 }

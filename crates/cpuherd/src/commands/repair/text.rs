@@ -6,14 +6,15 @@ use cpuherd_doctor::Change;
 use cpuherd_kubelet::configuration::leaves;
 use serde_json::Value;
 
-use super::{Arguments, Outcome};
+use super::arguments::Arguments;
+use super::report::RepairReport;
 use crate::commands::doctor::text::findings;
 use crate::output::line;
 
 /// What a diff shows of a file that is not JSON.
 const LONGEST_EXCERPT: usize = 120;
 
-pub fn outcome(outcome: &Outcome, arguments: &Arguments) -> String {
+pub fn outcome(outcome: &RepairReport, arguments: &Arguments) -> String {
     let mut parts: Vec<_> = outcome.changes.iter().map(diff).collect();
     parts.push(
         outcome
@@ -31,7 +32,7 @@ pub fn outcome(outcome: &Outcome, arguments: &Arguments) -> String {
     parts.join("\n")
 }
 
-fn conclusion(outcome: &Outcome, arguments: &Arguments) -> String {
+fn conclusion(outcome: &RepairReport, arguments: &Arguments) -> String {
     let backups: Vec<_> = outcome.backups.iter().map(|path| line(path.display())).collect();
     let kept = if backups.is_empty() {
         String::new()

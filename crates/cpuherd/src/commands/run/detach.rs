@@ -11,10 +11,10 @@ use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::ForkResult;
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 
-use super::FAILED;
+use super::exit::FAILED;
 use super::sandbox::Sandbox;
 use super::spawn::Spawner;
-use crate::cli::{Common, Format, Status};
+use crate::options::{Common, Format, Status};
 use crate::output;
 
 pub enum Side {

@@ -5,10 +5,10 @@ use cpuherd_model::{CpuSet, Machine};
 use cpuherd_node::{Failure, Host, Isolated, Offer, Outcome};
 use serde::Serialize;
 
-use super::FAILED;
+use super::exit::FAILED;
 use super::job::Job;
-use crate::cli::{Common, Format, Status};
 use crate::live::Live;
+use crate::options::{Common, Format, Status};
 use crate::report::{Setting, WorkloadReport};
 use crate::{load, output};
 
@@ -76,7 +76,7 @@ fn on_an_empty_node(
     let admission = ledger.settle(machine).0.plan(&job.pod)?;
     admission.warnings.iter().for_each(output::notice);
     let workload = Workload::new(job.pod.clone(), job.origin, admission.grants, &ledger.settings);
-    ledger.workloads.push(workload.clone());
+    ledger.allocations.commands.push(workload.clone());
     let shared_cpus = ledger.settle(machine).0.shared_cpus();
     Ok(Outcome {
         isolated: Isolated { level: ledger.isolation_of(&job.pod), ..Isolated::default() },

@@ -10,12 +10,12 @@ pub fn in_one_line(sandbox: &Sandbox) -> String {
     let describe = |(container, grant)| {
         format!("{} gets {}", sandbox.title(container), share(sandbox, container, grant))
     };
-    let staying = sandbox.workload.containers().filter(|(container, _)| container.role.stays());
+    let staying = sandbox.workload.running().filter(|(container, _)| container.role.stays());
     format!("{}; {}", staying.map(describe).collect::<Vec<_>>().join("; "), company(sandbox))
 }
 
 fn share(sandbox: &Sandbox, container: &Container, grant: &Grant) -> String {
-    let limit = |resource| sandbox.workload.pod.limit_of(container, resource);
+    let limit = |resource| sandbox.workload.request.limit_of(container, resource);
     let is_enforced = sandbox.cgroups.is_some();
     let cpus = match limit(&Resource::Cpu) {
         _ if grant.is_exclusive() => format!("{:#}", grant.cpus),
@@ -30,7 +30,7 @@ fn share(sandbox: &Sandbox, container: &Container, grant: &Grant) -> String {
         _ => format!(" on nodes {}", grant.mems),
     };
     let asked = limit(&Resource::Memory).map(Quantity::to_bytes);
-    match sandbox.workload.caller.cap_memory(asked).filter(|_| is_enforced) {
+    match sandbox.workload.owner.caller.cap_memory(asked).filter(|_| is_enforced) {
         Some(limit) if Some(limit) == asked => format!("{cpus} and {limit}{nodes}"),
         Some(limit) => format!("{cpus} and {limit}{nodes}, which is its caller's limit"),
         None if nodes.is_empty() => cpus,

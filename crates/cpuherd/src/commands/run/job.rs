@@ -4,14 +4,14 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{bail, ensure};
 use cpuherd_engine::{CallerLimits, Origin, Size, Ticket, check_name};
 use cpuherd_input::Runnable;
-use cpuherd_model::{Launch, MilliCpu, Pid, Pod, Process, Quantity, Resource};
+use cpuherd_model::{Launch, MilliCpu, Pid, Pod, Process};
 use cpuherd_node::{Admit, Offer, Request};
 
-use super::Arguments;
-use crate::cli::Common;
+use super::arguments::Arguments;
+use crate::options::Common;
 use crate::{load, output};
 
 /// Long enough to tell commands apart, and short enough for a table.
@@ -24,17 +24,6 @@ pub struct Job {
     pub origin: Origin,
     name_is_a_hint: bool,
     force: bool,
-}
-
-pub fn huge_pages(text: &str) -> anyhow::Result<(Resource, Quantity)> {
-    let (size, amount) =
-        text.split_once('=').context("write the page size and the amount, as in 2Mi=1Gi")?;
-    let (size, amount) = (size.parse::<Quantity>()?.to_bytes(), amount.parse::<Quantity>()?);
-    ensure!(
-        size.0 > 0 && amount.to_count().is_multiple_of(size.0),
-        "{amount} is not a whole number of pages of {size}"
-    );
-    Ok((Resource::HugePages(size), amount))
 }
 
 /// The program's file name, as far as it can be a workload's.

@@ -1,11 +1,13 @@
 //! `cpuherd run`: starts a command or a pod on what it was granted, and looks after it.
 
 mod accounts;
+mod arguments;
 mod best_effort;
 mod clients;
 mod detach;
 mod dry_run;
 mod escapes;
+mod exit;
 mod grant;
 mod job;
 mod kubernetes;
@@ -17,104 +19,24 @@ mod spawn;
 mod supervise;
 mod user;
 
-use std::ffi::OsString;
-use std::path::PathBuf;
-
 use anyhow::{anyhow, bail, ensure};
-use clap::Args;
 use cpuherd_engine::CallerLimits;
-use cpuherd_model::{CoreType, CpuSet, Quantity, Resource};
 use cpuherd_node::{Failure, Host, Offer, Request};
 
+pub use self::arguments::Arguments;
 use self::detach::Detached;
+pub use self::exit::FAILED;
 use self::job::Job;
 use self::pause::Pause;
 use self::sandbox::Sandbox;
 use self::spawn::Spawner;
 use self::supervise::{Ending, supervise};
-use crate::cli::{Common, Status};
-use crate::isolation::IsolateFlag;
-use crate::live::{Checked, Live, checked_settings, explain_barrier, require_this_host};
-use crate::size::SizeFlags;
-use crate::{load, output, signals};
-
-/// cpuherd failed or refused. The next two are `env`'s.
-pub const FAILED: Status = Status(125);
-const CANNOT_EXECUTE: Status = Status(126);
-const NOT_FOUND: Status = Status(127);
+use crate::live::{Live, connect, explain_barrier, require_this_host};
+use crate::options::{Common, Status};
+use crate::{load, output};
+use cpuherd_host::signals;
 
 const OR_BEST_EFFORT: &str = "Or add --best-effort to go ahead on CPU affinity alone.";
-
-/// Run a command or a pod on CPUs of its own, within its limits
-#[derive(Debug, Args)]
-#[expect(clippy::struct_excessive_bools, reason = "each is a flag")]
-#[command(after_help = "It exits as the command did, or with 125 if cpuherd failed or refused.
-
-Examples:
-  sudo cpuherd run --cpus 1 --memory 256Mi -- ./server
-  sudo cpuherd run --name db --cpus 4 --near eth0 --detach -- postgres -D data
-  sudo cpuherd run --cpus 2 --isolate full -- ./benchmark
-  sudo cpuherd run -f pod.yaml")]
-pub struct Arguments {
-    /// The name to show in `status` [default: the command's, or the pod's]
-    #[arg(long)]
-    name: Option<String>,
-
-    #[command(flatten)]
-    size: SizeFlags,
-
-    /// Exactly these CPUs, such as 2-3,8; with --cpus, that many of them
-    #[arg(long, value_name = "LIST")]
-    cpuset: Option<CpuSet>,
-
-    /// Huge pages that it may use, such as 2Mi=1Gi; it gets none otherwise
-    #[arg(long, value_name = "SIZE=AMOUNT", value_parser = job::huge_pages)]
-    hugepages: Vec<(Resource, Quantity)>,
-
-    /// Stay on the NUMA node of a network interface, block device or PCI address
-    #[arg(long, value_name = "DEVICE")]
-    near: Vec<String>,
-
-    /// On a hybrid machine, this kind of core; 0 is the fastest
-    #[arg(long, value_name = "RANK", value_parser = |rank: &str| rank.parse().map(CoreType))]
-    core_type: Option<CoreType>,
-
-    #[command(flatten)]
-    isolation: IsolateFlag,
-
-    /// Run the containers of a pod manifest as host processes; - is standard input
-    #[arg(short, long, value_name = "POD", conflicts_with_all = ["size", "hugepages"])]
-    file: Option<PathBuf>,
-
-    /// Run as this user [default: the caller of sudo, or the caller]
-    #[arg(long, value_name = "USER[:GROUP]")]
-    user: Option<String>,
-
-    /// Return once it has started, and leave it running
-    #[arg(short, long)]
-    detach: bool,
-
-    /// Show what it would get, and start nothing
-    #[arg(long)]
-    dry_run: bool,
-
-    /// Where limits cannot be enforced, go ahead on CPU affinity alone
-    #[arg(long)]
-    best_effort: bool,
-
-    /// Take CPUs that others count on: all of those that a unit, a container or a process has
-    /// chosen, or any on a Kubernetes node
-    #[arg(long)]
-    force: bool,
-
-    /// Leave out the line that says what was granted
-    #[arg(short, long)]
-    quiet: bool,
-
-    /// The command; with -f, for each container that has none
-    #[arg(value_name = "COMMAND", trailing_var_arg = true, required_unless_present_any = ["file", "dry_run"])]
-    command: Vec<OsString>,
-}
 
 pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status> {
     // A caller that ignores SIGCHLD would have this process's children reaped unseen.
@@ -138,27 +60,6 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
     let ending = look_after(&job, &sandbox, spawner, detached, arguments, common);
     sandbox.leave();
     Ok(ending?.conclude())
-}
-
-/// The live node, and the settings to offer it.
-pub fn connect(common: &Common) -> anyhow::Result<(Live, Option<Offer>)> {
-    let is_explicit = common.config.is_some();
-    let Checked { configuration, notices } = match checked_settings(common) {
-        Ok(checked) => checked,
-        Err(error) => {
-            let live = Live::as_it_stands(common)?;
-            if is_explicit || !live.open()?.is_in_use() {
-                return Err(error);
-            }
-            output::notice(format_args!("{error:#}\nThe earlier settings stay in force."));
-            return Ok((live, None));
-        }
-    };
-    let live = Live::new(common, configuration.clone())?;
-    if !notices.is_empty() && (common.topology.is_some() || !live.open()?.is_in_use()) {
-        notices.iter().for_each(output::notice);
-    }
-    Ok((live, Some(Offer { configuration, is_explicit })))
 }
 
 /// Has the job admitted, or with `--best-effort` finds it what there is.

@@ -14,8 +14,8 @@ use rustix::process::{PidfdFlags, pidfd_open};
 
 use super::sandbox::LEFTOVER_GRACE;
 use crate::live::Live;
-use crate::signals;
 use crate::terminate::KillSet;
+use cpuherd_host::signals;
 
 /// For kernels without pidfds, and for a process that moves to another cgroup.
 const LONGEST_WAIT: Timespec = Timespec { tv_sec: 5, tv_nsec: 0 };

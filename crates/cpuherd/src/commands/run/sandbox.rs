@@ -60,7 +60,7 @@ impl Sandbox {
         }) {
             Ok(((machine, mut linux), workload)) => {
                 linux.rest();
-                let containers = workload.pod.containers.iter();
+                let containers = workload.request.containers.iter();
                 let layout = &linux.platform().layout;
                 pause.tell(
                     &containers.map(|one| layout.container(&workload, one)).collect::<Vec<_>>(),
@@ -121,7 +121,7 @@ impl Sandbox {
 
     /// What messages call a container.
     pub fn title(&self, container: &Container) -> String {
-        match self.workload.pod.containers.len() {
+        match self.workload.request.containers.len() {
             1 => self.workload.name().to_owned(),
             _ => format!("{}/{}", self.workload.name(), container.name),
         }
@@ -137,7 +137,7 @@ impl Sandbox {
             let affinity = Some(grant.map_or(&self.shared_cpus, |grant| &grant.cpus).clone());
             return Ok(Confinement { entrances: Vec::new(), affinity, oom_score_adj: None });
         };
-        let pod = &self.workload.pod;
+        let pod = &self.workload.request;
         let limits = ContainerLimits::new(
             pod,
             container,
@@ -147,7 +147,7 @@ impl Sandbox {
         );
         // Kubernetes' rule ranks pods among each other. It would put a command before or after all
         // of the host's services.
-        let keeps_score = self.workload.origin == Origin::Command;
+        let keeps_score = self.workload.owner.origin == Origin::Command;
         Ok(Confinement {
             entrances: linux.entrances(&cgroup)?,
             // Since Linux 6.2 an inherited affinity outlasts the move, and narrows the cpuset.
@@ -165,7 +165,7 @@ impl Sandbox {
             let limit =
                 linux.read(&cgroup, Knob::Memory).ok().flatten().as_ref().and_then(Value::number);
             let own = limit.map(Bytes);
-            output::notice(match self.workload.caller.cap_memory(own) {
+            output::notice(match self.workload.owner.caller.cap_memory(own) {
                 Some(limit) if Some(limit) != own => {
                     format!(
                         "{title} {what}: out of memory (OOM), with its caller's limit of {limit}"

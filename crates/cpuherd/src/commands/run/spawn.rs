@@ -12,9 +12,9 @@ use nix::unistd::{setgid, setgroups, setuid};
 use rustix::fs::{Mode, OFlags};
 use rustix::thread::CapabilitySet;
 
+use super::exit::{CANNOT_EXECUTE, FAILED, NOT_FOUND};
 use super::user::Identity;
-use super::{CANNOT_EXECUTE, FAILED, NOT_FOUND};
-use crate::cli::Status;
+use crate::options::Status;
 use crate::output;
 
 /// Only a number gets from the child to the parent, so the step that failed rides above the errno.

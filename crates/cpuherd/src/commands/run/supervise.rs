@@ -14,14 +14,14 @@ use nix::libc::{
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{DumpableBehavior, WaitOptions, WaitStatus, waitpid};
 
-use super::FAILED;
 use super::escapes::Escapes;
+use super::exit::FAILED;
 use super::job::Job;
 use super::sandbox::Sandbox;
 use super::spawn::Spawner;
-use crate::cli::Status;
+use crate::options::Status;
 use crate::output;
-use crate::signals::{self, Arrival, Signals};
+use cpuherd_host::signals::{self, Arrival, Signals};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
@@ -184,7 +184,7 @@ impl Supervisor<'_> {
     }
 
     fn take_signals(&mut self) {
-        while let Some(arrival) = self.signals.next() {
+        while let Some(arrival) = self.signals.take() {
             match arrival.number {
                 SIGCHLD => self.reap(),
                 // That is about a write of this process's own.

@@ -47,7 +47,6 @@ impl Kubelet {
             });
             let containers: std::collections::BTreeMap<_, _> = containers.collect();
             WorkloadReport {
-                kind: cpuherd_engine::OwnerKind::Pod,
                 name: pod.title(),
                 qos_class: pod.qos,
                 degraded: containers.values().any(|container| container.degraded),

@@ -58,7 +58,7 @@ impl Owners {
         let pools = Pools {
             shared: Some(view.shared_cpus.clone()),
             reserved: Some(view.ledger.reserved_cpus.clone()),
-            idle: view.ledger.isolation.idle_cpus.clone(),
+            idle: view.ledger.idle_cpus.clone(),
             ..Pools::default()
         };
         Self { pools, workloads, ..Self::default() }
@@ -123,7 +123,9 @@ pub fn kubelet_decides(root: &Root, ledger: Option<&Ledger>, has_pods: bool) -> 
         return !plugin.is_enforcing();
     }
     // A kubelet that runs no pods matters only where cpuherd has nothing to show.
-    let is_unused = |ledger: &Ledger| ledger.workloads.is_empty() && ledger.units.is_empty();
+    let is_unused = |ledger: &Ledger| {
+        ledger.allocations.commands.is_empty() && ledger.allocations.units.is_empty()
+    };
     has_pods
         || (ledger.is_none_or(is_unused) && {
             let settings = configuration::discover(root);

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use cpuherd_model::{CpuId, CpuSet, Machine};
 
-use super::Report;
 use super::owners::Pools;
+use super::report::StatusReport;
 use crate::{map, output};
 
 /// A, B… Z, AA, AB…, as a spreadsheet names its columns.
@@ -15,7 +15,7 @@ fn letters(index: usize) -> String {
     format!("{}{letter}", before.unwrap_or_default())
 }
 
-pub(super) fn report(report: &Report<'_>, pools: &Pools, machine: &Machine) -> String {
+pub(super) fn report(report: &StatusReport<'_>, pools: &Pools, machine: &Machine) -> String {
     let mut holders = BTreeMap::<CpuId, String>::new();
     let (mut rows, mut reasons, mut pinned) = (Vec::new(), Vec::new(), 0);
     for workload in report.workloads {
@@ -114,7 +114,7 @@ fn legend(pools: &Pools, machine: &Machine, holders: &BTreeMap<CpuId, String>) -
     lines.collect::<Vec<_>>().join("\n")
 }
 
-fn foreign_pins(report: &Report<'_>) -> String {
+fn foreign_pins(report: &StatusReport<'_>) -> String {
     if report.foreign_pins.is_empty() {
         return String::new();
     }
@@ -125,7 +125,7 @@ fn foreign_pins(report: &Report<'_>) -> String {
     output::table(["", "PINNED BY OTHERS", "CPUS", "WITH"], rows.collect::<Vec<_>>())
 }
 
-fn differences(report: &Report<'_>) -> String {
+fn differences(report: &StatusReport<'_>) -> String {
     if report.differences.is_empty() {
         return String::new();
     }

@@ -13,14 +13,13 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use cpuherd_model::{CpuId, CpuSet, IdSet, NodeId, Pid};
-use serde::{Deserialize, Serialize};
 
 use super::tree::Wanted;
 use super::{CgroupPath, Controllers, Knob, Platform, Snapshot, Tree, Value, Version};
 use crate::Ledger;
 use crate::isolation::Change;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Step {
     pub cgroup: CgroupPath,
     /// Whether the step goes through systemd, to the unit that the cgroup is named after.
@@ -28,7 +27,7 @@ pub struct Step {
     pub action: Action,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Action {
     /// A unit starts with its values, and a scope with its first process.
     Create {

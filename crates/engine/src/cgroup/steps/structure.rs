@@ -125,20 +125,16 @@ impl Plan<'_> {
     pub(super) fn restore_root(&mut self, ledger: &Ledger) {
         let (root, top) = (CgroupPath::ROOT, self.platform.layout.top());
         let has_top = self.tree.cgroups.contains_key(&top) || self.snapshot.get(&top).is_some();
-        if has_top || !ledger.owes_no_value() {
+        if has_top || !ledger.overrides.host_is_restored() {
             return;
         }
-        if !ledger.enabled_controllers.is_empty() {
-            self.steps.push(Step::direct(
-                &root,
-                Action::DisableControllers(ledger.enabled_controllers.clone()),
-            ));
+        let enabled = ledger.overrides.controllers();
+        if !enabled.is_empty() {
+            self.steps.push(Step::direct(&root, Action::DisableControllers(enabled.clone())));
         }
         let init_leaf = root.join(Layout::INIT_LEAF);
-        let takes_processes = self
-            .snapshot
-            .get(&root)
-            .is_some_and(|root| root.subtree_control == ledger.enabled_controllers);
+        let takes_processes =
+            self.snapshot.get(&root).is_some_and(|root| root.subtree_control == enabled);
         if let Some(observed) = self.snapshot.get(&init_leaf).filter(|_| takes_processes) {
             self.steps.push(Step::direct(&root, Action::Attach(observed.misplaced_tasks.clone())));
             self.steps.push(Step::direct(&init_leaf, Action::Remove));

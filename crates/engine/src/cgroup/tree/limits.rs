@@ -9,7 +9,8 @@ use crate::cgroup::{Knob, Value, Values, Version};
 use crate::{ContainerLimits, Grant, Quota, Workload};
 
 impl Builder<'_> {
-    pub(super) fn pod_limits(&self, Workload { pod, caller, .. }: &Workload) -> Values {
+    pub(super) fn pod_limits(&self, workload: &Workload) -> Values {
+        let (pod, caller) = (&workload.request, workload.owner.caller);
         let requests = pod.requests();
         let shares = match pod.qos_class() {
             QosClass::BestEffort => Shares::MIN,
@@ -36,7 +37,7 @@ impl Builder<'_> {
         container: &Container,
         grant: &Grant,
     ) -> Values {
-        let (pod, node_memory) = (&workload.pod, self.node.capacity.memory());
+        let (pod, node_memory) = (&workload.request, self.node.capacity.memory());
         let limits =
             ContainerLimits::new(pod, container, grant.is_exclusive(), self.settings, node_memory);
         let quota = match limits.quota {
@@ -56,7 +57,7 @@ impl Builder<'_> {
             (Knob::OomGroup, Value::Number((!self.settings.single_process_oom_kill).into())),
         ]);
         // A rebuilt workload's memory request, on which its share of swap depends, is not known.
-        if !workload.rebuilt || self.platform.version == Version::V1 {
+        if !workload.owner.rebuilt || self.platform.version == Version::V1 {
             values.insert(Knob::Swap, self.platform.pages(swap));
         }
         // The pod's limit says all there is to say, unless containers have to share it.

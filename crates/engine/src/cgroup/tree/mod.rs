@@ -71,7 +71,7 @@ impl Tree {
         let mut builder = Builder::new(ledger, inputs);
         if inputs.in_use {
             builder.levels();
-            for workload in &ledger.workloads {
+            for workload in &ledger.allocations.commands {
                 let path = inputs.platform.layout.pod(workload);
                 if !snapshot.get(&path).is_some_and(|observed| observed.is_unread) {
                     builder.workload(workload, &path);
@@ -79,7 +79,7 @@ impl Tree {
             }
         }
         builder.pods(snapshot);
-        builder.borrowed();
+        builder.reserved_cgroups();
         builder.tree
     }
 
@@ -99,7 +99,9 @@ impl Tree {
 
 /// The QoS levels with no pinned container, whose workloads on v2 inherit the shared pool.
 pub fn levels_that_hold_the_pool(ledger: &Ledger, version: Version) -> BTreeSet<QosCgroup> {
-    let has_pin = |level| ledger.workloads.iter().any(|one| one.level == level && one.is_pinned());
+    let has_pin = |level| {
+        ledger.allocations.commands.iter().any(|one| one.owner.level == level && one.is_pinned())
+    };
     let lower = [QosCgroup::Burstable, QosCgroup::BestEffort].into_iter();
     lower.filter(|&level| version == Version::V2 && !has_pin(level)).collect()
 }
@@ -140,7 +142,7 @@ impl<'a> Builder<'a> {
             controllers: controllers_in_use(platform, machine),
             all_cpus: machine.usable_cpus(),
             all_mems: all_mems(machine),
-            masks: ledger.isolation.wanted(),
+            masks: ledger.overrides.wanted_masks(),
         };
         let settings = &ledger.settings;
         let node = Allocatable::new(machine, settings);
@@ -169,12 +171,16 @@ impl<'a> Builder<'a> {
     }
 
     fn at(&self, level: QosCgroup) -> impl Iterator<Item = &'a Workload> + use<'a> {
-        self.ledger.workloads.iter().filter(move |workload| workload.level == level)
+        self.ledger
+            .allocations
+            .commands
+            .iter()
+            .filter(move |workload| workload.owner.level == level)
     }
 
     fn requests_at(&self, level: QosCgroup) -> ResourceList {
         let mut total = ResourceList::default();
-        self.at(level).for_each(|workload| total += &workload.pod.requests());
+        self.at(level).for_each(|workload| total += &workload.request.requests());
         total
     }
 
@@ -225,8 +231,9 @@ impl<'a> Builder<'a> {
 
     fn workload(&mut self, workload: &Workload, path: &CgroupPath) {
         let inherits = self.platform.version == Version::V2 && !workload.is_pinned();
-        let mut values = self.cpuset(inherits && !self.levels_with_pool.contains(&workload.level));
-        if !workload.rebuilt {
+        let mut values =
+            self.cpuset(inherits && !self.levels_with_pool.contains(&workload.owner.level));
+        if !workload.owner.rebuilt {
             values.extend(self.pod_limits(workload));
         }
         if workload.is_pinned() {
@@ -236,7 +243,7 @@ impl<'a> Builder<'a> {
         self.add(path.clone(), Kind::Pod(admitting.map(|(_, pause)| pause)), values);
         self.add(path.join(Layout::PAUSE), Kind::Leaf, self.cpuset(!inherits));
 
-        for (container, grant) in workload.containers() {
+        for (container, grant) in workload.running() {
             let mut values = self.cpuset(!inherits);
             if grant.is_exclusive() {
                 values.insert(Knob::Cpus, Value::Cpus(grant.cpus.clone()));
@@ -247,7 +254,7 @@ impl<'a> Builder<'a> {
             values.extend(self.container_limits(workload, container, grant));
             self.add(self.platform.layout.container(workload, container), Kind::Leaf, values);
         }
-        self.nested(&workload.nested);
+        self.nested(&workload.owner.nested);
     }
 
     fn nested(&mut self, cpusets: &BTreeMap<CgroupPath, Nested>) {
@@ -258,11 +265,10 @@ impl<'a> Builder<'a> {
         }
     }
 
-    fn borrowed(&mut self) {
+    fn reserved_cgroups(&mut self) {
         let mut outside = BTreeMap::<_, Values>::new();
-        for borrowed in &self.ledger.borrowed {
-            let value = borrowed.wanted.as_ref().unwrap_or(&borrowed.before);
-            outside.entry(&borrowed.cgroup).or_default().insert(borrowed.knob, value.clone());
+        for (cgroup, knob, entry) in self.ledger.overrides.of_cgroups() {
+            outside.entry(cgroup).or_default().insert(knob, entry.wanted.clone());
         }
         for (path, values) in outside {
             self.add(path.clone(), Kind::Foreign, values);

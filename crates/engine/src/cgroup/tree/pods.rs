@@ -3,14 +3,12 @@
 //! On v2 the pool is set on each QoS level, and on each pod outside them that has no pin. A pinned
 //! pod is left open, and each cgroup in it names its own CPUs. On v1 every cpuset does.
 
-use cpuherd_model::{Container, CpuSet, Resource};
+use cpuherd_model::CpuSet;
 
 use super::{Builder, Kind};
-use crate::Grant;
 use crate::cgroup::{CgroupPath, Knob, Snapshot, Value, Values, Version};
-use crate::kubernetes::{
-    ClusterPod, CurrentMode, Instance, Kubernetes, is_container, is_qos_cgroup, pinned_cpuset,
-};
+use crate::kubernetes::{CurrentMode, Kubernetes, is_container, is_qos_cgroup, pinned_cpuset};
+use crate::{ClusterPod, Target};
 
 /// What is needed at every step down the kubelet's tree.
 #[derive(Clone, Copy)]
@@ -22,14 +20,11 @@ struct Walk<'a> {
 impl Walk<'_> {
     /// A runtime that gives containers no cgroups of their own runs them all in the sandbox's.
     fn is_pause(self, leaf: &CgroupPath, pod: &ClusterPod) -> bool {
-        let has_cgroup =
-            |id| self.snapshot.children(&pod.cgroup).any(|(one, _)| is_container(one.name(), id));
-        is_container(leaf.name(), &pod.sandbox)
-            && pod.running().any(|(_, one, _)| has_cgroup(&one.id))
-    }
-
-    fn is_lifted(self, cgroup: &CgroupPath) -> bool {
-        self.snapshot.value(cgroup, Knob::Quota) == Some(&Value::Max)
+        let has_cgroup = |id| {
+            self.snapshot.children(&pod.owner.cgroup).any(|(one, _)| is_container(one.name(), id))
+        };
+        is_container(leaf.name(), &pod.owner.sandbox)
+            && pod.running_instances().any(|(_, one, _)| has_cgroup(&one.id))
     }
 }
 
@@ -49,7 +44,9 @@ impl Builder<'_> {
                 self.pod(walk, child, false);
                 continue;
             }
-            let holds_pool = record.is_enforcing() && !record.has_pin_within(child);
+            let has_pin = |pod: &ClusterPod| pod.is_pinned() && pod.owner.cgroup.is_within(child);
+            let holds_pool =
+                record.is_enforcing() && !self.ledger.allocations.pods.iter().any(has_pin);
             let cpus = if holds_pool { self.inputs.shared_cpus.clone() } else { self.open() };
             self.add_found(walk, child, Kind::Foreign, cpus, Values::new());
             for (pod, _) in snapshot.children(child) {
@@ -86,30 +83,21 @@ impl Builder<'_> {
 
     fn pod(&mut self, walk: Walk<'_>, path: &CgroupPath, is_covered: bool) {
         let current_mode = walk.record.current_mode;
-        let entry = walk.record.pods.iter().find(|pod| pod.cgroup == *path);
+        let entry = self.ledger.allocations.pods.iter().find(|pod| pod.owner.cgroup == *path);
         let is_pinned = entry.is_some_and(ClusterPod::is_pinned);
         let holds_pool = current_mode == CurrentMode::Enforce && !is_pinned;
-        let quota = entry.and_then(|pod| match (current_mode, is_pinned) {
-            (CurrentMode::Enforce, true) => Some(Value::Max),
-            (CurrentMode::HandOver, true) => None,
-            _ if (is_pinned || pod.is_lifted) && walk.is_lifted(path) => pod_quota(pod),
-            _ => None,
+        let quota = entry.and_then(|pod| {
+            self.overridden(walk, path, Knob::Quota, &Target::PodQuota(pod.owner.uid.clone()))
         });
         let cpus = if holds_pool { self.shared(is_covered) } else { self.open() };
-        self.add_found(
-            walk,
-            path,
-            Kind::Foreign,
-            cpus,
-            quota.map(|quota| (Knob::Quota, quota)).into_iter().collect(),
-        );
+        self.add_found(walk, path, Kind::Foreign, cpus, quota.into_iter().collect());
 
         let reserved = &self.ledger.reserved_cpus;
         for (leaf, _) in walk.snapshot.children(path) {
-            let tenant = entry.and_then(|pod| {
-                Some((pod, pod.running().find(|(_, one, _)| is_container(leaf.name(), &one.id))?))
+            let running = entry.and_then(|pod| {
+                pod.running_instances().find(|(_, one, _)| is_container(leaf.name(), &one.id))
             });
-            let pin = tenant.map(|(_, tenant)| tenant).filter(|(.., grant)| grant.is_exclusive());
+            let pin = running.filter(|(.., grant)| grant.is_exclusive());
             let cpus = match (current_mode, pin) {
                 (CurrentMode::Enforce, Some((container, _, grant))) => {
                     pinned_cpuset(container, grant, self.inputs.shared_cpus)
@@ -134,59 +122,28 @@ impl Builder<'_> {
                 (CurrentMode::HandOver | CurrentMode::Observe, _) => CpuSet::new(),
                 (CurrentMode::Unpin, _) => self.open(),
             };
-            let values = tenant.map(|(pod, tenant)| self.container_values(walk, leaf, pod, tenant));
+            let values = [Knob::Quota, Knob::Mems].into_iter().filter_map(|knob| {
+                let (_, instance, _) = running?;
+                self.overridden(walk, leaf, knob, &Target::Container(instance.id.clone(), knob))
+            });
+            let values = values.collect();
             // The rebuilt filter lacks what a hook has injected. On v1 it denies all for a moment.
             let is_fragile = self.platform.version == Version::V1
-                || tenant.is_some_and(|(_, (container, ..))| container.device().is_some());
+                || running.is_some_and(|(container, ..)| container.device().is_some());
             let kind = Kind::Container { is_fragile };
-            self.add_found(walk, leaf, kind, cpus, values.unwrap_or_default());
+            self.add_found(walk, leaf, kind, cpus, values);
         }
     }
 
-    fn container_values(
+    /// What the override of `target` wants in a file, if the cgroup has that file.
+    fn overridden(
         &self,
         walk: Walk<'_>,
-        leaf: &CgroupPath,
-        pod: &ClusterPod,
-        (container, instance, grant): (&Container, &Instance, &Grant),
-    ) -> Values {
-        let current_mode = walk.record.current_mode;
-        let quota = match (current_mode, grant.is_exclusive()) {
-            (CurrentMode::Enforce, true) => Some(Value::Max),
-            (CurrentMode::HandOver, true) => None,
-            (_, is_pinned)
-                if (is_pinned || instance.changed.contains(&Knob::Quota))
-                    && walk.is_lifted(leaf) =>
-            {
-                pod.quota_of(container).map(|(quota, period)| Value::Bandwidth { quota, period })
-            }
-            _ => None,
-        };
-        let mems = if current_mode == CurrentMode::Enforce && !grant.mems.is_empty() {
-            Some(&grant.mems)
-        } else {
-            (current_mode != CurrentMode::HandOver && instance.changed.contains(&Knob::Mems))
-                .then_some(&self.tree.all_mems)
-        };
-        let values = [(Knob::Quota, quota), (Knob::Mems, mems.cloned().map(Value::Mems))];
-        let has_file = |knob| walk.snapshot.value(leaf, knob).is_some();
-        values
-            .into_iter()
-            .filter_map(|(knob, value)| Some((knob, value.filter(|_| has_file(knob))?)))
-            .collect()
+        cgroup: &CgroupPath,
+        knob: Knob,
+        target: &Target,
+    ) -> Option<(Knob, Value)> {
+        walk.snapshot.value(cgroup, knob)?;
+        Some((knob, self.ledger.overrides.get(target)?.wanted.clone()))
     }
-}
-
-/// What the kubelet gave the pod, or else what it would. A resize may have outgrown the first.
-fn pod_quota(pod: &ClusterPod) -> Option<Value> {
-    let needed = pod.pod.limit(&Resource::Cpu).zip(pod.period).map(|(limit, period)| {
-        // It may have containers that have not been seen.
-        let unseen = pod.requested.filter(|_| pod.quota.is_none()).unwrap_or_default();
-        Value::Bandwidth { quota: limit.to_millis().max(unseen).to_quota(period), period }
-    });
-    let is_enough = |given: &Value| {
-        let mut quotas = pod.running().filter_map(|(container, ..)| pod.quota_of(container));
-        !quotas.any(|(quota, period)| given.is_below(&Value::Bandwidth { quota, period }))
-    };
-    pod.quota.clone().filter(is_enough).or(needed)
 }

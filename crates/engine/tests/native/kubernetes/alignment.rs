@@ -35,7 +35,7 @@ fn with_pages(pod: PodInfo) -> PodInfo {
 impl Node {
     /// The nodes of a container's CPUs, and those of its memory.
     pub fn nodes_of(&self, uid: &str, container: &str) -> [String; 2] {
-        let grant = &self.ledger.kubernetes.as_ref().unwrap().pod(uid).unwrap().grants[container];
+        let grant = &self.ledger.pod(&uid.into()).unwrap().grants[container];
         [self.machine.nodes_of(&grant.cpus).to_string(), grant.mems.to_string()]
     }
 
@@ -157,7 +157,8 @@ fn whatever_comes_and_goes_each_container_is_on_one_node_with_its_huge_pages() {
                     admitted += 1;
                 }
             }
-            node.handle_pod_event(&PodEvent::Ended { uid: rng.u8(..12).to_string() }).unwrap();
+            node.handle_pod_event(&PodEvent::Ended { uid: rng.u8(..12).to_string().into() })
+                .unwrap();
         }
     }
     assert!(admitted > seeds(100).end * 5, "only {admitted} were admitted");

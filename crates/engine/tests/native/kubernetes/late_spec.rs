@@ -1,6 +1,7 @@
 //! A pod's spec that arrives after its first container.
 
-use cpuherd_engine::kubernetes::{ClusterPod, CurrentMode, PodEvent, PodInfo};
+use cpuherd_engine::ClusterPod;
+use cpuherd_engine::kubernetes::{CurrentMode, PodEvent, PodInfo};
 use cpuherd_model::{MemoryPolicy, Role};
 
 use super::alignment::strict;
@@ -15,7 +16,7 @@ fn with_spec(cpus: u32) -> PodInfo {
 }
 
 fn entry(node: &Node) -> &ClusterPod {
-    node.ledger.kubernetes.as_ref().unwrap().pod("a").unwrap()
+    node.ledger.pod(&"a".into()).unwrap()
 }
 
 #[test]
@@ -38,7 +39,7 @@ fn it_is_merged_by_whatever_comes_next_and_the_pin_stays() {
         let held = node.start(&first).unwrap();
         node.finds(&first, &held);
         node.handle_pod_event(&pod_event).unwrap();
-        let container = entry(&node).pod.container("c0").unwrap();
+        let container = entry(&node).request.container("c0").unwrap();
         let expected = format!("cpu={cpus},memory=1Gi,example.com/gpu=1,hugepages-2Mi=8Mi");
         assert_eq!(container.resources.limits, expected.parse().unwrap(), "{why}");
         assert_eq!((container.role, node.cpus_of("a", "c0")), (Role::Sidecar, held), "{why}");

@@ -2,7 +2,7 @@
 
 use cpuherd_model::{Bytes, CpuSet, MilliCpu};
 
-use super::{Client, Kind};
+use super::client::{Client, ClientKind};
 
 /// The flags of `systemd-run` whose value may be the next word.
 const SYSTEMD_RUN_VALUED: &str = "-u --unit -p --property --description --slice --service-type \
@@ -40,19 +40,19 @@ pub fn remedy(client: &Client, asked: &Asked) -> String {
         );
     }
     match (client.kind, client.verb()) {
-        (Kind::Docker | Kind::Podman, "run" | "create") => format!(
+        (ClientKind::Docker | ClientKind::Podman, "run" | "create") => format!(
             "Give the container its own limits. {NOT_EXCLUSIVE}\n  {} {} {}",
             line(head),
             docker_flags(asked),
             line(tail)
         ),
-        (Kind::Docker | Kind::Podman, "start" | "restart" | "exec") => format!(
+        (ClientKind::Docker | ClientKind::Podman, "start" | "restart" | "exec") => format!(
             "Give the container its own limits. {NOT_EXCLUSIVE}\n  {} update {} {}",
             client.name,
             docker_flags(asked),
             if client.verb() == "exec" { "CONTAINER".to_owned() } else { line(&[operand]) }
         ),
-        (Kind::SystemdRun, _) => {
+        (ClientKind::SystemdRun, _) => {
             let (flags, command) = tail.split_at(systemd_run_command(tail));
             let flags: Vec<_> = flags.iter().filter(|&flag| flag != "--").collect();
             if flags.iter().any(|flag| SYSTEMD_RUN_ELSEWHERE.iter().any(|it| flag.starts_with(it)))
@@ -68,11 +68,11 @@ pub fn remedy(client: &Client, asked: &Asked) -> String {
             let outer = line(&head.iter().chain(flags).chain(&asked.run).collect::<Vec<_>>());
             format!("Run cpuherd inside the unit:\n  sudo {outer} -- {}", line(command))
         }
-        (Kind::Systemctl, _) if !cpus.is_empty() => format!(
+        (ClientKind::Systemctl, _) if !cpus.is_empty() => format!(
             "Pin the service:\n  sudo cpuherd pin --unit {} --cpuset {cpus}",
             line(&[operand])
         ),
-        (Kind::Systemctl, _) => {
+        (ClientKind::Systemctl, _) => {
             let quota = asked.quota.map(|quota| format!(" CPUQuota={}%", quota.0.div_ceil(10)));
             let memory = asked.memory.map(|memory| format!(" MemoryMax={}", memory.0));
             let properties: String = quota.into_iter().chain(memory).collect();
@@ -81,7 +81,7 @@ pub fn remedy(client: &Client, asked: &Asked) -> String {
                 line(&[operand])
             )
         }
-        (Kind::Virsh, verb) if !cpus.is_empty() => {
+        (ClientKind::Virsh, verb) if !cpus.is_empty() => {
             let virsh = line(&client.words[..client.verb]);
             let named = ["start", "resume", "reboot"].contains(&verb);
             let domain = line(&[if named { operand } else { "DOMAIN" }]);

@@ -10,10 +10,11 @@ use anyhow::ensure;
 
 use self::frame::{Frame, Viewpoint};
 use self::scene::{Camera, Scene};
-use super::Arguments;
-use crate::cli::{Common, Format, Status};
+use super::arguments::Arguments;
+use crate::options::{Common, Format, Status};
+use crate::output;
 use crate::screen::{Event, Screen, Size};
-use crate::{output, signals};
+use cpuherd_host::signals;
 
 /// Load is a difference, so the first map needs a short wait.
 const FIRST_LOOK: Duration = Duration::from_millis(250);

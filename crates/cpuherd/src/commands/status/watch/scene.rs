@@ -10,12 +10,12 @@ use cpuherd_host::{CgroupMounts, Root, noise};
 use cpuherd_model::{CpuId, CpuSet, ForeignPin, Machine};
 use cpuherd_node::foreign_pins;
 
-use crate::cli::Common;
-use crate::commands::status::as_granted;
 use crate::commands::status::kubelet::Kubelet;
 use crate::commands::status::owners::{Owners, Pools, kubelet_decides};
+use crate::commands::status::report::as_granted;
 use crate::live::Live;
 use crate::load;
+use crate::options::Common;
 
 /// Reading other people's pins visits every cgroup and every process, so not each map does it.
 const PINS_INTERVAL: Duration = Duration::from_secs(5);

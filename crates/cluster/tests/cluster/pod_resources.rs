@@ -1,0 +1,70 @@
+use std::os::unix::net::UnixListener;
+use std::thread;
+use std::time::Duration;
+
+use cpuherd_cluster::Network;
+use cpuherd_cluster::pod_resources::{ListError, list};
+use cpuherd_fixtures::nri::Proto;
+use cpuherd_model::{NodeSet, PodKey};
+use h2::server::SendResponse;
+
+/// Asks a kubelet that ends each reply with the next of `statuses`, or with none never replies.
+fn ask(container: &str, statuses: &'static [&str]) -> Result<Option<NodeSet>, ListError> {
+    let folder = tempfile::tempdir().unwrap();
+    let socket = folder.path().join("kubelet.sock");
+    let listener = UnixListener::bind(&socket).unwrap();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    thread::spawn(move || runtime.block_on(kubelet(listener, statuses)));
+    let timeout = Duration::from_millis(if statuses.is_empty() { 20 } else { 60_000 });
+    let pod = PodKey { namespace: "ml".into(), name: "train".into() };
+    Ok(list(&Network::start().unwrap(), &socket, timeout)?[&pod].get(container).cloned())
+}
+
+async fn kubelet(listener: UnixListener, statuses: &[&str]) {
+    listener.set_nonblocking(true).unwrap();
+    let stream = tokio::net::UnixListener::from_std(listener).unwrap().accept().await.unwrap().0;
+    let mut connection = h2::server::handshake(stream).await.unwrap();
+    let (mut statuses, mut open) = (statuses.iter(), Vec::new());
+    while let Some(Ok((request, mut respond))) = connection.accept().await {
+        assert_eq!(request.uri().path(), "/v1.PodResourcesLister/List");
+        if let Some(status) = statuses.next() {
+            reply(&mut respond, status);
+        }
+        open.push((request, respond));
+    }
+}
+
+fn reply(respond: &mut SendResponse<prost::bytes::Bytes>, status: &str) {
+    let device = |id| Proto::new().with(3, Proto::new().with(1, Proto::new().number(1, id)));
+    let pod = |namespace, ids: &[i64]| {
+        let main = Proto::new().with(1, "main").with_all(2, ids.iter().copied().map(device));
+        Proto::new().with(1, "train").with(2, namespace).with(3, main)
+    };
+    // The others outgrow HTTP/2's first window.
+    let others = std::iter::repeat_n(pod("other", &[5]), 5000);
+    let list = Proto::new().with_all(1, others).with(1, pod("ml", &[0, -1, 2])).0;
+    let reply = [&[0][..], &u32::try_from(list.len()).unwrap().to_be_bytes(), &list].concat();
+    let mut body = respond.send_response(http::Response::new(()), false).unwrap();
+    if status == "0" {
+        body.send_data(reply.into(), false).unwrap();
+    }
+    let trailer = ("grpc-status".parse().unwrap(), status.parse().unwrap());
+    body.send_trailers(http::HeaderMap::from_iter([trailer])).unwrap();
+}
+
+#[test]
+fn the_nodes_are_those_of_the_container_asked_for() {
+    assert_eq!(ask("main", &["0"]).unwrap().unwrap().to_string(), "0,2");
+    assert_eq!(ask("init", &["0"]), Ok(None));
+}
+
+#[test]
+fn a_refusal_and_a_silence_are_errors() {
+    assert!(ask("main", &["2"]).unwrap_err().to_string().ends_with("(Unknown)"));
+    assert!(matches!(ask("main", &[]), Err(ListError::Late(_))));
+}
+
+#[test]
+fn a_call_over_the_kubelets_rate_limit_is_made_again() {
+    assert_eq!(ask("main", &["8", "8", "0"]).unwrap().unwrap().to_string(), "0,2");
+}

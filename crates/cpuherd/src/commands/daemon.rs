@@ -1,0 +1,97 @@
+//! `cpuherd daemon`: its flags, and finding the node for it.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use anyhow::bail;
+use clap::Args;
+use cpuherd_daemon::{DaemonOptions, Logger, PluginOptions, SettingsWatch, run_daemon};
+use cpuherd_input::DEFAULT_SETTINGS;
+use cpuherd_node::{Configuration, Request, RunMode, Severity};
+
+use crate::live::{Access, Live, SettingsFiles, require_this_host};
+use crate::options::{Common, Status};
+
+/// Keep the node true through hotplug, drift and new settings
+#[derive(Debug, Args)]
+#[command(
+    after_help = "Workloads keep running, where they are, when the daemon stops or is killed.
+
+Examples:
+  sudo systemctl enable --now cpuherd
+  sudo cpuherd daemon --config ./config.yaml
+  sudo cpuherd daemon --nri --listen 127.0.0.1:9773"
+)]
+pub struct Arguments {
+    /// Serve /metrics, /healthz and /readyz here; :PORT is every address
+    #[arg(long, value_name = "ADDRESS:PORT", value_parser = address)]
+    listen: Option<SocketAddr>,
+
+    #[command(flatten)]
+    kubernetes: KubernetesFlags,
+}
+
+#[derive(Clone, Debug, Args)]
+#[command(next_help_heading = "Kubernetes")]
+struct KubernetesFlags {
+    /// Also pin the kubelet's pods, as a plugin of containerd or CRI-O
+    #[arg(long)]
+    nri: bool,
+
+    /// The runtime's socket [default: /var/run/nri/nri.sock]
+    #[arg(long, value_name = "PATH", requires = "nri")]
+    nri_socket: Option<PathBuf>,
+
+    /// This node's name in the cluster [default: `$NODE_NAME`, or the host's name]
+    #[arg(long, value_name = "NAME", requires = "nri")]
+    node_name: Option<String>,
+
+    /// How to reach the API server [default: the pod's service account, if any]
+    #[arg(long, value_name = "FILE", requires = "nri")]
+    kubeconfig: Option<PathBuf>,
+}
+
+fn address(text: &str) -> Result<SocketAddr, &'static str> {
+    let whole = if text.starts_with(':') { format!("0.0.0.0{text}") } else { text.to_owned() };
+    whole.parse().map_err(|_| "write it as 127.0.0.1:9773, [::1]:9773 or :9773")
+}
+
+pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status> {
+    require_this_host(common)?;
+    let log = Logger::new(Severity::Routine);
+    let (settings, configuration) = find_settings(common, &log)?;
+    let mut live = Live::new(common, configuration.clone().unwrap_or_default())?;
+    live.require_write_access(common)?;
+    if live.is_overruled(&live.open()?) {
+        // What is in force may be no more than remains.
+        live.ask(&Request::Reconcile)?;
+    }
+    let (linux, lock) = match live.access()? {
+        Access::Locked(linux, lock) if !linux.state_dir().has_daemon() => (*linux, lock),
+        _ => bail!(
+            "a daemon is already running for this node\n`cpuherd reload` gives it new settings."
+        ),
+    };
+    if live.is_overruled(&linux) {
+        let message = "the cgroup driver and root stay as they are while workloads run";
+        log.write(Severity::Warning, "site-in-force", message);
+    }
+    let KubernetesFlags { nri, nri_socket, node_name, kubeconfig } = arguments.kubernetes.clone();
+    let plugin = nri.then_some(PluginOptions { nri_socket, node_name, kubeconfig });
+    let (listen, open) = (arguments.listen, live.opener());
+    let options = DaemonOptions { settings, configuration, listen, plugin, open };
+    run_daemon(live.node(linux, RunMode::Daemon), lock, log, options)?;
+    Ok(Status::YES)
+}
+
+fn find_settings(
+    common: &Common,
+    log: &Logger,
+) -> anyhow::Result<(SettingsWatch, Option<Configuration>)> {
+    let (node, view) = Live::new(common, Configuration::default())?.view()?;
+    // A restart goes on with the file that is in force, which `reload` may have named.
+    let in_force = view.ledger.settings_file.filter(|file| file != DEFAULT_SETTINGS);
+    let file = common.config.as_deref().map(std::path::absolute).transpose()?.or(in_force);
+    let loader = Box::new(SettingsFiles(common.clone()));
+    SettingsWatch::start(loader, file.as_deref(), node.host().is_in_use(), log)
+}

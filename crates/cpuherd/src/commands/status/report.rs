@@ -1,0 +1,72 @@
+//! What `status` prints.
+
+use cpuherd_engine::cgroup::Version;
+use cpuherd_host::Linux;
+use cpuherd_model::{CpuSet, Driver, ForeignPin};
+use cpuherd_node::View;
+use serde::Serialize;
+
+use super::owners::Owners;
+use crate::commands::pin::report::UnitReport;
+use crate::report::{Setting, WorkloadReport};
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct StatusReport<'a> {
+    #[serde(rename = "sharedCPUs")]
+    pub shared_cpus: Option<&'a CpuSet>,
+    #[serde(rename = "reservedCPUs")]
+    pub reserved_cpus: Option<&'a CpuSet>,
+    #[serde(rename = "idleCPUs")]
+    pub idle_cpus: &'a CpuSet,
+    pub workloads: &'a [WorkloadReport],
+    pub units: Vec<UnitReport>,
+    pub foreign_pins: &'a [ForeignPin],
+    pub cgroup_root: Option<String>,
+    pub cgroup_version: Option<Version>,
+    pub cgroup_driver: Option<Driver>,
+    pub settings_file: Option<&'a std::path::Path>,
+    /// What the kernel has yet to be told.
+    pub differences: &'a [String],
+    /// What is not known, and where a kubelet's containers are not as it assigned them.
+    pub notes: &'a [String],
+    #[serde(skip)]
+    pub has_kubelet: bool,
+}
+
+impl<'a> StatusReport<'a> {
+    pub fn new(Owners { pools, workloads, foreign_pins, notes, has_kubelet }: &'a Owners) -> Self {
+        Self {
+            shared_cpus: pools.shared.as_ref(),
+            reserved_cpus: pools.reserved.as_ref(),
+            idle_cpus: &pools.idle,
+            workloads,
+            units: Vec::new(),
+            foreign_pins,
+            cgroup_root: None,
+            cgroup_version: None,
+            cgroup_driver: None,
+            settings_file: None,
+            differences: &[],
+            notes,
+            has_kubelet: *has_kubelet,
+        }
+    }
+}
+
+/// All that the ledger holds, with the CPUs of its grants, whatever the cpusets have.
+pub fn as_granted(view: &View, linux: &Linux) -> Vec<WorkloadReport> {
+    let units = UnitReport::all(&view.ledger, &view.machine, Some(linux), false);
+    let mut all = commands_and_pods(view, linux, false);
+    all.extend(units.into_iter().map(WorkloadReport::from));
+    all
+}
+
+pub fn commands_and_pods(view: &View, linux: &Linux, is_live: bool) -> Vec<WorkloadReport> {
+    let View { ledger, shared_cpus, .. } = view;
+    let setting = Setting { settings: &ledger.settings, shared_cpus, linux: Some(linux), is_live };
+    let commands = ledger.allocations.commands.iter().map(|workload| {
+        WorkloadReport::new(workload, setting).under(ledger.isolation_of(&workload.request))
+    });
+    commands.chain(WorkloadReport::of_pods(ledger, setting)).collect()
+}

@@ -1,0 +1,46 @@
+//! What the event loop shows to other threads. A reader gets a state that never changes, so it
+//! neither waits for the loop nor holds it up.
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Instant;
+
+use cpuherd_engine::Ledger;
+use cpuherd_k8s::PluginStatus;
+use cpuherd_node::Outcome;
+
+#[derive(Debug)]
+pub struct DaemonState {
+    /// When the loop last came round.
+    pub since: Instant,
+    /// `None` while the daemon is starting.
+    pub node: Option<Arc<NodeState>>,
+    pub plugin: Option<PluginStatus>,
+}
+
+/// As the last reconciliation left it.
+#[derive(Debug, Default)]
+pub struct NodeState {
+    pub ledger: Ledger,
+    pub outcome: Outcome,
+}
+
+#[derive(Clone, Debug)]
+pub struct Published(Arc<Mutex<Arc<DaemonState>>>);
+
+impl Published {
+    pub fn new() -> Self {
+        let state = DaemonState { since: Instant::now(), node: None, plugin: None };
+        Self(Arc::new(Mutex::new(Arc::new(state))))
+    }
+
+    pub fn latest(&self) -> Arc<DaemonState> {
+        Arc::clone(&self.0.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// With no `node`, the last one stands.
+    pub fn replace(&self, node: Option<Arc<NodeState>>, plugin: Option<PluginStatus>) {
+        let mut latest = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let node = node.or_else(|| latest.node.clone());
+        *latest = Arc::new(DaemonState { since: Instant::now(), node, plugin });
+    }
+}

@@ -1,0 +1,85 @@
+//! What the overrides of masks tell, and how an attempt to write one changes them.
+
+use std::collections::BTreeMap;
+
+use cpuherd_model::CpuSet;
+
+use super::{Change, Mask, Thread};
+use crate::cgroup::{Action, CgroupPath, Step, Value};
+use crate::{MaskOverride, Overrides};
+
+impl MaskOverride {
+    /// Whether the kernel was asked to move it, and did not.
+    pub(super) fn has_refused(&self) -> bool {
+        self.target.may_refuse() && self.requested.as_ref() == Some(&self.wanted)
+    }
+}
+
+impl Overrides {
+    /// What each mask is to keep. A thread's is left out: it is the kernel that changes that one.
+    pub(crate) fn wanted_masks(&self) -> BTreeMap<Mask, Value> {
+        let kept = self.masks.iter().filter(|entry| !matches!(entry.target, Mask::Thread(_)));
+        kept.map(|entry| (entry.target.clone(), Value::Cpus(entry.wanted.clone()))).collect()
+    }
+
+    /// What the owner of a cpuset or a unit has set, given the value that it has `now`.
+    pub fn owners_value<'a>(
+        &'a self,
+        cgroup: &CgroupPath,
+        now: &'a CpuSet,
+        usable: &CpuSet,
+    ) -> &'a CpuSet {
+        let entry = self.masks.iter().find(|entry| entry.target.cgroup() == Some(cgroup));
+        entry
+            .filter(|entry| &entry.wanted & usable == now & usable)
+            .map_or(now, |entry| &entry.original)
+    }
+
+    /// Whether a thread is on record with an affinity of its own.
+    pub fn has_affinity(&self, thread: Thread) -> bool {
+        self.position(&Mask::Thread(thread)).is_some()
+    }
+
+    fn position(&self, mask: &Mask) -> Option<usize> {
+        self.masks.iter().position(|entry| entry.target == *mask)
+    }
+
+    /// Whether a change only gives a mask back to its owner, which needs no new record.
+    pub fn is_undone_by(&self, change: &Change) -> bool {
+        match change {
+            Change::Set { mask, to, .. } => {
+                self.position(mask).is_some_and(|at| self.masks[at].original == *to)
+            }
+            Change::Move(_) => false,
+        }
+    }
+
+    /// Notes that a step was tried, where trying again would be useless. Returns true if its
+    /// failure is expected, and so is no fault. It is not called for a transient failure.
+    pub fn note_attempt(&mut self, step: &Step, has_failed: bool) -> bool {
+        if matches!(&step.action, Action::Isolate(change) if change.changes_a_cpuset()) {
+            // This may have erased an affinity that was set earlier in the same pass.
+            let threads = self.masks.iter_mut().filter(|it| matches!(it.target, Mask::Thread(_)));
+            threads.for_each(|entry| entry.requested = None);
+        }
+        let Action::Isolate(change @ Change::Set { mask, to, .. }) = &step.action else {
+            return false;
+        };
+        let is_final = match mask {
+            Mask::Balancer(_) => !has_failed,
+            Mask::Thread(_) => true,
+            _ => mask.may_refuse() && !self.is_undone_by(change),
+        };
+        if let Some(at) = self.position(mask) {
+            let entry = &mut self.masks[at];
+            if is_final {
+                entry.requested = Some(to.clone());
+            }
+            // Reading it back does not show offline CPUs.
+            if !has_failed && matches!(mask, Mask::KernelThread(_)) {
+                entry.earlier.clear();
+            }
+        }
+        is_final
+    }
+}
