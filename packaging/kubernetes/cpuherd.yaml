@@ -1,4 +1,4 @@
-# cpuherd without Helm. Set the image, and see docs/install-kubernetes.md.
+# cpuherd without Helm. Set the image, and see docs/reference/helm-chart.md.
 # Rendered from the chart by packaging/check-chart --write.
 ---
 apiVersion: v1

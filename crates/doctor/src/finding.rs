@@ -90,7 +90,7 @@ impl Display for Severity {
 
 macro_rules! codes {
     ($($code:ident = $name:literal,)*) => {
-        /// A kind of cause. Each has an entry in `docs/findings.md`.
+        /// A kind of cause. Each has an entry in `docs/reference/findings.md`.
         ///
         /// They are in the order in which a starting kubelet meets them, so that of two errors the
         /// root cause sorts first.
@@ -197,7 +197,7 @@ codes! {
     MemoryTotalsMayShift = "memory-totals-may-shift",
     CpuherdPins = "cpuherd-pins",
     CpuherdObserves = "cpuherd-observes",
-    // Those of `audit`, which are in `docs/audit-findings.md`.
+    // Those of `audit`, which are in `docs/reference/audit-findings.md`.
     ForeignThreadsRan = "foreign-threads-ran",
     ForeignThreadsAllowed = "foreign-threads-allowed",
     SiblingBusy = "sibling-busy",

@@ -227,8 +227,8 @@ fn a_proposal_is_judged_with_the_nodes_flags_and_for_the_version_named() {
 #[test]
 fn every_code_has_an_entry_in_the_docs_and_every_entry_a_code() {
     let page = concat!(
-        include_str!("../../../../docs/findings.md"),
-        include_str!("../../../../docs/audit-findings.md")
+        include_str!("../../../../docs/reference/findings.md"),
+        include_str!("../../../../docs/reference/audit-findings.md")
     );
     let mut entries: Vec<_> =
         page.lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next()).collect();

@@ -79,18 +79,21 @@ fn assert_examples_run(page: &str, host: &str, machine: Option<&str>) {
 #[test]
 fn the_examples_of_planning_run_as_shown() {
     let host = data("configs/kubeadm");
-    assert_examples_run("docs/topology.md", &host, Some("manual/hybrid.yaml"));
-    for page in ["docs/plan.md", "docs/input.md", "docs/settings.md"] {
-        assert_examples_run(page, &host, Some("recorded/2s-24c-split.json"));
+    assert_examples_run("docs/reference/topology.md", &host, Some("manual/hybrid.yaml"));
+    for name in ["plan", "input", "settings"] {
+        let page = format!("docs/reference/{name}.md");
+        assert_examples_run(&page, &host, Some("recorded/2s-24c-split.json"));
     }
 }
 
 #[test]
 fn the_examples_about_a_kubelet_run_as_shown() {
-    assert_examples_run("docs/config.md", &data("configs/kubeadm"), None);
+    assert_examples_run("docs/reference/config.md", &data("configs/kubeadm"), None);
     let node = Node::healthy();
     node.put(CPU_FILE, "");
-    assert_examples_run("docs/doctor.md", node.path("").to_str().unwrap(), None);
+    for page in ["docs/guides/on-call.md", "docs/reference/doctor.md"] {
+        assert_examples_run(page, node.path("").to_str().unwrap(), None);
+    }
 }
 
 /// As GitHub makes them from headings.
@@ -117,9 +120,9 @@ fn every_link_leads_somewhere_and_every_page_is_linked() {
             let is_found =
                 || anchors(&Page::named(there.to_str().unwrap())).contains(&anchor.into());
             assert!(anchor.is_empty() || is_found(), "{}: there is no {link}", page.name);
-            unlinked.retain(|name| {
-                file.is_empty() || !there.ends_with(name.trim_start_matches("docs/"))
-            });
+            let target = there.canonicalize().unwrap();
+            let is_target = |name: &str| repository().join(name).canonicalize().unwrap() == target;
+            unlinked.retain(|name| file.is_empty() || !is_target(name));
         }
     }
     assert_eq!(unlinked, BTreeSet::new());
@@ -138,7 +141,7 @@ fn the_manual_lists_the_settings_that_are_acted_on_and_those_that_are_not_enforc
             Ok(loaded) => unenforced.extend(loaded.notices.first().map(|_| key)),
         }
     }
-    let page = Page::named("docs/settings.md");
+    let page = Page::named("docs/reference/settings.md");
     let rows = first_column(&page.section("Keys that cpuherd acts on"));
     assert_eq!(acted_on, rows.iter().filter_map(|row| row.split('.').next()).collect());
     let section = page.section("Accepted but not enforced");

@@ -23,7 +23,7 @@ fn after_a_change_of_policy() -> Node {
 #[test]
 fn the_manuals_example_is_what_doctor_prints() {
     let text = after_a_change_of_policy().run("doctor", "").stdout;
-    let manual = include_str!("../../../../docs/doctor.md");
+    let manual = include_str!("../../../../docs/guides/on-call.md");
     assert!(manual.contains(&format!("```text\n{text}```")), "\n{text}");
 }
 

@@ -132,7 +132,8 @@ fn each_annotation_means_the_same() {
 fn the_manual_lists_the_annotations_that_there_are() {
     let complaint = hints(&Release::all()[0], "cpuherd.io/nonsense=1").unwrap_err();
     let known = complaint.split_once("; use ").unwrap().1.replace(" or ", ", ");
-    let documented = first_column(&Page::named("docs/kubernetes.md").section("Annotations"));
+    let page = Page::named("docs/reference/kubernetes.md");
+    let documented = first_column(&page.section("Annotations"));
     assert_eq!(documented, known.split(", ").map(String::from).collect());
 }
 

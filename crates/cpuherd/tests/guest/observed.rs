@@ -1,6 +1,7 @@
 //! The cgroup values that a real kubelet wrote for seven pods, at every level.
 //!
-//! Each intended difference is in `docs/kubelet-differences.md`, and is asserted here as such.
+//! Each intended difference is in `docs/reference/kubelet-differences.md`, and is asserted here
+//! as such.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

@@ -2,7 +2,7 @@
 //!
 //! An exclusive CPU has one owner and is neither reserved nor offline, and the shared pool is never
 //! empty. Nothing here can fail on odd hardware: what the kernel does not tell is assumed to be
-//! alike. `docs/placement.md` gives the rules as a user sees them.
+//! alike. `docs/reference/placement.md` gives the rules as a user sees them.
 
 mod cover;
 mod demand;

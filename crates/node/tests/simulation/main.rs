@@ -1,4 +1,4 @@
-//! Drives the real engine and cycle against a model of Linux. See `docs/simulation.md`.
+//! Drives the real engine and cycle against a model of Linux. See `docs/development/simulation.md`.
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a broken promise is a panic")]
 
 mod capacity;

@@ -9,7 +9,8 @@ use cpuherd_model::PlacementHints;
 
 use super::*;
 
-/// Holds a scrape against each release's `TOPIC-metrics.txt`, and a section of `docs/TOPIC.md`.
+/// Holds a scrape against each release's `TOPIC-metrics.txt`, and a section of
+/// `docs/reference/TOPIC.md`.
 pub fn assert_kept_and_documented(scrape: &str, topic: &str, heading: &str) {
     // `name{a="1",b="2"} 3` becomes `name{a,b}`.
     let series = |line: &str| {
@@ -28,7 +29,7 @@ pub fn assert_kept_and_documented(scrape: &str, topic: &str, heading: &str) {
         name.trim_start_matches("cpuherd_").trim_start_matches("audit_").to_owned()
     };
     let served = now.iter().filter_map(|line| line.strip_prefix("# TYPE ")).map(family);
-    let rows = first_column(&Page::named(&format!("docs/{topic}.md")).section(heading));
+    let rows = first_column(&Page::named(&format!("docs/reference/{topic}.md")).section(heading));
     let documented = rows.iter().filter(|row| !row.contains(['/', '…'])).map(|row| family(row));
     assert_eq!(documented.collect::<BTreeSet<_>>(), served.collect());
 }
