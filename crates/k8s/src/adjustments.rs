@@ -122,7 +122,8 @@ impl<'a> Adjuster<'a> {
         let instance = entered.and_then(|(pod, container, grant)| {
             let instance = pod.owner.instances.get(&container.name)?;
             // A grant that has been lost may have left its nodes in the spec.
-            let may_be_bound = self.binds_memory || !grant.mems.is_empty() || !instance.kubelet_mems.is_empty();
+            let may_be_bound =
+                self.binds_memory || !grant.mems.is_empty() || !instance.kubelet_mems.is_empty();
             (may_be_bound && !has.mems.is_empty()).then_some(instance)
         });
         let mems = instance.map(|instance| instance.original_mems(self.all_mems));

@@ -46,7 +46,8 @@ impl Transaction<'_> {
         if occasion == Occasion::Start {
             entry.release_misaligned(&pod, name, machine);
             // What was planned for it may have been lost since. It has not run, so it is judged anew.
-            let is_entitled = pod.container(name).is_some_and(|one| exclusive_cpus(&pod, one, &settings) > 0);
+            let is_entitled =
+                pod.container(name).is_some_and(|one| exclusive_cpus(&pod, one, &settings) > 0);
             if is_entitled && before.is_none() {
                 entry.grants.retain(|of, grant| of != name || grant.is_exclusive());
             }

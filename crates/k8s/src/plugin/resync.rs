@@ -105,10 +105,7 @@ impl Plugin {
             let has_its_pod = sandboxes.contains_key(&one.sandbox_id);
             // A runtime does not list a container that it is still creating.
             let is_due = one.state == ContainerState::Running || self.untracked.is_overdue(&one.id);
-            is_due
-                && has_its_pod
-                && !listed.contains(&one.id)
-                && !runs(one)
+            is_due && has_its_pod && !listed.contains(&one.id) && !runs(one)
         };
         let gone = pod_cache.pods().flat_map(CachedPod::containers).filter(is_gone);
         for id in gone.map(|container| container.id.clone()).collect::<Vec<_>>() {

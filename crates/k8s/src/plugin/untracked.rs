@@ -1,6 +1,7 @@
 //! The sweep's part: compares the pod cache with the cgroups, for what the runtime did not tell.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use cpuherd_engine::cgroup::CgroupPath;
 use cpuherd_engine::kubernetes::is_qos_cgroup;
@@ -11,6 +12,9 @@ use crate::Environment;
 use crate::nri::Sandbox;
 use crate::pod_cache::CachedPod;
 use crate::pod_info::pod_info;
+
+/// One cgroup may come and another go with no event, so the tally is trusted only for so long.
+const LONGEST_TRUST: Duration = Duration::from_mins(5);
 
 /// Cgroups in pods that the pod cache does not explain.
 #[derive(Debug, Default)]
@@ -24,6 +28,7 @@ pub struct UntrackedCgroups {
     asked: BTreeSet<String>,
     /// The kernel's tally of the kubelet's cgroups at the last sweep, unless an event came since.
     tally: Option<Vec<u8>>,
+    last_look: Duration,
 }
 
 impl UntrackedCgroups {
@@ -69,8 +74,11 @@ fn is_annotated(pod: &CachedPod) -> bool {
 impl Plugin {
     /// While no cgroup comes or goes this reads one file, however many pods there are.
     pub(super) fn compare_with_kernel(&mut self, env: &dyn Environment) {
-        if self.untracked.has_changed(env.ledger().kubepods().and_then(|top| env.cgroup_stat(top)))
+        let tally = env.ledger().kubepods().and_then(|top| env.cgroup_stat(top));
+        if self.untracked.has_changed(tally)
+            || env.now() >= self.untracked.last_look + LONGEST_TRUST
         {
+            self.untracked.last_look = env.now();
             self.forget_ended_pods(env);
             if self.untracked.note(self.unexplained(env), &self.unconfirmed(env)) {
                 self.resync.due = Some(env.now());
@@ -145,8 +153,9 @@ mod tests {
         ];
         for (needs_two_sweeps, expected) in cases {
             let mut untracked = UntrackedCgroups::new(needs_two_sweeps);
-            let note =
-                |names: &[&str]| untracked.note(names.iter().map(|&one| one.into()).collect(), &[].into());
+            let note = |names: &[&str]| {
+                untracked.note(names.iter().map(|&one| one.into()).collect(), &[].into())
+            };
             assert_eq!(sweeps.map(note), expected, "{needs_two_sweeps}");
         }
     }

@@ -55,7 +55,8 @@ impl Cluster {
         let is_enforcing = self.daemon.as_ref().unwrap().env.ledger().enforces_pods();
         let must = self.own.settings.kubernetes.when_unplaceable == WhenUnplaceable::Fail;
         // One that was degraded, or could not grow, starts again with what it had.
-        let is_first_start = pod.spec.containers.get(pod.begun).is_some_and(|next| next.name == name);
+        let is_first_start =
+            pod.spec.containers.get(pod.begun).is_some_and(|next| next.name == name);
         let fits = fits && self.is_calm && is_first_start;
         if pod.due(name) > 0 && ((is_enforcing && must && is_first_start) || fits) {
             let own = self.own_cpus(pid);
@@ -117,7 +118,11 @@ impl Cluster {
             let read = |cgroup: &str| self.model().kernel.read(cgroup, Knob::Quota).unwrap();
             let limit = pod.container(name).resources.limit(&Resource::Cpu);
             if !(pod.is_forgotten && own.is_empty()) {
-                assert_eq!(read(&leaf), quota(limit.filter(|_| own.is_empty())), "the quota of {pid}");
+                assert_eq!(
+                    read(&leaf),
+                    quota(limit.filter(|_| own.is_empty())),
+                    "the quota of {pid}"
+                );
             }
             if !own.is_empty() {
                 assert_eq!(read(&pod.cgroup()), Value::Max, "the pod of {pid} is throttled");

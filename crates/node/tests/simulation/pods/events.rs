@@ -137,7 +137,15 @@ impl Cluster {
 
     fn add(&mut self, spec: Pod, annotation: Option<(&'static str, &'static str)>, pause: Pid) {
         let (driver, running) = (self.driver, BTreeMap::new());
-        let pod = KubePod { spec, annotation, is_known: false, is_forgotten: false, driver, begun: 0, running };
+        let pod = KubePod {
+            spec,
+            annotation,
+            is_known: false,
+            is_forgotten: false,
+            driver,
+            begun: 0,
+            running,
+        };
         self.tell(format_args!("the kubelet adds {pod:?}"));
         let (cgroup, sandbox) = (pod.cgroup(), pod.sandbox());
         let mut model = self.host.model.borrow_mut();

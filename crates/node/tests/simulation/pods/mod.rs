@@ -254,14 +254,15 @@ impl Cluster {
         for _ in 0..20 {
             let env = &mut self.daemon.as_mut().unwrap().env;
             env.activity = 0;
-            self.now = (self.now + SWEEP).max(env.node.next_retry().unwrap_or_default());
+            let pause = if quiet_sweeps == 1 { 10 * SWEEP } else { SWEEP };
+            self.now = (self.now + pause).max(env.node.next_retry().unwrap_or_default());
             self.sweep();
             let is_quiet = self.model().trace.writes == 0;
             self.answer_resync();
             let is_quiet = is_quiet && self.daemon.as_ref().unwrap().env.activity == 0;
             quiet_sweeps = if is_quiet { quiet_sweeps + 1 } else { 0 };
             // An untracked cgroup may have to be seen twice.
-            if quiet_sweeps == 2 {
+            if quiet_sweeps == 3 {
                 self.is_calm = true;
                 return;
             }
