@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use cpuherd_model::CpuId;
 
-use crate::sample::{Counters, Quota, Source, Times};
+use crate::sample::{Counters, IrqSource, QuotaUsage, Times};
 use crate::units::quotient;
 use crate::{Rate, Share};
 
@@ -39,9 +39,9 @@ impl Activity {
             for (cpu, rate) in rates(before, after, key) {
                 let one = all.entry(cpu).or_default();
                 let total = match interrupt.source {
-                    Source::Device => &mut one.from_devices,
-                    Source::Timer => &mut one.from_timer,
-                    Source::Peer => &mut one.from_peers,
+                    IrqSource::Device => &mut one.from_devices,
+                    IrqSource::Timer => &mut one.from_timer,
+                    IrqSource::Peer => &mut one.from_peers,
                 };
                 *total = *total + rate;
             }
@@ -70,7 +70,7 @@ pub(crate) fn rates(before: &Counters, after: &Counters, key: &str) -> BTreeMap<
     now.counts.iter().filter_map(rate).collect()
 }
 
-impl Quota {
+impl QuotaUsage {
     /// For how much of `length`, since it was as `before`, it stopped threads that use `cpus` CPUs.
     pub fn throttling(&self, before: &Self, length: Duration, cpus: usize) -> Share {
         let periods = self.throttled_periods.saturating_sub(before.throttled_periods);

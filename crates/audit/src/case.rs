@@ -6,7 +6,7 @@ use std::time::Duration;
 use cpuherd_model::{CpuId, CpuSet, Isolation};
 
 use crate::noise::Harm;
-use crate::sample::{Holding, Kind};
+use crate::sample::{SubjectUsage, ThreadKind};
 use crate::units::quotient;
 use crate::window::{Run, Window};
 use crate::{Manager, Share, Subject};
@@ -16,13 +16,13 @@ const RESOLUTION: Duration = Duration::from_millis(20);
 /// Time that no thread accounts for is believed from here on: `/proc/stat` is only sampled.
 const LEAST_UNEXPLAINED: Share = Share(0.1);
 
-pub(crate) struct Case<'a> {
+pub(crate) struct SubjectSample<'a> {
     pub subject: &'a Subject,
     pub window: &'a Window<'a>,
     pub own: Vec<&'a Run<'a>>,
     /// Every other thread that may run on its CPUs.
     pub others: Vec<&'a Run<'a>>,
-    pub visits: Vec<Command<'a>>,
+    pub visits: Vec<ForeignRun<'a>>,
     /// What its own threads ran, on all of its CPUs together.
     pub used: Share,
     /// The time of threads that neither sample found here.
@@ -31,13 +31,13 @@ pub(crate) struct Case<'a> {
 
 /// Time that another thread took on one of the subject's CPUs.
 #[derive(Clone, Copy)]
-pub(crate) struct Command<'a> {
+pub(crate) struct ForeignRun<'a> {
     pub run: &'a Run<'a>,
     pub cpu: CpuId,
     pub took: Share,
 }
 
-impl<'a> Case<'a> {
+impl<'a> SubjectSample<'a> {
     pub fn new(subject: &'a Subject, window: &'a Window<'a>) -> Self {
         let (mut own, mut others) = (Vec::new(), Vec::new());
         for (process, runs) in &window.processes {
@@ -60,8 +60,8 @@ impl<'a> Case<'a> {
     /// spent its time elsewhere, and one that came and went is in neither sample.
     fn balance(&mut self) {
         let (cpus, window) = (&self.subject.cpus, self.window);
-        let total = |visits: &[Command]| visits.iter().map(|visit| visit.took).sum::<Share>();
-        let (confined, mut roaming): (Vec<Command>, Vec<Command>) =
+        let total = |visits: &[ForeignRun]| visits.iter().map(|visit| visit.took).sum::<Share>();
+        let (confined, mut roaming): (Vec<ForeignRun>, Vec<ForeignRun>) =
             self.visits.iter().partition(|visit| visit.run.thread.allowed.is_subset(cpus));
         let busy: Share = cpus.iter().map(|cpu| window.activity(cpu).threads).sum();
         let (room, claimed) = (busy - self.used - total(&confined), total(&roaming));
@@ -88,24 +88,24 @@ impl<'a> Case<'a> {
     }
 
     /// As they were, and as they are.
-    pub fn holdings(&self) -> Option<(&'a Holding, &'a Holding)> {
+    pub fn holdings(&self) -> Option<(&'a SubjectUsage, &'a SubjectUsage)> {
         let now = self.window.after.holdings.get(&self.subject.name)?;
         Some((self.window.before.holdings.get(&self.subject.name).unwrap_or(now), now))
     }
 
-    pub fn others_of(&self, kind: Kind) -> impl Iterator<Item = &'a Run<'a>> {
+    pub fn others_of(&self, kind: ThreadKind) -> impl Iterator<Item = &'a Run<'a>> {
         self.others.iter().copied().filter(move |run| run.thread.kind == kind)
     }
 
-    pub fn visits_of(&self, kind: Kind) -> impl Iterator<Item = Command<'a>> + Clone {
+    pub fn visits_of(&self, kind: ThreadKind) -> impl Iterator<Item = ForeignRun<'a>> + Clone {
         self.visits.iter().copied().filter(move |visit| visit.run.thread.kind == kind)
     }
 
     /// The other processes' threads that may run here. A pod's sandbox is no threat: a kubelet lets
     /// it run anywhere, and it only sleeps.
-    pub fn strangers(&self) -> impl Iterator<Item = &'a Run<'a>> {
+    pub fn foreign_runs(&self) -> impl Iterator<Item = &'a Run<'a>> {
         let is_pause = |run: &Run| run.process.name == "pause" && run.ran == Share::NONE;
-        self.others_of(Kind::User).filter(move |run| !is_pause(run))
+        self.others_of(ThreadKind::User).filter(move |run| !is_pause(run))
     }
 
     /// The time that its own threads spent waiting for a CPU.
@@ -141,7 +141,7 @@ impl<'a> Case<'a> {
 }
 
 /// The time that a thread took on each of `cpus`.
-pub(crate) fn visits<'a>(run: &'a Run<'a>, cpus: &CpuSet) -> impl Iterator<Item = Command<'a>> {
+pub(crate) fn visits<'a>(run: &'a Run<'a>, cpus: &CpuSet) -> impl Iterator<Item = ForeignRun<'a>> {
     let here = run.places().filter(|&(cpu, _)| cpus.contains(cpu));
-    here.map(move |(cpu, took)| Command { run, cpu, took })
+    here.map(move |(cpu, took)| ForeignRun { run, cpu, took })
 }

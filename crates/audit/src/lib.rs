@@ -17,9 +17,9 @@ mod window;
 use cpuherd_model::{CpuSet, Machine};
 
 pub use activity::Activity;
-use case::Case;
+use case::SubjectSample;
 pub use noise::{Basis, Fix, Noise};
-pub use report::{CpuReport, HolderReport, Report, Verdict};
+pub use report::{AuditReport, CpuReport, HolderReport, Verdict};
 use sample::Sample;
 pub use subject::{Manager, Members, Subject};
 pub use units::{Rate, Share};
@@ -34,17 +34,18 @@ pub fn audit(
     also_held: &CpuSet,
     before: &Sample,
     after: &Sample,
-) -> Report {
+) -> AuditReport {
     let held = subjects.iter().map(|subject| &subject.cpus).chain([also_held]).collect();
     let window = Window::new(machine, &held, before, after);
-    let cases: Vec<_> = subjects.iter().map(|subject| Case::new(subject, &window)).collect();
+    let cases: Vec<_> =
+        subjects.iter().map(|subject| SubjectSample::new(subject, &window)).collect();
     // An init container runs on the CPUs of a container that has yet to start.
-    let is_waiting = |case: &Case| {
-        let stands_in = |other: &Case| {
+    let is_waiting = |case: &SubjectSample| {
+        let stands_in = |other: &SubjectSample| {
             !other.own.is_empty() && !other.subject.cpus.is_disjoint(&case.subject.cpus)
         };
         case.own.is_empty() && cases.iter().any(stands_in)
     };
     let judged = cases.iter().filter(|case| !is_waiting(case));
-    Report::new(&window, judged.map(|case| (case, causes::all(case))))
+    AuditReport::new(&window, judged.map(|case| (case, causes::all(case))))
 }

@@ -57,7 +57,7 @@ pub enum Fix {
 pub(crate) struct Harm(BTreeMap<CpuId, Share>);
 
 /// A cause as a check describes it, before it is graded.
-pub(crate) struct Cause {
+pub(crate) struct NoiseCause {
     pub code: Code,
     pub fix: Fix,
     pub basis: Basis,
@@ -131,7 +131,7 @@ impl fmt::Display for Fix {
     }
 }
 
-impl Cause {
+impl NoiseCause {
     fn verdict(&self, harm: Share) -> Verdict {
         match self.grading {
             Grading::Note => Verdict::Quiet,

@@ -7,15 +7,15 @@ use cpuherd_doctor::{Code, Finding, Severity};
 use cpuherd_model::{Bytes, CpuId, CpuSet};
 use serde::Serialize;
 
-use crate::case::Case;
+use crate::case::SubjectSample;
 use crate::causes::{remote_memory, throttling};
-use crate::sample::{Kind, Unseen};
+use crate::sample::{ThreadKind, Unseen};
 use crate::window::Window;
 use crate::{Basis, Fix, Noise, Rate, Share};
 
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Report {
+pub struct AuditReport {
     /// That of the worst CPU.
     pub verdict: Verdict,
     /// The time between the samples.
@@ -71,10 +71,10 @@ pub struct CpuReport {
     pub ipis_per_second: Rate,
 }
 
-impl Report {
+impl AuditReport {
     pub(crate) fn new<'a>(
         window: &Window,
-        cases: impl Iterator<Item = (&'a Case<'a>, Vec<Noise>)>,
+        cases: impl Iterator<Item = (&'a SubjectSample<'a>, Vec<Noise>)>,
     ) -> Self {
         let unseen = &window.after.unseen;
         let is_blind = unseen.iter().any(|one| one.is_essential);
@@ -115,7 +115,7 @@ fn skipped(unseen: &[Unseen], is_blind: bool) -> Noise {
 }
 
 impl HolderReport {
-    fn new(case: &Case, noises: &[Noise], best: Verdict) -> Self {
+    fn new(case: &SubjectSample, noises: &[Noise], best: Verdict) -> Self {
         let cpus = case.subject.cpus.iter().map(|cpu| {
             let verdicts = noises.iter().filter_map(|noise| noise.verdicts.get(&cpu).copied());
             CpuReport::new(case, cpu, verdicts.fold(best, Ord::max))
@@ -134,11 +134,12 @@ impl HolderReport {
 }
 
 impl CpuReport {
-    fn new(case: &Case, cpu: CpuId, verdict: Verdict) -> Self {
+    fn new(case: &SubjectSample, cpu: CpuId, verdict: Verdict) -> Self {
         let (window, activity) = (case.window, case.window.activity(cpu));
         let taken = |by_users: bool| {
             let here = case.visits.iter().filter(|visit| visit.cpu == cpu);
-            let theirs = here.filter(|visit| (visit.run.thread.kind == Kind::User) == by_users);
+            let theirs =
+                here.filter(|visit| (visit.run.thread.kind == ThreadKind::User) == by_users);
             theirs.map(|visit| visit.took).sum::<Share>()
         };
         let siblings = window.siblings(cpu).filter(|&other| !case.subject.cpus.contains(other));
@@ -147,7 +148,7 @@ impl CpuReport {
             verdict,
             busy: activity.busy(),
             foreign_threads: case
-                .strangers()
+                .foreign_runs()
                 .filter(|run| run.thread.allowed.contains(cpu))
                 .count(),
             foreign: (taken(true) + case.unexplained.on(cpu)).at_most(Share::ALL),

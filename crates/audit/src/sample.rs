@@ -17,7 +17,7 @@ pub struct Sample {
     /// By the key of [`Counters::interrupts`].
     pub routes: BTreeMap<String, Route>,
     /// By the subject's name.
-    pub holdings: BTreeMap<String, Holding>,
+    pub holdings: BTreeMap<String, SubjectUsage>,
     pub power: BTreeMap<CpuId, Power>,
     /// Where unbound workqueues may run.
     pub workqueue_cpus: Option<CpuSet>,
@@ -51,13 +51,13 @@ pub struct Times {
 #[derive(Clone, Debug)]
 pub struct Interrupt {
     pub name: String,
-    pub source: Source,
+    pub source: IrqSource,
     /// CPUs on which it never fired are left out.
     pub counts: BTreeMap<CpuId, u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Source {
+pub enum IrqSource {
     Device,
     /// The CPU's own timer, which drives the tick.
     Timer,
@@ -76,13 +76,13 @@ pub struct Route {
 #[derive(Clone, Debug, Default)]
 pub struct Process {
     pub name: String,
-    pub cgroups: Placement,
+    pub cgroups: ProcessCgroups,
     pub threads: Vec<Thread>,
 }
 
 /// A process's cgroup in each hierarchy that matters here. On v2 they are all the same.
 #[derive(Clone, Debug, Default)]
-pub struct Placement {
+pub struct ProcessCgroups {
     /// The one by which systemd tells whose it is.
     pub unit: String,
     pub cpuset: String,
@@ -94,7 +94,7 @@ pub struct Placement {
 pub struct Thread {
     pub id: Pid,
     pub process: Pid,
-    pub kind: Kind,
+    pub kind: ThreadKind,
     /// Since boot. It tells a thread from a later one with the same id.
     pub started: Duration,
     pub allowed: CpuSet,
@@ -108,7 +108,7 @@ pub struct Thread {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum ThreadKind {
     User,
     /// A kernel thread whose affinity can be set, such as `kswapd0`.
     Kernel,
@@ -122,17 +122,17 @@ pub enum Kind {
 
 /// What a subject's cgroups and processes tell of it.
 #[derive(Clone, Debug, Default)]
-pub struct Holding {
+pub struct SubjectUsage {
     /// Its CPU time, that of threads that have ended included.
     pub usage: Option<Duration>,
     /// By cgroup: every quota over any of its threads.
-    pub quotas: BTreeMap<String, Quota>,
+    pub quotas: BTreeMap<String, QuotaUsage>,
     /// Anonymous and shared memory, and huge pages.
     pub memory: BTreeMap<NodeId, Bytes>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Quota {
+pub struct QuotaUsage {
     pub allowance: Duration,
     pub period: Duration,
     pub throttled_periods: u64,

@@ -3,7 +3,7 @@
 use cpuherd_doctor::container_id;
 use cpuherd_model::{CpuSet, Isolation};
 
-use crate::sample::{Kind, Process};
+use crate::sample::{Process, ThreadKind};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Subject {
@@ -50,10 +50,9 @@ impl Subject {
             Members::Cgroup(_) => {
                 [&of.cpuset, &of.unit, &of.cpu].into_iter().any(|one| self.top_of(one).is_some())
             }
-            Members::Confined => process
-                .threads
-                .iter()
-                .any(|thread| thread.kind == Kind::User && thread.allowed.is_subset(&self.cpus)),
+            Members::Confined => process.threads.iter().any(|thread| {
+                thread.kind == ThreadKind::User && thread.allowed.is_subset(&self.cpus)
+            }),
         }
     }
 

@@ -19,11 +19,11 @@ pub struct Section<'a> {
     pub node: Option<NodeId>,
     /// Its socket, unless it has several.
     pub socket: Option<SocketId>,
-    pub blocks: Vec<Block<'a>>,
+    pub blocks: Vec<CacheGroup<'a>>,
 }
 
 /// The cores of one kind that share a cache.
-pub struct Block<'a> {
+pub struct CacheGroup<'a> {
     pub title: String,
     pub cores: Vec<Core<'a>>,
 }
@@ -39,7 +39,7 @@ pub fn sections(machine: &Machine) -> Vec<Section<'_>> {
     }
     let sections = nodes.into_iter().map(|(node, blocks)| {
         let sockets: BTreeSet<_> = blocks.keys().map(|&(socket, ..)| socket).collect();
-        let blocks = blocks.into_iter().map(|((socket, l3, core_type), cores)| Block {
+        let blocks = blocks.into_iter().map(|((socket, l3, core_type), cores)| CacheGroup {
             title: title((socket.filter(|_| sockets.len() > 1), l3, core_type)),
             cores,
         });
@@ -49,7 +49,7 @@ pub fn sections(machine: &Machine) -> Vec<Section<'_>> {
     sections.collect()
 }
 
-impl<'a> Block<'a> {
+impl<'a> CacheGroup<'a> {
     /// Its cores, in equal parts of at most `most`.
     pub fn parts(&self, most: usize) -> impl Iterator<Item = &[Core<'a>]> {
         let count = self.cores.len();

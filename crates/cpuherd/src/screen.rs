@@ -27,7 +27,7 @@ pub struct Screen {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Size {
+pub struct ScreenSize {
     pub columns: usize,
     pub rows: usize,
 }
@@ -45,13 +45,13 @@ pub enum Style {
 }
 
 #[derive(Clone, Debug)]
-pub struct Line {
+pub struct ScreenLine {
     pub text: String,
     pub style: fn(char) -> Style,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Event {
+pub enum ScreenEvent {
     TimeUp,
     Redraw,
     /// What was typed. It is empty when the terminal has gone.
@@ -60,7 +60,7 @@ pub enum Event {
     Signal(i32),
 }
 
-impl Size {
+impl ScreenSize {
     /// What a terminal is taken to be if it does not say.
     pub const USUAL: Self = Self { columns: 80, rows: 24 };
 
@@ -109,7 +109,7 @@ impl Screen {
         Ok(screen)
     }
 
-    pub fn draw(&self, lines: &[Line], size: Size) -> io::Result<()> {
+    pub fn draw(&self, lines: &[ScreenLine], size: ScreenSize) -> io::Result<()> {
         let mut out = String::new();
         for row in 0..size.rows {
             // Each row is cleared and written in one go, so nothing flickers.
@@ -128,28 +128,28 @@ impl Screen {
         send(&out)
     }
 
-    pub fn wait(&self, until: Instant) -> io::Result<Event> {
+    pub fn wait(&self, until: Instant) -> io::Result<ScreenEvent> {
         let stdin = io::stdin();
         let mut sources = vec![PollFd::new(&self.signals, PollFlags::IN)];
         sources.extend(self.saved.is_some().then(|| PollFd::new(&stdin, PollFlags::IN)));
         let left = Timespec::try_from(until.saturating_duration_since(Instant::now())).ok();
         match poll(&mut sources, left.as_ref()) {
-            Ok(0) => return Ok(Event::TimeUp),
+            Ok(0) => return Ok(ScreenEvent::TimeUp),
             Ok(_) | Err(Errno::INTR) => {}
             Err(error) => return Err(error.into()),
         }
         while let Some(arrival) = self.signals.take() {
             let is_harmless = [SIGWINCH, SIGCONT, SIGCHLD, SIGURG].contains(&arrival.number);
             if !is_harmless && !signals::is_ignored(arrival.number) {
-                return Ok(Event::Signal(arrival.number));
+                return Ok(ScreenEvent::Signal(arrival.number));
             }
         }
         if sources.get(1).is_none_or(|keys| keys.revents().is_empty()) {
-            return Ok(Event::Redraw);
+            return Ok(ScreenEvent::Redraw);
         }
         let mut keys = [0; 64];
         let count = rustix::io::read(&stdin, &mut keys).unwrap_or(0);
-        Ok(Event::Keys(keys[..count].to_vec()))
+        Ok(ScreenEvent::Keys(keys[..count].to_vec()))
     }
 }
 

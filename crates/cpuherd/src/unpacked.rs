@@ -12,7 +12,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::{Mutex, PoisonError};
 use std::{env, io};
 
-use cpuherd_host::Snapshot;
+use cpuherd_host::NodeSnapshot;
 use tempfile::TempDir;
 
 const PREFIX: &str = "cpuherd-snapshot-";
@@ -26,7 +26,7 @@ static FOLDERS: Mutex<BTreeMap<PathBuf, PrivateFolder>> = Mutex::new(BTreeMap::n
 pub fn folder(archive: &Path) -> io::Result<PathBuf> {
     let mut folders = FOLDERS.lock().unwrap_or_else(PoisonError::into_inner);
     if !folders.contains_key(archive) {
-        let snapshot = Snapshot::read(archive)?;
+        let snapshot = NodeSnapshot::read(archive)?;
         let unpack_in = |parent: &Path| {
             let folder = PrivateFolder::new(parent)?;
             snapshot.unpack(folder.folder.path()).map(|()| folder)

@@ -14,14 +14,14 @@ use cpuherd_engine::cgroup::Controller;
 use cpuherd_host::signals::Signals;
 use cpuherd_host::{Linux, Lock};
 use cpuherd_node::{
-    Cause, Configuration, Failure, Fault, Host, Node, Reply, Request, RunMode, Severity,
+    Cause, Failure, Fault, Host, LogLevel, Node, NodeSettings, Reply, Request, RunMode,
 };
 use nix::sys::signal::{SigSet, Signal};
 use sd_notify::NotifyState;
 
 use crate::event_loop::{self, Duties, notify};
 use crate::plugin::PluginRunner;
-use crate::published::{NodeState, Published};
+use crate::published::{Published, Reconciled};
 use crate::reconciler::Reconciler;
 use crate::watch::Wakeup;
 use crate::{Logger, Opener, PluginOptions, SettingsWatch, metrics, socket};
@@ -29,7 +29,7 @@ use crate::{Logger, Opener, PluginOptions, SettingsWatch, metrics, socket};
 pub struct DaemonOptions {
     pub settings: SettingsWatch,
     /// `None` to go on with the ledger's settings.
-    pub configuration: Option<Configuration>,
+    pub configuration: Option<NodeSettings>,
     /// Where metrics and health are served.
     pub listen: Option<SocketAddr>,
     pub plugin: Option<PluginOptions>,
@@ -40,7 +40,7 @@ struct Daemon {
     listener: UnixListener,
     settings: SettingsWatch,
     /// Sound settings that a fault kept from taking effect. Each sweep tries them again.
-    postponed: Option<Configuration>,
+    postponed: Option<NodeSettings>,
     plugin: Option<PluginRunner>,
     published: Published,
 }
@@ -107,7 +107,7 @@ impl Duties for Daemon {
     fn rest(&mut self, reconciler: &mut Reconciler) -> ControlFlow<()> {
         let events = reconciler.rest(Self::DEBOUNCE);
         let node = events.is_some().then(|| {
-            Arc::new(NodeState {
+            Arc::new(Reconciled {
                 ledger: reconciler.ledger().clone(),
                 outcome: reconciler.outcome.clone(),
             })
@@ -122,7 +122,7 @@ impl Duties for Daemon {
 impl Daemon {
     fn start(
         &mut self,
-        configuration: Option<Configuration>,
+        configuration: Option<NodeSettings>,
         reconciler: &mut Reconciler,
     ) -> anyhow::Result<()> {
         let was_in_use = reconciler.node.host().is_in_use();
@@ -142,7 +142,7 @@ impl Daemon {
         {
             let message =
                 format!("going without a controller: {}", host.explain_missing(controller));
-            reconciler.log.write(Severity::Warning, "controller-missing", message);
+            reconciler.log.write(LogLevel::Warning, "controller-missing", message);
         }
         let how =
             format!("cgroup {:?}, {:?} driver", platform.version, platform.driver()).to_lowercase();
@@ -156,7 +156,7 @@ impl Daemon {
         let _ = self.rest(reconciler);
         notify(NotifyState::Ready);
         let ready = format_args!("ready ({how}); workloads running: {count}");
-        reconciler.log.write(Severity::Routine, "ready", ready);
+        reconciler.log.write(LogLevel::Routine, "ready", ready);
         Ok(())
     }
 
@@ -171,7 +171,7 @@ impl Daemon {
         reply
     }
 
-    fn configure(&mut self, configuration: Configuration, reconciler: &mut Reconciler) -> Reply {
+    fn configure(&mut self, configuration: NodeSettings, reconciler: &mut Reconciler) -> Reply {
         match &mut self.plugin {
             Some(plugin) => plugin.configure(configuration, reconciler),
             None => reconciler.handle(Request::Configure(Box::new(configuration))),
@@ -180,7 +180,7 @@ impl Daemon {
 
     fn configure_from_file(
         &mut self,
-        configuration: Configuration,
+        configuration: NodeSettings,
         reconciler: &mut Reconciler,
     ) -> Result<(), Failure> {
         match self.configure(configuration.clone(), reconciler).result {

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io;
 
 use cpuherd_model::OneLine;
-use cpuherd_node::{Event, Severity};
+use cpuherd_node::{Event, LogLevel};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use tracing_journald::{Priority, PriorityMappings};
@@ -17,7 +17,7 @@ const ALARMING: [&str; 6] =
 
 #[derive(Debug)]
 pub struct Logger {
-    least: Severity,
+    least: LogLevel,
     is_journal: bool,
     /// How many entries there have been of each code.
     pub(crate) counts: Family<[(&'static str, &'static str); 1], Counter>,
@@ -32,7 +32,7 @@ fn stderr_is_the_journal() -> bool {
 
 impl Logger {
     /// Entries below `least` are left out.
-    pub fn new(least: Severity) -> Self {
+    pub fn new(least: LogLevel) -> Self {
         let journal = stderr_is_the_journal().then(tracing_journald::layer).and_then(Result::ok);
         let log = Self { least, is_journal: journal.is_some(), counts: Family::default() };
         let priorities = PriorityMappings {
@@ -60,13 +60,13 @@ impl Logger {
         self.entry(event.severity(), event.code(), event.workload(), event);
     }
 
-    pub fn write(&self, severity: Severity, code: &'static str, message: impl Display) {
+    pub fn write(&self, severity: LogLevel, code: &'static str, message: impl Display) {
         self.entry(severity, code, None, message);
     }
 
     fn entry(
         &self,
-        severity: Severity,
+        severity: LogLevel,
         event: &'static str,
         workload: Option<&str>,
         message: impl Display,
@@ -79,10 +79,10 @@ impl Logger {
         match severity {
             _ if severity < self.least => {}
             // The journal has a priority between info and warning, which `tracing` lacks.
-            Severity::Routine if self.is_journal => tracing::debug!(event, workload, "{message}"),
-            Severity::Routine | Severity::Notice => tracing::info!(event, workload, "{message}"),
-            Severity::Warning => tracing::warn!(event, workload, "{message}"),
-            Severity::Error => tracing::error!(event, workload, "{message}"),
+            LogLevel::Routine if self.is_journal => tracing::debug!(event, workload, "{message}"),
+            LogLevel::Routine | LogLevel::Notice => tracing::info!(event, workload, "{message}"),
+            LogLevel::Warning => tracing::warn!(event, workload, "{message}"),
+            LogLevel::Error => tracing::error!(event, workload, "{message}"),
         }
     }
 }

@@ -13,13 +13,13 @@ pub struct DaemonState {
     /// When the loop last came round.
     pub since: Instant,
     /// `None` while the daemon is starting.
-    pub node: Option<Arc<NodeState>>,
+    pub node: Option<Arc<Reconciled>>,
     pub plugin: Option<PluginStatus>,
 }
 
 /// As the last reconciliation left it.
 #[derive(Debug, Default)]
-pub struct NodeState {
+pub struct Reconciled {
     pub ledger: Ledger,
     pub outcome: Outcome,
 }
@@ -38,7 +38,7 @@ impl Published {
     }
 
     /// With no `node`, the last one stands.
-    pub fn replace(&self, node: Option<Arc<NodeState>>, plugin: Option<PluginStatus>) {
+    pub fn replace(&self, node: Option<Arc<Reconciled>>, plugin: Option<PluginStatus>) {
         let mut latest = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let node = node.or_else(|| latest.node.clone());
         *latest = Arc::new(DaemonState { since: Instant::now(), node, plugin });

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use cpuherd_input::{DEFAULT_SETTINGS, LARGEST_SETTINGS};
-use cpuherd_node::{Configuration, Severity};
+use cpuherd_node::{LogLevel, NodeSettings};
 
 use crate::Logger;
 
@@ -14,7 +14,7 @@ const STILLNESS: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Debug, Default)]
 pub struct Loaded {
-    pub configuration: Configuration,
+    pub configuration: NodeSettings,
     /// To be shown when the settings take effect.
     pub notices: Vec<String>,
 }
@@ -42,7 +42,7 @@ impl SettingsWatch {
         file: Option<&Path>,
         is_in_use: bool,
         log: &Logger,
-    ) -> anyhow::Result<(Self, Option<Configuration>)> {
+    ) -> anyhow::Result<(Self, Option<NodeSettings>)> {
         let mut watch = Self { files, named: file.map(PathBuf::from), judged: None };
         watch.judged = watch.content();
         let error = match watch.files.load_checked(file) {
@@ -56,7 +56,7 @@ impl SettingsWatch {
         // Settings that only the machine contradicts may have been right for it yesterday.
         let Ok(loaded) = watch.files.load(file) else { return Err(error) };
         let message = format_args!("{error:#}\nGoing on with as much of them as fits.");
-        log.write(Severity::Error, "settings-misfit", message);
+        log.write(LogLevel::Error, "settings-misfit", message);
         Ok((watch, Some(announce(loaded, log))))
     }
 
@@ -79,7 +79,7 @@ impl SettingsWatch {
 
     /// New, sound settings. Editors delete and truncate on their way, so a file that is gone or
     /// empty counts only if the operator `is_asking`.
-    pub(crate) fn changed(&mut self, is_asking: bool, log: &Logger) -> Option<Configuration> {
+    pub(crate) fn changed(&mut self, is_asking: bool, log: &Logger) -> Option<NodeSettings> {
         let content = self.content();
         if !is_asking {
             if content == self.judged || content.as_ref().is_none_or(Vec::is_empty) {
@@ -101,14 +101,14 @@ impl SettingsWatch {
     pub(crate) fn rejected(&self, why: &dyn Display, log: &Logger) {
         let file = self.file().display();
         log.write(
-            Severity::Error,
+            LogLevel::Error,
             "settings-rejected",
             format_args!("{file} is rejected, and the earlier settings stay in force\n{why}"),
         );
     }
 }
 
-fn announce(loaded: Loaded, log: &Logger) -> Configuration {
-    loaded.notices.iter().for_each(|notice| log.write(Severity::Notice, "settings-notice", notice));
+fn announce(loaded: Loaded, log: &Logger) -> NodeSettings {
+    loaded.notices.iter().for_each(|notice| log.write(LogLevel::Notice, "settings-notice", notice));
     loaded.configuration
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use cpuherd_host::Linux;
 use cpuherd_host::signals::Signals;
-use cpuherd_node::{Node, Request, Severity};
+use cpuherd_node::{LogLevel, Node, Request};
 
 use crate::event_loop::{self, Duties};
 use crate::reconciler::Reconciler;
@@ -18,7 +18,7 @@ use crate::{Logger, Opener};
 /// Returns once no unit is pinned.
 pub fn watch_units(node: Node<Linux>, open: Opener) -> anyhow::Result<()> {
     let signals = Signals::open()?;
-    let mut reconciler = Reconciler::new(node, Logger::new(Severity::Notice))?;
+    let mut reconciler = Reconciler::new(node, Logger::new(LogLevel::Notice))?;
     event_loop::run(&mut UnitWatcher { open, is_done: false }, &mut reconciler, &signals)
 }
 

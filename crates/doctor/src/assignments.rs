@@ -6,10 +6,10 @@
 
 use std::collections::BTreeMap;
 
-use cpuherd_kubelet::checkpoint::{Block, CpuState, Owner};
+use cpuherd_kubelet::checkpoint::{Block, CpuState, EntryOwner};
 use cpuherd_model::{CpuSet, Machine, QosClass, Requirements};
 
-use crate::Node;
+use crate::NodeEvidence;
 use crate::case::Case;
 use crate::case::records::recorded;
 use crate::containers::Container;
@@ -63,10 +63,10 @@ impl AssignedPod {
 }
 
 impl Assignments {
-    pub fn of(node: &Node) -> Self {
+    pub fn of(node: &NodeEvidence) -> Self {
         // A kubelet that runs may have been started with other flags than its unit has now.
         let configuration = node.running.clone().or_else(|| node.configuration.clone());
-        let node = Node { configuration, ..node.clone() };
+        let node = NodeEvidence { configuration, ..node.clone() };
         let case = Case::new(&node);
         let checkpoint = case.cpu_file.as_ref().filter(|file| file.is_intact());
         let checkpoint = checkpoint.map(|file| &file.state);
@@ -112,7 +112,7 @@ fn pods(case: &Case, checkpoint: Option<&CpuState>) -> Vec<AssignedPod> {
         let cpus = entry.map(|(_, cpus)| cpus).or(one.pin.as_ref());
         let name = match (one.name, entry) {
             (Some(name), _) => &name.container,
-            (None, Some((Owner::Named { container, .. }, _))) => container,
+            (None, Some((EntryOwner::Named { container, .. }, _))) => container,
             (None, _) if cpus.is_some() => one.id.get(..12).unwrap_or(one.id),
             (None, _) => continue,
         };
@@ -130,7 +130,8 @@ fn pods(case: &Case, checkpoint: Option<&CpuState>) -> Vec<AssignedPod> {
         pod.containers.insert(name.to_owned(), container);
     }
     for (owner, cpus) in pins() {
-        let is_entered = matches!(owner, Owner::Id(_)) && case.containers().any(|it| it.is(owner));
+        let is_entered =
+            matches!(owner, EntryOwner::Id(_)) && case.containers().any(|it| it.is(owner));
         if !is_entered {
             pods.container(case, owner).cpus = cpus.clone();
         }
@@ -164,10 +165,10 @@ impl Pods {
         })
     }
 
-    fn container(&mut self, case: &Case, owner: &Owner) -> &mut AssignedContainer {
+    fn container(&mut self, case: &Case, owner: &EntryOwner) -> &mut AssignedContainer {
         let (uid, name) = match owner {
-            Owner::Named { pod_uid, container } => (pod_uid, container),
-            Owner::Id(id) => (id, id),
+            EntryOwner::Named { pod_uid, container } => (pod_uid, container),
+            EntryOwner::Id(id) => (id, id),
         };
         self.pod(uid).containers.entry(name.clone()).or_insert_with(|| AssignedContainer {
             has_stopped: !case.may_be_running(owner),

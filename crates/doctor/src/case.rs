@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use cpuherd_input::{Problem, merged_settings};
 use cpuherd_kubelet::Version;
 use cpuherd_kubelet::checkpoint::{
-    CPU_FILE, Checkpoint, CpuState, MEMORY_FILE, MemoryState, Owner, POD_LEVEL_GATE,
+    CPU_FILE, Checkpoint, CpuState, EntryOwner, MEMORY_FILE, MemoryState, POD_LEVEL_GATE,
 };
 use cpuherd_kubelet::configuration::{Configuration, FaultKind};
 use cpuherd_kubelet::placement::reserved_cpus;
@@ -21,13 +21,13 @@ use serde_json::Value;
 
 use self::pods::KnownPod;
 use crate::containers::{self, Container};
-use crate::node::{Node, ProcessRole};
+use crate::node::{NodeEvidence, ProcessRole};
 
 /// From this release on, the kubelet asks the runtime for its cgroup driver.
 pub(crate) const ASKS_FOR_DRIVER_SINCE: Version = Version(31);
 
 pub(crate) struct Case<'a> {
-    pub node: &'a Node,
+    pub node: &'a NodeEvidence,
     /// The reference if it is not known, unless the checkpoints show a later one.
     pub version: Version,
     pub fork: Fork,
@@ -49,7 +49,7 @@ pub(crate) struct Case<'a> {
 }
 
 impl<'a> Case<'a> {
-    pub fn new(node: &'a Node) -> Self {
+    pub fn new(node: &'a NodeEvidence) -> Self {
         let is_whole = |found: &&Configuration| {
             found.faults.iter().all(|fault| fault.kind != FaultKind::Unreadable)
         };
@@ -215,7 +215,7 @@ impl<'a> Case<'a> {
     }
 
     /// False only if the cgroups show that it is not.
-    pub fn may_be_running(&self, owner: &Owner) -> bool {
+    pub fn may_be_running(&self, owner: &EntryOwner) -> bool {
         let may_be = |one: &Container| {
             let is_nameless_pin = one.name.is_none() && one.pin.is_some();
             one.is(owner) || (is_nameless_pin && owner.pod_uid() == Some(&one.pod_uid))
@@ -237,10 +237,12 @@ impl<'a> Case<'a> {
     }
 
     /// `namespace/pod/container` where the node tells, and otherwise what the checkpoint has.
-    pub fn name_of(&self, owner: &Owner) -> String {
+    pub fn name_of(&self, owner: &EntryOwner) -> String {
         match (self.containers().find(|one| one.is(owner)), owner) {
             (Some(one), _) => one.to_string(),
-            (None, Owner::Named { pod_uid, container }) if self.named_pod(pod_uid).is_some() => {
+            (None, EntryOwner::Named { pod_uid, container })
+                if self.named_pod(pod_uid).is_some() =>
+            {
                 format!("{}/{container}", self.pod_name(pod_uid))
             }
             (None, _) => owner.to_string(),

@@ -2,14 +2,14 @@
 
 use std::fmt;
 
-use cpuherd_kubelet::checkpoint::Owner;
+use cpuherd_kubelet::checkpoint::EntryOwner;
 use cpuherd_kubelet::startup::pods_path;
 use cpuherd_model::{
     Bytes, CpuSet, Driver, MilliCpu, NodeSet, QosClass, Requirements, Resource, Shares,
 };
 
 use crate::case::records::recorded;
-use crate::node::{Cgroup, Cgroups, ContainerName, Node, StateFiles, Weight, parent};
+use crate::node::{Cgroup, Cgroups, ContainerName, NodeEvidence, StateFiles, Weight, parent};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Container<'a> {
@@ -34,7 +34,7 @@ pub(crate) struct Container<'a> {
 
 /// Those below `cgroup_root`, so that a nested kubelet's pods are not taken for this one's.
 pub(crate) fn running<'a>(
-    node: &'a Node,
+    node: &'a NodeEvidence,
     cgroups: &'a Cgroups,
     cgroup_root: &str,
     reserved: &CpuSet,
@@ -116,14 +116,14 @@ fn pin(
 }
 
 impl Container<'_> {
-    pub fn owner(&self) -> Option<Owner> {
-        Some(Owner::named(&self.pod_uid, &self.name?.container))
+    pub fn owner(&self) -> Option<EntryOwner> {
+        Some(EntryOwner::named(&self.pod_uid, &self.name?.container))
     }
 
-    pub fn is(&self, owner: &Owner) -> bool {
+    pub fn is(&self, owner: &EntryOwner) -> bool {
         match owner {
-            Owner::Id(id) => id == self.id,
-            Owner::Named { pod_uid, container } => {
+            EntryOwner::Id(id) => id == self.id,
+            EntryOwner::Named { pod_uid, container } => {
                 *pod_uid == self.pod_uid
                     && self.name.is_some_and(|name| name.container == *container)
             }

@@ -1,6 +1,6 @@
 //! From the evidence of a node to findings and repairs. No I/O.
 //!
-//! [`Node`] is what was seen. [`diagnose`] says what is wrong with it, [`propose`] what other
+//! [`NodeEvidence`] is what was seen. [`diagnose`] says what is wrong with it, [`propose`] what other
 //! settings would do to it, and [`repair`] what would make its kubelet start.
 
 mod assignments;
@@ -25,14 +25,14 @@ pub use containers::container_id;
 use doubts::Doubt;
 pub use finding::{Code, Finding, Severity};
 pub use log::{Log, excerpt};
-pub use node::Node;
+pub use node::NodeEvidence;
 pub use pinned::{Pinned, pinned};
-pub use proposal::{Effect, SettingChange, propose};
-pub use repair::{Change, Cpusets, Move, Repair, repair, undo};
+pub use proposal::{ChangeEffect, SettingChange, propose};
+pub use repair::{AffectedContainer, Cpusets, Repair, RepairChange, repair, undo};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Report {
+pub struct Diagnosis {
     /// True if no check that could run fails. `None` if the settings were not found, or if
     /// those checks cannot tell.
     pub kubelet_starts: Option<bool>,
@@ -41,15 +41,15 @@ pub struct Report {
 }
 
 /// It quotes settings as a snapshot holds them, since findings get pasted into tickets too.
-pub fn diagnose(node: &Node) -> Report {
+pub fn diagnose(node: &NodeEvidence) -> Diagnosis {
     let [configuration, running] = [&node.configuration, &node.running]
         .map(|found| found.as_ref().map(Configuration::redacted));
-    let node = Node { configuration, running, ..node.clone() };
+    let node = NodeEvidence { configuration, running, ..node.clone() };
     let case = Case::new(&node);
-    Report::new(&case, causes::all(&case), Vec::new())
+    Diagnosis::new(&case, causes::all(&case), Vec::new())
 }
 
-impl Report {
+impl Diagnosis {
     fn new(case: &Case, mut findings: Vec<Finding>, further_doubts: Vec<Doubt>) -> Self {
         let doubts = [doubts::of(case), further_doubts].concat();
         let starts = !findings.iter().any(|finding| finding.fatal);

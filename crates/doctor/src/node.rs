@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::Log;
 
 #[derive(Clone, Debug, Default)]
-pub struct Node {
+pub struct NodeEvidence {
     pub machine: Option<Machine>,
     pub configuration: Option<Configuration>,
     /// What the running kubelet was started with.
@@ -177,7 +177,7 @@ impl Cgroups {
     }
 }
 
-impl Node {
+impl NodeEvidence {
     pub fn processes_in(&self, role: ProcessRole) -> impl Iterator<Item = &Process> {
         self.processes.iter().flatten().filter(move |process| process.role == role)
     }

@@ -2,7 +2,7 @@
 
 use cpuherd_model::CpuSet;
 
-use crate::Node;
+use crate::NodeEvidence;
 use crate::case::Case;
 use crate::containers::Container;
 
@@ -15,7 +15,7 @@ pub struct Pinned {
 }
 
 /// By the checkpoint, or by its cpuset for a container that cannot be found in it.
-pub fn pinned(node: &Node) -> Vec<Pinned> {
+pub fn pinned(node: &NodeEvidence) -> Vec<Pinned> {
     let case = Case::new(node);
     let pinned = |one: &Container| {
         let mut entries = case.cpu_file.iter().flat_map(|file| &file.state.pins);

@@ -2,13 +2,13 @@
 
 use cpuherd_engine::ClusterPod;
 use cpuherd_engine::kubernetes::{CurrentMode, Kubernetes};
-use cpuherd_kubelet::checkpoint::Owner;
+use cpuherd_kubelet::checkpoint::EntryOwner;
 use cpuherd_model::{CpuSet, QosClass};
 
-use crate::node::{ContainerName, Node, ProcessRole};
+use crate::node::{ContainerName, NodeEvidence, ProcessRole};
 
 /// The CPUs that cpuherd has given one container.
-pub(crate) struct Pin<'a> {
+pub(crate) struct LedgerPin<'a> {
     pub pod: &'a ClusterPod,
     pub container: &'a str,
     pub cpus: &'a CpuSet,
@@ -18,7 +18,7 @@ pub(crate) struct Pin<'a> {
     pub is_held: bool,
 }
 
-impl Node {
+impl NodeEvidence {
     pub(crate) fn plugin(&self) -> Option<&Kubernetes> {
         self.ledger.as_ref()?.kubernetes.as_ref()
     }
@@ -46,12 +46,12 @@ impl Node {
 
     /// While cpuherd only observes, a running container is where its grant says only if it was
     /// found there. One that has stopped loses nothing by getting those CPUs when it starts again.
-    pub(crate) fn pins_of_cpuherd(&self) -> impl Iterator<Item = Pin<'_>> {
+    pub(crate) fn pins_of_cpuherd(&self) -> impl Iterator<Item = LedgerPin<'_>> {
         self.claims_on_cpuherd().filter(|pin| pin.is_held)
     }
 
     /// Also what containers would get, or had until cpuherd began to hand over.
-    pub(crate) fn claims_on_cpuherd(&self) -> impl Iterator<Item = Pin<'_>> {
+    pub(crate) fn claims_on_cpuherd(&self) -> impl Iterator<Item = LedgerPin<'_>> {
         let pods = self.pods_in_ledger();
         let grants = pods.flat_map(|pod| pod.grants.iter().map(move |grant| (pod, grant)));
         grants.filter_map(|(pod, (container, grant))| {
@@ -60,7 +60,7 @@ impl Node {
             let is_real = instance.is_some_and(|one| one.is_adopted || !one.is_running);
             let is_held = grant.is_exclusive() && (self.cpuherd_pins() || is_real);
             let cpus = if grant.is_exclusive() { &grant.cpus } else { &instance?.last_cpus };
-            (!cpus.is_empty()).then_some(Pin { pod, container, cpus, running_as, is_held })
+            (!cpus.is_empty()).then_some(LedgerPin { pod, container, cpus, running_as, is_held })
         })
     }
 
@@ -81,9 +81,9 @@ impl Node {
     }
 }
 
-impl Pin<'_> {
-    pub fn owner(&self) -> Owner {
-        Owner::named(&self.pod.owner.uid, self.container)
+impl LedgerPin<'_> {
+    pub fn owner(&self) -> EntryOwner {
+        EntryOwner::named(&self.pod.owner.uid, self.container)
     }
 
     pub fn name(&self) -> String {

@@ -14,8 +14,8 @@ use serde_json::Value;
 
 use crate::case::{Case, driver_name};
 use crate::causes::{self, checkpoints, restart};
-use crate::repair::{Move, rewrite};
-use crate::{Code, Finding, Node, Report};
+use crate::repair::{AffectedContainer, rewrite};
+use crate::{Code, Diagnosis, Finding, NodeEvidence};
 
 /// The key under which a change of release is listed.
 const VERSION: &str = "kubeletVersion";
@@ -28,14 +28,14 @@ pub struct SettingChange {
     pub key: String,
     pub from: Value,
     pub to: Value,
-    pub effect: Effect,
-    pub moves: Vec<Move>,
+    pub effect: ChangeEffect,
+    pub moves: Vec<AffectedContainer>,
 }
 
 /// The worst comes last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Effect {
+pub enum ChangeEffect {
     Safe,
     /// It is not about CPUs, memory or cgroups, and its value was not checked.
     Unchecked,
@@ -52,13 +52,13 @@ pub enum Effect {
 }
 
 impl SettingChange {
-    fn raise_to(&mut self, effect: Effect) {
+    fn raise_to(&mut self, effect: ChangeEffect) {
         self.effect = self.effect.max(effect);
     }
 }
 
 /// `next` is `node` with other settings, another version, or both.
-pub fn propose(node: &Node, next: &Node) -> (Report, Vec<SettingChange>) {
+pub fn propose(node: &NodeEvidence, next: &NodeEvidence) -> (Diagnosis, Vec<SettingChange>) {
     let old = Case::new(node);
     let mut next = next.clone();
     // An unset driver is otherwise taken to be the one that the running pods show.
@@ -83,14 +83,14 @@ pub fn propose(node: &Node, next: &Node) -> (Report, Vec<SettingChange>) {
     }
     let change = |(key, from, to): (String, _, _)| {
         let is_checked = is_about_resources(&key) || [VERSION, "failCgroupV1"].contains(&&*key);
-        let effect = if is_checked { Effect::Safe } else { Effect::Unchecked };
+        let effect = if is_checked { ChangeEffect::Safe } else { ChangeEffect::Unchecked };
         SettingChange { key, from, to, effect, moves: Vec::new() }
     };
     let mut changes: Vec<_> = different.into_iter().map(change).collect();
     // No value in a file takes effect if the kubelet cannot read the file.
     if new.configuration.is_some_and(|found| !found.faults.is_empty()) {
         for change in changes.iter_mut().filter(|change| change.key != VERSION) {
-            change.effect = Effect::Refused;
+            change.effect = ChangeEffect::Refused;
         }
     }
     for consequence in consequences(&old, &new, &findings) {
@@ -99,23 +99,23 @@ pub fn propose(node: &Node, next: &Node) -> (Report, Vec<SettingChange>) {
     findings.extend(placement::judge(&old, &new, &mut changes));
     let (doubts, warnings) = unseen::judge(&old, &new, &mut changes);
     findings.extend(warnings);
-    (Report::new(&new, findings, doubts), changes)
+    (Diagnosis::new(&new, findings, doubts), changes)
 }
 
 struct Consequence {
     /// The settings that could bring it about, the likeliest group first.
     suspects: Vec<Vec<String>>,
-    effect: Effect,
-    moves: Vec<Move>,
+    effect: ChangeEffect,
+    moves: Vec<AffectedContainer>,
 }
 
 impl Consequence {
-    fn new(suspects: &[&[&str]], effect: Effect, moves: Vec<Move>) -> Self {
+    fn new(suspects: &[&[&str]], effect: ChangeEffect, moves: Vec<AffectedContainer>) -> Self {
         let suspects =
             suspects.iter().map(|keys| keys.iter().map(|&key| key.to_owned()).collect()).collect();
         Self {
             suspects,
-            effect: if moves.is_empty() { effect } else { effect.max(Effect::Moves) },
+            effect: if moves.is_empty() { effect } else { effect.max(ChangeEffect::Moves) },
             moves,
         }
     }
@@ -155,10 +155,15 @@ fn consequences(old: &Case, new: &Case, findings: &[Finding]) -> Vec<Consequence
     {
         let Some(fault) = fault.filter(|fault| fault.fatal) else { continue };
         found.push(match rewrite(new, file) {
-            Ok(rewrite) => Consequence::new(suspects(fault.code), Effect::Repair, rewrite.moves),
+            Ok(rewrite) => {
+                Consequence::new(suspects(fault.code), ChangeEffect::Repair, rewrite.moves)
+            }
             Err(obstacle) => {
-                let effect =
-                    if obstacle.is_about_release() { Effect::Unknown } else { Effect::Refused };
+                let effect = if obstacle.is_about_release() {
+                    ChangeEffect::Unknown
+                } else {
+                    ChangeEffect::Refused
+                };
                 Consequence::new(suspects(fault.code), effect, Vec::new())
             }
         });
@@ -166,33 +171,37 @@ fn consequences(old: &Case, new: &Case, findings: &[Finding]) -> Vec<Consequence
     let is_repairable =
         |code| (Code::CpuCheckpointUnreadable..=Code::CheckpointForeign).contains(&code);
     for finding in findings.iter().filter(|finding| finding.fatal && !is_repairable(finding.code)) {
-        found.push(Consequence::new(suspects(finding.code), Effect::Refused, Vec::new()));
+        found.push(Consequence::new(suspects(finding.code), ChangeEffect::Refused, Vec::new()));
     }
     for objection in new.objections.iter().filter(|objection| !old.objections.contains(objection)) {
         let key = objection.problem.key.split('[').next().unwrap_or_default();
-        found.push(Consequence::new(&[&[key]], Effect::Refused, Vec::new()));
+        found.push(Consequence::new(&[&[key]], ChangeEffect::Refused, Vec::new()));
     }
     for rejection in restart::rejections(new) {
         let moved = rejection.to_move();
-        found.push(Consequence::new(&[rejection.keys], Effect::Moves, vec![moved]));
+        found.push(Consequence::new(&[rejection.keys], ChangeEffect::Moves, vec![moved]));
     }
     if new.is_static() && !old.is_static() {
         let due = new.containers().filter(|one| {
             one.qos == QosClass::Guaranteed && one.name.is_some() && one.pin.is_none()
         });
         let due = due.filter_map(|one| {
-            Some(Move::new(one, format_args!("it will be pinned to {} CPUs", one.whole_cpus()?)))
+            Some(AffectedContainer::new(
+                one,
+                format_args!("it will be pinned to {} CPUs", one.whole_cpus()?),
+            ))
         });
-        found.push(Consequence::new(&[&["cpuManagerPolicy"]], Effect::Safe, due.collect()));
+        found.push(Consequence::new(&[&["cpuManagerPolicy"]], ChangeEffect::Safe, due.collect()));
     }
     let place = |case: &Case| (case.pods_cgroup(), case.settings.cgroups_per_qos);
     if place(old) != place(new) {
         let pods: BTreeSet<_> = old.containers().map(|one| old.pod_name(&one.pod_uid)).collect();
         let moves = pods
             .iter()
-            .map(|pod| Move::new(pod, "it must be recreated in another cgroup"))
+            .map(|pod| AffectedContainer::new(pod, "it must be recreated in another cgroup"))
             .collect();
-        let unseen = if old.containers.is_none() { Effect::Moves } else { Effect::Safe };
+        let unseen =
+            if old.containers.is_none() { ChangeEffect::Moves } else { ChangeEffect::Safe };
         found.push(Consequence::new(&[PODS_CGROUP], unseen, moves));
     }
     found

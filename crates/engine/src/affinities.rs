@@ -181,9 +181,9 @@ mod tests {
     use cpuherd_model::{Cpu, CpuId, Isolation, MilliCpu};
 
     use super::*;
-    use crate::cgroup::Version;
+    use crate::cgroup::CgroupVersion;
     use crate::isolation::{Mask, Survey, plan};
-    use crate::{Grant, Origin, Size, Workload};
+    use crate::{Grant, Size, StartedFrom, Workload};
 
     fn cpus(list: &str) -> CpuSet {
         list.parse().unwrap()
@@ -300,13 +300,13 @@ mod tests {
         let grants = [(Size::CONTAINER.to_owned(), grant)].into();
         ledger.allocations.commands.push(Workload::new(
             pod,
-            Origin::Command,
+            StartedFrom::Command,
             grants,
             &ledger.settings,
         ));
         let before = cpusets(&[("system.slice", ""), ("rt.slice", "1-4")]);
         let masks = before.into_iter().map(|(unit, cpus)| (Mask::Unit(unit), cpus)).collect();
-        plan(&mut ledger, &Survey { masks, ..Survey::default() }, &machine(), Version::V2);
+        plan(&mut ledger, &Survey { masks, ..Survey::default() }, &machine(), CgroupVersion::V2);
 
         let host = HostAffinities {
             cpusets: cpusets(&[

@@ -10,15 +10,15 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "camelCase")]
 pub struct Explanation {
     /// The most that the pod holds at any one moment.
-    pub asked: Request,
+    pub asked: RequestSize,
     pub rule: Rule,
     pub nodes: Vec<NodeRoom>,
     /// The largest container that would be admitted in the pod's stead, if there is one.
-    pub largest: Option<Request>,
+    pub largest: Option<RequestSize>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Request {
+pub struct RequestSize {
     #[serde(rename = "exclusiveCPUs")]
     pub exclusive_cpus: usize,
     /// Memory and huge pages.
@@ -95,7 +95,7 @@ impl NodeRoom {
     }
 }
 
-impl Request {
+impl RequestSize {
     /// Keeps the memory and huge pages of `requests`, and leaves the rest out.
     pub fn new(exclusive_cpus: usize, requests: &ResourceList) -> Self {
         let memory = requests.iter().filter(|(kind, amount)| kind.is_memory() && !amount.is_zero());
@@ -112,7 +112,7 @@ fn amounts(memory: &ResourceList) -> impl Iterator<Item = String> {
     shown.map(|(kind, size)| format!("{} of {kind}", size.to_bytes()))
 }
 
-impl fmt::Display for Request {
+impl fmt::Display for RequestSize {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let cpus = match self.exclusive_cpus {
             0 => "shared CPUs".to_owned(),

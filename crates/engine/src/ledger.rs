@@ -140,7 +140,7 @@ mod tests {
     use cpuherd_model::{CoreId, CpuId, MilliCpu, NodeId, SocketId};
 
     use super::*;
-    use crate::{Origin, Size};
+    use crate::{Size, StartedFrom};
 
     /// Two nodes of two cores of two threads. CPU 6 tells where it is only if `is_placed`.
     fn machine(is_online: bool, is_placed: bool) -> Machine {
@@ -169,7 +169,7 @@ mod tests {
         let mut ledger = Ledger::default();
         ledger.allocations.commands.push(Workload::new(
             pod,
-            Origin::Command,
+            StartedFrom::Command,
             grants,
             &ledger.settings,
         ));

@@ -20,10 +20,10 @@ pub use affinities::{HostAffinities, NarrowThread, UnitCpus};
 pub use allocatable::{Allocatable, Budget};
 pub use allocation::{
     Allocation, Allocations, BadName, CallerLimits, ClusterPod, CommandOwner, Instance, Move,
-    Origin, Owner, OwnerId, PinnedUnit, PodOwner, QosCgroup, Ticket, UnitOwner, Workload,
+    Owner, OwnerId, PinnedUnit, PodOwner, QosCgroup, StartedFrom, Ticket, UnitOwner, Workload,
     check_name,
 };
-pub use explanation::{Explanation, NodeRoom, Request, Rule};
+pub use explanation::{Explanation, NodeRoom, RequestSize, Rule};
 pub use ledger::Ledger;
 pub use limits::{ContainerLimits, Quota};
 pub use native::{Native, Room};

@@ -3,7 +3,7 @@
 use cpuherd_model::{Bytes, Container, MilliCpu, Pod, Quantity, Requirements, Resource};
 use serde::{Deserialize, Serialize};
 
-use crate::{Origin, Workload};
+use crate::{StartedFrom, Workload};
 
 /// `None` leaves a resource as it is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,7 +42,7 @@ impl Size {
             return Err(SizeError::WhichContainer(names.join(", ")));
         };
         let mut pod = workload.request.clone();
-        if workload.owner.origin == Origin::Command {
+        if workload.owner.origin == StartedFrom::Command {
             self.size_command(&mut pod);
             return Ok(pod);
         }
@@ -96,7 +96,7 @@ mod tests {
         Size { cpus: Some(MilliCpu(millis)), memory: memory.map(Bytes) }
     }
 
-    fn running(pod: Pod, origin: Origin) -> Workload {
+    fn running(pod: Pod, origin: StartedFrom) -> Workload {
         let grants =
             pod.containers.iter().map(|one| (one.name.clone(), Grant::default())).collect();
         Workload::new(pod, origin, grants, &Settings::default())
@@ -119,7 +119,7 @@ mod tests {
 
     #[test]
     fn a_resized_command_is_what_run_would_have_made() {
-        let workload = running(size(500, Some(1 << 20)).command("a"), Origin::Command);
+        let workload = running(size(500, Some(1 << 20)).command("a"), StartedFrom::Command);
         let resized = size(2000, None).resize(&workload, None);
         assert_eq!(resized, Ok(size(2000, Some(1 << 20)).command("a")));
     }
@@ -135,7 +135,7 @@ mod tests {
             ..Container::default()
         };
         let containers = vec![container("equal", "cpu=2"), container("lower", "cpu=1")];
-        let workload = running(Pod { containers, ..Pod::default() }, Origin::Manifest);
+        let workload = running(Pod { containers, ..Pod::default() }, StartedFrom::Manifest);
         let booked =
             |name| size(4000, None).resize(&workload, name).map(|pod| pod.requests().cpu().0);
         assert_eq!(booked(Some("equal")), Ok(5000));

@@ -25,7 +25,7 @@ pub use kubelet::KubeletReader;
 pub use linux::{Barrier, Invocation, Linux};
 pub use repairs::{RepairLock, Repairs, Undo};
 pub use root::{FileError, Root};
-pub use snapshot::Snapshot;
+pub use snapshot::NodeSnapshot;
 pub use state_dir::StateDir;
 pub use systemd::{Lookup, Service, ServiceState, Services, persistent_pins};
 pub use topology::read_machine;

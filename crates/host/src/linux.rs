@@ -1,4 +1,4 @@
-//! A live Linux node, as the cycle and the commands see it.
+//! A live Linux node, as the reconciliation and the commands see it.
 
 mod affinities;
 mod caller;

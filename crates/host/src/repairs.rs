@@ -11,8 +11,8 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use atomic_write_file::AtomicWriteFile;
-use cpuherd_doctor::Change;
-use cpuherd_engine::cgroup::{Knob, Value, Version};
+use cpuherd_doctor::RepairChange;
+use cpuherd_engine::cgroup::{CgroupVersion, Knob, Value};
 use cpuherd_model::CpuSet;
 use rustix::fs::{XattrFlags, fgetxattr, flistxattr, fsetxattr};
 
@@ -41,7 +41,7 @@ pub struct RepairLock {
 /// The way back from the last repair.
 pub struct Undo {
     number: u32,
-    pub changes: Vec<Change>,
+    pub changes: Vec<RepairChange>,
 }
 
 impl<'a> Repairs<'a> {
@@ -50,7 +50,11 @@ impl<'a> Repairs<'a> {
     }
 
     /// Returns the backups. It changes nothing if a file is no longer as the changes expect.
-    pub fn apply(&self, changes: &[Change], _: &RepairLock) -> Result<Vec<PathBuf>, FileError> {
+    pub fn apply(
+        &self,
+        changes: &[RepairChange],
+        _: &RepairLock,
+    ) -> Result<Vec<PathBuf>, FileError> {
         let numbers = self.numbers();
         let number = numbers.last().map_or(1, |last| last.saturating_add(1));
         let backups = self.back_up(changes, &number.to_string())?;
@@ -58,10 +62,10 @@ impl<'a> Repairs<'a> {
         self.replace(&self.record(number), &record, None)?;
         for change in changes {
             match change {
-                Change::Checkpoint { path, after, .. } => {
+                RepairChange::Checkpoint { path, after, .. } => {
                     self.set(path, after.as_deref().map(str::as_bytes))?;
                 }
-                Change::Cpuset { path, unit, after, .. } => {
+                RepairChange::Cpuset { path, unit, after, .. } => {
                     self.set_cpus(path, unit.as_deref(), after)?;
                 }
             }
@@ -73,22 +77,22 @@ impl<'a> Repairs<'a> {
     pub fn last(&self) -> Result<Option<Undo>, FileError> {
         let Some(&number) = self.numbers().last() else { return Ok(None) };
         let path = self.record(number);
-        let changes: Vec<Change> = serde_json::from_slice(&self.root.read(&path)?)
+        let changes: Vec<RepairChange> = serde_json::from_slice(&self.root.read(&path)?)
             .map_err(|error| self.root.error("read", &path, error.into()))?;
         let reverse = |change| {
             Ok(match change {
-                Change::Checkpoint { path, before, .. } => {
+                RepairChange::Checkpoint { path, before, .. } => {
                     let now =
                         self.read(&path)?.map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-                    Change::Checkpoint {
+                    RepairChange::Checkpoint {
                         path,
                         reason: format!("undo repair {number}"),
                         before: now,
                         after: before,
                     }
                 }
-                Change::Cpuset { path, container, unit, before, after } => {
-                    Change::Cpuset { path, container, unit, before: after, after: before }
+                RepairChange::Cpuset { path, container, unit, before, after } => {
+                    RepairChange::Cpuset { path, container, unit, before: after, after: before }
                 }
             })
         };
@@ -102,7 +106,7 @@ impl<'a> Repairs<'a> {
     pub fn undo(&self, undo: &Undo, _: &RepairLock) -> Result<Vec<PathBuf>, FileError> {
         // The backups have the very bytes, which need not have been text.
         let earlier = undo.changes.iter().map(|change| match change {
-            Change::Checkpoint { path, after: Some(_), .. } => {
+            RepairChange::Checkpoint { path, after: Some(_), .. } => {
                 self.root.read(backup(path, &undo.number.to_string())).map(Some)
             }
             _ => Ok(None),
@@ -111,8 +115,8 @@ impl<'a> Repairs<'a> {
         let backups = self.back_up(&undo.changes, &self.unused_label())?;
         for (change, bytes) in undo.changes.iter().zip(earlier) {
             match change {
-                Change::Checkpoint { path, .. } => self.set(path, bytes.as_deref())?,
-                Change::Cpuset { path, unit, after, .. } => {
+                RepairChange::Checkpoint { path, .. } => self.set(path, bytes.as_deref())?,
+                RepairChange::Cpuset { path, unit, after, .. } => {
                     self.set_cpus(path, unit.as_deref(), after)?;
                 }
             }
@@ -172,10 +176,10 @@ impl<'a> Repairs<'a> {
             .for_each(|path| drop(self.set(&path, None)));
     }
 
-    fn back_up(&self, changes: &[Change], label: &str) -> Result<Vec<PathBuf>, FileError> {
+    fn back_up(&self, changes: &[RepairChange], label: &str) -> Result<Vec<PathBuf>, FileError> {
         let mut backups = Vec::new();
         for change in changes {
-            let Change::Checkpoint { path, before, .. } = change else { continue };
+            let RepairChange::Checkpoint { path, before, .. } = change else { continue };
             let bytes = self.read(path)?;
             if bytes.as_deref().map(String::from_utf8_lossy).as_deref() != before.as_deref() {
                 return Err(self.root.error(
@@ -239,7 +243,8 @@ impl<'a> Repairs<'a> {
         if let Some((unit, systemd)) =
             unit.and_then(|unit| Some((unit, Systemd::connect(self.root).ok()?)))
         {
-            match systemd.set_value(unit, Knob::Cpus, &Value::Cpus(cpus.clone()), Version::V2) {
+            match systemd.set_value(unit, Knob::Cpus, &Value::Cpus(cpus.clone()), CgroupVersion::V2)
+            {
                 Err(error) if !error.is("NoSuchUnit") => {
                     return Err(self.root.error(
                         "have systemd write",

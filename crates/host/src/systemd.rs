@@ -22,7 +22,7 @@ use zbus::{DynamicType, OwnedObjectPath};
 
 pub(crate) use self::answers::Answers;
 pub use self::boot_units::persistent_pins;
-use self::connection::{Connection, Message};
+use self::connection::{BusConnection, BusMessage};
 pub use self::pinning::{Lookup, Services};
 pub(crate) use self::properties::{forget_value, saved_allowed_cpus};
 pub use self::service::{Service, ServiceState};
@@ -39,7 +39,7 @@ const LONGEST_ABSENCE: Duration = Duration::from_secs(10);
 
 #[derive(Debug)]
 pub(crate) struct Systemd {
-    connection: Mutex<Connection>,
+    connection: Mutex<BusConnection>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -75,7 +75,7 @@ impl Systemd {
     pub fn connect(root: &Root) -> Result<Self, SystemdError> {
         let start = Instant::now();
         let connection = loop {
-            match Connection::open(&root.shown(SOCKET), start + TIMEOUT) {
+            match BusConnection::open(&root.shown(SOCKET), start + TIMEOUT) {
                 Err(error)
                     if error.kind() == io::ErrorKind::ConnectionRefused
                         && root.is_live()
@@ -94,7 +94,7 @@ impl Systemd {
         &self,
         method: &str,
         arguments: &(impl Serialize + DynamicType),
-    ) -> Result<Message, SystemdError> {
+    ) -> Result<BusMessage, SystemdError> {
         self.call_on(PATH, MANAGER, method, arguments)
     }
 
@@ -104,7 +104,7 @@ impl Systemd {
         interface: &str,
         method: &str,
         arguments: &(impl Serialize + DynamicType),
-    ) -> Result<Message, SystemdError> {
+    ) -> Result<BusMessage, SystemdError> {
         let serial = self.connection().send(path, interface, method, arguments)?;
         let reply = self.wait_for(TIMEOUT, |message| {
             Ok((message.answers == Some(serial)).then_some(message))
@@ -137,14 +137,14 @@ impl Systemd {
         if result == "done" { Ok(()) } else { Err(SystemdError::Job(result)) }
     }
 
-    fn connection(&self) -> MutexGuard<'_, Connection> {
+    fn connection(&self) -> MutexGuard<'_, BusConnection> {
         self.connection.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn wait_for<T>(
         &self,
         timeout: Duration,
-        pick: impl Fn(Message) -> io::Result<Option<T>>,
+        pick: impl Fn(BusMessage) -> io::Result<Option<T>>,
     ) -> io::Result<T> {
         let deadline = Instant::now() + timeout;
         loop {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::syntax::{self, Node, Value};
+use crate::syntax::{self, SyntaxNode, SyntaxValue};
 use crate::{InputError, LARGEST_SETTINGS, Problem};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -30,19 +30,20 @@ pub fn document(name: &str, bytes: &[u8]) -> Result<Document, InputError> {
 pub(crate) fn with_document<T>(
     name: &str,
     bytes: &[u8],
-    read: impl FnOnce(&Node, bool) -> T,
+    read: impl FnOnce(&SyntaxNode, bool) -> T,
 ) -> Result<T, InputError> {
     let failed = |problem| InputError::new(name, [problem]);
     let text = syntax::decode(bytes, LARGEST_SETTINGS).map_err(failed)?;
     let documents = syntax::documents(&text).map_err(failed)?;
-    let of_kubelet =
-        |node: &&Node| node.get("kind").and_then(Node::text) == Some("KubeletConfiguration");
+    let of_kubelet = |node: &&SyntaxNode| {
+        node.get("kind").and_then(SyntaxNode::text) == Some("KubeletConfiguration")
+    };
     let mut candidates: Vec<_> = documents.iter().filter(of_kubelet).collect();
     if candidates.is_empty() {
         candidates.extend(&documents);
     }
     match candidates[..] {
-        [] => Ok(read(&Node { line: 0, value: Value::Null }, false)),
+        [] => Ok(read(&SyntaxNode { line: 0, value: SyntaxValue::Null }, false)),
         [only] => Ok(match only.get("kubeletconfig") {
             Some(dumped) => read(dumped, true),
             None => read(only, false),
@@ -54,14 +55,14 @@ pub(crate) fn with_document<T>(
     }
 }
 
-pub(crate) fn lines(document: &Node) -> BTreeMap<String, u32> {
+pub(crate) fn lines(document: &SyntaxNode) -> BTreeMap<String, u32> {
     let mut lines = BTreeMap::new();
     note_lines(document, "", &mut lines);
     lines
 }
 
-fn note_lines(node: &Node, path: &str, lines: &mut BTreeMap<String, u32>) {
-    let mut visit = |path: String, node: &Node| {
+fn note_lines(node: &SyntaxNode, path: &str, lines: &mut BTreeMap<String, u32>) {
+    let mut visit = |path: String, node: &SyntaxNode| {
         // No setting has a longer path, and long ones would multiply what a small file costs.
         if path.len() < 256 {
             note_lines(node, &path, lines);
@@ -70,12 +71,12 @@ fn note_lines(node: &Node, path: &str, lines: &mut BTreeMap<String, u32>) {
     };
     let dot = if path.is_empty() { "" } else { "." };
     match &node.value {
-        Value::Map(entries) => {
+        SyntaxValue::Map(entries) => {
             for (key, node) in entries {
                 visit(format!("{path}{dot}{key}"), node);
             }
         }
-        Value::List(items) => {
+        SyntaxValue::List(items) => {
             for (at, node) in items.iter().enumerate() {
                 visit(format!("{path}[{at}]"), node);
             }

@@ -8,7 +8,7 @@ use std::str::FromStr;
 
 use crate::Problem;
 use crate::spelling::{advice, closest};
-use crate::syntax::{Node, RENDER_FIRST, Value};
+use crate::syntax::{RENDER_FIRST, SyntaxNode, SyntaxValue};
 
 /// Past this many, more problems help nobody.
 const MOST_PROBLEMS: usize = 100;
@@ -22,14 +22,14 @@ pub struct Notes {
 /// A value, with a place to note what is wrong with it.
 #[derive(Clone, Copy)]
 pub struct Field<'a> {
-    node: &'a Node<'a>,
+    node: &'a SyntaxNode<'a>,
     /// Where the keys in messages start from.
-    top: &'a Node<'a>,
+    top: &'a SyntaxNode<'a>,
     notes: &'a Notes,
 }
 
 impl Notes {
-    pub fn read<'a>(&'a self, document: &'a Node<'a>) -> Field<'a> {
+    pub fn read<'a>(&'a self, document: &'a SyntaxNode<'a>) -> Field<'a> {
         Field { node: document, top: document, notes: self }
     }
 
@@ -44,7 +44,7 @@ impl<'a> Field<'a> {
         self.node.line
     }
 
-    pub fn value(self) -> &'a Value<'a> {
+    pub fn value(self) -> &'a SyntaxValue<'a> {
         &self.node.value
     }
 
@@ -84,7 +84,7 @@ impl<'a> Field<'a> {
 
     pub fn require(self, key: &str) -> Option<Self> {
         let field = self.get(key);
-        if field.is_none() && matches!(self.value(), Value::Map(_) | Value::Null) {
+        if field.is_none() && matches!(self.value(), SyntaxValue::Map(_) | SyntaxValue::Null) {
             self.reject(format!("{key} is missing"), "add it, or check its indentation");
         }
         field
@@ -107,7 +107,7 @@ impl<'a> Field<'a> {
 
     pub fn items(self) -> impl Iterator<Item = Self> {
         let items = match self.value() {
-            Value::List(items) => Some(&items[..]),
+            SyntaxValue::List(items) => Some(&items[..]),
             _ => self.mismatch("a list", "start each item with `- `, or put them in [ ]"),
         };
         items.unwrap_or_default().iter().map(move |node| Self { node, ..self })
@@ -123,17 +123,18 @@ impl<'a> Field<'a> {
                 field.warn(format!("{key} is given twice"), remedy);
             }
         }
-        entries.into_iter().filter(|(_, field)| !matches!(field.value(), Value::Null))
+        entries.into_iter().filter(|(_, field)| !matches!(field.value(), SyntaxValue::Null))
     }
 
     /// The entries that are null.
     pub fn blanks(self) -> impl Iterator<Item = (&'a str, Self)> {
-        let blanks = self.pairs().iter().filter(|(_, node)| matches!(node.value, Value::Null));
+        let blanks =
+            self.pairs().iter().filter(|(_, node)| matches!(node.value, SyntaxValue::Null));
         blanks.map(move |(key, node)| (key.as_ref(), Self { node, ..self }))
     }
 
     /// The entries whose keys are not `known`, each with the key that was probably meant.
-    pub fn strangers(
+    pub fn unknown_keys(
         self,
         known: &'static [&'static str],
     ) -> impl Iterator<Item = (&'a str, Self, Option<&'static str>)> {
@@ -149,7 +150,7 @@ impl<'a> Field<'a> {
 
     /// Rejects every key that is not `known`.
     pub fn allow_only(self, known: &'static [&'static str]) {
-        for (key, field, _) in self.strangers(known) {
+        for (key, field, _) in self.unknown_keys(known) {
             field.reject("unknown key", advice(key, known.iter().copied()));
         }
     }
@@ -158,7 +159,9 @@ impl<'a> Field<'a> {
         self.node.text().or_else(|| {
             let remedy = match self.value() {
                 // To YAML, `{{ .Values.cpu }}` is a mapping whose key is a mapping.
-                Value::Map(pairs) if pairs.iter().any(|(key, _)| key.is_empty()) => RENDER_FIRST,
+                SyntaxValue::Map(pairs) if pairs.iter().any(|(key, _)| key.is_empty()) => {
+                    RENDER_FIRST
+                }
                 _ => "check its indentation",
             };
             self.mismatch("a single value", remedy)
@@ -200,10 +203,10 @@ impl<'a> Field<'a> {
         choice.map(|&(_, value)| value)
     }
 
-    fn pairs(self) -> &'a [(Cow<'a, str>, Node<'a>)] {
+    fn pairs(self) -> &'a [(Cow<'a, str>, SyntaxNode<'a>)] {
         match self.value() {
-            Value::Map(entries) => entries,
-            Value::Null => &[],
+            SyntaxValue::Map(entries) => entries,
+            SyntaxValue::Null => &[],
             _ => self.mismatch("a mapping", "write `key: value` pairs").unwrap_or_default(),
         }
     }
@@ -211,8 +214,8 @@ impl<'a> Field<'a> {
     fn mismatch<T>(self, wanted: &str, remedy: &str) -> Option<T> {
         let found = match (self.value(), self.node.text()) {
             (_, Some(text)) => format!("{:?}", text.chars().take(40).collect::<String>()),
-            (Value::List(_), _) => "a list".into(),
-            (Value::Map(_), _) => "a mapping".into(),
+            (SyntaxValue::List(_), _) => "a list".into(),
+            (SyntaxValue::Map(_), _) => "a mapping".into(),
             _ => "nothing".into(),
         };
         self.reject(format!("expected {wanted}, but found {found}"), remedy);
@@ -226,14 +229,14 @@ impl<'a> Field<'a> {
     }
 }
 
-fn path_to<'a>(target: &Node<'a>, from: &Node<'a>) -> Option<String> {
+fn path_to<'a>(target: &SyntaxNode<'a>, from: &SyntaxNode<'a>) -> Option<String> {
     if std::ptr::eq(target, from) {
         return Some(String::new());
     }
     match &from.value {
-        Value::List(items) => (items.iter().enumerate())
+        SyntaxValue::List(items) => (items.iter().enumerate())
             .find_map(|(at, item)| path_to(target, item).map(|rest| format!("[{at}]{rest}"))),
-        Value::Map(entries) => (entries.iter())
+        SyntaxValue::Map(entries) => (entries.iter())
             .find_map(|(key, node)| path_to(target, node).map(|rest| format!(".{key}{rest}"))),
         _ => None,
     }

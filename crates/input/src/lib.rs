@@ -14,7 +14,7 @@ mod syntax;
 
 pub use document::{Document, document};
 pub use machine::machine;
-pub use manifests::{Change, Manifests, PodEvent, Runnable, manifests, pod_spec, runnable};
+pub use manifests::{EventType, ManifestEvent, Manifests, Runnable, manifests, pod_spec, runnable};
 pub use problem::{InputError, Problem};
 pub use settings::{
     LoadedSettings, SettingsReport, cpu_option_names, inherit, merged_settings, parse_duration,

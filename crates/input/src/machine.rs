@@ -108,9 +108,9 @@ fn small_id(field: Field) -> Option<u32> {
 
 /// Other keys pass, since later versions may add some.
 fn reject_slips(field: Field, known: &'static [&'static str]) {
-    for (_, stranger, meant) in field.strangers(known) {
+    for (_, unknown, meant) in field.unknown_keys(known) {
         if let Some(meant) = meant {
-            stranger.reject("unknown key", format!("did you mean {meant}?"));
+            unknown.reject("unknown key", format!("did you mean {meant}?"));
         }
     }
 }

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use cpuherd_engine::cgroup::Version;
+use cpuherd_engine::cgroup::CgroupVersion;
 use cpuherd_engine::kubernetes::{is_mixed, pinned_cpuset};
 use cpuherd_engine::{ClusterPod, Grant, Ledger};
 use cpuherd_model::{Container, ContainerId, CpuSet, MemoryPolicy, NodeSet};
@@ -32,14 +32,14 @@ impl<'a> Adjuster<'a> {
         ledger: &'a Ledger,
         shared_cpus: &'a CpuSet,
         all_mems: &'a NodeSet,
-        version: Version,
+        version: CgroupVersion,
     ) -> Self {
         let entered = ledger.allocations.pods.iter().flat_map(|pod| {
             pod.running_instances()
                 .map(move |(container, run, grant)| (&run.id, (pod, container, grant)))
         });
         let all_cpus = ledger.kubernetes.as_ref().map(|it| it.all_cpus.clone()).unwrap_or_default();
-        let inherits = version == Version::V2;
+        let inherits = version == CgroupVersion::V2;
         let binds_memory = ledger.settings.memory_policy == MemoryPolicy::Static;
         Self { entered: entered.collect(), all_cpus, shared_cpus, all_mems, inherits, binds_memory }
     }
@@ -166,7 +166,7 @@ mod tests {
             .handle_pod_event(&pod_event, &Hardware::default().build(), &Snapshot::default())
             .unwrap();
         let (pool, mems) = (CpuSet::new(), NodeSet::new());
-        let specs = Adjuster::new(&ledger, &pool, &mems, Version::V2);
+        let specs = Adjuster::new(&ledger, &pool, &mems, CgroupVersion::V2);
         container.adjust(&specs.at_creation(&"a".into()));
         let pin = container.resources.cpus.clone();
         assert_eq!(pin.len(), 1);

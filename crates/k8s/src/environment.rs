@@ -7,7 +7,7 @@ use std::time::Duration;
 use cpuherd_engine::Ledger;
 use cpuherd_engine::cgroup::CgroupPath;
 use cpuherd_model::{ContainerId, NodeId, NodeSet, PodKey};
-use cpuherd_node::{Fault, Host, Outcome, Reply, Request, Severity};
+use cpuherd_node::{Fault, Host, LogLevel, Outcome, Reply, Request};
 
 use crate::KubeletState;
 use crate::api::{ApiEvent, ClusterEvent};
@@ -29,7 +29,7 @@ pub enum Input {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Effect {
     Log {
-        severity: Severity,
+        severity: LogLevel,
         code: &'static str,
         message: String,
     },
@@ -71,13 +71,13 @@ pub trait Environment {
 }
 
 impl dyn Environment + '_ {
-    pub(crate) fn log(&mut self, severity: Severity, code: &'static str, message: impl Display) {
+    pub(crate) fn log(&mut self, severity: LogLevel, code: &'static str, message: impl Display) {
         self.emit(Effect::Log { severity, code, message: message.to_string() });
     }
 
     /// Logs a warning, and sends it as an event of the node.
     pub(crate) fn warn(&mut self, code: &'static str, reason: &'static str, message: &str) {
-        self.log(Severity::Warning, code, message);
+        self.log(LogLevel::Warning, code, message);
         let event = ClusterEvent { is_warning: true, ..ClusterEvent::on_node(reason, message) };
         self.emit(Effect::Event(event));
     }

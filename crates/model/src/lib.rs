@@ -29,7 +29,7 @@ pub use kubernetes::{KubernetesSettings, Mode, WhenUnplaceable};
 pub use machine::{Bounds, Cpu, Machine, NumaNode};
 pub use one_line::{OneLine, is_unprintable};
 pub use pod::{Container, PlacementHints, Pod, PodKey, QosClass, Role};
-pub use process::{Launch, Process};
+pub use process::{Entrypoint, Launch};
 pub use quantity::{Quantity, QuantityError};
 pub use resources::{Requirements, Resource, ResourceList};
 pub use settings::{

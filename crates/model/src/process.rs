@@ -8,7 +8,7 @@ use std::time::Duration;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Launch {
     /// By container name.
-    pub processes: BTreeMap<String, Process>,
+    pub processes: BTreeMap<String, Entrypoint>,
     /// How long a container has between SIGTERM and SIGKILL.
     pub grace: Duration,
 }
@@ -19,7 +19,7 @@ impl Launch {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Process {
+pub struct Entrypoint {
     /// `command`: empty when the manifest relies on the image's entry point.
     pub command: Vec<OsString>,
     pub args: Vec<OsString>,

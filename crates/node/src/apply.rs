@@ -7,7 +7,7 @@ use crate::{Fault, Host};
 
 /// Why a step has not been taken.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Obstacle {
+pub(crate) enum NotTaken {
     Failed(Fault),
     /// It is backing off, or waits for another step.
     Waiting,
@@ -18,15 +18,15 @@ pub(crate) fn apply(
     host: &mut impl Host,
     steps: &[Step],
     is_due: impl Fn(&Step) -> bool,
-) -> Vec<Option<Obstacle>> {
+) -> Vec<Option<NotTaken>> {
     let mut not_taken = Vec::<&Step>::new();
     let mut obstacles = Vec::with_capacity(steps.len());
     for step in steps {
         let obstacle = if !is_due(step) || not_taken.iter().any(|earlier| depends_on(step, earlier))
         {
-            Some(Obstacle::Waiting)
+            Some(NotTaken::Waiting)
         } else {
-            would_kill(host, step).and_then(|()| host.apply(step)).err().map(Obstacle::Failed)
+            would_kill(host, step).and_then(|()| host.apply(step)).err().map(NotTaken::Failed)
         };
         not_taken.extend(obstacle.is_some().then_some(step));
         obstacles.push(obstacle);

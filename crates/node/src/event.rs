@@ -1,4 +1,4 @@
-//! What a cycle has to tell: each is said once, when it happens.
+//! What a reconciliation has to tell: each is said once, when it happens.
 
 use std::fmt;
 
@@ -58,7 +58,7 @@ pub enum Event {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Severity {
+pub enum LogLevel {
     /// Ordinary life: worth a line in a log, and none in a terminal.
     Routine,
     Notice,
@@ -67,23 +67,23 @@ pub enum Severity {
 }
 
 impl Event {
-    pub fn severity(&self) -> Severity {
+    pub fn severity(&self) -> LogLevel {
         match self {
             Self::Admitted { .. } | Self::Ended { .. } | Self::Configured { .. } => {
-                Severity::Routine
+                LogLevel::Routine
             }
-            Self::Pod(notice) if notice.kind.is_warning() => Severity::Warning,
-            Self::Pod(_) => Severity::Routine,
+            Self::Pod(notice) if notice.kind.is_warning() => LogLevel::Warning,
+            Self::Pod(_) => LogLevel::Routine,
             Self::Rebuilt { .. }
             | Self::Moved(_)
             | Self::Repaired { .. }
-            | Self::Recovered { .. } => Severity::Notice,
+            | Self::Recovered { .. } => LogLevel::Notice,
             Self::Degraded(_)
             | Self::SettingsWithheld { .. }
             | Self::StateSetAside { .. }
             | Self::StateIsNewer { .. }
-            | Self::Contested { .. } => Severity::Warning,
-            Self::Failed(_) => Severity::Error,
+            | Self::Contested { .. } => LogLevel::Warning,
+            Self::Failed(_) => LogLevel::Error,
         }
     }
 

@@ -1,4 +1,4 @@
-//! Reads other people's pins, for the cycles that hand out CPUs.
+//! Reads other people's pins, for the requests that hand out CPUs.
 
 use cpuherd_engine::cgroup::CgroupPath;
 use cpuherd_engine::kubernetes::KUBELETS_TOPS;
@@ -26,7 +26,7 @@ fn kubelets_cgroups(ledger: &Ledger) -> Vec<CgroupPath> {
 
 impl<H: Host> Reconciliation<'_, H> {
     /// Enters in `machine` the pins of all but the ledger's owners and `applicant`. This reads every
-    /// unit file and every thread, so only a cycle that may hand out CPUs does it.
+    /// unit file and every thread, so only a reconciliation that may hand out CPUs does it.
     pub fn read_foreign_pins(
         &self,
         machine: &mut Machine,

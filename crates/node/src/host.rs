@@ -1,4 +1,4 @@
-//! All that the cycle needs from a kernel, an init system and a disk.
+//! All that reconciliation needs from a kernel, an init system and a disk.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;

@@ -1,4 +1,4 @@
-//! The cycle that keeps a live node true to its ledger: observe, decide, record, apply, read back.
+//! Reconciliation, which keeps a live node true to its ledger: observe, decide, record, apply, read back.
 //!
 //! It is written against [`Host`], so the same code runs on Linux and in the simulation. The caller
 //! holds the node's lock around each [`Node::handle`].
@@ -21,12 +21,14 @@ mod store;
 mod unaffected;
 mod units;
 
-pub use event::{Event, Severity};
+pub use event::{Event, LogLevel};
 pub use fault::{Cause, Fault, Syscall};
 pub use foreign_pins::foreign_pins;
 pub use host::{CgroupConfig, Host, Presence};
 pub use isolation::{Affinity, HostMasks, Isolated};
 pub use node::{Node, RunMode, SWEEP, View};
-pub use request::{Admit, Configuration, Failure, Offer, Outcome, Pin, Reply, Request, Resize};
+pub use request::{
+    Admit, Failure, NodeSettings, Outcome, PinRequest, Reply, Request, Resize, SettingsOffer,
+};
 pub use serve::no_such_workload;
 pub use store::{Backup, recorded_cgroup_config, recorded_ledger, rewritten_state};

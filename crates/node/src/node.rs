@@ -10,7 +10,7 @@ use crate::apply::describe;
 use crate::reconciliation::Reconciliation;
 use crate::retries::RetryTracker;
 use crate::store::{Backup, Store};
-use crate::{Configuration, Event, Failure, Fault, Host, Reply, Request};
+use crate::{Event, Failure, Fault, Host, NodeSettings, Reply, Request};
 
 /// How often a daemon looks at everything, for the changes that raise no event.
 pub const SWEEP: Duration = Duration::from_secs(30);
@@ -51,7 +51,7 @@ pub struct View {
 
 impl<H: Host> Node<H> {
     /// `fallback` is in force if there is no ledger that says otherwise.
-    pub fn new(host: H, fallback: Configuration, run_mode: RunMode) -> Self {
+    pub fn new(host: H, fallback: NodeSettings, run_mode: RunMode) -> Self {
         let ledger = Ledger {
             settings: fallback.settings,
             settings_file: fallback.file,

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use cpuherd_engine::Ledger;
 use cpuherd_engine::cgroup::{
-    CgroupPath, Controllers, Knob, Layout, Observed, Snapshot, Values, Version, huge_page_sizes,
-    outside_cgroups,
+    CgroupPath, CgroupVersion, Controllers, Knob, Layout, Observed, Snapshot, Values,
+    huge_page_sizes, outside_cgroups,
 };
 use cpuherd_model::Machine;
 
@@ -19,7 +19,7 @@ pub(crate) fn observe(
 ) -> Result<Snapshot, Fault> {
     let platform = host.platform();
     let knobs = Knob::FIXED.into_iter().chain(huge_page_sizes(machine).map(Knob::HugePages));
-    let mut reader = Reader {
+    let mut reader = CgroupReader {
         host,
         version: platform.version,
         knobs: knobs.filter(|&knob| platform.supports(knob)).collect(),
@@ -30,20 +30,20 @@ pub(crate) fn observe(
         reader.foreign(&cgroup)?;
     }
     reader.kubelets_tree(ledger)?;
-    if platform.version == Version::V2 {
+    if platform.version == CgroupVersion::V2 {
         reader.root(is_in_use, !ledger.overrides.controllers().is_empty())?;
     }
     Ok(reader.snapshot)
 }
 
-pub(crate) struct Reader<'a, H> {
+pub(crate) struct CgroupReader<'a, H> {
     pub host: &'a H,
-    pub version: Version,
+    pub version: CgroupVersion,
     knobs: Vec<Knob>,
     pub snapshot: Snapshot,
 }
 
-impl<'a, H: Host> Reader<'a, H> {
+impl<'a, H: Host> CgroupReader<'a, H> {
     /// One that adds cgroups of the kubelet's to `snapshot`.
     pub fn resume(host: &'a H, snapshot: Snapshot) -> Self {
         Self { host, version: host.platform().version, knobs: Vec::new(), snapshot }
@@ -58,7 +58,7 @@ impl<'a, H: Host> Reader<'a, H> {
     }
 
     fn subtree_control(&self, cgroup: &CgroupPath) -> Result<Controllers, Fault> {
-        if self.version == Version::V2 {
+        if self.version == CgroupVersion::V2 {
             self.host.subtree_control(cgroup)
         } else {
             Ok(Controllers::new())
@@ -120,7 +120,7 @@ impl<'a, H: Host> Reader<'a, H> {
             observed.is_populated |= self.snapshot.is_populated(&child);
         }
         observed.is_populated = observed.is_populated || self.host.is_populated(cgroup)?;
-        if self.version == Version::V2 {
+        if self.version == CgroupVersion::V2 {
             observed.misplaced_tasks = self.host.misplaced_tasks(cgroup)?;
         }
         self.keep(cgroup, observed);
@@ -135,7 +135,7 @@ impl<'a, H: Host> Reader<'a, H> {
         };
         let Some(mut observed) = self.start(cgroup, knobs)? else { return Ok(()) };
         observed.is_populated = self.host.is_populated(cgroup)?;
-        if self.version == Version::V1 {
+        if self.version == CgroupVersion::V1 {
             observed.misplaced_tasks = self.host.misplaced_tasks(cgroup)?;
             self.nested(cgroup)?;
         }

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use cpuherd_engine::cgroup::{Action, CgroupPath, Knob, Step, Version};
+use cpuherd_engine::cgroup::{Action, CgroupPath, CgroupVersion, Knob, Step};
 use cpuherd_engine::kubernetes::{CurrentMode, PodEvent, is_qos_cgroup};
 use cpuherd_engine::{ClusterPod, Ledger, PodOwner, Target};
 use cpuherd_model::{Machine, PodUid};
 
-use crate::observe::Reader;
+use crate::observe::CgroupReader;
 use crate::reconciliation::{Observation, Reconciliation};
 use crate::{Event, Failure, Fault, Host, Outcome, Presence, RunMode};
 
@@ -56,7 +56,7 @@ impl Extent {
     }
 }
 
-impl<H: Host> Reader<'_, H> {
+impl<H: Host> CgroupReader<'_, H> {
     pub fn kubelets_tree(&mut self, ledger: &Ledger) -> Result<(), Fault> {
         Extent::current(ledger).map_or(Ok(()), |extent| self.extend(None, &extent))
     }
@@ -84,7 +84,7 @@ impl<H: Host> Reader<'_, H> {
         let knobs = if is_close { OF_PINNED } else { CPUSET };
         for leaf in self.found(pod, knobs, extent.is_deep || is_close)? {
             self.found(&leaf, OF_PINNED, false)?;
-            if self.version == Version::V1 {
+            if self.version == CgroupVersion::V1 {
                 self.nested(&leaf)?;
                 if let Some(observed) = self.snapshot.0.get_mut(&leaf).filter(|one| !one.is_partial)
                 {
@@ -169,7 +169,7 @@ impl<H: Host> Reconciliation<'_, H> {
         wanted: Option<&Extent>,
     ) -> Result<(), Fault> {
         let Some(wanted) = wanted else { return Ok(()) };
-        let mut reader = Reader::resume(&*self.host, std::mem::take(&mut observed.snapshot));
+        let mut reader = CgroupReader::resume(&*self.host, std::mem::take(&mut observed.snapshot));
         reader.extend(read, wanted)?;
         observed.snapshot = reader.snapshot;
         Ok(())

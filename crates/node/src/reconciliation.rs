@@ -4,17 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use cpuherd_engine::cgroup::{
-    Action, CgroupPath, Inputs, Snapshot, Step, Tree, record_nested_cpusets,
+    Action, CgroupPath, Snapshot, Step, Tree, TreeInputs, record_nested_cpusets,
     record_outside_changes, record_pod_changes, record_pod_progress, steps, unknown_workloads,
 };
 use cpuherd_engine::isolation::{self, Survey};
 use cpuherd_engine::{Ledger, Move, Native, Pinning, Placement};
 use cpuherd_model::{Machine, Pid};
 
-use crate::apply::{Obstacle, apply, describe};
+use crate::apply::{NotTaken, apply, describe};
 use crate::isolation::{restore_levels, survey};
 use crate::observe::observe;
-use crate::retries::{RetryTracker, Subject, subject};
+use crate::retries::{RetryKey, RetryTracker, subject};
 use crate::store::{Backup, Store};
 use crate::{Event, Fault, Host, RunMode};
 
@@ -43,7 +43,7 @@ pub(crate) struct Observation {
     pub placement: Native,
 }
 
-/// How the kernel stands after a cycle.
+/// How the kernel stands after a reconciliation.
 pub(crate) struct Standing {
     pub taken: Vec<Step>,
     /// What still differs, with the fault of each step that was tried.
@@ -113,7 +113,7 @@ impl<H: Host> Reconciliation<'_, H> {
 
     /// Completes the ledger for this look, and works out what the kernel has to be told.
     pub fn decide(&mut self, observed: &Observation) -> (Tree, Vec<Step>) {
-        let inputs = Inputs {
+        let inputs = TreeInputs {
             machine: &observed.machine,
             platform: self.host.platform(),
             shared_cpus: &observed.placement.shared_cpus(),
@@ -154,7 +154,7 @@ impl<H: Host> Reconciliation<'_, H> {
         insist: bool,
     ) -> Result<Standing, Fault> {
         let mut taken = Vec::new();
-        let mut faults = BTreeMap::<Subject, Fault>::new();
+        let mut faults = BTreeMap::<RetryKey, Fault>::new();
         let mut previous = Vec::new();
         let mut passes = 0;
         loop {
@@ -185,16 +185,16 @@ impl<H: Host> Reconciliation<'_, H> {
             for (step, obstacle) in steps.iter().zip(apply(self.host, &steps, is_due)) {
                 let is_final = match &obstacle {
                     None => true,
-                    Some(Obstacle::Failed(fault)) => !fault.is_transient(),
-                    Some(Obstacle::Waiting) => false,
+                    Some(NotTaken::Failed(fault)) => !fault.is_transient(),
+                    Some(NotTaken::Waiting) => false,
                 };
                 let is_excused =
                     is_final && self.ledger.overrides.note_attempt(step, obstacle.is_some());
                 match obstacle {
                     None => taken.push(step.clone()),
                     Some(_) if is_excused => {}
-                    Some(Obstacle::Failed(fault)) => drop(faults.insert(subject(step), fault)),
-                    Some(Obstacle::Waiting) => {}
+                    Some(NotTaken::Failed(fault)) => drop(faults.insert(subject(step), fault)),
+                    Some(NotTaken::Waiting) => {}
                 }
             }
             previous = steps;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use cpuherd_engine::kubernetes::PodEvent;
 use cpuherd_engine::{
-    CallerLimits, Move, Origin, PinnedUnit, Refusal, Room, Size, Ticket, Workload,
+    CallerLimits, Move, PinnedUnit, Refusal, Room, Size, StartedFrom, Ticket, Workload,
 };
 use cpuherd_model::{CpuSet, Pid, Pod, Settings};
 use serde::{Deserialize, Serialize};
@@ -22,12 +22,12 @@ pub enum Request {
         container: String,
     },
     Resize(Resize),
-    Pin(Box<Pin>),
+    Pin(Box<PinRequest>),
     Unpin {
         unit: String,
     },
     /// Puts new settings in force.
-    Configure(Box<Configuration>),
+    Configure(Box<NodeSettings>),
     /// Unpins everything and undoes every change outside cpuherd's own cgroups.
     Reset,
     /// What the container runtime has told. Only the plugin asks this, inside the daemon.
@@ -38,23 +38,23 @@ pub enum Request {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Admit {
     pub pod: Pod,
-    pub origin: Origin,
+    pub origin: StartedFrom,
     /// The name was made up for the user, so it may take a number if it is in use.
     pub name_is_a_hint: bool,
     pub grace_seconds: u64,
     /// A sleeping process. The workload lasts while that, or any other of its processes, does.
     pub pause: Pid,
     pub ticket: Ticket,
-    pub offer: Option<Offer>,
+    pub offer: Option<SettingsOffer>,
     pub caller: CallerLimits,
     /// It may take all the CPUs that someone else has chosen.
     pub force: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Pin {
+pub struct PinRequest {
     pub unit: PinnedUnit,
-    pub offer: Option<Offer>,
+    pub offer: Option<SettingsOffer>,
     /// It may take all the CPUs that someone else has chosen.
     pub force: bool,
 }
@@ -62,8 +62,8 @@ pub struct Pin {
 /// Settings that come along with a workload. They are taken only if no running workload would
 /// move, and never by a daemon, which has its own.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Offer {
-    pub configuration: Configuration,
+pub struct SettingsOffer {
+    pub configuration: NodeSettings,
     /// The user named the file. Otherwise it does not displace one that was named.
     pub is_explicit: bool,
 }
@@ -79,7 +79,7 @@ pub struct Resize {
 
 /// Settings that have been checked, and where they came from.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Configuration {
+pub struct NodeSettings {
     pub settings: Settings,
     pub file: Option<PathBuf>,
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use cpuherd_engine::cgroup::{Action, CgroupPath, Knob, Step, Tree, Value};
-use cpuherd_engine::isolation::{Change, Mask};
+use cpuherd_engine::isolation::{Mask, MaskChange};
 
 use crate::{Event, Fault, Host};
 
@@ -17,17 +17,17 @@ const REPAIRS_IN_A_FIGHT: u32 = 5;
 const TRUCE: Duration = Duration::from_secs(90);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Subject {
+pub(crate) enum RetryKey {
     /// A file, or with no knob a cgroup itself.
     Cgroup(CgroupPath, Option<Knob>),
     Mask(Mask),
 }
 
-pub(crate) fn subject(step: &Step) -> Subject {
+pub(crate) fn subject(step: &Step) -> RetryKey {
     match &step.action {
-        Action::Set { knob, .. } => Subject::Cgroup(step.cgroup.clone(), Some(*knob)),
-        Action::Isolate(Change::Set { mask, .. }) => Subject::Mask(mask.clone()),
-        _ => Subject::Cgroup(step.cgroup.clone(), None),
+        Action::Set { knob, .. } => RetryKey::Cgroup(step.cgroup.clone(), Some(*knob)),
+        Action::Isolate(MaskChange::Set { mask, .. }) => RetryKey::Mask(mask.clone()),
+        _ => RetryKey::Cgroup(step.cgroup.clone(), None),
     }
 }
 
@@ -51,18 +51,18 @@ struct Drift {
 /// Times count from any fixed moment.
 #[derive(Debug, Default)]
 pub(crate) struct RetryTracker {
-    failing: BTreeMap<Subject, Backoff>,
-    drifting: BTreeMap<Subject, Drift>,
-    /// What the last cycle wanted. A value that leaves it was changed by someone else.
+    failing: BTreeMap<RetryKey, Backoff>,
+    drifting: BTreeMap<RetryKey, Drift>,
+    /// What the last reconciliation wanted. A value that leaves it was changed by someone else.
     last_tree: Tree,
     /// Trouble with the node as a whole, such as a full disk, by what it concerns.
     general: BTreeMap<&'static str, Backoff>,
 }
 
-fn wanted(tree: &Tree, subject: &Subject) -> Option<Value> {
+fn wanted(tree: &Tree, subject: &RetryKey) -> Option<Value> {
     match subject {
-        Subject::Cgroup(cgroup, knob) => tree.value(cgroup, (*knob)?).cloned(),
-        Subject::Mask(mask) => tree.mask(mask).cloned(),
+        RetryKey::Cgroup(cgroup, knob) => tree.value(cgroup, (*knob)?).cloned(),
+        RetryKey::Mask(mask) => tree.mask(mask).cloned(),
     }
 }
 
@@ -92,7 +92,7 @@ impl RetryTracker {
     /// What was overwritten in `cgroup` and below it was its owner's doing, and no fight.
     pub fn excuse(&mut self, cgroup: &CgroupPath) {
         self.drifting.retain(
-            |subject, _| !matches!(subject, Subject::Cgroup(path, _) if path.is_within(cgroup)),
+            |subject, _| !matches!(subject, RetryKey::Cgroup(path, _) if path.is_within(cgroup)),
         );
     }
 
@@ -128,7 +128,7 @@ impl RetryTracker {
         is_new.then(|| Event::Failed(fault.clone()))
     }
 
-    /// Notes how a cycle ended: the steps that were `taken`, and those `left`, each with its fault
+    /// Notes how a reconciliation ended: the steps that were `taken`, and those `left`, each with its fault
     /// if it was tried.
     pub fn review(
         &mut self,
@@ -140,9 +140,9 @@ impl RetryTracker {
     ) -> Vec<Event> {
         let left: BTreeMap<_, _> =
             left.iter().rev().map(|(step, fault)| (subject(step), fault)).collect();
-        let locate = |subject: &Subject| match subject {
-            Subject::Cgroup(cgroup, knob) => host.locate(cgroup, *knob),
-            Subject::Mask(mask) => host.locate_mask(mask),
+        let locate = |subject: &RetryKey| match subject {
+            RetryKey::Cgroup(cgroup, knob) => host.locate(cgroup, *knob),
+            RetryKey::Mask(mask) => host.locate_mask(mask),
         };
         let mut events = Vec::new();
         // The first step on a file has the value that was found there.
@@ -194,7 +194,7 @@ impl RetryTracker {
 
     fn note_repair(
         &mut self,
-        subject: &Subject,
+        subject: &RetryKey,
         step: &Step,
         tree: &Tree,
         now: Duration,
@@ -202,7 +202,7 @@ impl RetryTracker {
     ) -> Option<Event> {
         let from = match &step.action {
             Action::Set { from, .. } => from.clone(),
-            Action::Isolate(Change::Set { from, .. }) => Value::Cpus(from.clone()),
+            Action::Isolate(MaskChange::Set { from, .. }) => Value::Cpus(from.clone()),
             _ => return None,
         };
         let value = wanted(tree, subject)
@@ -220,7 +220,7 @@ impl RetryTracker {
         let (file, found) = (file(), from.to_string());
         // The kubelet sets a pod's quotas at each resize.
         let is_expected =
-            matches!(subject, Subject::Cgroup(path, Some(Knob::Quota)) if path.is_outside());
+            matches!(subject, RetryKey::Cgroup(path, Some(Knob::Quota)) if path.is_outside());
         match drift.repairs {
             ..REPAIRS_IN_A_FIGHT if is_expected => None,
             ..REPAIRS_IN_A_FIGHT => {

@@ -1,4 +1,4 @@
-//! What each request does to the ledger. The cycle then makes the kernel follow.
+//! What each request does to the ledger. Reconciliation then makes the kernel follow.
 
 use cpuherd_engine::cgroup::{Action, Controller, Knob, Step, outside_cgroups, reserved_cgroups};
 use cpuherd_engine::kubernetes::CurrentMode;
@@ -8,8 +8,8 @@ use cpuherd_model::{Container, Resource, Settings};
 use crate::isolation::{default_isolation, survey};
 use crate::reconciliation::{Observation, Reconciliation};
 use crate::{
-    Admit, Configuration, Event, Failure, Fault, Host, Offer, Outcome, Presence, Request, Resize,
-    RunMode,
+    Admit, Event, Failure, Fault, Host, NodeSettings, Outcome, Presence, Request, Resize, RunMode,
+    SettingsOffer,
 };
 
 /// `status` also lists units and pods, which other commands change.
@@ -180,8 +180,12 @@ impl<H: Host> Reconciliation<'_, H> {
         Ok(())
     }
 
-    pub fn consider(&mut self, offer: Offer, observed: &mut Observation) -> Result<(), Failure> {
-        let Offer { configuration, is_explicit } = offer;
+    pub fn consider(
+        &mut self,
+        offer: SettingsOffer,
+        observed: &mut Observation,
+    ) -> Result<(), Failure> {
+        let SettingsOffer { configuration, is_explicit } = offer;
         let is_from_elsewhere =
             self.ledger.settings_file.is_some() && self.ledger.settings_file != configuration.file;
         if !is_explicit && (is_from_elsewhere || self.run_mode != RunMode::Command) {
@@ -216,7 +220,7 @@ impl<H: Host> Reconciliation<'_, H> {
 
     fn configure(
         &mut self,
-        configuration: Configuration,
+        configuration: NodeSettings,
         observed: &mut Observation,
     ) -> Result<Vec<Move>, Failure> {
         let source = configuration.source();
@@ -306,7 +310,7 @@ impl<H: Host> Reconciliation<'_, H> {
     }
 }
 
-impl Configuration {
+impl NodeSettings {
     /// Where the settings came from, for a message.
     pub fn source(&self) -> String {
         self.file

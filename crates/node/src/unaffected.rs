@@ -2,7 +2,7 @@
 //!
 //! On v2, the workloads in a QoS level that holds the pool inherit it, so nobody's arrival or
 //! departure changes them. They are *unaffected*, and are only asked whether they still run. That
-//! holds while an earlier cycle has found them right, under the same settings and hardware.
+//! holds while an earlier reconciliation has found them right, under the same settings and hardware.
 
 use std::collections::BTreeSet;
 

@@ -7,7 +7,7 @@ use cpuherd_model::{CpuSet, ForeignPins};
 
 use crate::isolation::default_isolation;
 use crate::reconciliation::{Observation, Reconciliation};
-use crate::{Event, Failure, Fault, Host, Outcome, Pin};
+use crate::{Event, Failure, Fault, Host, Outcome, PinRequest};
 
 impl<H: Host> Reconciliation<'_, H> {
     /// A stopped unit keeps its CPUs. One that systemd no longer knows does not.
@@ -23,11 +23,11 @@ impl<H: Host> Reconciliation<'_, H> {
     /// Pinning a unit again changes its size or its level, around the CPUs that it has.
     pub fn pin(
         &mut self,
-        pin: Pin,
+        pin: PinRequest,
         observed: &mut Observation,
         outcome: &mut Outcome,
     ) -> Result<(), Failure> {
-        let Pin { mut unit, offer, force } = pin;
+        let PinRequest { mut unit, offer, force } = pin;
         self.check_can_pin(&unit)?;
         if let Some(offer) = offer {
             self.consider(offer, observed)?;

@@ -7,8 +7,8 @@ use cpuherd_doctor::Code;
 use cpuherd_model::{CpuId, CpuSet};
 
 use super::{largest_first, named};
-use crate::case::Case;
-use crate::noise::{Cause, Grading, Harm};
+use crate::case::SubjectSample;
+use crate::noise::{Grading, Harm, NoiseCause};
 use crate::sample::{IdleState, Power};
 use crate::{Basis, Fix, Rate, Share};
 
@@ -17,12 +17,12 @@ const SHALLOW: Duration = Duration::from_micros(20);
 /// `/proc/stat` counts in hundredths of a second, so a trickle shows as one of them now and then.
 const ONE_COUNT: Duration = Duration::from_millis(15);
 
-pub(super) fn steal(case: &Case) -> Option<Cause> {
+pub(super) fn steal(case: &SubjectSample) -> Option<NoiseCause> {
     let least = Share::of(ONE_COUNT, case.window.length);
     let stolen = case.subject.cpus.iter().map(|cpu| (cpu, case.window.activity(cpu).stolen));
     let harm: Harm = stolen.filter(|&(_, share)| share > least).collect();
     let lines = harm.parts().map(|(cpu, share)| (share.0, format!("{share} of CPU {cpu}")));
-    (!harm.is_empty()).then_some(Cause {
+    (!harm.is_empty()).then_some(NoiseCause {
         code: Code::StealTime,
         fix: Fix::Immovable,
         basis: Basis::Measured,
@@ -36,12 +36,12 @@ pub(super) fn steal(case: &Case) -> Option<Cause> {
     })
 }
 
-fn power<'a>(case: &Case<'a>) -> impl Iterator<Item = (CpuId, &'a Power)> {
+fn power<'a>(case: &SubjectSample<'a>) -> impl Iterator<Item = (CpuId, &'a Power)> {
     let all = &case.window.after.power;
     case.subject.cpus.iter().filter_map(|cpu| Some((cpu, all.get(&cpu)?)))
 }
 
-pub(super) fn governor(case: &Case) -> Option<Cause> {
+pub(super) fn governor(case: &SubjectSample) -> Option<NoiseCause> {
     let mut governors = BTreeMap::<&str, CpuSet>::new();
     for (cpu, power) in power(case) {
         if let Some(name) = power.governor.as_deref().filter(|&name| name != "performance") {
@@ -50,7 +50,7 @@ pub(super) fn governor(case: &Case) -> Option<Cause> {
     }
     let cpus: CpuSet = governors.values().collect();
     let lines = governors.iter().map(|(name, cpus)| format!("{name} governs {}", named(cpus)));
-    (!cpus.is_empty()).then(|| Cause {
+    (!cpus.is_empty()).then(|| NoiseCause {
         code: Code::GovernorScales,
         fix: Fix::Now,
         basis: Basis::Potential,
@@ -62,7 +62,7 @@ pub(super) fn governor(case: &Case) -> Option<Cause> {
     })
 }
 
-pub(super) fn idle_states(case: &Case) -> Option<Cause> {
+pub(super) fn idle_states(case: &SubjectSample) -> Option<NoiseCause> {
     let rate = |cpu, state: &IdleState| {
         let mut earlier = case.window.before.power.get(&cpu)?.idle_states.iter();
         let then = earlier.find(|then| then.name == state.name)?;
@@ -81,7 +81,7 @@ pub(super) fn idle_states(case: &Case) -> Option<Cause> {
         (rate.0, format!("CPU {cpu} entered {name} at {rate}, and wakes in {exit_latency:?}"))
     });
     let cpus = harm.cpus();
-    Some(Cause {
+    Some(NoiseCause {
         code: Code::IdleStatesDeep,
         fix: Fix::Now,
         basis: Basis::Estimated,

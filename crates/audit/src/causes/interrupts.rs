@@ -6,9 +6,9 @@ use cpuherd_doctor::Code;
 use cpuherd_model::{CpuId, CpuSet, Isolation, counted};
 
 use super::{largest_first, named};
-use crate::case::Case;
-use crate::noise::{Cause, Grading, Harm};
-use crate::sample::{Kind, Source};
+use crate::case::SubjectSample;
+use crate::noise::{Grading, Harm, NoiseCause};
+use crate::sample::{IrqSource, ThreadKind};
 use crate::units::quotient;
 use crate::{Basis, Fix, Rate, Share};
 
@@ -22,7 +22,7 @@ const STOPPED: Rate = Rate(50.0);
 const FEW_FROM_PEERS: Rate = Rate(100.0);
 
 /// What one interrupt does to a subject.
-struct Line {
+struct IrqCost {
     text: String,
     rate: Rate,
     harm: Harm,
@@ -30,7 +30,7 @@ struct Line {
 
 /// The cost of interrupts at `rate`: their part of the time that the CPU counted, if that is more
 /// than the usual, as it is where they start soft interrupts.
-fn cost(case: &Case, cpu: CpuId, rate: Rate) -> Share {
+fn cost(case: &SubjectSample, cpu: CpuId, rate: Rate) -> Share {
     let all = case.window.activity(cpu);
     let counted = if all.interrupts >= LEAST_COUNTED { all.interrupts } else { Share::NONE };
     let part = quotient(rate.0, (all.from_devices + all.from_peers + all.from_timer).0);
@@ -38,22 +38,23 @@ fn cost(case: &Case, cpu: CpuId, rate: Rate) -> Share {
 }
 
 /// The interrupts from `source` that fired on the subject's CPUs, or are routed there.
-fn lines(case: &Case, source: Source, wanted: impl Fn(&str) -> bool) -> Vec<Line> {
+fn lines(case: &SubjectSample, source: IrqSource, wanted: impl Fn(&str) -> bool) -> Vec<IrqCost> {
     let (window, cpus) = (case.window, &case.subject.cpus);
     let all = window.after.counters.interrupts.iter();
     let line = |key: &str, name: &str| {
         let fired = window.rates.get(key)?.iter().filter(|&(&cpu, _)| cpus.contains(cpu));
         let routed = window.after.routes.get(key).map(|route| &route.cpus & cpus);
-        let handlers = key.parse().into_iter().flat_map(|irq| case.visits_of(Kind::Handler(irq)));
+        let handlers =
+            key.parse().into_iter().flat_map(|irq| case.visits_of(ThreadKind::Handler(irq)));
         let harm: Harm = (fired.clone().map(|(&cpu, &rate)| (cpu, cost(case, cpu, rate))))
             .chain(routed.iter().flat_map(CpuSet::iter).map(|cpu| (cpu, Share::NONE)))
             .chain(handlers.map(|visit| (visit.cpu, visit.took)))
             .collect();
         let rate: Rate = fired.map(|(_, &rate)| rate).sum();
-        let kind = if source == Source::Device { "IRQ " } else { "" };
+        let kind = if source == IrqSource::Device { "IRQ " } else { "" };
         (!harm.is_empty()).then(|| {
             let text = format!("{kind}{key} ({name}): {rate} on {}", named(&harm.cpus()));
-            Line { text, rate, harm }
+            IrqCost { text, rate, harm }
         })
     };
     let chosen = all.filter(|(key, one)| one.source == source && wanted(key));
@@ -61,28 +62,28 @@ fn lines(case: &Case, source: Source, wanted: impl Fn(&str) -> bool) -> Vec<Line
 }
 
 /// Their harm, their rate, and a line of evidence for each.
-fn together(lines: Vec<Line>) -> Option<(Harm, Rate, Vec<String>)> {
+fn together(lines: Vec<IrqCost>) -> Option<(Harm, Rate, Vec<String>)> {
     lines.first()?;
     let harm = lines.iter().flat_map(|line| line.harm.parts()).collect();
     let rate = lines.iter().map(|line| line.rate).sum();
     Some((harm, rate, largest_first(lines.into_iter().map(|line| (line.rate.0, line.text)))))
 }
 
-fn devices(case: &Case, movable: bool) -> Option<(Harm, Rate, Vec<String>)> {
+fn devices(case: &SubjectSample, movable: bool) -> Option<(Harm, Rate, Vec<String>)> {
     let routes = &case.window.after.routes;
-    together(lines(case, Source::Device, |key| {
+    together(lines(case, IrqSource::Device, |key| {
         routes.get(key).is_none_or(|route| route.is_movable) == movable
     }))
 }
 
-pub(super) fn routed(case: &Case) -> Option<Cause> {
+pub(super) fn routed(case: &SubjectSample) -> Option<NoiseCause> {
     let (harm, rate, evidence) = devices(case, true)?;
     let by_hand = format!(
         "Write {} to each /proc/irq/N/smp_affinity_list, and list the other CPUs in irqbalance's \
          IRQBALANCE_BANNED_CPULIST.",
         case.elsewhere()
     );
-    Some(Cause {
+    Some(NoiseCause {
         code: Code::IrqsRouted,
         fix: Fix::Now,
         basis: Basis::Estimated,
@@ -98,9 +99,9 @@ pub(super) fn routed(case: &Case) -> Option<Cause> {
     })
 }
 
-pub(super) fn managed(case: &Case) -> Option<Cause> {
+pub(super) fn managed(case: &SubjectSample) -> Option<NoiseCause> {
     let (harm, rate, evidence) = devices(case, false)?;
-    Some(Cause {
+    Some(NoiseCause {
         code: Code::IrqsManaged,
         fix: Fix::Boot,
         basis: Basis::Estimated,
@@ -120,9 +121,9 @@ pub(super) fn managed(case: &Case) -> Option<Cause> {
     })
 }
 
-pub(super) fn from_peers(case: &Case) -> Option<Cause> {
-    let (harm, rate, evidence) = together(lines(case, Source::Peer, |_| true))?;
-    (rate >= FEW_FROM_PEERS).then(|| Cause {
+pub(super) fn from_peers(case: &SubjectSample) -> Option<NoiseCause> {
+    let (harm, rate, evidence) = together(lines(case, IrqSource::Peer, |_| true))?;
+    (rate >= FEW_FROM_PEERS).then(|| NoiseCause {
         code: Code::CrossCpuInterrupts,
         fix: Fix::Immovable,
         basis: Basis::Estimated,
@@ -136,7 +137,7 @@ pub(super) fn from_peers(case: &Case) -> Option<Cause> {
     })
 }
 
-pub(super) fn tick(case: &Case) -> Option<Cause> {
+pub(super) fn tick(case: &SubjectSample) -> Option<NoiseCause> {
     let (cpus, tickless) = (&case.subject.cpus, &case.window.after.tickless_cpus);
     let rate = |cpu| case.window.activity(cpu).from_timer;
     let ticking: CpuSet =
@@ -150,7 +151,7 @@ pub(super) fn tick(case: &Case) -> Option<Cause> {
         let all = case.window.held_cpus | tickless;
         (Fix::Boot, format!("Boot with nohz_full={all}. System calls there become slower."))
     };
-    Some(Cause {
+    Some(NoiseCause {
         code: Code::TimerTick,
         fix,
         basis: Basis::Estimated,

@@ -14,13 +14,13 @@ use cpuherd_model::{CpuSet, Pid};
 
 pub(crate) use self::placement::remote_memory;
 pub(crate) use self::quota::throttling;
-use crate::case::{Case, Command};
-use crate::noise::{Cause, Harm};
-use crate::sample::Kind;
+use crate::case::{ForeignRun, SubjectSample};
+use crate::noise::{Harm, NoiseCause};
+use crate::sample::ThreadKind;
 use crate::{Noise, Share};
 
-pub(crate) fn all(case: &Case) -> Vec<Noise> {
-    let checks: [fn(&Case) -> Option<Cause>; _] = [
+pub(crate) fn all(case: &SubjectSample) -> Vec<Noise> {
+    let checks: [fn(&SubjectSample) -> Option<NoiseCause>; _] = [
         threads::ran,
         threads::allowed,
         siblings::busy,
@@ -53,20 +53,20 @@ fn named(cpus: &CpuSet) -> String {
 }
 
 /// `1 thread`, or `2 threads`.
-fn harm_of<'a>(visits: impl Iterator<Item = Command<'a>>) -> Harm {
+fn harm_of<'a>(visits: impl Iterator<Item = ForeignRun<'a>>) -> Harm {
     visits.map(|visit| (visit.cpu, visit.took)).collect()
 }
 
 /// A line for each process, starting with the one that took most.
-fn visitors<'a>(visits: impl Iterator<Item = Command<'a>>) -> Vec<String> {
-    let mut by_process = BTreeMap::<Pid, Vec<Command>>::new();
+fn visitors<'a>(visits: impl Iterator<Item = ForeignRun<'a>>) -> Vec<String> {
+    let mut by_process = BTreeMap::<Pid, Vec<ForeignRun>>::new();
     visits.for_each(|visit| by_process.entry(visit.run.thread.process).or_default().push(visit));
-    let line = |(pid, visits): (Pid, Vec<Command>)| {
+    let line = |(pid, visits): (Pid, Vec<ForeignRun>)| {
         let took: Share = visits.iter().map(|visit| visit.took).sum();
         let cpus = named(&visits.iter().map(|visit| visit.cpu).collect());
         let (process, kind) = (visits[0].run.process, visits[0].run.thread.kind);
         let home = match kind {
-            Kind::User => format!(", in {}", process.cgroups.unit),
+            ThreadKind::User => format!(", in {}", process.cgroups.unit),
             _ => String::new(),
         };
         (took.0, format!("{} (pid {pid}{home}) ran {took} of the time, on {cpus}", process.name))

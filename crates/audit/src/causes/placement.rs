@@ -6,8 +6,8 @@ use cpuherd_doctor::Code;
 use cpuherd_model::{Bytes, CpuSet, NodeSet};
 
 use super::named;
-use crate::case::Case;
-use crate::noise::{Cause, Grading, Harm};
+use crate::case::SubjectSample;
+use crate::noise::{Grading, Harm, NoiseCause};
 use crate::units::{quotient, real};
 use crate::{Basis, Fix, Manager, Members, Share};
 
@@ -18,14 +18,14 @@ const LEAST_REMOTE: Bytes = Bytes(16 << 20);
 const LEAST_REMOTE_PART: f64 = 0.05;
 
 /// The time for which its threads waited while `spare` stood idle.
-fn wasted(case: &Case, spare: &CpuSet) -> Harm {
+fn wasted(case: &SubjectSample, spare: &CpuSet) -> Harm {
     let wanted = case.waited().each_of(spare.len());
     let idle = |cpu| Share::ALL - case.window.activity(cpu).busy();
     spare.iter().map(|cpu| (cpu, wanted.at_most(idle(cpu)))).collect()
 }
 
 /// A thread that keeps to one CPU may mean to. A CPU that no thread can reach is lost.
-pub(super) fn narrow_affinity(case: &Case) -> Option<Cause> {
+pub(super) fn narrow_affinity(case: &SubjectSample) -> Option<NoiseCause> {
     let cpus = &case.subject.cpus;
     let reached = cpus & &case.own.iter().map(|run| &run.thread.allowed).collect();
     let lost = cpus - &reached;
@@ -38,7 +38,7 @@ pub(super) fn narrow_affinity(case: &Case) -> Option<Cause> {
     });
     let init = case.window.after.init_cpus.as_ref().filter(|&init| init & cpus == reached);
     let heritage = init.map(|init| format!("PID 1 has {}, and hands that down", named(init)));
-    Some(Cause {
+    Some(NoiseCause {
         code: Code::AffinityNarrow,
         fix: Fix::Now,
         basis: Basis::Measured,
@@ -54,12 +54,12 @@ pub(super) fn narrow_affinity(case: &Case) -> Option<Cause> {
 }
 
 /// Nothing spreads threads over the CPUs in `isolcpus=`: each stays where it started.
-pub(super) fn unbalanced(case: &Case) -> Option<Cause> {
+pub(super) fn unbalanced(case: &SubjectSample) -> Option<NoiseCause> {
     let isolated = &case.window.machine.cpus_where(|cpu| cpu.isolated) & &case.subject.cpus;
     let used: CpuSet = case.own.iter().map(|run| run.thread.last_cpu).collect();
     let spare = &isolated - &used;
     let adrift = case.own.iter().filter(|run| !run.thread.allowed.is_disjoint(&spare)).count();
-    (adrift > 1).then(|| Cause {
+    (adrift > 1).then(|| NoiseCause {
         code: Code::CpusUnbalanced,
         fix: Fix::Now,
         basis: Basis::Measured,
@@ -77,18 +77,18 @@ pub(super) fn unbalanced(case: &Case) -> Option<Cause> {
 }
 
 /// The nodes of its CPUs. `None` if they have no memory, so that none can be local.
-fn home(case: &Case) -> Option<NodeSet> {
+fn home(case: &SubjectSample) -> Option<NodeSet> {
     let machine = case.window.machine;
     Some(&machine.nodes_of(&case.subject.cpus) & &machine.memory_nodes())
         .filter(|nodes| !nodes.is_empty())
 }
 
-pub(crate) fn remote_memory(case: &Case) -> Bytes {
+pub(crate) fn remote_memory(case: &SubjectSample) -> Bytes {
     let Some(((_, now), home)) = case.holdings().zip(home(case)) else { return Bytes(0) };
     now.memory.iter().filter(|&(&node, _)| !home.contains(node)).map(|(_, &bytes)| bytes).sum()
 }
 
-pub(super) fn remote(case: &Case) -> Option<Cause> {
+pub(super) fn remote(case: &SubjectSample) -> Option<NoiseCause> {
     let (memory, home) = (&case.holdings()?.1.memory, home(case)?);
     let (remote, all) = (remote_memory(case), memory.values().copied().sum::<Bytes>());
     let part = quotient(real(remote.0), real(all.0));
@@ -99,7 +99,7 @@ pub(super) fn remote(case: &Case) -> Option<Cause> {
         Manager::Nobody => "Start it under `numactl --membind`.",
     };
     let lines = memory.iter().filter(|(_, bytes)| bytes.0 > 0);
-    (remote >= LEAST_REMOTE && part >= LEAST_REMOTE_PART).then(|| Cause {
+    (remote >= LEAST_REMOTE && part >= LEAST_REMOTE_PART).then(|| NoiseCause {
         code: Code::MemoryRemote,
         fix: Fix::Now,
         basis: Basis::Estimated,

@@ -5,13 +5,13 @@ use cpuherd_doctor::Code;
 use cpuherd_model::counted;
 
 use super::{largest_first, named};
-use crate::case::Case;
-use crate::noise::{Cause, Grading, Harm};
-use crate::sample::Quota;
+use crate::case::SubjectSample;
+use crate::noise::{Grading, Harm, NoiseCause};
+use crate::sample::QuotaUsage;
 use crate::{Basis, Fix, Manager, Share};
 
 /// Each quota by its cgroup, with the time for which it stopped the threads.
-fn levels<'a>(case: &Case<'a>) -> impl Iterator<Item = (&'a str, &'a Quota, Share)> {
+fn levels<'a>(case: &SubjectSample<'a>) -> impl Iterator<Item = (&'a str, &'a QuotaUsage, Share)> {
     let running = case.own.iter().filter(|run| run.ran > Share::NONE).count();
     let (length, cpus) = (case.window.length, running.min(case.subject.cpus.len()));
     case.holdings().into_iter().flat_map(move |(then, now)| {
@@ -23,21 +23,21 @@ fn levels<'a>(case: &Case<'a>) -> impl Iterator<Item = (&'a str, &'a Quota, Shar
 }
 
 /// That of the level which held it back most.
-pub(crate) fn throttling(case: &Case) -> Share {
+pub(crate) fn throttling(case: &SubjectSample) -> Share {
     levels(case).map(|(.., held)| held).fold(Share::NONE, Share::at_least)
 }
 
-fn described(cgroup: &str, quota: &Quota) -> String {
+fn described(cgroup: &str, quota: &QuotaUsage) -> String {
     format!("{cgroup} may run for {:?} in every {:?}", quota.allowance, quota.period)
 }
 
-pub(super) fn throttled(case: &Case) -> Option<Cause> {
+pub(super) fn throttled(case: &SubjectSample) -> Option<NoiseCause> {
     let worst = throttling(case);
     let lines =
         levels(case).filter(|(.., held)| *held > Share::NONE).map(|(cgroup, quota, held)| {
             (held.0, format!("{}, and was throttled {held} of the time", described(cgroup, quota)))
         });
-    (worst > Share::NONE).then(|| Cause {
+    (worst > Share::NONE).then(|| NoiseCause {
         code: Code::QuotaThrottled,
         fix: Fix::Now,
         basis: Basis::Measured,
@@ -50,9 +50,9 @@ pub(super) fn throttled(case: &Case) -> Option<Cause> {
 }
 
 /// Even a quota of as many CPUs as the cpuset has trips now and then.
-pub(super) fn set(case: &Case) -> Option<Cause> {
+pub(super) fn set(case: &SubjectSample) -> Option<NoiseCause> {
     let cpus = &case.subject.cpus;
-    let can_trip = |quota: &Quota| {
+    let can_trip = |quota: &QuotaUsage| {
         quota.throttled_periods > 0
             || Share::of(quota.allowance, quota.period).each_of(cpus.len()) <= Share::ALL
     };
@@ -62,7 +62,7 @@ pub(super) fn set(case: &Case) -> Option<Cause> {
         format!("{}, and has been throttled in {periods} so far", described(cgroup, quota))
     });
     let evidence: Vec<_> = lines.collect();
-    (!evidence.is_empty()).then(|| Cause {
+    (!evidence.is_empty()).then(|| NoiseCause {
         code: Code::QuotaSet,
         fix: Fix::Now,
         basis: Basis::Potential,
@@ -74,7 +74,7 @@ pub(super) fn set(case: &Case) -> Option<Cause> {
     })
 }
 
-fn remedy(case: &Case) -> String {
+fn remedy(case: &SubjectSample) -> String {
     let own = match case.subject.manager {
         Manager::Run | Manager::Pin | Manager::Plugin => {
             "`cpuherd reload` lifts those that it keeps. "

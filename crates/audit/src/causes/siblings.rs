@@ -4,9 +4,9 @@ use cpuherd_doctor::Code;
 use cpuherd_model::{CpuId, CpuSet, Isolation};
 
 use super::{named, visitors};
-use crate::case::{Case, visits};
-use crate::noise::{Cause, Grading, Harm};
-use crate::sample::Kind;
+use crate::case::{SubjectSample, visits};
+use crate::noise::{Grading, Harm, NoiseCause};
+use crate::sample::ThreadKind;
 use crate::{Basis, Fix, Share};
 
 /// The part of its speed that a thread is taken to lose while its sibling runs.
@@ -15,13 +15,13 @@ const SLOWDOWN: f64 = 0.3;
 const LEAST_LOAD: Share = Share(0.05);
 
 /// Each of the subject's CPUs, with each sibling that is not the subject's.
-fn pairs(case: &Case) -> impl Iterator<Item = (CpuId, CpuId)> {
+fn pairs(case: &SubjectSample) -> impl Iterator<Item = (CpuId, CpuId)> {
     let cpus = &case.subject.cpus;
     let all = cpus.iter().flat_map(|cpu| case.window.siblings(cpu).map(move |other| (cpu, other)));
     all.filter(|&(_, other)| !cpus.contains(other))
 }
 
-pub(super) fn busy(case: &Case) -> Option<Cause> {
+pub(super) fn busy(case: &SubjectSample) -> Option<NoiseCause> {
     let load = |cpu| case.window.activity(cpu).busy();
     let busy: Vec<_> = pairs(case).filter(|&(_, other)| load(other) >= LEAST_LOAD).collect();
     busy.first()?;
@@ -31,7 +31,7 @@ pub(super) fn busy(case: &Case) -> Option<Cause> {
         format!("CPU {other}, the sibling of CPU {cpu}, was {} busy", load(other))
     });
     let there = case.window.runs().flat_map(|run| visits(run, &siblings));
-    Some(Cause {
+    Some(NoiseCause {
         code: Code::SiblingBusy,
         fix: Fix::Now,
         basis: Basis::Estimated,
@@ -43,17 +43,17 @@ pub(super) fn busy(case: &Case) -> Option<Cause> {
     })
 }
 
-pub(super) fn shared(case: &Case) -> Option<Cause> {
+pub(super) fn shared(case: &SubjectSample) -> Option<NoiseCause> {
     let is_open = |cpu| {
         let mut threads = case.window.runs().map(|run| run.thread);
         case.window.activity(cpu).busy() < LEAST_LOAD
-            && threads.any(|thread| thread.kind == Kind::User && thread.allowed.contains(cpu))
+            && threads.any(|thread| thread.kind == ThreadKind::User && thread.allowed.contains(cpu))
     };
     let open: Vec<_> = pairs(case).filter(|&(_, other)| is_open(other)).collect();
     open.first()?;
     let harm: Harm = open.iter().map(|&(cpu, _)| (cpu, Share::NONE)).collect();
     let line = |(cpu, other): &(CpuId, CpuId)| format!("CPU {other} is the sibling of CPU {cpu}");
-    Some(Cause {
+    Some(NoiseCause {
         code: Code::SiblingShared,
         fix: Fix::Now,
         basis: Basis::Potential,
@@ -65,7 +65,7 @@ pub(super) fn shared(case: &Case) -> Option<Cause> {
     })
 }
 
-fn remedy(case: &Case) -> String {
+fn remedy(case: &SubjectSample) -> String {
     let isolate =
         case.isolate(Isolation::Full, "A kubelet insists on that under `full-pcpus-only`.");
     format!("Ask for whole cores. {isolate}")

@@ -6,24 +6,24 @@ use cpuherd_doctor::Code;
 use cpuherd_model::{CpuSet, Isolation, counted};
 
 use super::{harm_of, largest_first, named, visitors};
-use crate::case::Case;
-use crate::noise::{Cause, Grading, Harm};
-use crate::sample::Kind;
+use crate::case::SubjectSample;
+use crate::noise::{Grading, Harm, NoiseCause};
+use crate::sample::ThreadKind;
 use crate::units::real;
 use crate::{Basis, Fix, Share};
 
 /// The processes that are named for each cgroup.
 const MOST_NAMES: usize = 4;
 
-pub(super) fn ran(case: &Case) -> Option<Cause> {
+pub(super) fn ran(case: &SubjectSample) -> Option<NoiseCause> {
     // Where nothing may run, nothing did, and time that is left over is an error of sampling.
-    case.strangers().next()?;
-    let visits = case.visits_of(Kind::User);
+    case.foreign_runs().next()?;
+    let visits = case.visits_of(ThreadKind::User);
     let harm: Harm = harm_of(visits.clone()).parts().chain(case.unexplained.parts()).collect();
     let unnamed: Share = case.unexplained.parts().map(|(_, took)| took).sum();
     let unnamed = (unnamed > Share::NONE)
         .then(|| format!("threads that ended or moved on before they were seen ran {unnamed}"));
-    Some(Cause {
+    Some(NoiseCause {
         code: Code::ForeignThreadsRan,
         fix: Fix::Now,
         basis: Basis::Measured,
@@ -35,10 +35,10 @@ pub(super) fn ran(case: &Case) -> Option<Cause> {
     })
 }
 
-pub(super) fn allowed(case: &Case) -> Option<Cause> {
+pub(super) fn allowed(case: &SubjectSample) -> Option<NoiseCause> {
     let mut homes = BTreeMap::<&str, (usize, BTreeSet<&str>)>::new();
     let mut reached = CpuSet::new();
-    for run in case.strangers() {
+    for run in case.foreign_runs() {
         let (count, names) = homes.entry(top_level(&run.process.cgroups.unit)).or_default();
         *count += 1;
         names.insert(&run.process.name);
@@ -52,7 +52,7 @@ pub(super) fn allowed(case: &Case) -> Option<Cause> {
         let line = format!("{} in {home}: {}", counted(count, "thread"), names.join(", "));
         (real(count as u64), line)
     };
-    Some(Cause {
+    Some(NoiseCause {
         code: Code::ForeignThreadsAllowed,
         fix: Fix::Now,
         basis: Basis::Potential,
@@ -73,7 +73,7 @@ fn top_level(cgroup: &str) -> &str {
     cgroup.match_indices('/').nth(1).map_or(cgroup, |(end, _)| &cgroup[..end])
 }
 
-fn remedy(case: &Case) -> String {
+fn remedy(case: &SubjectSample) -> String {
     let by_hand = format!(
         "Confine the host: `systemctl set-property system.slice AllowedCPUs={}`, and likewise \
          user.slice and init.scope. Leave out any CPU that may yet be given to a workload.",

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use cpuherd_audit::Fix;
-use cpuherd_audit::sample::{IdleState, Kind, Power, Quota, Source};
+use cpuherd_audit::sample::{IdleState, IrqSource, Power, QuotaUsage, ThreadKind};
 use cpuherd_model::{Bytes, CpuId, NodeId};
 
 use crate::node::{DB, Node, cpus, ms};
@@ -12,10 +12,10 @@ fn quota(node: &mut Node, allowance: u64, periods: u64, throttled: u64) {
     for cpu in 4..7 {
         node.process("postgres", DB, "4-6", cpu, 100);
     }
-    let set = Quota { allowance: ms(allowance), period: ms(100), ..Quota::default() };
+    let set = QuotaUsage { allowance: ms(allowance), period: ms(100), ..QuotaUsage::default() };
     let [then, now] = node.holdings();
     then.quotas.insert("/cpuherd".to_owned(), set);
-    let tripped = Quota { throttled_periods: periods, throttled: ms(throttled), ..set };
+    let tripped = QuotaUsage { throttled_periods: periods, throttled: ms(throttled), ..set };
     now.quotas.insert("/cpuherd".to_owned(), tripped);
 }
 
@@ -73,7 +73,7 @@ fn interrupts_cost_by_their_rate_or_by_their_time() {
     };
     let threaded = |node: &mut Node| {
         node.irq("30", 5, 0, true);
-        node.kernel_thread("irq/30-eth0", Kind::Handler(30), "5", 5, 20);
+        node.kernel_thread("irq/30-eth0", ThreadKind::Handler(30), "5", 5, 20);
     };
     check(&[
         ("silent", |node| node.irq("30", 5, 0, true), "info irqs-routed 5 0%"),
@@ -92,16 +92,16 @@ fn interrupts_cost_by_their_rate_or_by_their_time() {
             |node| node.irq("30", 5, 1000, false),
             "info irqs-managed 5 0.5%",
         ),
-        ("a few wake-ups", |node| node.interrupt("RES", Source::Peer, 5, 99), ""),
+        ("a few wake-ups", |node| node.interrupt("RES", IrqSource::Peer, 5, 99), ""),
         (
             "many",
-            |node| node.interrupt("TLB", Source::Peer, 5, 4000),
+            |node| node.interrupt("TLB", IrqSource::Peer, 5, 4000),
             "warning cross-cpu-interrupts 5 2.0%",
         ),
-        ("a stopped tick", |node| node.interrupt("LOC", Source::Timer, 5, 2), ""),
+        ("a stopped tick", |node| node.interrupt("LOC", IrqSource::Timer, 5, 2), ""),
         (
             "one that goes on",
-            |node| node.interrupt("LOC", Source::Timer, 5, 1000),
+            |node| node.interrupt("LOC", IrqSource::Timer, 5, 1000),
             "info timer-tick 5 0.5%",
         ),
         ("no nohz_full", |node| node.after.tickless_cpus = cpus("6"), "info timer-tick 4-5 0%"),
@@ -112,26 +112,26 @@ fn interrupts_cost_by_their_rate_or_by_their_time() {
 fn kernel_threads_are_told_apart_by_what_moves_them() {
     let worker = |node: &mut Node| {
         node.after.workqueue_cpus = Some(cpus("0-5"));
-        node.kernel_thread("kworker/u16:1", Kind::Unbound, "0-5", 4, 30);
+        node.kernel_thread("kworker/u16:1", ThreadKind::Unbound, "0-5", 4, 30);
     };
     check(&[
         ("a worker", worker, "warning unbound-work 4-5 3.0%"),
         (
             "kswapd",
-            |node| node.kernel_thread("k", Kind::Kernel, "4-7", 4, 90),
+            |node| node.kernel_thread("k", ThreadKind::Kernel, "4-7", 4, 90),
             "error kernel-threads 4-6 9.0%",
         ),
         (
             "asleep",
-            |node| node.kernel_thread("k", Kind::Kernel, "4-7", 4, 0),
+            |node| node.kernel_thread("k", ThreadKind::Kernel, "4-7", 4, 0),
             "info kernel-threads 4-6 0%",
         ),
         (
             "ksoftirqd",
-            |node| node.kernel_thread("k", Kind::PerCpu, "4", 4, 20),
+            |node| node.kernel_thread("k", ThreadKind::PerCpu, "4", 4, 20),
             "warning per-cpu-kernel-work 4 2.0%",
         ),
-        ("as on every CPU", |node| node.kernel_thread("k", Kind::PerCpu, "4", 4, 0), ""),
+        ("as on every CPU", |node| node.kernel_thread("k", ThreadKind::PerCpu, "4", 4, 0), ""),
     ]);
 }
 

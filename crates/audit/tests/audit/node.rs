@@ -3,9 +3,10 @@
 use std::time::{Duration, Instant};
 
 use cpuherd_audit::sample::{
-    Counters, Holding, Interrupt, Kind, Placement, Process, Route, Sample, Source, Thread, Times,
+    Counters, Interrupt, IrqSource, Process, ProcessCgroups, Route, Sample, SubjectUsage, Thread,
+    ThreadKind, Times,
 };
-use cpuherd_audit::{Manager, Members, Noise, Report, Subject, audit};
+use cpuherd_audit::{AuditReport, Manager, Members, Noise, Subject, audit};
 use cpuherd_model::{Bytes, CoreId, Cpu, CpuId, CpuSet, Machine, NodeId, NumaNode, Pid};
 
 pub const DB: &str = "/cpuherd/db";
@@ -53,7 +54,7 @@ impl Node {
                 uptime: UPTIME + idle,
                 tickless_cpus: cpus("4-7"),
                 workqueue_cpus: Some(cpus("0-3")),
-                holdings: [("db".to_owned(), Holding::default())].into(),
+                holdings: [("db".to_owned(), SubjectUsage::default())].into(),
                 ..Sample::new(Counters { at: start + idle, times, interrupts: [].into() })
             }
         });
@@ -84,7 +85,7 @@ impl Node {
             let thread = Thread {
                 id,
                 process: id,
-                kind: Kind::User,
+                kind: ThreadKind::User,
                 started: ms(5),
                 allowed: cpus(allowed),
                 last_cpu: CpuId(cpu),
@@ -94,7 +95,7 @@ impl Node {
                 waited: ms(0),
             };
             let [unit, cpuset, cpu, memory] = [cgroup; 4].map(str::to_owned);
-            let cgroups = Placement { unit, cpuset, cpu, memory };
+            let cgroups = ProcessCgroups { unit, cpuset, cpu, memory };
             sample.processes.push(Process {
                 name: name.to_owned(),
                 cgroups,
@@ -104,7 +105,14 @@ impl Node {
         })
     }
 
-    pub fn kernel_thread(&mut self, name: &str, kind: Kind, allowed: &str, cpu: u32, ran: u64) {
+    pub fn kernel_thread(
+        &mut self,
+        name: &str,
+        kind: ThreadKind,
+        allowed: &str,
+        cpu: u32,
+        ran: u64,
+    ) {
         for thread in self.process(name, "", allowed, cpu, ran) {
             thread.kind = kind;
         }
@@ -118,7 +126,7 @@ impl Node {
     }
 
     /// Its counter wraps on the way.
-    pub fn interrupt(&mut self, key: &str, source: Source, cpu: u32, fired: u32) {
+    pub fn interrupt(&mut self, key: &str, source: IrqSource, cpu: u32, fired: u32) {
         for (sample, fired) in [(&mut self.before, 0), (&mut self.after, fired)] {
             let counts = [(CpuId(cpu), u32::MAX.wrapping_add(fired))].into();
             let interrupt = Interrupt { name: "eth0".to_owned(), source, counts };
@@ -127,17 +135,17 @@ impl Node {
     }
 
     pub fn irq(&mut self, key: &str, cpu: u32, fired: u32, is_movable: bool) {
-        self.interrupt(key, Source::Device, cpu, fired);
+        self.interrupt(key, IrqSource::Device, cpu, fired);
         self.after
             .routes
             .insert(key.to_owned(), Route { cpus: cpus(&cpu.to_string()), is_movable });
     }
 
-    pub fn holdings(&mut self) -> [&mut Holding; 2] {
+    pub fn holdings(&mut self) -> [&mut SubjectUsage; 2] {
         [&mut self.before, &mut self.after].map(|sample| sample.holdings.get_mut("db").unwrap())
     }
 
-    pub fn report(&self) -> Report {
+    pub fn report(&self) -> AuditReport {
         audit(&self.machine, &self.subjects, &CpuSet::new(), &self.before, &self.after)
     }
 

@@ -40,7 +40,7 @@ pub struct CredentialsError {
 }
 
 #[derive(Clone)]
-pub struct Connection(pub(super) Client);
+pub struct ApiConnection(pub(super) Client);
 
 struct Renewing {
     /// `None` in a pod, which has its service account.
@@ -54,7 +54,7 @@ struct Credentials {
     files: Vec<(PathBuf, Option<SystemTime>)>,
 }
 
-impl Connection {
+impl ApiConnection {
     /// `None` outside a pod, unless there is a `kubeconfig`. Nothing is sent yet.
     pub fn open(network: &Network, kubeconfig: Option<&Path>) -> Result<Option<Self>, BoxError> {
         let is_in_pod =

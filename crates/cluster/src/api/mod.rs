@@ -17,7 +17,7 @@ use std::time::Duration;
 use cpuherd_k8s::api::{ApiEvent, ClusterEvent, NodeStatus};
 use tokio::task::JoinSet;
 
-pub use self::connection::{Connection, CredentialsError};
+pub use self::connection::{ApiConnection, CredentialsError};
 use self::events::Outbox;
 use self::node::Publication;
 use self::trouble::{Outages, Task, Trouble};
@@ -50,7 +50,7 @@ impl ApiClient {
     /// `notify` is called on the network's thread, and must not block.
     pub fn start(
         network: &Network,
-        connection: Connection,
+        connection: ApiConnection,
         node: &str,
         notify: impl Fn(ApiEvent) + Send + Sync + 'static,
     ) -> Self {

@@ -8,23 +8,25 @@ use cpuherd_k8s::nri::{
 use cpuherd_model::{Bytes, ContainerId, Micros, Shares};
 
 use super::Disconnect;
-use super::messages::{self, Kind, Number};
+use super::messages::{self, EventKind, Number};
 
-pub fn call(kind: Kind, request: messages::EventRequest) -> Result<Call, Disconnect> {
+pub fn call(kind: EventKind, request: messages::EventRequest) -> Result<Call, Disconnect> {
     let pod = request.pod.map(Sandbox::from).unwrap_or_default();
     let container = (request.container.map(Container::from))
         .ok_or_else(|| Disconnect::malformed(format_args!("{kind:?} names no container")));
     Ok(match kind {
-        Kind::RunPodSandbox => Call::RunPod(pod),
-        Kind::StopPodSandbox => Call::StopPod(pod),
-        Kind::RemovePodSandbox => Call::RemovePod(pod),
-        Kind::CreateContainer => Call::Create(pod, container?),
-        Kind::StartContainer => Call::Start(pod, container?),
-        Kind::PostStartContainer => Call::Started(pod, container?),
-        Kind::UpdateContainer => Call::Update(pod, container?, resources(request.linux_resources)),
-        Kind::PostUpdateContainer => Call::Updated(pod, container?),
-        Kind::StopContainer => Call::Stop(pod, container?),
-        Kind::RemoveContainer => Call::Remove(pod, container?),
+        EventKind::RunPodSandbox => Call::RunPod(pod),
+        EventKind::StopPodSandbox => Call::StopPod(pod),
+        EventKind::RemovePodSandbox => Call::RemovePod(pod),
+        EventKind::CreateContainer => Call::Create(pod, container?),
+        EventKind::StartContainer => Call::Start(pod, container?),
+        EventKind::PostStartContainer => Call::Started(pod, container?),
+        EventKind::UpdateContainer => {
+            Call::Update(pod, container?, resources(request.linux_resources))
+        }
+        EventKind::PostUpdateContainer => Call::Updated(pod, container?),
+        EventKind::StopContainer => Call::Stop(pod, container?),
+        EventKind::RemoveContainer => Call::Remove(pod, container?),
     })
 }
 

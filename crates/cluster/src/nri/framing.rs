@@ -24,7 +24,7 @@ pub enum Channel {
     Runtime = 2,
 }
 
-pub struct Message {
+pub struct TtrpcMessage {
     pub channel: Channel,
     pub call: u32,
     pub body: Bytes,
@@ -32,7 +32,7 @@ pub struct Message {
 
 /// Puts messages together from bytes, however they are cut.
 #[derive(Default)]
-pub struct Decoder {
+pub struct FrameDecoder {
     frame_header: Vec<u8>,
     /// The frame being read, and how many of its bytes are to come.
     frame: Option<(Channel, usize)>,
@@ -40,14 +40,14 @@ pub struct Decoder {
     response: Vec<u8>,
 }
 
-impl Decoder {
+impl FrameDecoder {
     pub fn is_between_messages(&self) -> bool {
         self.frame.is_none()
             && [&self.frame_header, &self.request, &self.response].into_iter().all(Vec::is_empty)
     }
 
     /// Takes bytes from `input` until it is empty or a message is whole.
-    pub fn feed(&mut self, input: &mut &[u8]) -> Result<Option<Message>, Disconnect> {
+    pub fn feed(&mut self, input: &mut &[u8]) -> Result<Option<TtrpcMessage>, Disconnect> {
         while !input.is_empty() {
             let Some((channel, left)) = self.frame else {
                 let wanted = FRAME_HEADER - self.frame_header.len();
@@ -69,7 +69,7 @@ impl Decoder {
             if missing(partial, kind)? == 0 {
                 let mut header = Bytes::from(mem::take(partial));
                 let body = header.split_off(MESSAGE_HEADER);
-                return Ok(Some(Message { channel, call: (&header[4..]).get_u32(), body }));
+                return Ok(Some(TtrpcMessage { channel, call: (&header[4..]).get_u32(), body }));
             }
         }
         Ok(None)

@@ -7,7 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::Disconnect;
-use super::framing::{self, Channel, Decoder, Message};
+use super::framing::{self, Channel, FrameDecoder, TtrpcMessage};
 
 /// What runtimes allow for a call unless they are told otherwise.
 const USUAL_TIMEOUT: Duration = Duration::from_secs(2);
@@ -17,7 +17,7 @@ const PAUSE_BETWEEN_BURSTS: Duration = Duration::from_millis(20);
 
 pub struct Link {
     socket: BufReader<UnixStream>,
-    decoder: Decoder,
+    decoder: FrameDecoder,
     /// The runtime's limit on a call. A message that stalls for this long has been given up.
     pub timeout: Duration,
 }
@@ -28,13 +28,16 @@ impl Link {
             UnixStream::connect(path).map_err(|error| Disconnect::connecting(path, &error))?;
         Ok(Self {
             socket: BufReader::with_capacity(64 << 10, socket),
-            decoder: Decoder::default(),
+            decoder: FrameDecoder::default(),
             timeout: USUAL_TIMEOUT,
         })
     }
 
     /// The next message, which must begin by `deadline`, and the time when it began.
-    pub fn receive(&mut self, deadline: Option<Instant>) -> Result<(Message, Instant), Disconnect> {
+    pub fn receive(
+        &mut self,
+        deadline: Option<Instant>,
+    ) -> Result<(TtrpcMessage, Instant), Disconnect> {
         let mut began = None;
         loop {
             let is_between = self.decoder.is_between_messages();

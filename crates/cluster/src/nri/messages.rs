@@ -13,7 +13,7 @@ pub const RUNTIME_SERVICE: &str = "nri.pkg.api.v1alpha1.Runtime";
 
 /// The events that cpuherd knows, by their numbers. Every version of NRI has them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum EventKind {
     RunPodSandbox = 1,
     StopPodSandbox = 2,
     RemovePodSandbox = 3,
@@ -26,7 +26,7 @@ pub enum Kind {
     RemoveContainer = 11,
 }
 
-impl Kind {
+impl EventKind {
     pub const ALL: [Self; 10] = [
         Self::RunPodSandbox,
         Self::StopPodSandbox,
@@ -55,7 +55,7 @@ impl Kind {
 }
 
 #[derive(Message)]
-pub struct Request {
+pub struct TtrpcRequest {
     #[prost(string, tag = "1")]
     pub service: String,
     #[prost(string, tag = "2")]
@@ -69,13 +69,13 @@ pub struct Request {
 #[derive(Message)]
 pub struct Response {
     #[prost(message, optional, tag = "1")]
-    pub status: Option<Status>,
+    pub status: Option<TtrpcStatus>,
     #[prost(bytes = "bytes", tag = "2")]
     pub payload: Bytes,
 }
 
 #[derive(Message)]
-pub struct Status {
+pub struct TtrpcStatus {
     #[prost(int32, tag = "1")]
     pub code: i32,
     #[prost(string, tag = "2")]

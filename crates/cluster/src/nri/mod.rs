@@ -19,7 +19,7 @@ use cpuherd_model::ContainerId;
 
 pub use disconnect::Disconnect;
 
-use messages::Kind;
+use messages::EventKind;
 use session::Session;
 
 pub const SOCKET: &str = "/var/run/nri/nri.sock";
@@ -65,7 +65,7 @@ pub fn serve(socket: &Path, plugin: &mut impl Handler) -> ! {
 /// Serves one connection to its end, which is returned and not told to the plugin.
 pub fn serve_once(socket: &Path, plugin: &mut impl Handler) -> Disconnect {
     let mut served = || -> Result<std::convert::Infallible, Disconnect> {
-        let mut session = Session::open(socket, "cpuherd", &Kind::ALL)?;
+        let mut session = Session::open(socket, "cpuherd", &EventKind::ALL)?;
         plugin.synchronized(session.synchronize(|_| Vec::new())?);
         loop {
             session.answer_next(None, |call, deadline| plugin.call(call, deadline))?;
@@ -85,7 +85,7 @@ pub fn resync(
     updates: impl FnOnce(&RuntimeState) -> Vec<(ContainerId, Adjustment)>,
 ) -> Result<RuntimeState, Disconnect> {
     // Subscribing to no event would mean all of them, so this takes the rarest.
-    let mut session = Session::open(socket, "cpuherd-census", &[Kind::PostUpdateContainer])?;
+    let mut session = Session::open(socket, "cpuherd-census", &[EventKind::PostUpdateContainer])?;
     let runtime_state = session.synchronize(updates)?;
     let end = Instant::now() + LINGER;
     while session.answer_next(Some(end), |_, _| Ok(Adjustment::default())).is_ok() {}

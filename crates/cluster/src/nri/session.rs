@@ -10,7 +10,7 @@ use prost::bytes::Bytes;
 
 use super::framing::Channel;
 use super::link::Link;
-use super::messages::{self, EventRequest, Kind, Request, Response, Status};
+use super::messages::{self, EventKind, EventRequest, Response, TtrpcRequest, TtrpcStatus};
 use super::{Disconnect, convert};
 
 /// Late among plugins, so that cpuherd sees the resources and devices that others add.
@@ -44,18 +44,18 @@ struct Pending {
 impl Session {
     /// Connects, and asks to be registered. `Configure` may overtake the reply, so that is not
     /// waited for.
-    pub fn open(socket: &Path, name: &str, events: &[Kind]) -> Result<Self, Disconnect> {
+    pub fn open(socket: &Path, name: &str, events: &[EventKind]) -> Result<Self, Disconnect> {
         let mut link = Link::connect(socket)?;
         let plugin =
             messages::RegisterPluginRequest { plugin_name: name.into(), plugin_idx: INDEX.into() };
-        let request = Request {
+        let request = TtrpcRequest {
             service: messages::RUNTIME_SERVICE.into(),
             method: "RegisterPlugin".into(),
             payload: plugin.encode_to_vec().into(),
             timeout_nano: 0,
         };
         link.send(Channel::Runtime, 1, &request.encode_to_vec())?;
-        Ok(Self { link, events: Kind::mask(events), turn_ends: Some(Instant::now() + TURN) })
+        Ok(Self { link, events: EventKind::mask(events), turn_ends: Some(Instant::now() + TURN) })
     }
 
     /// Serves calls up to the last part of `Synchronize`, whose reply carries `updates`.
@@ -135,11 +135,13 @@ impl Session {
             "Shutdown" => return self.succeed(call, &()).and(Err(Disconnect::Closed)),
             "StateChange" => {
                 let messages::StateChangeEvent { event, pod, container } = decode(payload)?;
-                let Some(kind) = Kind::of_number(event) else { return self.succeed(call, &()) };
+                let Some(kind) = EventKind::of_number(event) else {
+                    return self.succeed(call, &());
+                };
                 (kind, EventRequest { pod, container, linux_resources: None })
             }
             method => {
-                let Some(kind) = Kind::of_method(method) else {
+                let Some(kind) = EventKind::of_method(method) else {
                     return self.fail(call, UNIMPLEMENTED, "no such method".into());
                 };
                 (kind, decode(payload)?)
@@ -149,11 +151,11 @@ impl Session {
         let deadline = call.began + call.limit / 4 * 3;
         match (handle(convert::call(kind, request)?, deadline), kind) {
             (Err(reason), _) => self.fail(call, UNKNOWN, reason),
-            (Ok(change), Kind::CreateContainer) => {
+            (Ok(change), EventKind::CreateContainer) => {
                 let adjust = convert::adjustment(change);
                 self.succeed(call, &messages::CreateContainerResponse { adjust })
             }
-            (Ok(change), Kind::UpdateContainer) => {
+            (Ok(change), EventKind::UpdateContainer) => {
                 let update = Vec::from_iter(subject.and_then(|id| convert::update(id, &change)));
                 self.succeed(call, &messages::UpdateContainerResponse { update })
             }
@@ -173,7 +175,7 @@ impl Session {
                     _ => continue,
                 }
             }
-            let Request { service, method, payload, timeout_nano } = decode(message.body)?;
+            let TtrpcRequest { service, method, payload, timeout_nano } = decode(message.body)?;
             let is_ours = service == messages::PLUGIN_SERVICE;
             let method = if is_ours { method } else { format!("{service}/{method}") };
             let limit = match timeout_nano {
@@ -191,7 +193,7 @@ impl Session {
     }
 
     fn fail(&mut self, call: Pending, code: i32, message: String) -> Result<(), Disconnect> {
-        let status = Some(Status { code, message });
+        let status = Some(TtrpcStatus { code, message });
         self.reply(call, &Response { status, payload: Bytes::new() })
     }
 
@@ -226,7 +228,7 @@ mod tests {
         let listener = UnixListener::bind(&socket).unwrap();
         let cases = [("NRI 0.6", Proto::new(), true), ("0.7", Proto::new().number(5, 2000), false)];
         for (version, configure, has_deadline) in cases {
-            let mut session = Session::open(&socket, "test", &Kind::ALL).unwrap();
+            let mut session = Session::open(&socket, "test", &EventKind::ALL).unwrap();
             let mut runtime = Runtime::accept(&listener);
             let request = runtime.request("Configure", &configure);
             runtime.send(&[frame(1, &request), frame(7, b"ends the wait")].concat());

@@ -4,7 +4,7 @@ use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant, SystemTime};
 
 use cpuherd_cluster::Network;
-use cpuherd_cluster::api::{ApiClient, Connection};
+use cpuherd_cluster::api::{ApiClient, ApiConnection};
 use cpuherd_k8s::api::{ApiEvent, ClusterEvent, Condition, NodeStatus, WatchUpdate};
 use cpuherd_model::{PodKey, QosClass, Role};
 use serde_json::{Value, json};
@@ -29,7 +29,8 @@ fn kubeconfig(cluster: &Value, user: &Value) -> NamedTempFile {
 
 fn connect(kubeconfig: &Path) -> Result<(ApiClient, Receiver<ApiEvent>), String> {
     let (network, (sender, api_events)) = (Network::start().unwrap(), channel());
-    let connection = Connection::open(&network, Some(kubeconfig)).map_err(|it| it.to_string())?;
+    let connection =
+        ApiConnection::open(&network, Some(kubeconfig)).map_err(|it| it.to_string())?;
     let notify = move |event| drop(sender.send(event));
     Ok((ApiClient::start(&network, connection.unwrap(), "n1", notify), api_events))
 }

@@ -7,7 +7,7 @@ use anyhow::bail;
 use clap::Args;
 use cpuherd_daemon::{DaemonOptions, Logger, PluginOptions, SettingsWatch, run_daemon};
 use cpuherd_input::DEFAULT_SETTINGS;
-use cpuherd_node::{Configuration, Request, RunMode, Severity};
+use cpuherd_node::{LogLevel, NodeSettings, Request, RunMode};
 
 use crate::live::{Access, Live, SettingsFiles, require_this_host};
 use crate::options::{Common, Status};
@@ -58,7 +58,7 @@ fn address(text: &str) -> Result<SocketAddr, &'static str> {
 
 pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status> {
     require_this_host(common)?;
-    let log = Logger::new(Severity::Routine);
+    let log = Logger::new(LogLevel::Routine);
     let (settings, configuration) = find_settings(common, &log)?;
     let mut live = Live::new(common, configuration.clone().unwrap_or_default())?;
     live.require_write_access(common)?;
@@ -74,7 +74,7 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
     };
     if live.is_overruled(&linux) {
         let message = "the cgroup driver and root stay as they are while workloads run";
-        log.write(Severity::Warning, "site-in-force", message);
+        log.write(LogLevel::Warning, "site-in-force", message);
     }
     let KubernetesFlags { nri, nri_socket, node_name, kubeconfig } = arguments.kubernetes.clone();
     let plugin = nri.then_some(PluginOptions { nri_socket, node_name, kubeconfig });
@@ -87,8 +87,8 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
 fn find_settings(
     common: &Common,
     log: &Logger,
-) -> anyhow::Result<(SettingsWatch, Option<Configuration>)> {
-    let (node, view) = Live::new(common, Configuration::default())?.view()?;
+) -> anyhow::Result<(SettingsWatch, Option<NodeSettings>)> {
+    let (node, view) = Live::new(common, NodeSettings::default())?.view()?;
     // A restart goes on with the file that is in force, which `reload` may have named.
     let in_force = view.ledger.settings_file.filter(|file| file != DEFAULT_SETTINGS);
     let file = common.config.as_deref().map(std::path::absolute).transpose()?.or(in_force);

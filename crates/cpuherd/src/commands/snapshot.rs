@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
 use clap::Args;
-use cpuherd_host::Snapshot;
+use cpuherd_host::NodeSnapshot;
 use serde_json::json;
 
 use crate::options::{Common, Status};
@@ -36,10 +36,10 @@ pub fn execute(Arguments { file }: &Arguments, common: &Common) -> anyhow::Resul
     }
     // A device or a pipe has no size, and is written to and not replaced.
     let has_content = file != "-" && file.metadata().is_ok_and(|about| about.len() > 0);
-    if has_content && !Snapshot::is_one(file) {
+    if has_content && !NodeSnapshot::is_one(file) {
         bail!("{} exists and is not a snapshot; name another file", file.display());
     }
-    let snapshot = Snapshot::take(&load::root(common)?, common.state_dir.as_deref());
+    let snapshot = NodeSnapshot::take(&load::root(common)?, common.state_dir.as_deref());
     for gap in &snapshot.gaps {
         output::notice(format_args!("left out: {}", output::line(gap)));
     }

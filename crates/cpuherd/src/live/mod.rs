@@ -11,8 +11,8 @@ use anyhow::bail;
 use cpuherd_daemon::{Loaded, Opener, socket};
 use cpuherd_host::{CgroupOptions, Linux, Lock, Root, StateDir};
 use cpuherd_node::{
-    Configuration, Event, Failure, Fault, Node, Offer, Outcome, Reply, Request, RunMode, Severity,
-    View,
+    Event, Failure, Fault, LogLevel, Node, NodeSettings, Outcome, Reply, Request, RunMode,
+    SettingsOffer, View,
 };
 
 pub use self::barrier::explain as explain_barrier;
@@ -31,7 +31,7 @@ pub struct Live {
     state: StateDir,
     options: CgroupOptions,
     /// In force where no ledger says otherwise.
-    fallback: Configuration,
+    fallback: NodeSettings,
 }
 
 /// The right to change the node.
@@ -41,7 +41,7 @@ pub enum Access {
 }
 
 impl Live {
-    pub fn new(common: &Common, fallback: Configuration) -> anyhow::Result<Self> {
+    pub fn new(common: &Common, fallback: NodeSettings) -> anyhow::Result<Self> {
         let root = load::root(common)?;
         let state = match &common.state_dir {
             Some(folder) => std::path::absolute(folder)?,
@@ -62,7 +62,7 @@ impl Live {
         let configuration = match load::settings(common) {
             Ok(file) => settings::configuration(file)?,
             Err(error) if common.config.is_some() => return Err(error),
-            Err(_) => Configuration::default(),
+            Err(_) => NodeSettings::default(),
         };
         Self::new(common, configuration)
     }
@@ -209,7 +209,7 @@ impl Live {
             Ok(reply) => reply,
             Err(fault) => return Some(fault.to_string()),
         };
-        let warnings = events.iter().filter(|event| event.severity() >= Severity::Warning);
+        let warnings = events.iter().filter(|event| event.severity() >= LogLevel::Warning);
         let lines: Vec<_> = warnings.map(Event::to_string).collect();
         (!lines.is_empty())
             .then(|| lines.join("\n"))
@@ -233,7 +233,7 @@ impl Live {
 }
 
 /// The live node, and the settings to offer it.
-pub fn connect(common: &Common) -> anyhow::Result<(Live, Option<Offer>)> {
+pub fn connect(common: &Common) -> anyhow::Result<(Live, Option<SettingsOffer>)> {
     let is_explicit = common.config.is_some();
     let Loaded { configuration, notices } = match checked_settings(common) {
         Ok(loaded) => loaded,
@@ -250,7 +250,7 @@ pub fn connect(common: &Common) -> anyhow::Result<(Live, Option<Offer>)> {
     if !notices.is_empty() && (common.topology.is_some() || !live.open()?.is_in_use()) {
         notices.iter().for_each(output::notice);
     }
-    Ok((live, Some(Offer { configuration, is_explicit })))
+    Ok((live, Some(SettingsOffer { configuration, is_explicit })))
 }
 
 /// `--root` and `--topology` stand in for this host, and what stands in cannot be changed.
@@ -279,7 +279,7 @@ fn tell(reply: Reply) -> Result<Outcome, Failure> {
     let notices = reply
         .events
         .iter()
-        .filter(|event| event.severity() > Severity::Routine && !is_the_answer(event));
+        .filter(|event| event.severity() > LogLevel::Routine && !is_the_answer(event));
     notices.for_each(output::notice);
     reply.result.inspect(|outcome| outcome.warnings.iter().for_each(output::notice))
 }

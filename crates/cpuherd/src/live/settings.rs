@@ -5,14 +5,14 @@ use std::path::{Path, PathBuf};
 use cpuherd_daemon::{Loaded, SettingsLoader};
 use cpuherd_input::DEFAULT_SETTINGS;
 use cpuherd_model::{Cpu, Machine};
-use cpuherd_node::Configuration;
+use cpuherd_node::NodeSettings;
 
 use crate::load::{self, SettingsFile};
 use crate::options::Common;
 
 /// The file is recorded by its full path, since it is read again from other folders.
-pub(super) fn configuration(file: SettingsFile) -> anyhow::Result<Configuration> {
-    Ok(Configuration {
+pub(super) fn configuration(file: SettingsFile) -> anyhow::Result<NodeSettings> {
+    Ok(NodeSettings {
         settings: file.settings,
         file: file.path.map(std::path::absolute).transpose()?,
     })

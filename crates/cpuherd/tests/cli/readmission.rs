@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use cpuherd_kubelet::Version;
-use cpuherd_kubelet::checkpoint::{MemoryState, Owner};
+use cpuherd_kubelet::checkpoint::{EntryOwner, MemoryState};
 use serde_json::{Value, json};
 
 use crate::node::{CPU_FILE, Node, troubles};
@@ -158,7 +158,7 @@ fn memory_that_was_bound_beside_the_cpus_is_booked_there_on_the_way_back() {
     let repaired = node.put(&mems, "1").json("repair --yes");
     assert_eq!((&repaired["applied"], &repaired["moves"]), (&json!(true), &json!([])));
     let memory = MemoryState::read(node.read(MEMORY_FILE).as_bytes(), Version::REFERENCE).state;
-    assert_eq!(memory.blocks[&Owner::named("a", "main")][0].nodes[0].0, 1);
+    assert_eq!(memory.blocks[&EntryOwner::named("a", "main")][0].nodes[0].0, 1);
     assert_eq!(troubles(&node.json("doctor")), [""; 0]);
 }
 

@@ -10,7 +10,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use cpuherd_audit::sample::Sample;
-use cpuherd_audit::{CpuReport, HolderReport, Report, Verdict, audit};
+use cpuherd_audit::{AuditReport, CpuReport, HolderReport, Verdict, audit};
 use cpuherd_host::noise::{self, Observer};
 use cpuherd_model::CpuSet;
 use cpuherd_node::Host;
@@ -71,7 +71,7 @@ struct Sampler {
 #[derive(Debug)]
 struct Latest {
     /// `None` until there are two samples to compare, and while there is nothing to audit.
-    report: Option<Report>,
+    report: Option<AuditReport>,
     has_failed: bool,
     took: Duration,
     rests_until: Instant,
@@ -110,7 +110,7 @@ impl Audit {
 }
 
 impl Sampler {
-    fn next(&mut self) -> anyhow::Result<Option<Report>> {
+    fn next(&mut self) -> anyhow::Result<Option<AuditReport>> {
         let before = self.last.take();
         let Some(node) = self.published.latest().node.clone() else { return Ok(None) };
         let linux = (self.open)()?;
@@ -147,7 +147,7 @@ impl Collector for Audit {
     }
 }
 
-fn figures(page: &mut DescriptorEncoder, report: &Report) -> fmt::Result {
+fn figures(page: &mut DescriptorEncoder, report: &AuditReport) -> fmt::Result {
     let holder = |name: &str| ("holder", name.to_owned());
     let help = "The time that the other figures cover";
     gauge(page, "window_seconds", help, [(vec![], report.seconds)])?;
@@ -192,11 +192,11 @@ mod tests {
     use std::fs;
 
     use cpuherd_host::{CgroupOptions, Linux, Root, StateDir};
-    use cpuherd_node::{Configuration, Node, Outcome, RunMode};
+    use cpuherd_node::{Node, NodeSettings, Outcome, RunMode};
     use prometheus_client::registry::Registry;
 
     use super::*;
-    use crate::published::NodeState;
+    use crate::published::Reconciled;
 
     #[test]
     fn figures_come_with_the_second_sample_and_stand_while_it_rests() {
@@ -224,9 +224,9 @@ mod tests {
         let (root, state) =
             (Root::new(folder.path()).unwrap(), StateDir::new(folder.path().join("run")));
         let open = move || Linux::open(&root, &state, &CgroupOptions::default());
-        let mut node = Node::new(open().unwrap(), Configuration::default(), RunMode::Daemon);
+        let mut node = Node::new(open().unwrap(), NodeSettings::default(), RunMode::Daemon);
         let (ledger, published) = (node.view().unwrap().ledger, Published::new());
-        published.replace(Some(Arc::new(NodeState { ledger, outcome: Outcome::default() })), None);
+        published.replace(Some(Arc::new(Reconciled { ledger, outcome: Outcome::default() })), None);
         let audit = Audit::new(published, Box::new(open));
         let mut registry = Registry::with_prefix("cpuherd");
         registry.register_collector(Box::new(audit.clone()));

@@ -8,7 +8,7 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::DescriptorEncoder;
 
 use super::{Labels, gauge};
-use crate::published::{NodeState, Published};
+use crate::published::{Published, Reconciled};
 
 #[derive(Debug)]
 pub struct NodeGauges(pub Published);
@@ -38,7 +38,7 @@ fn pinned_and_degraded(ledger: &Ledger) -> (usize, usize) {
 impl Collector for NodeGauges {
     fn encode(&self, mut page: DescriptorEncoder) -> fmt::Result {
         let (state, page) = (self.0.latest(), &mut page);
-        let Some(NodeState { ledger, outcome }) = state.node.as_deref() else { return Ok(()) };
+        let Some(Reconciled { ledger, outcome }) = state.node.as_deref() else { return Ok(()) };
         let kinds = [
             row("kind", "exclusive", ledger.exclusive_cpus().len()),
             row("kind", "shared", outcome.shared_cpus.len()),

@@ -8,10 +8,10 @@ use cpuherd_fixtures::manual::{Page, first_column};
 use cpuherd_fixtures::releases::Release;
 use cpuherd_k8s::PluginStatus;
 use cpuherd_model::{Mode, PlacementHints};
-use cpuherd_node::{Fault, Outcome, Severity};
+use cpuherd_node::{Fault, LogLevel, Outcome};
 
 use super::*;
-use crate::published::NodeState;
+use crate::published::Reconciled;
 
 /// Holds a scrape against each release's `TOPIC-metrics.txt`, and a section of
 /// `docs/reference/TOPIC.md`.
@@ -48,7 +48,7 @@ fn a_pinned_service_counts_as_a_container_also_while_it_is_degraded() {
     };
     let mut ledger = Ledger::default();
     ledger.allocations.units = vec![unit("a", "2"), unit("b", "")];
-    let page = scrape(NodeState { ledger, ..NodeState::default() });
+    let page = scrape(Reconciled { ledger, ..Reconciled::default() });
     for state in ["pinned", "degraded"] {
         assert!(page.contains(&format!("\ncpuherd_containers{{state=\"{state}\"}} 1\n")), "{page}");
     }
@@ -57,23 +57,23 @@ fn a_pinned_service_counts_as_a_container_also_while_it_is_degraded() {
 #[test]
 fn each_releases_metrics_are_still_served_and_the_manual_lists_all() {
     let room = vec![Room { id: None, free: 2, largest_aligned: 2 }];
-    let page = scrape(NodeState {
+    let page = scrape(Reconciled {
         outcome: Outcome { room, ..Outcome::default() },
-        ..NodeState::default()
+        ..Reconciled::default()
     });
     let lines: Vec<_> = page.lines().filter(|line| !line.contains("cpuherd_audit_")).collect();
     assert_kept_and_documented(&lines.join("\n"), "daemon", "Metrics and health");
 }
 
 /// Of a plugin that has answered a call.
-fn scrape(node: NodeState) -> String {
+fn scrape(node: Reconciled) -> String {
     let plugin =
         PluginStatus { is_connected: true, mode: Mode::Enforce, why_unready: None, node: None };
     let published = Published::new();
     published.replace(Some(Arc::new(node)), Some(plugin));
     let answer_times = AnswerTimes::new_with_constructor(|| Histogram::new([1.0]));
     answer_times.get_or_create(&[("event", "create")]).observe(0.0);
-    let (log, open) = (Logger::new(Severity::Error), Box::new(|| Err(Fault::new("no node"))));
+    let (log, open) = (Logger::new(LogLevel::Error), Box::new(|| Err(Fault::new("no node"))));
     let registry = registry(&published, &log, Some(answer_times), open);
     page("/metrics", &published.latest(), &registry).unwrap().body
 }

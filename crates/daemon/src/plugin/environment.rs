@@ -6,7 +6,7 @@ use std::time::Duration;
 use cpuherd_cluster::api::ApiClient;
 use cpuherd_cluster::{Network, pod_resources};
 use cpuherd_engine::Ledger;
-use cpuherd_engine::cgroup::{CgroupPath, Version};
+use cpuherd_engine::cgroup::{CgroupPath, CgroupVersion};
 use cpuherd_host::KubeletReader;
 use cpuherd_k8s::nri::Device;
 use cpuherd_k8s::{Effect, Environment, KubeletState, PodResources};
@@ -79,14 +79,14 @@ impl Environment for LiveEnvironment<'_> {
     fn cgroup_stat(&self, top: &CgroupPath) -> Option<Vec<u8>> {
         let linux = self.reconciler.node.host();
         let folder =
-            linux.folders(top).next().filter(|_| linux.platform().version == Version::V2)?;
+            linux.folders(top).next().filter(|_| linux.platform().version == CgroupVersion::V2)?;
         std::fs::read(folder.join("cgroup.stat")).ok()
     }
 
     fn emit(&mut self, effect: Effect) {
         match effect {
             Effect::Log { severity, code, message } => {
-                self.reconciler.log.write(severity, code, message)
+                self.reconciler.log.write(severity, code, message);
             }
             Effect::Event(event) => {
                 if let Some(api) = &self.peers.api {
@@ -94,7 +94,7 @@ impl Environment for LiveEnvironment<'_> {
                 }
             }
             Effect::Resync(adjustments) => {
-                self.peers.sender.resync(self.peers.socket.clone(), adjustments)
+                self.peers.sender.resync(self.peers.socket.clone(), adjustments);
             }
         }
     }

@@ -9,12 +9,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use cpuherd_cluster::api::{ApiClient, Connection};
+use cpuherd_cluster::api::{ApiClient, ApiConnection};
 use cpuherd_cluster::{Network, nri};
 use cpuherd_host::KubeletReader;
 use cpuherd_k8s::api::{ApiEvent, NodeStatus, WatchUpdate};
 use cpuherd_k8s::{Input, Plugin, PluginStatus};
-use cpuherd_node::{Configuration, Event, Reply, Severity};
+use cpuherd_node::{Event, LogLevel, NodeSettings, Reply};
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 
 use self::environment::Peers;
@@ -50,7 +50,7 @@ impl PluginRunner {
         reconciler: &mut Reconciler,
     ) -> anyhow::Result<Self> {
         let inbox = Inbox::new().context("cannot make an eventfd")?;
-        let connection = Connection::open(network, options.kubeconfig.as_deref());
+        let connection = ApiConnection::open(network, options.kubeconfig.as_deref());
         let api = connection.map_err(|error| anyhow!(error))?.map(|connection| {
             let host = || rustix::system::uname().nodename().to_string_lossy().to_lowercase();
             let node = options.node_name.clone().or(std::env::var("NODE_NAME").ok());
@@ -91,7 +91,7 @@ impl PluginRunner {
         self.inbox.sender.serve_runtime(self.peers.socket.clone());
     }
 
-    pub fn configure(&mut self, own: Configuration, reconciler: &mut Reconciler) -> Reply {
+    pub fn configure(&mut self, own: NodeSettings, reconciler: &mut Reconciler) -> Reply {
         self.plugin.configure(own, &mut self.peers.with(reconciler))
     }
 
@@ -146,11 +146,11 @@ impl PluginRunner {
                     "a call from the runtime took {took:.1?}, so it got the default answer\n\
                      Containers that need exclusive CPUs wait meanwhile. Check that systemd answers."
                 );
-                reconciler.log.write(Severity::Warning, "late", message);
+                reconciler.log.write(LogLevel::Warning, "late", message);
             }
             (true, false) => {
                 let message = "the runtime's calls are answered in time again";
-                reconciler.log.write(Severity::Notice, "recovered", message);
+                reconciler.log.write(LogLevel::Notice, "recovered", message);
             }
             _ => {}
         }

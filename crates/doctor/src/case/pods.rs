@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use cpuherd_kubelet::Version;
-use cpuherd_kubelet::checkpoint::{Block, Owner};
+use cpuherd_kubelet::checkpoint::{Block, EntryOwner};
 use cpuherd_model::{
     self as model, CpuSet, MilliCpu, Pod, QosClass, Quantity, Requirements, Resource, ResourceList,
     Role,
@@ -44,7 +44,7 @@ pub(crate) fn known(case: &Case) -> Vec<KnownPod> {
     let mut classes: BTreeMap<&str, QosClass> =
         case.containers().map(|one| (one.pod_uid.as_str(), one.qos)).collect();
     if case.containers.is_none() {
-        let uids = entries(case).filter_map(Owner::pod_uid);
+        let uids = entries(case).filter_map(EntryOwner::pod_uid);
         classes.extend(uids.map(|uid| (uid, QosClass::Guaranteed)));
     }
     let running: BTreeSet<_> = classes.keys().copied().collect();
@@ -72,7 +72,7 @@ pub(crate) fn known(case: &Case) -> Vec<KnownPod> {
     classes.into_iter().map(pod).collect()
 }
 
-fn entries<'a>(case: &'a Case) -> impl Iterator<Item = &'a Owner> {
+fn entries<'a>(case: &'a Case) -> impl Iterator<Item = &'a EntryOwner> {
     let pins = case.cpu_file.iter().flat_map(|file| file.state.pins.keys());
     pins.chain(case.memory_file.iter().flat_map(|file| file.state.blocks.keys()))
 }
@@ -130,7 +130,9 @@ impl Evidence<'_> {
             records.flat_map(|record| record.containers.keys().map(String::as_str)).collect();
         names.extend(self.ledger.iter().flat_map(|pod| &pod.containers).map(|one| &*one.name));
         names.extend(entries(self.case).filter_map(|owner| match owner {
-            Owner::Named { pod_uid, container } if pod_uid == self.uid => Some(container.as_str()),
+            EntryOwner::Named { pod_uid, container } if pod_uid == self.uid => {
+                Some(container.as_str())
+            }
             _ => None,
         }));
         // The link to a container's log stays after it has exited.
@@ -147,7 +149,7 @@ impl Evidence<'_> {
     }
 
     fn pin(&self, name: &str) -> Option<&CpuSet> {
-        self.case.cpu_file.as_ref()?.state.pins.get(&Owner::named(self.uid, name))
+        self.case.cpu_file.as_ref()?.state.pins.get(&EntryOwner::named(self.uid, name))
     }
 
     /// `None` if nothing records them.
@@ -166,7 +168,8 @@ impl Evidence<'_> {
         let count = live.and_then(Container::whole_cpus).or(self.pin(name).map(CpuSet::len));
         let cpu = count.map(MilliCpu::from_cpus).or(live.and_then(|one| one.cgroup.cpu_limit));
         let file = self.case.memory_file.as_ref().filter(|file| file.is_intact());
-        let blocks = file.and_then(|file| file.state.blocks.get(&Owner::named(self.uid, name)));
+        let blocks =
+            file.and_then(|file| file.state.blocks.get(&EntryOwner::named(self.uid, name)));
         let amount = |block: &Block| Some((block.resource.parse().ok()?, block.size));
         let memory = match blocks {
             Some(blocks) => blocks.iter().filter_map(amount).collect(),

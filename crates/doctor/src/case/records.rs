@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use cpuherd_model::{Requirements, ResourceList};
 use serde_json::Value;
 
-use crate::Node;
+use crate::NodeEvidence;
 
 pub(crate) struct PodRecord {
     pub containers: BTreeMap<String, Requirements>,
@@ -14,7 +14,7 @@ pub(crate) struct PodRecord {
 }
 
 /// By pod UID, from `allocated_pods_state` or `actuated_pods_state`.
-pub(crate) fn recorded(node: &Node, file: &str) -> BTreeMap<String, PodRecord> {
+pub(crate) fn recorded(node: &NodeEvidence, file: &str) -> BTreeMap<String, PodRecord> {
     let data = || {
         let outer: Value = serde_json::from_slice(node.state.as_ref()?.files.get(file)?).ok()?;
         serde_json::from_str::<Value>(outer["data"].as_str()?).ok()

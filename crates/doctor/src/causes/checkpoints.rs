@@ -1,6 +1,8 @@
 //! The kubelet refuses its own checkpoint: the settings changed, the machine did, or the file.
 
-use cpuherd_kubelet::checkpoint::{CPU_FILE, Checkpoint, CpuState, Damage, MEMORY_FILE, Owner};
+use cpuherd_kubelet::checkpoint::{
+    CPU_FILE, Checkpoint, CpuState, Damage, EntryOwner, MEMORY_FILE,
+};
 use cpuherd_kubelet::configuration::Origin;
 use cpuherd_kubelet::startup::{CpuMisfit, MemoryMisfit, cpu_misfit, memory_misfit};
 use cpuherd_model::{Bytes, CpuPolicy, CpuSet, MemoryPolicy};
@@ -138,11 +140,11 @@ fn unloadable<State>(
 
 /// A kubelet converts entries by id only for containers that the runtime still has.
 fn unmigratable(case: &Case, state: &CpuState) -> Option<Finding> {
-    let is_lost = |owner: &&Owner| match owner {
-        Owner::Id(id) => {
+    let is_lost = |owner: &&EntryOwner| match owner {
+        EntryOwner::Id(id) => {
             !CpuState::is_keyed_by_id(case.version) && !case.node.names.contains_key(id)
         }
-        Owner::Named { .. } => false,
+        EntryOwner::Named { .. } => false,
     };
     let summary = "the CPU checkpoint is in the format of 1.17 and before, and cannot be converted";
     let lost = state.pins.keys().filter(is_lost);

@@ -3,7 +3,7 @@
 use cpuherd_engine::kubernetes::{CurrentMode, Kubernetes};
 
 use crate::case::Case;
-use crate::node::{Node, ProcessRole};
+use crate::node::{NodeEvidence, ProcessRole};
 use crate::{Code, Finding};
 
 pub(super) fn findings(case: &Case) -> Vec<Finding> {
@@ -50,7 +50,7 @@ fn observes(plugin: &Kubernetes) -> Finding {
         .remedy("None, if that is meant. It pins once enforcement is on and the kubelet's CPU policy is none.")
 }
 
-fn refused(node: &Node) -> Option<Finding> {
+fn refused(node: &NodeEvidence) -> Option<Finding> {
     let refusals = node.pods_in_ledger().flat_map(|pod| {
         pod.running_instances().filter_map(|(container, instance, _)| {
             Some(format!("{}/{}: {}", pod.name(), container.name, instance.refusal.as_ref()?))

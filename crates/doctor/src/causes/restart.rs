@@ -1,17 +1,17 @@
 //! A kubelet that starts admits the running pods again, as if they were new, and ends those that fail.
 
 use cpuherd_engine::{Allocatable, Reason};
-use cpuherd_kubelet::checkpoint::{CPU_FILE, CpuState, MEMORY_FILE, MemoryState, Owner};
+use cpuherd_kubelet::checkpoint::{CPU_FILE, CpuState, EntryOwner, MEMORY_FILE, MemoryState};
 use cpuherd_kubelet::startup::Restart;
 use cpuherd_model::{Machine, MemoryPolicy, Quantity, Resource};
 
 use super::checkpoints;
 use crate::case::Case;
 use crate::case::pods::KnownPod;
-use crate::repair::{self, Move};
+use crate::repair::{self, AffectedContainer};
 use crate::{Code, Finding};
 
-pub(crate) struct Rejection {
+pub(crate) struct RejectionCause {
     /// The settings that bring it about, or their first parts.
     pub keys: &'static [&'static str],
     pub who: String,
@@ -20,10 +20,13 @@ pub(crate) struct Rejection {
     pub is_certain: bool,
 }
 
-impl Rejection {
-    pub fn to_move(&self) -> Move {
+impl RejectionCause {
+    pub fn to_move(&self) -> AffectedContainer {
         let will = if self.is_certain { "will" } else { "may" };
-        Move::new(&self.who, format_args!("the kubelet {will} reject its pod: {}", self.why))
+        AffectedContainer::new(
+            &self.who,
+            format_args!("the kubelet {will} reject its pod: {}", self.why),
+        )
     }
 }
 
@@ -41,7 +44,7 @@ pub(super) fn findings(case: &Case) -> Vec<Finding> {
 }
 
 /// At the next start that succeeds: with the checkpoints as they are, or else after a repair.
-pub(crate) fn rejections(case: &Case) -> Vec<Rejection> {
+pub(crate) fn rejections(case: &Case) -> Vec<RejectionCause> {
     if checkpoints::are_refused(case) {
         repair::rejections(case)
     } else {
@@ -54,14 +57,14 @@ pub(crate) fn rejections_with(
     case: &Case,
     cpus: Option<CpuState>,
     memory: Option<MemoryState>,
-) -> Vec<Rejection> {
+) -> Vec<RejectionCause> {
     let Some(machine) = case.machine_for_cpus() else { return Vec::new() };
     let cpus = cpus.or_else(|| Some(case.cpu_file.as_ref()?.state.clone()));
     let mut cpus = cpus.filter(|_| case.deletion_of(CPU_FILE).is_none()).unwrap_or_default();
     let memory = memory.or_else(|| Some(case.memory_file.as_ref()?.state.clone()));
     let memory = memory.filter(|_| case.deletion_of(MEMORY_FILE).is_none()).unwrap_or_default();
     for one in case.containers() {
-        let by_id = cpus.pins.remove(&Owner::Id(one.id.to_owned()));
+        let by_id = cpus.pins.remove(&EntryOwner::Id(one.id.to_owned()));
         cpus.pins.extend(one.owner().zip(by_id));
     }
     let mut settings = case.settings.clone();
@@ -88,8 +91,8 @@ pub(crate) fn rejections_with(
                 None => continue,
             },
         };
-        let who = case.name_of(&Owner::named(&pod.uid, &container));
-        rejections.push(Rejection { keys, who, why, is_certain });
+        let who = case.name_of(&EntryOwner::named(&pod.uid, &container));
+        rejections.push(RejectionCause { keys, who, why, is_certain });
     }
     rejections.extend(over_allocatable(case, machine, &running));
     rejections
@@ -127,7 +130,7 @@ fn suspects(reason: &Reason) -> &'static [&'static str] {
     }
 }
 
-fn over_allocatable(case: &Case, machine: &Machine, pods: &[&KnownPod]) -> Vec<Rejection> {
+fn over_allocatable(case: &Case, machine: &Machine, pods: &[&KnownPod]) -> Vec<RejectionCause> {
     const MOST_NAMES: usize = 8;
     if case.containers.is_none() {
         return Vec::new();
@@ -160,7 +163,7 @@ fn over_allocatable(case: &Case, machine: &Machine, pods: &[&KnownPod]) -> Vec<R
             let more = names.split_off(MOST_NAMES).len();
             names.push(format!("{more} more"));
         }
-        Some(Rejection {
+        Some(RejectionCause {
             keys,
             who: match &names[..] {
                 [only] => only.clone(),

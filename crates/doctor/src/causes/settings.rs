@@ -2,7 +2,7 @@
 
 use cpuherd_input::Problem;
 use cpuherd_kubelet::configuration::{
-    Configuration, Distribution, Fault, FaultKind, differences, is_about_resources,
+    Configuration, ConfigurationFault, Distribution, FaultKind, differences, is_about_resources,
 };
 use cpuherd_kubelet::startup::{Objection, Topic, flag_removed_in, type_objection};
 use cpuherd_model::{Enforcement, MilliCpu, Resource};
@@ -41,7 +41,7 @@ fn not_found(case: &Case) -> Finding {
         .unwrap_or(finding.seen("no unit, process or usual file shows a kubelet"))
 }
 
-fn fault(fault: &Fault) -> Finding {
+fn fault(fault: &ConfigurationFault) -> Finding {
     let code =
         if fault.kind == FaultKind::Flag { Code::SettingInvalid } else { Code::SettingsUnreadable };
     Finding::fatal(code, format_args!("the kubelet cannot read its settings: {}", fault.cause))

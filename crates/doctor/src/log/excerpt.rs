@@ -7,7 +7,7 @@ use super::lines::{is_failure, is_hearsay, is_indented, is_newest_first};
 use super::pieces::BUFFER;
 use super::reduce::{Detail, reduce};
 use super::signatures::SIGNATURES;
-use super::{Impact, LONGEST_VALUE, Line, Log, SEARCH};
+use super::{Impact, LONGEST_VALUE, Log, LogLine, SEARCH};
 
 /// It also tells a quiet log from none.
 const HEADING: &str =
@@ -57,14 +57,14 @@ pub fn excerpt(text: &str) -> String {
 
 /// `None` for a line that says nothing that cpuherd understands.
 fn detail(line: &str, above: &[u8]) -> Option<Detail> {
-    let said = SEARCH.is_match(line).then(|| Line::read(line.as_bytes(), above))?;
+    let said = SEARCH.is_match(line).then(|| LogLine::read(line.as_bytes(), above))?;
     let signature = said.signature.map(|position| &SIGNATURES[position]);
     if is_hearsay(line.as_bytes(), above) {
         signature.map(Detail::Signature)
     } else if said.exits || signature.is_some_and(|known| known.impact == Impact::Exits) {
         Some(Detail::KnownWords)
     } else {
-        (said != Line::default()).then_some(Detail::AroundPhrases)
+        (said != LogLine::default()).then_some(Detail::AroundPhrases)
     }
 }
 

@@ -39,7 +39,7 @@ const DRIVER_FROM_RUNTIME: &str = "received from the CRI runtime";
 #[derive(Clone, Debug, Default)]
 pub struct Log {
     /// By position in [`SIGNATURES`].
-    sightings: BTreeMap<usize, LogMatch>,
+    matches: BTreeMap<usize, LogMatch>,
     /// Counts the kubelet's exits and successful starts, which divide a log into periods.
     period: u64,
     /// The period that began with the last successful start.
@@ -114,8 +114,8 @@ impl Log {
             let (count, period) = (earlier.count + later.count, before + later.period);
             *earlier = LogMatch { line: later.line, count, period };
         };
-        for (position, log_match) in newer.sightings {
-            follow(self.sightings.entry(position).or_default(), log_match);
+        for (position, log_match) in newer.matches {
+            follow(self.matches.entry(position).or_default(), log_match);
         }
         if newer.running_since > 0 {
             (self.running_since, self.last_exit) = (before + newer.running_since, None);
@@ -143,7 +143,7 @@ impl Log {
     }
 
     fn note(&mut self, bytes: &[u8], above: &[u8]) {
-        let line = Line::read(bytes, above);
+        let line = LogLine::read(bytes, above);
         if line.starts {
             self.period += 1;
             (self.running_since, self.last_exit) = (self.period, None);
@@ -151,7 +151,7 @@ impl Log {
         self.version = line.version.or(self.version);
         self.driver_from_runtime |= line.driver_from_runtime;
         if let Some(position) = line.signature {
-            self.sightings.entry(position).or_default().record(bytes, self.period);
+            self.matches.entry(position).or_default().record(bytes, self.period);
         }
         if line.exits {
             self.exit(bytes);
@@ -189,7 +189,7 @@ impl Log {
     /// has not started since, or else the time since that start.
     pub(crate) fn causes(&self) -> impl Iterator<Item = (&'static Signature, &LogMatch, bool)> {
         let last_attempt = self.last_exit.as_ref().map_or(self.running_since, |exit| exit.period);
-        self.sightings.iter().map(move |(&position, log_match)| {
+        self.matches.iter().map(move |(&position, log_match)| {
             let signature = &SIGNATURES[position];
             let since =
                 if signature.impact == Impact::Exits { last_attempt } else { self.running_since };
@@ -214,7 +214,7 @@ impl Log {
 
 /// What one line says.
 #[derive(Debug, Default, PartialEq, Eq)]
-struct Line {
+struct LogLine {
     /// The kubelet has started.
     starts: bool,
     version: Option<Version>,
@@ -224,7 +224,7 @@ struct Line {
     exits: bool,
 }
 
-impl Line {
+impl LogLine {
     /// `above` is the text before it.
     fn read(bytes: &[u8], above: &[u8]) -> Self {
         let cues: Vec<&[u8]> = SEARCH.find_iter(bytes).map(|found| &bytes[found.range()]).collect();

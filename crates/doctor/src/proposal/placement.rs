@@ -2,7 +2,7 @@
 
 use cpuherd_model::{CpuPolicy, MemoryPolicy, Settings, TopologyPolicy, TopologyScope};
 
-use super::{Effect, SettingChange, is_within};
+use super::{ChangeEffect, SettingChange, is_within};
 use crate::case::Case;
 use crate::{Code, Finding};
 
@@ -20,7 +20,7 @@ pub(super) fn judge(old: &Case, new: &Case, changes: &mut [SettingChange]) -> Ve
     keys.extend([SCOPE, CLOSEST].into_iter().filter(|_| aligns));
     for change in changes {
         if keys.iter().any(|key| is_within(&change.key, key)) {
-            change.raise_to(Effect::Placement);
+            change.raise_to(ChangeEffect::Placement);
         }
     }
     if !old.trusts(POLICY) || !new.trusts(POLICY) {

@@ -6,7 +6,7 @@ use cpuherd_kubelet::checkpoint::{CPU_FILE, MEMORY_FILE};
 use cpuherd_model::{MemoryPolicy, Resource};
 
 use super::{
-    CPU_RESERVATION, Effect, MEMORY_RESERVATION, STRICT, SettingChange, VERSION, is_within,
+    CPU_RESERVATION, ChangeEffect, MEMORY_RESERVATION, STRICT, SettingChange, VERSION, is_within,
     placement,
 };
 use crate::case::Case;
@@ -45,9 +45,9 @@ pub(super) fn judge(
     new: &Case,
     changes: &mut [SettingChange],
 ) -> (Vec<Doubt>, Vec<Finding>) {
-    let mut marks = Marks { changes, doubts: Vec::new() };
+    let mut marks = Doubts { changes, doubts: Vec::new() };
     if !is_known(new.version) {
-        marks.changes.iter_mut().for_each(|change| change.raise_to(Effect::Unknown));
+        marks.changes.iter_mut().for_each(|change| change.raise_to(ChangeEffect::Unknown));
     }
     let warnings = checkpoints(old, new, &mut marks);
     if new.node.machine.is_none() {
@@ -60,12 +60,12 @@ pub(super) fn judge(
     (marks.doubts, warnings)
 }
 
-struct Marks<'a> {
+struct Doubts<'a> {
     changes: &'a mut [SettingChange],
     doubts: Vec<Doubt>,
 }
 
-impl Marks<'_> {
+impl Doubts<'_> {
     /// Returns whether any of `keys` has changed. If none has, there is no doubt.
     fn doubt(
         &mut self,
@@ -77,7 +77,7 @@ impl Marks<'_> {
         let mut has_changed = false;
         for change in self.changes.iter_mut() {
             if keys.iter().any(|key| is_within(&change.key, key)) {
-                change.raise_to(Effect::Unknown);
+                change.raise_to(ChangeEffect::Unknown);
                 has_changed = true;
             }
         }
@@ -102,13 +102,13 @@ fn is_at_hand(case: &Case, file: &str) -> bool {
         || node.state.as_ref().is_some_and(|state| is_stopped || state.files.contains_key(file))
 }
 
-fn checkpoints(old: &Case, new: &Case, marks: &mut Marks) -> Vec<Finding> {
+fn checkpoints(old: &Case, new: &Case, marks: &mut Doubts) -> Vec<Finding> {
     let mut warnings = Vec::new();
     let has_settings = old.configuration.is_some_and(|found| found.faults.is_empty());
     let managers = [(CPU_FILE, cpu_conflict(old, new)), (MEMORY_FILE, memory_conflict(old, new))];
     for (file, conflict) in managers.into_iter().filter(|(file, _)| !is_at_hand(new, file)) {
         if !has_settings {
-            marks.changes.iter_mut().for_each(|change| change.raise_to(Effect::Unknown));
+            marks.changes.iter_mut().for_each(|change| change.raise_to(ChangeEffect::Unknown));
             marks.doubts.push(Doubt {
                 what: "neither the node's current settings nor its checkpoints are at hand".into(),
                 remedy: "Give the kubelet's /configz with --config, or the node's files with --root.",
@@ -183,7 +183,7 @@ fn memory_conflict(old: &Case, new: &Case) -> Option<Conflict> {
 }
 
 /// A kubelet that starts admits the running pods again, and only the cgroups list them all.
-fn without_cgroups(old: &Case, new: &Case, marks: &mut Marks) {
+fn without_cgroups(old: &Case, new: &Case, marks: &mut Doubts) {
     let mut keys = Vec::new();
     if let Some(machine) = &new.node.machine {
         let [before, after] = [old, new].map(|case| Allocatable::new(machine, &case.settings));

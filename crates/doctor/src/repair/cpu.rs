@@ -6,15 +6,15 @@ use std::fmt::Display;
 
 use cpuherd_engine::kubernetes::Kubernetes;
 use cpuherd_kubelet::Version;
-use cpuherd_kubelet::checkpoint::{CPU_FILE, CpuState, Owner};
+use cpuherd_kubelet::checkpoint::{CPU_FILE, CpuState, EntryOwner};
 use cpuherd_model::{CpuSet, Machine, Role};
 
-use super::{Move, Obstacle, Rewrite};
+use super::{AffectedContainer, Obstacle, Rewrite};
 use crate::case::Case;
 use crate::containers::Container;
-use crate::plugin::Pin;
+use crate::plugin::LedgerPin;
 
-type Pins = BTreeMap<Owner, CpuSet>;
+type Pins = BTreeMap<EntryOwner, CpuSet>;
 
 pub(super) fn rewrite(case: &Case) -> Result<Rewrite<CpuState>, Obstacle> {
     let policy = case.cpu_policy_name().ok_or(Obstacle::LacksEvidence)?.to_owned();
@@ -45,20 +45,23 @@ pub(super) fn rewrite(case: &Case) -> Result<Rewrite<CpuState>, Obstacle> {
 }
 
 /// The running pods that the file pins as a whole, whether or not this kubelet can read that.
-fn pods_pinned_whole(case: &Case) -> Vec<Move> {
+fn pods_pinned_whole(case: &Case) -> Vec<AffectedContainer> {
     let bytes = case.node.state.as_ref().and_then(|state| state.files.get(CPU_FILE));
     let pods =
         bytes.into_iter().flat_map(|bytes| CpuState::read(bytes, Version::NEWEST).state.pods);
     let runs =
         |uid: &str| case.containers.is_none() || case.containers().any(|it| it.pod_uid == uid);
     let moved = |(uid, cpus): (String, CpuSet)| {
-        Move::new(case.pod_name(&uid), format_args!("the pod as a whole loses {cpus:#}"))
+        AffectedContainer::new(
+            case.pod_name(&uid),
+            format_args!("the pod as a whole loses {cpus:#}"),
+        )
     };
     pods.filter(|(uid, _)| runs(uid)).map(moved).collect()
 }
 
-pub(super) fn unpinned(who: impl Display, cpus: &CpuSet) -> Move {
-    Move::new(who, format_args!("it loses {cpus:#} under the policy none"))
+pub(super) fn unpinned(who: impl Display, cpus: &CpuSet) -> AffectedContainer {
+    AffectedContainer::new(who, format_args!("it loses {cpus:#} under the policy none"))
 }
 
 /// What the file says, corrected by what runs.
@@ -76,15 +79,16 @@ fn held(case: &Case, rewrite: &mut Rewrite<CpuState>) -> Pins {
         let Some(cpus) = one.pin.clone().or(entry) else {
             continue;
         };
-        match if by_id { Some(Owner::Id(one.id.to_owned())) } else { one.owner() } {
+        match if by_id { Some(EntryOwner::Id(one.id.to_owned())) } else { one.owner() } {
             Some(owner) => drop(pins.insert(owner, cpus)),
             // Its entry is there, though nothing links the two.
             None if pins
                 .iter()
                 .any(|(owner, held)| owner.pod_uid() == Some(&one.pod_uid) && *held == cpus) => {}
-            None => rewrite
-                .moves
-                .push(Move::new(one, format_args!("it has {cpus:#}, but its name was not found"))),
+            None => rewrite.moves.push(AffectedContainer::new(
+                one,
+                format_args!("it has {cpus:#}, but its name was not found"),
+            )),
         }
     }
     // What a pod that is gone once held may have been given to another since.
@@ -96,7 +100,7 @@ fn held(case: &Case, rewrite: &mut Rewrite<CpuState>) -> Pins {
     });
     for (owner, cpus) in pins.extract_if(.., |owner, _| owner.pod_uid().is_none() != by_id) {
         if case.may_be_running(&owner) {
-            rewrite.moves.push(Move::new(
+            rewrite.moves.push(AffectedContainer::new(
                 owner,
                 format_args!("its entry for {cpus:#} cannot be put in this kubelet's format"),
             ));
@@ -116,7 +120,7 @@ fn handed_back(case: &Case, rewrite: &mut Rewrite<CpuState>) -> Pins {
     let mut pins = Pins::new();
     let all = case.node.machine.as_ref().map(Machine::usable_cpus);
     let is_enforcing = case.node.plugin().is_some_and(Kubernetes::is_enforcing);
-    let is_still_on = |pin: &Pin| {
+    let is_still_on = |pin: &LedgerPin| {
         let live =
             case.containers().find(|one| Some(one.id) == pin.running_as).and_then(Container::cpus);
         !is_enforcing
@@ -129,7 +133,7 @@ fn handed_back(case: &Case, rewrite: &mut Rewrite<CpuState>) -> Pins {
             None if pin.is_held => drop(pins.insert(pin.owner(), pin.cpus.clone())),
             Some(why) if is_in_use || is_still_on(&pin) => {
                 let why = format!("cpuherd gave it {:#}, but {why}", pin.cpus);
-                rewrite.moves.push(Move::new(pin.name(), why));
+                rewrite.moves.push(AffectedContainer::new(pin.name(), why));
             }
             _ => {}
         }
@@ -163,10 +167,10 @@ fn drop_illegal(
     pins: &mut Pins,
     rewrite: &mut Rewrite<CpuState>,
 ) {
-    let mut unpin = |owner: &Owner, cpus: &CpuSet, why: String| {
+    let mut unpin = |owner: &EntryOwner, cpus: &CpuSet, why: String| {
         if case.may_be_running(owner) {
             let why = format!("it has {cpus:#}, {why}, so the kubelet will give it others");
-            rewrite.moves.push(Move::new(case.name_of(owner), why));
+            rewrite.moves.push(AffectedContainer::new(case.name_of(owner), why));
         }
     };
     for (owner, cpus) in pins.extract_if(.., |_, cpus| !cpus.is_subset(online)) {
@@ -194,7 +198,7 @@ fn add_init_containers(case: &Case, machine: &Machine, poolable: &CpuSet, pins: 
     }
     for pod in case.pods().iter().filter(|pod| pod.is_managed()) {
         for init in pod.spec.containers.iter().filter(|one| one.role == Role::Init) {
-            let owner = Owner::named(&pod.uid, &init.name);
+            let owner = EntryOwner::named(&pod.uid, &init.name);
             let of_pod = pins.iter().filter(|(other, _)| other.pod_uid() == owner.pod_uid());
             let own: CpuSet = of_pod.map(|(_, cpus)| cpus).collect();
             let count = init.resources.requests.cpu().whole();

@@ -2,7 +2,7 @@
 
 use cpuherd_model::Driver;
 
-use super::{Change, Repair, cpu};
+use super::{Repair, RepairChange, cpu};
 use crate::case::Case;
 use crate::causes::writers;
 use crate::finding::one_line;
@@ -20,7 +20,7 @@ pub(super) fn clear(case: &Case, repair: &mut Repair) {
         for (cgroup, unit) in [(Some(one.cgroup), scope), (one.inner, None)] {
             let Some(cgroup) = cgroup else { continue };
             let before = cgroup.cpus.iter().filter(|it| !it.is_empty() && !after.is_subset(it));
-            repair.changes.extend(before.map(|before| Change::Cpuset {
+            repair.changes.extend(before.map(|before| RepairChange::Cpuset {
                 path: cgroup.cpuset_folder.join("cpuset.cpus"),
                 container: container.clone(),
                 unit: unit.map(str::to_owned),

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use cpuherd_kubelet::checkpoint::{Block, MemoryState, NodeState, Owner};
+use cpuherd_kubelet::checkpoint::{Block, EntryOwner, MemoryState, NodeState};
 use cpuherd_kubelet::startup::idle_nodes;
 use cpuherd_model::{Bytes, Machine, MemoryPolicy, NodeId, NodeSet, QosClass, Resource};
 
-use super::{Move, Obstacle, Rewrite};
+use super::{AffectedContainer, Obstacle, Rewrite};
 use crate::case::Case;
 use crate::containers::Container;
 
@@ -27,7 +27,7 @@ pub(super) fn rewrite(case: &Case) -> Result<Rewrite<MemoryState>, Obstacle> {
             let pod = case.pods().iter().find(|pod| Some(&*pod.uid) == owner.pod_uid());
             if let Some(pod) = pod {
                 for init in pod.spec.containers.iter().filter(|one| !one.role.stays()) {
-                    blocks.remove(&Owner::named(&pod.uid, &init.name));
+                    blocks.remove(&EntryOwner::named(&pod.uid, &init.name));
                 }
             }
         }
@@ -41,7 +41,7 @@ pub(super) fn rewrite(case: &Case) -> Result<Rewrite<MemoryState>, Obstacle> {
             }
         }
         state.nodes = idle_nodes(machine, &case.settings);
-        let mut blocks: Vec<(Owner, Vec<Block>)> = blocks.into_iter().collect();
+        let mut blocks: Vec<(EntryOwner, Vec<Block>)> = blocks.into_iter().collect();
         blocks.sort_by_key(|(owner, _)| !case.may_be_running(owner));
         for (owner, blocks) in blocks {
             if let Some(nodes) = with_blocks(&state.nodes, &blocks) {
@@ -49,7 +49,7 @@ pub(super) fn rewrite(case: &Case) -> Result<Rewrite<MemoryState>, Obstacle> {
                 state.blocks.insert(owner, blocks);
             } else if case.may_be_running(&owner) {
                 let why = "its memory no longer fits its NUMA nodes, so the kubelet will book it elsewhere";
-                rewrite.moves.push(Move::new(case.name_of(&owner), why));
+                rewrite.moves.push(AffectedContainer::new(case.name_of(&owner), why));
             }
         }
     } else if !file.state.blocks.is_empty() {
@@ -64,18 +64,18 @@ pub(super) fn rewrite(case: &Case) -> Result<Rewrite<MemoryState>, Obstacle> {
 ///
 /// Under the CPU policy none the kubelet books memory with no regard to CPUs, and cpuherd may bind
 /// it beside them instead. That matters once the static policy is back.
-pub(crate) fn rebound(case: &Case) -> Vec<(Owner, NodeSet)> {
+pub(crate) fn rebound(case: &Case) -> Vec<(EntryOwner, NodeSet)> {
     let file = case.memory_file.as_ref().filter(|_| case.is_static() && !case.was_static());
     let (Some(file), Some(machine)) = (file, case.machine_for_memory()) else { return Vec::new() };
-    let bound = |owner: &Owner| match (case.containers().find(|one| one.is(owner)), owner) {
+    let bound = |owner: &EntryOwner| match (case.containers().find(|one| one.is(owner)), owner) {
         (Some(one), _) => bound_nodes(case, machine, one),
-        (None, Owner::Named { pod_uid, container }) => {
+        (None, EntryOwner::Named { pod_uid, container }) => {
             let pod = case.node.pod_in_ledger(pod_uid).filter(|_| case.node.cpuherd_pins())?;
             Some(&pod.grants.get(container)?.mems).filter(|of| !of.is_empty())
         }
-        (None, Owner::Id(_)) => None,
+        (None, EntryOwner::Id(_)) => None,
     };
-    let differs = |(owner, blocks): (&Owner, &Vec<Block>)| {
+    let differs = |(owner, blocks): (&EntryOwner, &Vec<Block>)| {
         let (nodes, booked) = (bound(owner)?, &blocks.first()?.nodes);
         (*nodes != booked.iter().copied().collect()).then(|| (owner.clone(), nodes.clone()))
     };

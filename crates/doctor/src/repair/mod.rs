@@ -22,16 +22,16 @@ pub(crate) use self::rehearsal::rewrite;
 pub use self::undo::undo;
 use crate::case::Case;
 use crate::case::pods::KnownPod;
-use crate::causes::restart::{self, Rejection};
+use crate::causes::restart::{self, RejectionCause};
 use crate::causes::{self, checkpoints};
 use crate::finding::one_line;
-use crate::{Finding, Node, doubts};
+use crate::{Finding, NodeEvidence, doubts};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Repair {
-    pub changes: Vec<Change>,
+    pub changes: Vec<RepairChange>,
     /// What the changes and the kubelet's next start take from running containers.
-    pub moves: Vec<Move>,
+    pub moves: Vec<AffectedContainer>,
     pub notes: Vec<String>,
     /// What will still keep the kubelet from starting: mostly settings, which are not touched.
     pub remaining: Vec<Finding>,
@@ -43,7 +43,7 @@ pub struct Repair {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "camelCase")]
-pub enum Change {
+pub enum RepairChange {
     /// `None` is a file that is not there.
     Checkpoint { path: PathBuf, reason: String, before: Option<String>, after: Option<String> },
     /// `unit` is the scope through which systemd owns the cpuset.
@@ -51,7 +51,7 @@ pub enum Change {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Move {
+pub struct AffectedContainer {
     pub container: String,
     pub why: String,
 }
@@ -69,7 +69,7 @@ pub enum Cpusets {
 #[derive(Default)]
 pub(crate) struct Rewrite<State> {
     state: State,
-    pub moves: Vec<Move>,
+    pub moves: Vec<AffectedContainer>,
     notes: Vec<String>,
 }
 
@@ -79,13 +79,13 @@ impl<State> Rewrite<State> {
     }
 }
 
-impl Move {
+impl AffectedContainer {
     pub(crate) fn new(container: impl fmt::Display, why: impl fmt::Display) -> Self {
         Self { container: one_line(container), why: why.to_string() }
     }
 }
 
-impl fmt::Display for Move {
+impl fmt::Display for AffectedContainer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {}", self.container, self.why)
     }
@@ -103,20 +103,20 @@ fn require_no_pod_entries<State>(
 }
 
 /// The pods that the kubelet rejects once every faulty checkpoint is repaired.
-pub(crate) fn rejections(case: &Case) -> Vec<Rejection> {
+pub(crate) fn rejections(case: &Case) -> Vec<RejectionCause> {
     let cpus = checkpoints::cpu(case).and_then(|_| Some(cpu::rewrite(case).ok()?.state));
     let memory = checkpoints::memory(case).and_then(|_| Some(memory::rewrite(case).ok()?.state));
     restart::rejections_with(case, cpus, memory)
 }
 
-/// Losing its pod is the worse news for a container, and replaces any other.
-pub(crate) fn add_rejections(moves: &mut Vec<Move>, rejections: &[Rejection]) {
-    let rejected: Vec<_> = rejections.iter().map(Rejection::to_move).collect();
+/// Losing its pod is worse for a container, and replaces any other.
+pub(crate) fn add_rejections(moves: &mut Vec<AffectedContainer>, rejections: &[RejectionCause]) {
+    let rejected: Vec<_> = rejections.iter().map(RejectionCause::to_move).collect();
     moves.retain(|moved| rejected.iter().all(|one| one.container != moved.container));
     moves.extend(rejected);
 }
 
-pub fn repair(node: &Node, cpusets: Cpusets) -> Repair {
+pub fn repair(node: &NodeEvidence, cpusets: Cpusets) -> Repair {
     let case = Case::new(node);
     let faults = [CPU_FILE, MEMORY_FILE].into_iter();
     let faults = faults.filter_map(|file| Some((file, checkpoints::fault(&case, file)?)));
@@ -192,7 +192,7 @@ impl Repair {
         );
         let before = before.map(|bytes| String::from_utf8_lossy(bytes).into_owned());
         let (path, after) = (case.state_path(file), Some(rewrite.state));
-        self.changes.push(Change::Checkpoint { path, reason, before, after });
+        self.changes.push(RepairChange::Checkpoint { path, reason, before, after });
         self.moves.append(&mut rewrite.moves);
         self.notes.extend(rewrite.notes.into_iter().map(one_line));
         true

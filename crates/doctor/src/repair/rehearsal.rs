@@ -6,7 +6,7 @@ use cpuherd_kubelet::checkpoint::{CPU_FILE, CpuState, MemoryState};
 use super::{Obstacle, Rewrite, cpu, memory};
 use crate::case::Case;
 use crate::causes::checkpoints;
-use crate::{Code, Node, doubts};
+use crate::{Code, NodeEvidence, doubts};
 
 /// The new content of `file`, if every kubelet that this one may be accepts it.
 pub(crate) fn rewrite(case: &Case, file: &'static str) -> Result<Rewrite<String>, Obstacle> {
@@ -18,7 +18,7 @@ pub(crate) fn rewrite(case: &Case, file: &'static str) -> Result<Rewrite<String>
     }
     let rewrite = for_this_release(case, file)?;
     match other_releases(case).find(|other| !agrees(&Case::new(other), file, &rewrite)) {
-        Some(Node { version: Some(other), .. }) => {
+        Some(NodeEvidence { version: Some(other), .. }) => {
             Err(Obstacle::DependsOnRelease(case.version, other))
         }
         _ => Ok(rewrite),
@@ -37,16 +37,17 @@ fn for_this_release(case: &Case, file: &'static str) -> Result<Rewrite<String>, 
 
 fn check(case: &Case, file: &'static str, content: &str) -> Result<(), Obstacle> {
     let node = case.node.with_file(file, Some(content.as_bytes()));
-    let node = Node { version: Some(case.version), ..node };
+    let node = NodeEvidence { version: Some(case.version), ..node };
     let fault = checkpoints::fault(&Case::new(&node), file).filter(|fault| fault.fatal);
     fault.map_or(Ok(()), |fault| Err(fault.into()))
 }
 
 /// The node under each release that it may have. One that refuses the settings cannot be harmed.
-fn other_releases<'a>(case: &'a Case) -> impl Iterator<Item = Node> + 'a {
+fn other_releases<'a>(case: &'a Case) -> impl Iterator<Item = NodeEvidence> + 'a {
     let first = case.node.earliest_release().unwrap_or(Version::OLDEST_LIKELY);
     let releases = (first.0..=Version::NEWEST.0).filter(|_| case.node.version.is_none());
-    let nodes = releases.map(|minor| Node { version: Some(Version(minor)), ..case.node.clone() });
+    let nodes =
+        releases.map(|minor| NodeEvidence { version: Some(Version(minor)), ..case.node.clone() });
     nodes.filter(|node| Case::new(node).objections.len() <= case.objections.len())
 }
 

@@ -2,16 +2,16 @@
 
 use cpuherd_kubelet::checkpoint::{CPU_FILE, MEMORY_FILE};
 
-use super::{Change, Move, Repair, add_rejections};
-use crate::Node;
+use super::{AffectedContainer, Repair, RepairChange, add_rejections};
+use crate::NodeEvidence;
 use crate::case::Case;
 use crate::causes::{self, checkpoints, restart};
 
 /// Pods may have come and gone since those files were written.
-pub fn undo(node: &Node, changes: Vec<Change>) -> Repair {
+pub fn undo(node: &NodeEvidence, changes: Vec<RepairChange>) -> Repair {
     let mut restored = node.clone();
     for change in &changes {
-        let Change::Checkpoint { path, after, .. } = change else { continue };
+        let RepairChange::Checkpoint { path, after, .. } = change else { continue };
         for file in [CPU_FILE, MEMORY_FILE].into_iter().filter(|file| path.ends_with(file)) {
             restored = restored.with_file(file, after.as_deref().map(str::as_bytes));
         }
@@ -36,7 +36,10 @@ pub fn undo(node: &Node, changes: Vec<Change>) -> Repair {
             now.may_be_running(owner) && earlier_pins.and_then(|pins| pins.get(owner)) != Some(cpus)
         });
         repair.moves.extend(lost.map(|(owner, cpus)| {
-            Move::new(now.name_of(owner), format_args!("the earlier checkpoint lacks its {cpus:#}"))
+            AffectedContainer::new(
+                now.name_of(owner),
+                format_args!("the earlier checkpoint lacks its {cpus:#}"),
+            )
         }));
     }
     add_rejections(&mut repair.moves, &restart::rejections(&earlier));

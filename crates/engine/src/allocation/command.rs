@@ -15,7 +15,7 @@ pub type Workload = Allocation<CommandOwner>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CommandOwner {
-    pub origin: Origin,
+    pub origin: StartedFrom,
     /// Fixed at admission, since a cgroup cannot move.
     pub level: QosCgroup,
     pub grace_seconds: u64,
@@ -50,7 +50,7 @@ impl CallerLimits {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Origin {
+pub enum StartedFrom {
     /// `run -- COMMAND`: one container, sized by flags.
     Command,
     /// `run -f FILE`.
@@ -100,7 +100,7 @@ impl QosCgroup {
 }
 
 impl Workload {
-    pub fn new(request: Pod, origin: Origin, grants: Grants, settings: &Settings) -> Self {
+    pub fn new(request: Pod, origin: StartedFrom, grants: Grants, settings: &Settings) -> Self {
         let owner = CommandOwner {
             level: QosCgroup::of(&request, settings),
             origin,

@@ -13,7 +13,7 @@ use cpuherd_model::{Container, CpuSet, Pod, PodUid};
 use serde::{Deserialize, Serialize};
 
 pub use self::command::{
-    BadName, CallerLimits, CommandOwner, Origin, QosCgroup, Ticket, Workload, check_name,
+    BadName, CallerLimits, CommandOwner, QosCgroup, StartedFrom, Ticket, Workload, check_name,
 };
 pub use self::pod::{ClusterPod, Instance, PodOwner};
 pub(crate) use self::unit::UNIT_NAMESPACE;
@@ -195,7 +195,8 @@ mod tests {
     fn a_command_does_not_shadow_a_unit_of_the_same_name() {
         const NAME: &str = "redis.service";
         let request = Size { cpus: Some(MilliCpu(500)), memory: None }.command(NAME);
-        let command = Workload::new(request, Origin::Command, Grants::new(), &Settings::default());
+        let command =
+            Workload::new(request, StartedFrom::Command, Grants::new(), &Settings::default());
         let cgroup = format!("system.slice/{NAME}").try_into().unwrap();
         let unit = PinnedUnit::new(cgroup, 2, PlacementHints::default());
         let all = Allocations { commands: vec![command], units: vec![unit], pods: Vec::new() };

@@ -10,7 +10,7 @@ use cpuherd_model::{CpuSet, Id, IdSet, NodeSet};
 use serde::{Deserialize, Serialize};
 
 use super::tree::all_mems;
-use super::{CgroupPath, Inputs, Knob, Snapshot, Tree, Value, Version};
+use super::{CgroupPath, CgroupVersion, Knob, Snapshot, Tree, TreeInputs, Value};
 use crate::Ledger;
 use crate::kubernetes::{PodCgroup, is_qos_cgroup};
 
@@ -34,8 +34,8 @@ impl Nested {
 }
 
 /// Decides what each nested cpuset gets, and enters that in the ledger.
-pub fn record_nested_cpusets(ledger: &mut Ledger, snapshot: &Snapshot, inputs: Inputs<'_>) {
-    if inputs.platform.version == Version::V2 {
+pub fn record_nested_cpusets(ledger: &mut Ledger, snapshot: &Snapshot, inputs: TreeInputs<'_>) {
+    if inputs.platform.version == CgroupVersion::V2 {
         return;
     }
     let online = inputs.machine.usable_cpus();

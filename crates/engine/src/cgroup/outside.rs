@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use cpuherd_model::{Driver, Enforcement, Resource, ResourceList, Settings};
 
 use super::tree::controllers_in_use;
-use super::{CgroupPath, Controller, Inputs, Knob, Layout, Snapshot, Value, Version};
+use super::{CgroupPath, CgroupVersion, Controller, Knob, Layout, Snapshot, TreeInputs, Value};
 use crate::{Allocatable, Ledger, Override, Target};
 
 /// The outside cgroups that have to be observed for this ledger.
@@ -21,14 +21,14 @@ pub fn reserved_cgroups(settings: &Settings, layout: &Layout) -> impl Iterator<I
 }
 
 /// Enters in the ledger what is about to be changed, and drops what has been restored.
-pub fn record_outside_changes(ledger: &mut Ledger, snapshot: &Snapshot, inputs: Inputs<'_>) {
+pub fn record_outside_changes(ledger: &mut Ledger, snapshot: &Snapshot, inputs: TreeInputs<'_>) {
     record_values(ledger, snapshot, inputs);
-    if inputs.platform.version == Version::V2 {
+    if inputs.platform.version == CgroupVersion::V2 {
         record_controllers(ledger, snapshot, inputs);
     }
 }
 
-fn record_values(ledger: &mut Ledger, snapshot: &Snapshot, inputs: Inputs<'_>) {
+fn record_values(ledger: &mut Ledger, snapshot: &Snapshot, inputs: TreeInputs<'_>) {
     let mut wanted = if inputs.in_use { reservations(ledger, inputs) } else { BTreeMap::new() };
     let current = |cgroup: &CgroupPath, knob: Knob| {
         snapshot
@@ -50,14 +50,14 @@ fn record_values(ledger: &mut Ledger, snapshot: &Snapshot, inputs: Inputs<'_>) {
     }
 }
 
-fn record_controllers(ledger: &mut Ledger, snapshot: &Snapshot, inputs: Inputs<'_>) {
+fn record_controllers(ledger: &mut Ledger, snapshot: &Snapshot, inputs: TreeInputs<'_>) {
     let Some(root) = snapshot.get(&CgroupPath::ROOT) else { return };
     let platform = inputs.platform;
     if inputs.in_use {
         let by_hand =
             controllers_in_use(platform, inputs.machine).into_iter().filter(|controller| {
                 platform.driver() == Driver::Cgroupfs
-                    || !controller.is_known_to_systemd(Version::V2)
+                    || !controller.is_known_to_systemd(CgroupVersion::V2)
             });
         for controller in by_hand.filter(|one| !root.subtree_control.contains(one)) {
             ledger.overrides.insert(Override::of_controller(controller));
@@ -74,7 +74,7 @@ fn record_controllers(ledger: &mut Ledger, snapshot: &Snapshot, inputs: Inputs<'
 }
 
 /// Taking a controller back would wipe whatever the root's other children have set with it.
-fn has_other_users(controller: Controller, snapshot: &Snapshot, inputs: Inputs<'_>) -> bool {
+fn has_other_users(controller: Controller, snapshot: &Snapshot, inputs: TreeInputs<'_>) -> bool {
     let usable = inputs.machine.usable_cpus();
     let root = CgroupPath::ROOT;
     snapshot.children(&root).any(|(path, child)| {
@@ -84,7 +84,7 @@ fn has_other_users(controller: Controller, snapshot: &Snapshot, inputs: Inputs<'
             |value: &Value| !is_unit && value.cpus().is_some_and(|all| usable.is_subset(all));
         let is_set = |(knob, value): (&Knob, &Value)| {
             knob.controller() == controller
-                && *value != knob.initial(Version::V2)
+                && *value != knob.initial(CgroupVersion::V2)
                 && !is_idle(value)
         };
         child.subtree_control.contains(&controller) || child.values.iter().any(is_set)
@@ -105,7 +105,7 @@ fn cgroup_of(what: Enforcement, settings: &Settings, layout: &Layout) -> Option<
 }
 
 /// The limits that `enforceNodeAllocatable` puts on the reserved cgroups.
-fn reservations(ledger: &Ledger, inputs: Inputs<'_>) -> BTreeMap<(CgroupPath, Knob), Value> {
+fn reservations(ledger: &Ledger, inputs: TreeInputs<'_>) -> BTreeMap<(CgroupPath, Knob), Value> {
     let platform = inputs.platform;
     let node = LazyCell::new(|| Allocatable::new(inputs.machine, &ledger.settings));
     let mut values = BTreeMap::new();

@@ -11,7 +11,7 @@ use super::{Knob, Layout};
 /// Where the controllers are. A hybrid node has them all on v1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Version {
+pub enum CgroupVersion {
     V1,
     V2,
 }
@@ -30,7 +30,7 @@ pub type Controllers = BTreeSet<Controller>;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Platform {
-    pub version: Version,
+    pub version: CgroupVersion,
     pub layout: Layout,
     /// Those that can be used below the cgroup root.
     pub controllers: Controllers,
@@ -58,8 +58,8 @@ impl Controller {
     }
 
     /// systemd knows nothing of huge pages, and leaves v1 cpusets alone.
-    pub fn is_known_to_systemd(self, version: Version) -> bool {
-        !matches!((self, version), (Self::Hugetlb, _) | (Self::Cpuset, Version::V1))
+    pub fn is_known_to_systemd(self, version: CgroupVersion) -> bool {
+        !matches!((self, version), (Self::Hugetlb, _) | (Self::Cpuset, CgroupVersion::V1))
     }
 }
 
@@ -76,6 +76,6 @@ impl Platform {
 
     pub fn supports(&self, knob: Knob) -> bool {
         self.controllers.contains(&knob.controller())
-            && (knob != Knob::OomGroup || self.version == Version::V2)
+            && (knob != Knob::OomGroup || self.version == CgroupVersion::V2)
     }
 }

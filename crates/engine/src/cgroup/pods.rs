@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use cpuherd_model::{Container, NodeSet, Resource};
 
 use super::tree::all_mems;
-use super::{Action, Inputs, Knob, Snapshot, Step, Value, Version};
+use super::{Action, CgroupVersion, Knob, Snapshot, Step, TreeInputs, Value};
 use crate::kubernetes::{CurrentMode, is_container};
 use crate::{ClusterPod, Grant, Instance, Ledger, Override, Overrides, Target};
 
 /// Enters in the ledger what is about to be changed, and drops what has been restored or has ended.
-pub fn record_pod_changes(ledger: &mut Ledger, snapshot: &Snapshot, inputs: Inputs<'_>) {
+pub fn record_pod_changes(ledger: &mut Ledger, snapshot: &Snapshot, inputs: TreeInputs<'_>) {
     let known = take_overrides(&mut ledger.overrides);
     let recorder =
         Recorder { mode: ledger.pod_mode(), snapshot, all_mems: all_mems(inputs.machine), known };
@@ -127,7 +127,7 @@ fn quota_to_restore(pod: &ClusterPod, original: Option<&Value>) -> Option<Value>
 }
 
 /// Notes what is done, given the `steps` that remain.
-pub fn record_pod_progress(ledger: &mut Ledger, steps: &[Step], version: Version) {
+pub fn record_pod_progress(ledger: &mut Ledger, steps: &[Step], version: CgroupVersion) {
     let Some(record) = &mut ledger.kubernetes else { return };
     let (top, pods) = (record.top.as_ref(), &mut ledger.allocations.pods);
     let mut left = steps.iter().filter(|step| top.is_some_and(|top| step.cgroup.is_within(top)));
@@ -135,7 +135,7 @@ pub fn record_pod_progress(ledger: &mut Ledger, steps: &[Step], version: Version
         let is_cpuset = |step: &Step| matches!(step.action, Action::Set { knob: Knob::Cpus, .. });
         let has_open_level =
             pods.iter().any(|pod| pod.is_pinned() && pod.owner.cgroup.parent().as_ref() != top);
-        record.inherits = version == Version::V2
+        record.inherits = version == CgroupVersion::V2
             && top.is_some()
             && !has_open_level
             && (record.inherits || !left.any(is_cpuset));

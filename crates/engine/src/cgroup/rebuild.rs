@@ -11,8 +11,8 @@ use cpuherd_model::{
 };
 
 use super::tree::all_mems;
-use super::{CgroupPath, Knob, Layout, Platform, Snapshot, Value, Version};
-use crate::{Grant, Grants, Ledger, Origin, QosCgroup, Size, Workload};
+use super::{CgroupPath, CgroupVersion, Knob, Layout, Platform, Snapshot, Value};
+use crate::{Grant, Grants, Ledger, QosCgroup, Size, StartedFrom, Workload};
 
 /// The workloads that have processes but no entry in `ledger`.
 pub fn unknown_workloads(
@@ -34,7 +34,7 @@ pub fn unknown_workloads(
                 // Of those that are not Guaranteed, only a command with whole CPUs sits at the top.
                 let is_set_apart = level == QosCgroup::Top && ledger.settings.cgroups_per_qos;
                 pod.hints.exclusive |= is_command && is_set_apart && books_whole_cpus(&pod);
-                let origin = if is_command { Origin::Command } else { Origin::Manifest };
+                let origin = if is_command { StartedFrom::Command } else { StartedFrom::Manifest };
                 let mut workload = Workload::new(pod, origin, grants, &ledger.settings);
                 (workload.owner.level, workload.owner.rebuilt) = (level, true);
                 found.push(workload);
@@ -126,8 +126,8 @@ fn resources(
     // A weight stands for a range of requests. The limit is taken if it is one of them.
     let weight = snapshot.value(leaf, Knob::Weight);
     let shares = number(Knob::Weight).map_or(Shares::MIN, |weight| match platform.version {
-        Version::V1 => Shares(weight),
-        Version::V2 => Shares::from_weight(weight),
+        CgroupVersion::V1 => Shares(weight),
+        CgroupVersion::V2 => Shares::from_weight(weight),
     });
     let request = cpu_limit
         .filter(|limit| !pin.is_empty() || weight == Some(&platform.weight(limit.to_shares())))
@@ -152,10 +152,10 @@ mod tests {
     use cpuherd_model::Settings;
 
     use super::*;
-    use crate::cgroup::{Controller, Inputs, Observed, Tree};
+    use crate::cgroup::{Controller, Observed, Tree, TreeInputs};
 
     /// How many CPUs `pod` is given after it has lost its record while in the shared pool.
-    fn pinned_after_rebuild(pod: Pod, settings: Settings, version: Version) -> usize {
+    fn pinned_after_rebuild(pod: Pod, settings: Settings, version: CgroupVersion) -> usize {
         let machine = Hardware::default().build();
         let platform = Platform {
             version,
@@ -171,11 +171,11 @@ mod tests {
         let mut ledger = Ledger { settings, ..Ledger::default() };
         ledger.allocations.commands.push(Workload::new(
             pod,
-            Origin::Command,
+            StartedFrom::Command,
             grants,
             &ledger.settings,
         ));
-        let inputs = Inputs {
+        let inputs = TreeInputs {
             machine: &machine,
             platform: &platform,
             shared_cpus: &machine.usable_cpus(),
@@ -208,7 +208,7 @@ mod tests {
             ("the same, where every pod is at the top", burstable, false, 0),
         ];
         for (why, pod, cgroups_per_qos, expected) in cases {
-            for version in [Version::V1, Version::V2] {
+            for version in [CgroupVersion::V1, CgroupVersion::V2] {
                 let settings = Settings { cgroups_per_qos, ..Settings::default() };
                 let pinned = pinned_after_rebuild(pod.clone(), settings, version);
                 assert_eq!(pinned, expected, "{why} on {version:?}");

@@ -5,7 +5,7 @@ use std::fmt;
 
 use cpuherd_model::{Bytes, CpuSet, Driver, Micros, NodeSet, Shares};
 
-use super::{Controller, Platform, Version};
+use super::{CgroupVersion, Controller, Platform};
 
 /// One setting. `Swap` sorts before `Memory` because v1 needs it raised first and lowered last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -62,19 +62,19 @@ impl Knob {
     }
 
     /// What a new cgroup has.
-    pub fn initial(self, version: Version) -> Value {
+    pub fn initial(self, version: CgroupVersion) -> Value {
         match (self, version) {
             (Self::Cpus, _) => Value::Cpus(CpuSet::new()),
             (Self::Mems, _) => Value::Mems(NodeSet::new()),
-            (Self::Weight, Version::V1) => Value::Number(1024),
-            (Self::Weight, Version::V2) => Value::Number(100),
+            (Self::Weight, CgroupVersion::V1) => Value::Number(1024),
+            (Self::Weight, CgroupVersion::V2) => Value::Number(100),
             (Self::OomGroup, _) => Value::Number(0),
             _ => Value::Max,
         }
     }
 
     /// The name of its control file.
-    pub fn file(self, version: Version) -> String {
+    pub fn file(self, version: CgroupVersion) -> String {
         let (v1, v2) = match self {
             Self::Cpus => ("cpus", "cpus"),
             Self::Mems => ("mems", "mems"),
@@ -85,7 +85,7 @@ impl Knob {
             Self::OomGroup => ("oom.group", "oom.group"),
             Self::Pids => ("max", "max"),
         };
-        let name = if version == Version::V1 { v1 } else { v2 };
+        let name = if version == CgroupVersion::V1 { v1 } else { v2 };
         match self {
             Self::HugePages(Bytes(size)) if size >= 1 << 30 => {
                 format!("hugetlb.{}GB.{name}", size >> 30)
@@ -139,7 +139,7 @@ impl Value {
 /// Constructors that round as the kernel does, so that a wanted value equals the one read back.
 impl Platform {
     pub(super) fn weight(&self, shares: Shares) -> Value {
-        Value::Number(if self.version == Version::V1 { shares.0 } else { shares.to_weight() })
+        Value::Number(if self.version == CgroupVersion::V1 { shares.0 } else { shares.to_weight() })
     }
 
     pub(super) fn pages(&self, limit: Option<Bytes>) -> Value {
@@ -181,9 +181,9 @@ mod tests {
     #[test]
     fn huge_page_files_use_the_kernels_units() {
         let file = |size, version| Knob::HugePages(Bytes(size)).file(version);
-        assert_eq!(file(64 << 10, Version::V2), "hugetlb.64KB.max");
-        assert_eq!(file(2 << 20, Version::V1), "hugetlb.2MB.limit_in_bytes");
-        assert_eq!(file(1 << 30, Version::V2), "hugetlb.1GB.max");
+        assert_eq!(file(64 << 10, CgroupVersion::V2), "hugetlb.64KB.max");
+        assert_eq!(file(2 << 20, CgroupVersion::V1), "hugetlb.2MB.limit_in_bytes");
+        assert_eq!(file(1 << 30, CgroupVersion::V2), "hugetlb.1GB.max");
     }
 
     #[test]

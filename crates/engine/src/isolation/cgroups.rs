@@ -8,42 +8,45 @@ use std::collections::BTreeMap;
 
 use cpuherd_model::CpuSet;
 
-use super::{HOUSEKEEPING_CPUSET, Mask, Plan, aux_cpuset_of};
+use super::{HOUSEKEEPING_CPUSET, Mask, MaskPlanner, aux_cpuset_of};
 use crate::MaskOverride;
-use crate::cgroup::{CgroupPath, Version};
+use crate::cgroup::{CgroupPath, CgroupVersion};
 
 /// What a cgroup allows those below it.
 #[derive(Clone)]
-struct Room {
+struct Allowance {
     mask: Option<Mask>,
     /// For all but pinned units.
     common: CpuSet,
     in_all: CpuSet,
 }
 
-impl Plan<'_> {
+impl MaskPlanner<'_> {
     pub(super) fn cgroups(&mut self) {
-        let in_all = if self.version == Version::V1 { &self.usable } else { &self.every_cpu };
-        let root =
-            Room { mask: None, common: in_all - &self.claims.from_host, in_all: in_all.clone() };
-        let mut rooms = BTreeMap::<CgroupPath, Room>::new();
+        let in_all = if self.version == CgroupVersion::V1 { &self.usable } else { &self.every_cpu };
+        let root = Allowance {
+            mask: None,
+            common: in_all - &self.claims.from_host,
+            in_all: in_all.clone(),
+        };
+        let mut rooms = BTreeMap::<CgroupPath, Allowance>::new();
         for (path, cpus) in self.aux_cpusets(&root) {
             let (mask, common) = (Some(Mask::AuxCpuset(path.clone())), cpus.clone());
-            rooms.insert(path, Room { mask, common, in_all: cpus });
+            rooms.insert(path, Allowance { mask, common, in_all: cpus });
         }
         for (mask, now) in &self.survey.masks {
             let (Mask::Unit(path) | Mask::Cpuset(path)) = mask else { continue };
             let above = path.ancestors().find_map(|ancestor| rooms.get(&ancestor)).unwrap_or(&root);
             let below = match self.version {
-                Version::V1 => self.v1_cpuset(mask, now, above),
-                Version::V2 => self.v2_cpuset(mask, path, now, above),
+                CgroupVersion::V1 => self.v1_cpuset(mask, now, above),
+                CgroupVersion::V2 => self.v2_cpuset(mask, path, now, above),
             };
             rooms.insert(path.clone(), below);
         }
     }
 
     /// Enters the auxiliary cpusets that exist or are needed, and says what each allows.
-    fn aux_cpusets(&mut self, root: &Room) -> BTreeMap<CgroupPath, CpuSet> {
+    fn aux_cpusets(&mut self, root: &Allowance) -> BTreeMap<CgroupPath, CpuSet> {
         let mut needed = BTreeMap::new();
         let host = CgroupPath::ROOT.join(HOUSEKEEPING_CPUSET);
         let has_tasks = self.survey.masks.contains_key(&Mask::AuxCpuset(host.clone()))
@@ -51,7 +54,7 @@ impl Plan<'_> {
         if has_tasks && !self.claims.from_host.is_empty() {
             needed.insert(host, root.common.clone());
         }
-        if self.version == Version::V1 {
+        if self.version == CgroupVersion::V1 {
             needed.extend(
                 self.claims.units.iter().map(|(unit, pin)| (aux_cpuset_of(unit), pin.clone())),
             );
@@ -85,7 +88,7 @@ impl Plan<'_> {
         given
     }
 
-    fn v1_cpuset(&mut self, mask: &Mask, now: &CpuSet, above: &Room) -> Room {
+    fn v1_cpuset(&mut self, mask: &Mask, now: &CpuSet, above: &Allowance) -> Allowance {
         let mut entry = self.recognise_or_adopt(mask, now, above.mask.as_ref());
         if entry.original.is_empty() && !now.is_empty() {
             // It is a copy of an auxiliary cpuset, which stands for all that there is.
@@ -99,10 +102,16 @@ impl Plan<'_> {
         if !has_it || !self.claims.is_empty() {
             self.enter(entry);
         }
-        Room { mask: Some(mask.clone()), common: given.clone(), in_all: given }
+        Allowance { mask: Some(mask.clone()), common: given.clone(), in_all: given }
     }
 
-    fn v2_cpuset(&mut self, mask: &Mask, path: &CgroupPath, now: &CpuSet, above: &Room) -> Room {
+    fn v2_cpuset(
+        &mut self,
+        mask: &Mask,
+        path: &CgroupPath,
+        now: &CpuSet,
+        above: &Allowance,
+    ) -> Allowance {
         let mut entry = self.recognise_or_adopt(mask, now, None);
         let pins = self.claims.pins_within(path);
         let is_pinned = self.claims.units.contains_key(path);
@@ -119,6 +128,6 @@ impl Plan<'_> {
         if !self.give(&mut entry, now, given) || !is_right_by_itself {
             self.enter(entry);
         }
-        Room { mask: Some(mask.clone()), common, in_all }
+        Allowance { mask: Some(mask.clone()), common, in_all }
     }
 }

@@ -2,10 +2,10 @@
 
 use cpuherd_model::CpuSet;
 
-use super::{Mask, Plan};
+use super::{Mask, MaskPlanner};
 use crate::MaskOverride;
 
-impl Plan<'_> {
+impl MaskPlanner<'_> {
     pub(super) fn kernel(&mut self) {
         for (mask, now) in &self.survey.masks {
             match mask {

@@ -24,20 +24,20 @@ pub enum Mask {
     Irq(u32),
     /// The CPUs of all unbound workqueues.
     Workqueues,
-    KernelThread(Thread),
+    KernelThread(ThreadId),
     /// A thread's own affinity, which Linux before 6.2 erases whenever its cpuset changes.
-    Thread(Thread),
+    Thread(ThreadId),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Thread {
+pub struct ThreadId {
     pub id: Pid,
     /// In clock ticks since boot. It tells the thread from a later one with the same id.
     pub started: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Change {
+pub enum MaskChange {
     /// An auxiliary cpuset is made when it gets CPUs, and removed when it is to have none.
     Set { mask: Mask, from: CpuSet, to: CpuSet },
     /// Moves tasks to the step's cpuset, and leaves them where they are in other hierarchies.
@@ -68,7 +68,7 @@ impl Mask {
     }
 
     pub(super) fn set(&self, from: &CpuSet, to: &CpuSet) -> Step {
-        let change = Change::Set { mask: self.clone(), from: from.clone(), to: to.clone() };
+        let change = MaskChange::Set { mask: self.clone(), from: from.clone(), to: to.clone() };
         Step {
             cgroup: self.cgroup().cloned().unwrap_or_default(),
             by_systemd: matches!(self, Self::Unit(_)),
@@ -77,7 +77,7 @@ impl Mask {
     }
 }
 
-impl Change {
+impl MaskChange {
     /// Whether it gives some task another cpuset, or its cpuset other CPUs.
     pub fn changes_a_cpuset(&self) -> bool {
         match self {

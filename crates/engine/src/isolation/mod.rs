@@ -21,9 +21,11 @@ use cpuherd_model::{CpuSet, Machine, Pid};
 use serde::{Deserialize, Serialize};
 
 pub use self::claims::Claims;
-pub use self::mask::{Change, HOUSEKEEPING_CPUSET, Mask, Thread, aux_cpuset_of, is_aux_cpuset};
+pub use self::mask::{
+    HOUSEKEEPING_CPUSET, Mask, MaskChange, ThreadId, aux_cpuset_of, is_aux_cpuset,
+};
 pub use self::shortfalls::shortfalls;
-use crate::cgroup::{Action, CgroupPath, Step, Version};
+use crate::cgroup::{Action, CgroupPath, CgroupVersion, Step};
 use crate::{Ledger, MaskOverride};
 
 /// How much of the machine is this node's to confine.
@@ -45,7 +47,7 @@ pub struct Survey {
     /// One that is on record and is not here no longer exists.
     pub masks: BTreeMap<Mask, CpuSet>,
     /// The CPUs of each thread's cpuset.
-    pub bounds: BTreeMap<Thread, CpuSet>,
+    pub bounds: BTreeMap<ThreadId, CpuSet>,
     /// The tasks that are in the wrong cpuset, by the one that they belong in.
     pub misplaced_tasks: BTreeMap<CgroupPath, BTreeSet<Pid>>,
 }
@@ -69,7 +71,12 @@ impl Steps {
 }
 
 /// Decides what each mask gets, enters that in the ledger, and says how to get there.
-pub fn plan(ledger: &mut Ledger, survey: &Survey, machine: &Machine, version: Version) -> Steps {
+pub fn plan(
+    ledger: &mut Ledger,
+    survey: &Survey,
+    machine: &Machine,
+    version: CgroupVersion,
+) -> Steps {
     if survey.masks.is_empty() && survey.misplaced_tasks.is_empty() {
         ledger.overrides.masks.clear();
         return Steps::default();
@@ -77,10 +84,10 @@ pub fn plan(ledger: &mut Ledger, survey: &Survey, machine: &Machine, version: Ve
     let claims = Claims::of(ledger, survey.reach);
     let known = std::mem::take(&mut ledger.overrides.masks);
     let usable = machine.usable_cpus();
-    let may_have_partitions = version == Version::V2 && survey.reach == Reach::Machine;
+    let may_have_partitions = version == CgroupVersion::V2 && survey.reach == Reach::Machine;
     let partitioned =
         machine.cpus_where(|cpu| may_have_partitions && cpu.online && !usable.contains(cpu.id));
-    let mut plan = Plan {
+    let mut plan = MaskPlanner {
         claims,
         survey,
         version,
@@ -100,10 +107,10 @@ pub fn plan(ledger: &mut Ledger, survey: &Survey, machine: &Machine, version: Ve
     plan.steps
 }
 
-struct Plan<'a> {
+struct MaskPlanner<'a> {
     claims: Claims,
     survey: &'a Survey,
-    version: Version,
+    version: CgroupVersion,
     /// Offline ones too, so that a CPU that comes back is the host's at once.
     every_cpu: CpuSet,
     usable: CpuSet,
@@ -117,11 +124,11 @@ struct Plan<'a> {
     steps: Steps,
 }
 
-impl Plan<'_> {
+impl MaskPlanner<'_> {
     /// Whether two values of a mask mean the same. Some masks never show an offline CPU.
     fn is_same(&self, mask: &Mask, a: &CpuSet, b: &CpuSet) -> bool {
         let hides_offline = match mask {
-            Mask::AuxCpuset(_) | Mask::Cpuset(_) => self.version == Version::V1,
+            Mask::AuxCpuset(_) | Mask::Cpuset(_) => self.version == CgroupVersion::V1,
             Mask::Thread(_) | Mask::KernelThread(_) => true,
             _ => false,
         };

@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 
 use cpuherd_model::CpuSet;
 
-use super::{Change, Mask, Plan};
-use crate::cgroup::{Action, Step, Version};
+use super::{Mask, MaskChange, MaskPlanner};
+use crate::cgroup::{Action, CgroupVersion, Step};
 
 /// What each mask will have after the steps so far.
-type Values = BTreeMap<Mask, CpuSet>;
+type MaskValues = BTreeMap<Mask, CpuSet>;
 
-impl Plan<'_> {
+impl MaskPlanner<'_> {
     pub(super) fn order_cgroups(&mut self) {
         let mut values = self.survey.masks.clone();
         let mut changing: Vec<_> = self
@@ -29,7 +29,7 @@ impl Plan<'_> {
             steps.extend(kept.and_then(|kept| self.write(mask, kept, &mut values)));
         }
         for (cgroup, tasks) in &self.survey.misplaced_tasks {
-            let action = Action::Isolate(Change::Move(tasks.iter().copied().collect()));
+            let action = Action::Isolate(MaskChange::Move(tasks.iter().copied().collect()));
             steps.push(Step { cgroup: cgroup.clone(), by_systemd: false, action });
         }
         self.steps.let_go = std::mem::take(&mut steps);
@@ -46,12 +46,12 @@ impl Plan<'_> {
     }
 
     /// What a mask has once it has let go, if it can do that without taking anything.
-    fn kept(&self, mask: &Mask, given: &CpuSet, values: &Values) -> Option<CpuSet> {
+    fn kept(&self, mask: &Mask, given: &CpuSet, values: &MaskValues) -> Option<CpuSet> {
         let now = values.get(mask).filter(|now| !now.is_empty());
         match (mask, now) {
             // Tasks are about to be moved into it.
             (Mask::AuxCpuset(_), None) => Some(given.clone()),
-            (_, None) => (self.version == Version::V2).then(|| given.clone()),
+            (_, None) => (self.version == CgroupVersion::V2).then(|| given.clone()),
             (_, Some(now)) => {
                 let common = now & given;
                 let can_run = !common.is_disjoint(&self.usable);
@@ -61,8 +61,8 @@ impl Plan<'_> {
     }
 
     /// The CPUs that the kernel does not let a cpuset give up yet.
-    fn in_children(&self, mask: &Mask, values: &Values) -> CpuSet {
-        let Some(path) = mask.cgroup().filter(|_| self.version == Version::V1) else {
+    fn in_children(&self, mask: &Mask, values: &MaskValues) -> CpuSet {
+        let Some(path) = mask.cgroup().filter(|_| self.version == CgroupVersion::V1) else {
             return CpuSet::new();
         };
         let after = values.range(Mask::Cpuset(path.clone())..);
@@ -74,7 +74,7 @@ impl Plan<'_> {
             .collect()
     }
 
-    fn write(&mut self, mask: &Mask, to: CpuSet, values: &mut Values) -> Option<Step> {
+    fn write(&mut self, mask: &Mask, to: CpuSet, values: &mut MaskValues) -> Option<Step> {
         let from = values.get(mask).cloned().unwrap_or_default();
         if self.is_same(mask, &from, &to) {
             return None;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use cpuherd_model::CpuSet;
 
-use super::{Change, Mask, Thread};
+use super::{Mask, MaskChange, ThreadId};
 use crate::cgroup::{Action, CgroupPath, Step, Value};
 use crate::{MaskOverride, Overrides};
 
@@ -36,7 +36,7 @@ impl Overrides {
     }
 
     /// Whether a thread is on record with an affinity of its own.
-    pub fn has_affinity(&self, thread: Thread) -> bool {
+    pub fn has_affinity(&self, thread: ThreadId) -> bool {
         self.position(&Mask::Thread(thread)).is_some()
     }
 
@@ -45,12 +45,12 @@ impl Overrides {
     }
 
     /// Whether a change only gives a mask back to its owner, which needs no new record.
-    pub fn is_undone_by(&self, change: &Change) -> bool {
+    pub fn is_undone_by(&self, change: &MaskChange) -> bool {
         match change {
-            Change::Set { mask, to, .. } => {
+            MaskChange::Set { mask, to, .. } => {
                 self.position(mask).is_some_and(|at| self.masks[at].original == *to)
             }
-            Change::Move(_) => false,
+            MaskChange::Move(_) => false,
         }
     }
 
@@ -62,7 +62,7 @@ impl Overrides {
             let threads = self.masks.iter_mut().filter(|it| matches!(it.target, Mask::Thread(_)));
             threads.for_each(|entry| entry.requested = None);
         }
-        let Action::Isolate(change @ Change::Set { mask, to, .. }) = &step.action else {
+        let Action::Isolate(change @ MaskChange::Set { mask, to, .. }) = &step.action else {
             return false;
         };
         let is_final = match mask {

@@ -3,9 +3,9 @@
 use cpuherd_model::{CoreId, Cpu, CpuId, Isolation, MilliCpu, SocketId};
 
 use super::*;
-use crate::{Origin, Placement, Size, Workload};
+use crate::{Placement, Size, StartedFrom, Workload};
 
-const THREAD: Thread = Thread { id: Pid(7), started: 1 };
+const THREAD: ThreadId = ThreadId { id: Pid(7), started: 1 };
 
 fn cpus(list: &str) -> CpuSet {
     list.parse().unwrap()
@@ -20,7 +20,7 @@ struct Bench {
     machine: Machine,
     ledger: Ledger,
     survey: Survey,
-    version: Version,
+    version: CgroupVersion,
 }
 
 impl Bench {
@@ -36,7 +36,12 @@ impl Bench {
             isolated: false,
         };
         let machine = Machine { cpus: (0..count).map(cpu).collect(), ..Machine::default() };
-        Self { machine, ledger: Ledger::default(), survey: Survey::default(), version: Version::V1 }
+        Self {
+            machine,
+            ledger: Ledger::default(),
+            survey: Survey::default(),
+            version: CgroupVersion::V1,
+        }
     }
 
     /// Admits a workload, and returns its CPUs and the shared pool.
@@ -45,7 +50,7 @@ impl Bench {
         let mut pod = size.command(&self.ledger.free_name("a"));
         (pod.hints.cpus, pod.hints.isolation) = (cpus(named), Some(level));
         let grants = self.ledger.settle(&self.machine).0.plan(&pod).unwrap().grants;
-        let workload = Workload::new(pod, Origin::Command, grants, &self.ledger.settings);
+        let workload = Workload::new(pod, StartedFrom::Command, grants, &self.ledger.settings);
         let own = workload.exclusive_cpus();
         self.ledger.allocations.commands.push(workload);
         [own, self.ledger.settle(&self.machine).0.shared_cpus()].map(|cpus| cpus.to_string())
@@ -63,7 +68,7 @@ impl Bench {
         let mut given = Vec::new();
         for step in steps.around(Vec::new()) {
             self.ledger.overrides.note_attempt(&step, false);
-            let Action::Isolate(Change::Set { mask, to, .. }) = step.action else { continue };
+            let Action::Isolate(MaskChange::Set { mask, to, .. }) = step.action else { continue };
             let to = match mask {
                 Mask::Thread(thread) => &to & &self.survey.bounds[&thread],
                 _ => to,
@@ -142,7 +147,7 @@ fn a_partition_is_left_alone_and_no_sibling_is_given_its_cpus() {
         [(Reach::Machine, "0-3", "6-7"), (Reach::Container, "0-3,6-7", "0-3,6-7")]
     {
         let mut bench = Bench::new(8);
-        (bench.version, bench.survey.reach) = (Version::V2, reach);
+        (bench.version, bench.survey.reach) = (CgroupVersion::V2, reach);
         bench.machine.bounds.cpus = Some(cpus("0-5"));
         let (host, rt) = (Mask::Unit(path("system.slice")), Mask::Cpuset(path("rt")));
         bench.set(&host, "");
@@ -188,9 +193,9 @@ fn no_thread_is_left_on_the_cpus_of_isolcpus_that_did_not_ask_for_them() {
     let mut bench = Bench::new(8);
     bench.machine.cpus[6..].iter_mut().for_each(|cpu| cpu.isolated = true);
     let [init, bound, contained, free, newborn] =
-        [1, 2, 3, 4, 5].map(|id| Thread { id: Pid(id), started: 1 });
+        [1, 2, 3, 4, 5].map(|id| ThreadId { id: Pid(id), started: 1 });
     // What a kernel before 6.2 does when cpusets change.
-    let erase = |bench: &mut Bench, threads: &[Thread], list| {
+    let erase = |bench: &mut Bench, threads: &[ThreadId], list| {
         for &thread in threads {
             bench.survey.bounds.insert(thread, cpus(list));
             bench.set(&Mask::Thread(thread), list);
@@ -261,7 +266,7 @@ fn an_irq_is_not_taken_for_a_copy_of_a_default_that_is_slow_to_come_back() {
 #[test]
 fn a_kernel_thread_leaves_with_the_host_and_an_irq_does_not() {
     let (mut bench, irq) = (Bench::new(8), Mask::Irq(25));
-    let thread = Mask::KernelThread(Thread { id: Pid(70), started: 1 });
+    let thread = Mask::KernelThread(ThreadId { id: Pid(70), started: 1 });
     bench.set(&thread, "4-7");
     bench.set(&irq, "4-7");
     bench.admit(2, "6-7", Isolation::Host);
@@ -273,7 +278,7 @@ fn a_kernel_thread_leaves_with_the_host_and_an_irq_does_not() {
 
 #[test]
 fn an_affinity_is_set_again_if_a_cpuset_change_of_the_same_pass_erases_it() {
-    let (mut bench, init) = (Bench::new(8), Thread { id: Pid(1), started: 1 });
+    let (mut bench, init) = (Bench::new(8), ThreadId { id: Pid(1), started: 1 });
     let thread = Mask::Thread(init);
     let erase = |bench: &mut Bench, bound| {
         bench.survey.bounds.insert(init, cpus(bound));

@@ -6,12 +6,12 @@
 
 use cpuherd_model::{CpuSet, Pid};
 
-use super::{Mask, Plan};
+use super::{Mask, MaskPlanner};
 use crate::MaskOverride;
 
 const INIT: Pid = Pid(1);
 
-impl Plan<'_> {
+impl MaskPlanner<'_> {
     pub(super) fn threads(&mut self) {
         let has_cpusets = !self.entries.is_empty();
         let cpusets_change = !self.steps.let_go.is_empty() || !self.steps.take.is_empty();

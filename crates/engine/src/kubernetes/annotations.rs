@@ -49,8 +49,8 @@ impl Annotations {
             read.ignored.extend(taken.err().map(|why| format!("{key} is ignored: {why}")));
         }
         let is_unknown = |name: &&String| spec.is_some_and(|spec| spec.container(name).is_none());
-        let strangers = read.counts.keys().filter(is_unknown);
-        read.ignored.extend(strangers.map(|name| {
+        let unknown = read.counts.keys().filter(is_unknown);
+        read.ignored.extend(unknown.map(|name| {
             format!("{PREFIX}exclusive-cpus names {name:?}, which is no container of this pod")
         }));
         read

@@ -5,7 +5,7 @@
 
 use std::cmp::Reverse;
 
-use super::layout::{Layout, ZoneId, Zones, in_order};
+use super::layout::{CpuLayout, ZoneId, Zones, in_order};
 
 /// The most sets of one size among eight zones.
 const SETS_LISTED: usize = 70;
@@ -75,7 +75,7 @@ impl<'a> Cover<'a> {
     }
 
     /// Sets of exactly `size` zones, in no particular order.
-    pub fn sets(&self, layout: &Layout, size: usize) -> Vec<Zones> {
+    pub fn sets(&self, layout: &CpuLayout, size: usize) -> Vec<Zones> {
         let extra = size - self.required.len();
         if extra <= 1 {
             return self.listed(size, usize::MAX);

@@ -3,7 +3,7 @@
 use cpuherd_model::{Container, CpuSet, Pod, ResourceList, Role, Settings};
 
 use super::layout::{Zones, in_order};
-use crate::Request;
+use crate::RequestSize;
 use crate::pinning::{exclusive_cpus, pins_memory};
 
 #[derive(Clone, Debug, Default)]
@@ -26,7 +26,7 @@ impl<'a> Demand<'a> {
             name: &container.name,
             role: container.role,
             cpus: exclusive_cpus(pod, container, settings),
-            memory: Request::new(0, &container.resources.requests).memory,
+            memory: RequestSize::new(0, &container.resources.requests).memory,
             pins_memory: pins_memory(pod, container, settings),
             ..Self::default()
         }

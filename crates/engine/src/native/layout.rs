@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use cpuherd_model::{CoreType, Cpu, CpuId, CpuSet, Machine, NodeId, NodeSet, SocketId};
 
-/// An index into [`Layout::zones`].
+/// An index into [`CpuLayout::zones`].
 pub type ZoneId = usize;
 /// Zones in ascending order.
 pub type Zones = Vec<ZoneId>;
@@ -22,7 +22,7 @@ pub struct Zone {
 
 /// A usable CPU and its place. The order keeps cores, caches and zones together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Thread {
+pub struct HardwareThread {
     pub zone: ZoneId,
     /// A cache or a core is named by its lowest CPU.
     pub cache: CpuId,
@@ -34,7 +34,7 @@ pub struct Thread {
 }
 
 #[derive(Clone, Debug)]
-pub struct Layout {
+pub struct CpuLayout {
     pub machine: Machine,
     pub usable: CpuSet,
     pub isolated: CpuSet,
@@ -48,11 +48,11 @@ pub struct Layout {
     pub largest_core: usize,
     distances: Vec<Vec<u32>>,
     /// By CPU number.
-    threads: Vec<Option<Thread>>,
-    by_place: Vec<Thread>,
+    threads: Vec<Option<HardwareThread>>,
+    by_place: Vec<HardwareThread>,
 }
 
-impl Layout {
+impl CpuLayout {
     pub fn new(machine: &Machine) -> Self {
         let usable = machine.usable_cpus();
         let zones = zones(machine, &usable);
@@ -85,12 +85,12 @@ impl Layout {
     }
 
     /// The usable CPUs among `cpus`, by number.
-    pub fn threads<'a>(&'a self, cpus: &'a CpuSet) -> impl Iterator<Item = Thread> + 'a {
+    pub fn threads<'a>(&'a self, cpus: &'a CpuSet) -> impl Iterator<Item = HardwareThread> + 'a {
         cpus.iter().filter_map(|id| *self.threads.get(id.0 as usize)?)
     }
 
     /// The usable CPUs among `cpus`, by place.
-    pub fn sorted_threads(&self, cpus: &CpuSet) -> Vec<Thread> {
+    pub fn sorted_threads(&self, cpus: &CpuSet) -> Vec<HardwareThread> {
         let count = cpus.len();
         let mut threads = Vec::with_capacity(count);
         // Sorting a few is quicker than passing over all.
@@ -107,7 +107,7 @@ impl Layout {
     pub fn whole_cores(&self, cpus: &CpuSet) -> CpuSet {
         let mut present = vec![0; self.threads.len()];
         self.threads(cpus).for_each(|thread| present[thread.core.0 as usize] += 1);
-        let whole = |thread: &Thread| present[thread.core.0 as usize] == thread.core_size;
+        let whole = |thread: &HardwareThread| present[thread.core.0 as usize] == thread.core_size;
         self.threads(cpus).filter(whole).map(|thread| thread.id).collect()
     }
 
@@ -197,7 +197,7 @@ fn zones(machine: &Machine, usable: &CpuSet) -> Vec<Zone> {
     zones.into_iter().map(|(node, zone)| Zone { node, ..zone }).collect()
 }
 
-fn threads(machine: &Machine, usable: &CpuSet, zones: &[Zone]) -> Vec<Option<Thread>> {
+fn threads(machine: &Machine, usable: &CpuSet, zones: &[Zone]) -> Vec<Option<HardwareThread>> {
     let mut threads =
         vec![None; machine.cpus.iter().map(|c| c.id.0 as usize + 1).max().unwrap_or(0)];
     let mut caches = BTreeMap::new();
@@ -208,7 +208,7 @@ fn threads(machine: &Machine, usable: &CpuSet, zones: &[Zone]) -> Vec<Option<Thr
             let cache = *caches.entry((zone, cpu.socket, cpu.l3)).or_insert(cpu.id);
             let (id, core_type) = (cpu.id, cpu.core_type);
             threads[id.0 as usize] =
-                Some(Thread { zone, cache, core: first, id, core_size, core_type });
+                Some(HardwareThread { zone, cache, core: first, id, core_size, core_type });
         }
     }
     threads

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use cpuherd_model::{Bytes, CpuSet, NodeId, NodeSet, Quantity, Resource, ResourceList, Settings};
 
 use super::cover::Need;
-use super::layout::{Layout, ZoneId, Zones, in_order};
+use super::layout::{CpuLayout, ZoneId, Zones, in_order};
 
 /// Stands for a node's memory where it is not known. Allocatable still bounds the total.
 const UNKNOWN: u64 = 1 << 62;
@@ -22,12 +22,12 @@ pub struct ZoneMemory {
 }
 
 impl ZoneMemory {
-    pub fn empty(layout: &Layout) -> Self {
+    pub fn empty(layout: &CpuLayout) -> Self {
         Self { by_kind: BTreeMap::new(), nothing: vec![0; layout.zones.len()] }
     }
 
     /// What workloads may have: each node's memory, less its huge pages and `reservedMemory`.
-    pub fn allocatable(layout: &Layout, settings: &Settings) -> Self {
+    pub fn allocatable(layout: &CpuLayout, settings: &Settings) -> Self {
         let mut memory = Self::empty(layout);
         for (at, zone) in layout.zones.iter().enumerate() {
             let Some(node) = layout.machine.numa.iter().find(|node| Some(node.id) == zone.node)
@@ -72,16 +72,16 @@ impl ZoneMemory {
         known.map(|(kind, bytes)| (kind.clone(), Quantity::whole(bytes[zone]))).collect()
     }
 
-    pub fn add(&mut self, layout: &Layout, booked: &Booked) {
+    pub fn add(&mut self, layout: &CpuLayout, booked: &Booked) {
         self.combine(layout, booked, u64::saturating_add);
     }
 
-    pub fn remove(&mut self, layout: &Layout, booked: &Booked) {
+    pub fn remove(&mut self, layout: &CpuLayout, booked: &Booked) {
         self.combine(layout, booked, u64::saturating_sub);
     }
 
     /// Lowers this use until `wanted` fits into what it leaves of `capacity`.
-    pub fn make_room(&mut self, layout: &Layout, capacity: &Self, wanted: &Booked) {
+    pub fn make_room(&mut self, layout: &CpuLayout, capacity: &Self, wanted: &Booked) {
         let mut most = capacity.clone();
         most.remove(layout, wanted);
         for (kind, bytes) in &mut self.by_kind {
@@ -97,7 +97,7 @@ impl ZoneMemory {
         left
     }
 
-    fn combine(&mut self, layout: &Layout, booked: &Booked, operation: fn(u64, u64) -> u64) {
+    fn combine(&mut self, layout: &CpuLayout, booked: &Booked, operation: fn(u64, u64) -> u64) {
         for (&node, amounts) in booked {
             let Some(zone) = layout.zone_of(Some(node)) else { continue };
             for (kind, amount) in amounts.iter() {
@@ -125,7 +125,7 @@ pub struct Claim<'a> {
 pub type Spread = BTreeMap<ZoneId, ResourceList>;
 
 /// Spreads the claims over their zones, if there is any way to.
-pub fn spread(layout: &Layout, free: &ZoneMemory, claims: &[Claim]) -> Option<Vec<Spread>> {
+pub fn spread(layout: &CpuLayout, free: &ZoneMemory, claims: &[Claim]) -> Option<Vec<Spread>> {
     let mut spreads = vec![Spread::new(); claims.len()];
     let kinds = claims.iter().flat_map(|claim| claim.request.iter().map(|(kind, _)| kind));
     for kind in in_order(kinds) {
@@ -148,7 +148,7 @@ pub fn spread(layout: &Layout, free: &ZoneMemory, claims: &[Claim]) -> Option<Ve
 
 /// `bytes` over the zones of `cpus`, in proportion and in whole pages.
 pub fn beside_cpus(
-    layout: &Layout,
+    layout: &CpuLayout,
     cpus: &CpuSet,
     kind: &Resource,
     bytes: u64,
@@ -164,7 +164,7 @@ pub fn beside_cpus(
 
 /// The nodes for `cpuset.mems`, given the zones where a container runs or has memory. It is empty,
 /// which allows any node, if one of them is not a node that the kernel lists.
-pub fn mems(layout: &Layout, zones: &[ZoneId]) -> NodeSet {
+pub fn mems(layout: &CpuLayout, zones: &[ZoneId]) -> NodeSet {
     if !zones.iter().all(|&zone| layout.is_listed(zone)) {
         return NodeSet::new();
     }
@@ -176,7 +176,7 @@ pub fn mems(layout: &Layout, zones: &[ZoneId]) -> NodeSet {
 }
 
 /// The part of `spread` that lies on `mems`.
-pub fn booked(layout: &Layout, spread: Spread, mems: &NodeSet) -> Booked {
+pub fn booked(layout: &CpuLayout, spread: Spread, mems: &NodeSet) -> Booked {
     let on_node = |(zone, amounts): (ZoneId, _)| Some((layout.zones[zone].node?, amounts));
     spread.into_iter().filter_map(on_node).filter(|&(node, _)| mems.contains(node)).collect()
 }

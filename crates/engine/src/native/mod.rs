@@ -33,16 +33,16 @@ use cpuherd_model::{
 
 use self::demand::Demand;
 use self::foreign::PinnedVacancy;
-use self::layout::Layout;
+use self::layout::CpuLayout;
 use self::memory::{Booked, ZoneMemory};
 pub use self::room::Room;
 use self::vacancy::Vacancy;
-use crate::{Admission, Allocatable, Budget, Grant, Grants, Placement, Refusal, Request};
+use crate::{Admission, Allocatable, Budget, Grant, Grants, Placement, Refusal, RequestSize};
 
 /// A node, and what its pods hold.
 #[derive(Clone, Debug)]
 pub struct Native {
-    layout: Layout,
+    layout: CpuLayout,
     settings: Settings,
     reserved: CpuSet,
     /// What each zone has for workloads when none runs.
@@ -125,7 +125,7 @@ impl Native {
         self.lent = cpus;
     }
 
-    fn unloaded(layout: Layout, settings: &Settings, reserved: CpuSet) -> Self {
+    fn unloaded(layout: CpuLayout, settings: &Settings, reserved: CpuSet) -> Self {
         let load = Load {
             budget: Budget::new(&Allocatable::new(&layout.machine, settings)),
             held: CpuSet::new(),
@@ -181,7 +181,7 @@ impl Native {
         if self.settings.memory_policy == MemoryPolicy::Static || !footprint.is_empty() {
             return footprint;
         }
-        for (kind, amount) in Request::new(0, &container.resources.requests).memory.iter() {
+        for (kind, amount) in RequestSize::new(0, &container.resources.requests).memory.iter() {
             for (zone, bytes) in
                 memory::beside_cpus(&self.layout, &grant.cpus, kind, amount.to_count())
             {
@@ -194,7 +194,7 @@ impl Native {
 }
 
 impl Load {
-    fn remove(&mut self, layout: &Layout, holding: &Holding) {
+    fn remove(&mut self, layout: &CpuLayout, holding: &Holding) {
         self.budget.remove(&holding.requests);
         self.held -= &holding.cpus;
         self.quiet_cores -= &holding.quiet_cores;

@@ -6,7 +6,7 @@ use cpuherd_model::CpuSet;
 
 use super::cover::{Cover, Need};
 use super::demand::Demand;
-use super::layout::{Layout, ZoneId, Zones};
+use super::layout::{CpuLayout, ZoneId, Zones};
 use super::pick;
 use super::policy::{Width, closeness_comes_first};
 use super::splits::Splits;
@@ -25,7 +25,7 @@ pub struct Seat {
 
 pub struct Options<'a> {
     vacancy: &'a Vacancy<'a>,
-    layout: &'a Layout,
+    layout: &'a CpuLayout,
     demand: &'a Demand<'a>,
     width: Width,
     must_be_near: bool,

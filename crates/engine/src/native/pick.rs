@@ -5,35 +5,35 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use cpuherd_model::{Cpu, CpuSet};
 
-use super::layout::{Layout, Thread, in_order};
+use super::layout::{CpuLayout, HardwareThread, in_order};
 
-fn same_zone(a: &Thread, b: &Thread) -> bool {
+fn same_zone(a: &HardwareThread, b: &HardwareThread) -> bool {
     a.zone == b.zone
 }
 
-fn same_cache(a: &Thread, b: &Thread) -> bool {
+fn same_cache(a: &HardwareThread, b: &HardwareThread) -> bool {
     a.cache == b.cache
 }
 
-pub fn same_core(a: &Thread, b: &Thread) -> bool {
+pub fn same_core(a: &HardwareThread, b: &HardwareThread) -> bool {
     a.core == b.core
 }
 
-type Level = fn(&Thread, &Thread) -> bool;
-const LEVELS: [Level; 3] = [same_zone, same_cache, same_core];
+type SameDomain = fn(&HardwareThread, &HardwareThread) -> bool;
+const LEVELS: [SameDomain; 3] = [same_zone, same_cache, same_core];
 
-pub fn ids(threads: impl IntoIterator<Item = Thread>) -> CpuSet {
+pub fn ids(threads: impl IntoIterator<Item = HardwareThread>) -> CpuSet {
     threads.into_iter().map(|thread| thread.id).collect()
 }
 
 /// `count` CPUs on the fewest zones, caches and cores, from the fullest that will do.
-pub fn packed(layout: &Layout, available: &CpuSet, count: usize) -> CpuSet {
+pub fn packed(layout: &CpuLayout, available: &CpuSet, count: usize) -> CpuSet {
     ids(narrowed(layout.sorted_threads(available), count, &LEVELS).into_iter().take(count))
 }
 
 /// How far `cpus` are from the best that an empty machine could do, the graver measure first:
 /// in caches and cores too many or, `across_cores`, in cores too few and caches too many.
-pub fn excess(layout: &Layout, cpus: &CpuSet, across_cores: bool) -> [usize; 2] {
+pub fn excess(layout: &CpuLayout, cpus: &CpuSet, across_cores: bool) -> [usize; 2] {
     let threads = layout.sorted_threads(cpus);
     let (caches, cores) =
         (threads.chunk_by(same_cache).count(), threads.chunk_by(same_core).count());
@@ -46,7 +46,11 @@ pub fn excess(layout: &Layout, cpus: &CpuSet, across_cores: bool) -> [usize; 2] 
 }
 
 /// Keeps, level by level, the fewest groups that hold `count`: the largest, then the best fit.
-fn narrowed(threads: Vec<Thread>, count: usize, levels: &[Level]) -> Vec<Thread> {
+fn narrowed(
+    threads: Vec<HardwareThread>,
+    count: usize,
+    levels: &[SameDomain],
+) -> Vec<HardwareThread> {
     let Some((&level, below)) = levels.split_first() else { return threads };
     let mut groups: Vec<_> = threads.chunk_by(level).collect();
     groups.sort_by_key(|group| Reverse(group.len()));
@@ -57,7 +61,7 @@ fn narrowed(threads: Vec<Thread>, count: usize, levels: &[Level]) -> Vec<Thread>
             kept.extend_from_slice(largest);
             continue;
         }
-        let cost = |group: &&&[Thread]| {
+        let cost = |group: &&&[HardwareThread]| {
             let mut touched = [0; LEVELS.len()];
             for (touched, &level) in touched.iter_mut().zip(below) {
                 sizes.clear();
@@ -89,7 +93,7 @@ fn fewest(sizes: &mut [usize], count: usize) -> usize {
 }
 
 /// `count` CPUs on as many cores as there are: `distribute-cpus-across-cores`.
-pub fn across_cores(layout: &Layout, available: &CpuSet, count: usize) -> CpuSet {
+pub fn across_cores(layout: &CpuLayout, available: &CpuSet, count: usize) -> CpuSet {
     let threads = narrowed(layout.sorted_threads(available), count, &[same_zone]);
     let mut chosen = CpuSet::new();
     for round in 0..threads.iter().map(|thread| thread.core_size).max().unwrap_or(0) {
@@ -107,7 +111,7 @@ pub fn across_cores(layout: &Layout, available: &CpuSet, count: usize) -> CpuSet
 /// Splits `count` evenly over the zones of `available`, in whole cores if `by_core`:
 /// `distribute-cpus-across-numa`. It gives each zone's CPUs with its share.
 pub fn even_shares(
-    layout: &Layout,
+    layout: &CpuLayout,
     available: &CpuSet,
     count: usize,
     by_core: bool,
@@ -130,7 +134,7 @@ pub fn even_shares(
 
 /// Up to `count` CPUs, nearest first to `around`: those CPUs themselves, then their cores, caches
 /// and zones, then by distance. `around` may have CPUs that are offline or gone.
-pub fn nearest(layout: &Layout, available: &CpuSet, count: usize, around: &CpuSet) -> CpuSet {
+pub fn nearest(layout: &CpuLayout, available: &CpuSet, count: usize, around: &CpuSet) -> CpuSet {
     let core = |cpu: &Cpu| Some((cpu.socket, cpu.core?));
     let cache = |cpu: &Cpu| Some((cpu.socket, cpu.l3?));
     let anchors = || around.iter().filter_map(|id| layout.machine.cpu(id));

@@ -5,7 +5,7 @@ use cpuherd_model::{Settings, TopologyPolicy, TopologyScope};
 use super::Native;
 use super::cover::{Cover, Need};
 use super::demand::Demand;
-use super::layout::{Layout, ZoneId};
+use super::layout::{CpuLayout, ZoneId};
 
 /// The rules that one search obeys. They may be stricter than the settings, as a first try.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,7 +61,7 @@ impl Width {
         }
     }
 
-    pub fn allows(self, layout: &Layout, zones: &[ZoneId]) -> bool {
+    pub fn allows(self, layout: &CpuLayout, zones: &[ZoneId]) -> bool {
         zones.len() <= self.zones || layout.sockets_in(zones) <= self.sockets
     }
 }
@@ -83,7 +83,7 @@ fn fewest_when_empty(native: &Native, demand: &Demand) -> usize {
     Cover::new(needs, &[], &layout.all_zones()).fewest().unwrap_or(layout.zones.len())
 }
 
-fn zones_per_socket(layout: &Layout) -> usize {
+fn zones_per_socket(layout: &CpuLayout) -> usize {
     let mut sockets: Vec<_> = layout.zones.iter().filter_map(|zone| zone.socket).collect();
     sockets.sort_unstable();
     sockets.chunk_by(PartialEq::eq).map(<[_]>::len).max().unwrap_or(1)

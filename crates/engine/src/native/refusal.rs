@@ -13,7 +13,7 @@ use super::layout::in_order;
 use super::policy::{Alignment, Width};
 use super::search;
 use super::vacancy::Vacancy;
-use crate::{Budget, Explanation, NodeRoom, Reason, Refusal, Request, Rule};
+use crate::{Budget, Explanation, NodeRoom, Reason, Refusal, RequestSize, Rule};
 
 /// `verdict` is the refusal for lack of allocatable, if that is what it was.
 pub fn explain(
@@ -37,7 +37,7 @@ pub fn explain(
     let layout = &vacancy.native.layout;
     let with_memory = layout.zones.iter().enumerate().filter(|(_, zone)| zone.has_memory);
     let memory = with_memory.filter_map(|(at, zone)| Some((zone.node?, vacancy.memory.list(at))));
-    let asked = Request::new(peak.cpus, &pod.requests());
+    let asked = RequestSize::new(peak.cpus, &pod.requests());
     refusal.explained(Explanation {
         largest: largest(&around.sparing(), budget, demands, &peak, &pod.overhead),
         nodes: NodeRoom::survey(&layout.machine, &vacancy.free, memory),
@@ -141,7 +141,7 @@ fn misalignment(vacancy: &Vacancy, demands: &[Demand], peak: &Demand) -> (Rule, 
             format!("each container fits as {name} requires, but not all at once"),
         );
     };
-    let asked = Request::new(demand.cpus, &demand.pinned_memory().cloned().unwrap_or_default());
+    let asked = RequestSize::new(demand.cpus, &demand.pinned_memory().cloned().unwrap_or_default());
     let nodes = counted(Width::new(vacancy.native, policy, demand).zones, "NUMA node");
     let around = if demand.kept_zones.is_empty() { "" } else { " where it runs" };
     (
@@ -158,7 +158,7 @@ fn largest(
     demands: &[Demand],
     peak: &Demand,
     overhead: &ResourceList,
-) -> Option<Request> {
+) -> Option<RequestSize> {
     let resizing = !peak.kept_zones.is_empty();
     let ambiguous = resizing && demands.len() > 1;
     if !peak.needs_a_place() || ambiguous || budget.check(overhead).is_err() {
@@ -172,7 +172,7 @@ fn largest(
         let amounts = peak.memory.iter();
         let memory =
             amounts.map(|(kind, asked)| (kind.clone(), asked.min(left(kind)).min(most(kind))));
-        Request::new(0, &memory.collect()).memory
+        RequestSize::new(0, &memory.collect()).memory
     };
     let mut choices = vec![clipped(&left)];
     if peak.pins_memory {
@@ -193,7 +193,7 @@ fn largest(
         } else {
             shrink_to_fit(vacancy, &mut trial, allowed_cpus)?;
         }
-        Some(Request { exclusive_cpus: trial.cpus, memory: trial.memory })
+        Some(RequestSize { exclusive_cpus: trial.cpus, memory: trial.memory })
     })
 }
 

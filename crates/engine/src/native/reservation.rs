@@ -4,12 +4,17 @@ use std::cmp::Reverse;
 
 use cpuherd_model::{CpuPolicy, CpuSet, Resource, Settings};
 
-use super::layout::{Layout, Thread};
+use super::layout::{CpuLayout, HardwareThread};
 use super::pick::{ids, same_core};
 
 /// `reservedSystemCPUs`, or as many CPUs as the reserved amounts come to, rounded up. Those are
 /// never `pinned` ones, even if that leaves too few, and are the `previous` ones where possible.
-pub fn reserve(layout: &Layout, settings: &Settings, previous: &CpuSet, pinned: &CpuSet) -> CpuSet {
+pub fn reserve(
+    layout: &CpuLayout,
+    settings: &Settings,
+    previous: &CpuSet,
+    pinned: &CpuSet,
+) -> CpuSet {
     if !settings.reserved_cpus.is_empty() || settings.cpu_policy == CpuPolicy::None {
         return &settings.reserved_cpus & &layout.usable;
     }
@@ -27,13 +32,14 @@ pub fn reserve(layout: &Layout, settings: &Settings, previous: &CpuSet, pinned: 
 }
 
 /// Brings `reserved` up to `count`, leaving fast, isolated and whole cores to workloads.
-fn take(layout: &Layout, threads: &[Thread], count: usize, reserved: &mut CpuSet) {
+fn take(layout: &CpuLayout, threads: &[HardwareThread], count: usize, reserved: &mut CpuSet) {
     let mut cores: Vec<_> = threads.chunk_by(same_core).collect();
     while reserved.len() < count {
         let short = count - reserved.len();
-        let left = |core: &[Thread]| core.iter().filter(|t| !reserved.contains(t.id)).count();
+        let left =
+            |core: &[HardwareThread]| core.iter().filter(|t| !reserved.contains(t.id)).count();
         cores.retain(|core| left(core) > 0);
-        let cost = |core: &&&[Thread]| {
+        let cost = |core: &&&[HardwareThread]| {
             let begun = left(core) < core.len();
             let isolated = layout.isolated.contains(core[0].id);
             (isolated, Reverse(core[0].core_type), !begun, left(core) > short, core[0].id)

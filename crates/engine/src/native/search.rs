@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use cpuherd_model::{CpuSet, Resource, Role, TopologyPolicy, TopologyScope};
 
 use super::demand::{Demand, run_together};
-use super::layout::{Layout, ZoneId, in_order};
+use super::layout::{CpuLayout, ZoneId, in_order};
 use super::memory::{self, Claim, Spread};
 use super::options::{Options, Seat};
 use super::policy::{Alignment, Width};
@@ -93,7 +93,7 @@ fn leaving_a_pool(
 
 struct Search<'a> {
     vacancy: &'a Vacancy<'a>,
-    layout: &'a Layout,
+    layout: &'a CpuLayout,
     demands: &'a [Demand<'a>],
     alignment: Alignment,
     /// For each demand.

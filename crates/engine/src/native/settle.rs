@@ -12,14 +12,14 @@ use cpuherd_model::{
 
 use super::demand::{Demand, run_together};
 use super::foreign::PinnedVacancy;
-use super::layout::{Layout, in_order};
+use super::layout::{CpuLayout, in_order};
 use super::memory::{self, Booked, Claim, Spread};
 use super::vacancy::Vacancy;
 use super::{Native, pick, reservation};
 use crate::{Grant, Grants};
 
 /// A container that exists.
-struct Tenant<'a> {
+struct ExistingContainer<'a> {
     /// Its pod's place among those running, and its own place in the pod.
     workload: usize,
     position: usize,
@@ -30,14 +30,14 @@ struct Tenant<'a> {
     grant: Grant,
 }
 
-impl Tenant<'_> {
+impl ExistingContainer<'_> {
     fn lacks_cpus(&self) -> bool {
         self.grant.cpus.len() < self.demand.cpus
     }
 
     /// Whether the two are of one pod, and take turns.
     fn may_share_with(&self, other: &Self) -> bool {
-        let role = |tenant: &Self| (tenant.position, tenant.container.role);
+        let role = |entry: &Self| (entry.position, entry.container.role);
         self.workload == other.workload && !run_together(role(self), role(other))
     }
 }
@@ -54,21 +54,21 @@ impl Native {
         previously_reserved: &CpuSet,
         running: &[(&Pod, &Grants)],
     ) -> (Self, Vec<Grants>) {
-        let layout = Layout::new(machine);
-        let mut tenants = tenants(settings, running);
-        keep_cpus(&layout, settings, &mut tenants);
+        let layout = CpuLayout::new(machine);
+        let mut existing = existing(settings, running);
+        keep_cpus(&layout, settings, &mut existing);
         let reserved =
-            reservation::reserve(&layout, settings, previously_reserved, &held(&tenants));
+            reservation::reserve(&layout, settings, previously_reserved, &held(&existing));
         let mut native = Self::unloaded(layout, settings, reserved);
-        for tenant in &mut tenants {
-            native.keep_memory(tenant);
+        for entry in &mut existing {
+            native.keep_memory(entry);
         }
-        native.repair_cpus(&mut tenants);
-        native.repair_memory(&mut tenants);
+        native.repair_cpus(&mut existing);
+        native.repair_memory(&mut existing);
 
         let mut grants = vec![Grants::new(); running.len()];
-        for tenant in tenants {
-            grants[tenant.workload].insert(tenant.container.name.clone(), tenant.grant);
+        for entry in existing {
+            grants[entry.workload].insert(entry.container.name.clone(), entry.grant);
         }
         for (&(pod, _), grants) in running.iter().zip(&grants) {
             native.hold(pod, grants, |_| true);
@@ -89,73 +89,73 @@ impl Native {
         self.decide(&self.load, &lenient, &demands, Ok(())).unwrap_or_default().grants
     }
 
-    fn repair_cpus(&mut self, tenants: &mut [Tenant]) {
+    fn repair_cpus(&mut self, existing: &mut [ExistingContainer]) {
         // Those that kept something come first: failing, they free it for the others.
         for partial in [true, false] {
-            for at in 0..tenants.len() {
-                if tenants[at].lacks_cpus() && tenants[at].grant.is_exclusive() == partial {
-                    tenants[at].grant.cpus = self.made_whole(tenants, at).unwrap_or_default();
+            for at in 0..existing.len() {
+                if existing[at].lacks_cpus() && existing[at].grant.is_exclusive() == partial {
+                    existing[at].grant.cpus = self.made_whole(existing, at).unwrap_or_default();
                 }
             }
-            let pinned = held(tenants);
+            let pinned = held(existing);
             self.reserved =
                 reservation::reserve(&self.layout, &self.settings, &self.reserved, &pinned);
         }
     }
 
-    /// All the CPUs that a tenant is entitled to, if there are enough.
-    fn made_whole(&self, tenants: &[Tenant], at: usize) -> Option<CpuSet> {
-        let (layout, tenant) = (&self.layout, &tenants[at]);
-        let held = held(tenants);
-        let rivals = tenants.iter().filter(|other| !tenant.may_share_with(other));
+    /// All the CPUs that a container is entitled to, if there are enough.
+    fn made_whole(&self, existing: &[ExistingContainer], at: usize) -> Option<CpuSet> {
+        let (layout, entry) = (&self.layout, &existing[at]);
+        let held = held(existing);
+        let rivals = existing.iter().filter(|other| !entry.may_share_with(other));
         let mut free =
             &(&layout.usable - &self.reserved) - &rivals.map(|t| &t.grant.cpus).collect();
-        free = self.spare_cpus(&tenant.pod.hints, &(&free - &tenant.grant.cpus));
-        let count = tenant.demand.cpus - tenant.grant.cpus.len();
+        free = self.spare_cpus(&entry.pod.hints, &(&free - &entry.grant.cpus));
+        let count = entry.demand.cpus - entry.grant.cpus.len();
         if free.len() < count {
             return None;
         }
         let pool = self.pool(&held);
         let as_if_new =
-            (!tenant.had.is_exclusive()).then(|| self.as_if_new(tenants, at, &free, &pool));
+            (!entry.had.is_exclusive()).then(|| self.as_if_new(existing, at, &free, &pool));
         let mut more =
-            as_if_new.flatten().unwrap_or_else(|| self.replacements(tenant, &free, count));
+            as_if_new.flatten().unwrap_or_else(|| self.replacements(entry, &free, count));
         if pool.is_subset(&more) {
             free.remove(pool.first()?);
-            more = self.replacements(tenant, &free, count);
+            more = self.replacements(entry, &free, count);
         }
-        (more.len() == count).then(|| &more | &tenant.grant.cpus)
+        (more.len() == count).then(|| &more | &entry.grant.cpus)
     }
 
-    /// The CPUs that admission would give, on the nodes where the tenant's memory is.
+    /// The CPUs that admission would give, on the nodes where the container's memory is.
     fn as_if_new(
         &self,
-        tenants: &[Tenant],
+        existing: &[ExistingContainer],
         at: usize,
         free: &CpuSet,
         pool: &CpuSet,
     ) -> Option<CpuSet> {
-        let tenant = &tenants[at];
-        let mut vacancy = Vacancy::new(self, &self.load, &tenant.pod.hints);
+        let entry = &existing[at];
+        let mut vacancy = Vacancy::new(self, &self.load, &entry.pod.hints);
         (vacancy.eligible, vacancy.free) = (vacancy.allowed_among(free), free.clone());
         vacancy.pool = pool.clone();
-        vacancy.memory = self.free_memory(tenants, at);
-        let mut demand = tenant.demand.clone();
-        demand.kept_zones = self.layout.zones_of_nodes(&tenant.grant.mems);
+        vacancy.memory = self.free_memory(existing, at);
+        let mut demand = entry.demand.clone();
+        demand.kept_zones = self.layout.zones_of_nodes(&entry.grant.mems);
         Some(PinnedVacancy::new(&vacancy).place(&[demand])?.into_values().next()?.cpus)
     }
 
-    /// Up to `count` of `free`: like the CPUs that the tenant had, and near them.
-    fn replacements(&self, tenant: &Tenant, free: &CpuSet, count: usize) -> CpuSet {
-        let (layout, had) = (&self.layout, &tenant.had.cpus);
-        let PlacementHints { cpus: named, core_type, near, .. } = &tenant.pod.hints;
+    /// Up to `count` of `free`: like the CPUs that the container had, and near them.
+    fn replacements(&self, entry: &ExistingContainer, free: &CpuSet, count: usize) -> CpuSet {
+        let (layout, had) = (&self.layout, &entry.had.cpus);
+        let PlacementHints { cpus: named, core_type, near, .. } = &entry.pod.hints;
         let known = || had.iter().filter_map(|id| layout.machine.cpu(id));
         let types = in_order(known().filter_map(|cpu| cpu.core_type).chain(*core_type));
         let was_isolated = known().any(|cpu| cpu.isolated);
         // The kernel forgets where an offline CPU was, but its memory and devices still tell.
         let mut around = had.clone();
         if known().all(|cpu| cpu.numa.is_none()) {
-            let nodes = if tenant.had.mems.is_empty() { near } else { &tenant.had.mems };
+            let nodes = if entry.had.mems.is_empty() { near } else { &entry.had.mems };
             around |= &layout.cpus_in(&layout.zones_of_nodes(nodes));
         }
         let chosen = self.foreign_pins().cpus();
@@ -175,32 +175,32 @@ impl Native {
     }
 
     /// Keeps the nodes that still exist, and the booking if it is the request and lies on them.
-    fn keep_memory(&self, tenant: &mut Tenant) {
-        if !tenant.demand.pins_memory {
+    fn keep_memory(&self, entry: &mut ExistingContainer) {
+        if !entry.demand.pins_memory {
             return;
         }
         let has_memory = |&node: &_| {
             self.layout.zone_of(Some(node)).is_some_and(|zone| self.layout.zones[zone].has_memory)
         };
-        let mems: NodeSet = tenant.had.mems.iter().filter(has_memory).collect();
+        let mems: NodeSet = entry.had.mems.iter().filter(has_memory).collect();
         let mut total = ResourceList::default();
-        tenant.had.booked.values().for_each(|amounts| total += amounts);
+        entry.had.booked.values().for_each(|amounts| total += amounts);
         let in_bytes = |list: &ResourceList| {
             list.iter().map(|(kind, amount)| (kind.clone(), amount.to_count())).collect::<Vec<_>>()
         };
-        if in_bytes(&total) == in_bytes(&tenant.demand.memory)
-            && tenant.had.booked.keys().all(|&node| mems.contains(node))
+        if in_bytes(&total) == in_bytes(&entry.demand.memory)
+            && entry.had.booked.keys().all(|&node| mems.contains(node))
         {
-            tenant.grant.booked = tenant.had.booked.clone();
+            entry.grant.booked = entry.had.booked.clone();
         }
-        tenant.grant.mems = mems;
+        entry.grant.mems = mems;
     }
 
-    fn repair_memory(&self, tenants: &mut [Tenant]) {
+    fn repair_memory(&self, existing: &mut [ExistingContainer]) {
         // Memory that already lies on certain nodes has the first claim on them.
         for confined in [true, false] {
-            for at in 0..tenants.len() {
-                let Tenant { demand, grant, had, .. } = &tenants[at];
+            for at in 0..existing.len() {
+                let ExistingContainer { demand, grant, had, .. } = &existing[at];
                 let intact = !grant.mems.is_empty() && grant.mems == had.mems;
                 if !demand.pins_memory || !grant.booked.is_empty() || intact != confined {
                     continue;
@@ -211,18 +211,23 @@ impl Native {
                         memory::mems(&self.layout, &self.layout.zones_of(&grant.cpus)),
                         Booked::new(),
                     ),
-                    false => self.rebooked(tenants, at, intact).unwrap_or_default(),
+                    false => self.rebooked(existing, at, intact).unwrap_or_default(),
                 };
-                (tenants[at].grant.mems, tenants[at].grant.booked) = (mems, booked);
+                (existing[at].grant.mems, existing[at].grant.booked) = (mems, booked);
             }
         }
     }
 
-    /// Books a tenant's memory on the nodes that it has and, unless those are `intact`, on the
+    /// Books a container's memory on the nodes that it has and, unless those are `intact`, on the
     /// nearest ones with room. With no room anywhere, it is not confined at all.
-    fn rebooked(&self, tenants: &[Tenant], at: usize, intact: bool) -> Option<(NodeSet, Booked)> {
-        let (layout, Tenant { demand, grant, .. }) = (&self.layout, &tenants[at]);
-        let free = self.free_memory(tenants, at);
+    fn rebooked(
+        &self,
+        existing: &[ExistingContainer],
+        at: usize,
+        intact: bool,
+    ) -> Option<(NodeSet, Booked)> {
+        let (layout, ExistingContainer { demand, grant, .. }) = (&self.layout, &existing[at]);
+        let free = self.free_memory(existing, at);
         let mut home = layout.zones_of_nodes(&grant.mems);
         let book = |free: &_, cpus: &CpuSet, zones: &[_]| -> Option<Spread> {
             memory::spread(layout, free, &[Claim { request: &demand.memory, cpus, zones }])?.pop()
@@ -246,20 +251,23 @@ impl Native {
         Some((mems, booked))
     }
 
-    /// What the tenants that run at the same time as this one leave.
-    fn free_memory(&self, tenants: &[Tenant], at: usize) -> memory::ZoneMemory {
+    /// What the containers that run at the same time as this one leave.
+    fn free_memory(&self, existing: &[ExistingContainer], at: usize) -> memory::ZoneMemory {
         let mut free = self.memory.clone();
-        for (other, tenant) in tenants.iter().enumerate() {
-            if other != at && !tenant.may_share_with(&tenants[at]) {
-                free.remove(&self.layout, &tenant.grant.booked);
+        for (other, entry) in existing.iter().enumerate() {
+            if other != at && !entry.may_share_with(&existing[at]) {
+                free.remove(&self.layout, &entry.grant.booked);
             }
         }
         free
     }
 }
 
-fn tenants<'a>(settings: &Settings, running: &[(&'a Pod, &'a Grants)]) -> Vec<Tenant<'a>> {
-    let mut tenants = Vec::new();
+fn existing<'a>(
+    settings: &Settings,
+    running: &[(&'a Pod, &'a Grants)],
+) -> Vec<ExistingContainer<'a>> {
+    let mut existing = Vec::new();
     for (workload, &(pod, grants)) in running.iter().enumerate() {
         for (position, container) in pod.containers.iter().enumerate() {
             let Some(had) = grants.get(&container.name) else { continue };
@@ -269,36 +277,44 @@ fn tenants<'a>(settings: &Settings, running: &[(&'a Pod, &'a Grants)]) -> Vec<Te
                 demand.cpus = demand.cpus.max(had.cpus.len());
             }
             let grant = Grant::default();
-            tenants.push(Tenant { workload, position, pod, container, demand, had, grant });
+            existing.push(ExistingContainer {
+                workload,
+                position,
+                pod,
+                container,
+                demand,
+                had,
+                grant,
+            });
         }
     }
-    tenants
+    existing
 }
 
-fn held(tenants: &[Tenant]) -> CpuSet {
-    tenants.iter().map(|tenant| &tenant.grant.cpus).collect()
+fn held(existing: &[ExistingContainer]) -> CpuSet {
+    existing.iter().map(|entry| &entry.grant.cpus).collect()
 }
 
-/// Gives each tenant those of its CPUs that it may still have.
-fn keep_cpus(layout: &Layout, settings: &Settings, tenants: &mut [Tenant]) {
+/// Gives each container those of its CPUs that it may still have.
+fn keep_cpus(layout: &CpuLayout, settings: &Settings, existing: &mut [ExistingContainer]) {
     if settings.cpu_policy == CpuPolicy::None {
         return;
     }
     let mut unclaimed = &layout.usable - &settings.reserved_cpus;
-    for pod in tenants.chunk_by_mut(|a, b| a.workload == b.workload) {
+    for pod in existing.chunk_by_mut(|a, b| a.workload == b.workload) {
         let mut left = unclaimed.clone();
-        for tenant in pod {
-            tenant.grant.cpus = &tenant.had.cpus & &left;
-            unclaimed -= &tenant.grant.cpus;
-            if tenant.container.role.stays() {
-                left -= &tenant.grant.cpus;
+        for entry in pod {
+            entry.grant.cpus = &entry.had.cpus & &left;
+            unclaimed -= &entry.grant.cpus;
+            if entry.container.role.stays() {
+                left -= &entry.grant.cpus;
             }
         }
     }
     // The shared pool needs a CPU. It costs least to take it from one who is short already.
-    while layout.usable.is_subset(&held(tenants)) {
-        let owners = tenants.iter_mut().filter(|tenant| tenant.grant.is_exclusive());
-        let Some(loser) = owners.max_by_key(|tenant| tenant.lacks_cpus()) else { return };
+    while layout.usable.is_subset(&held(existing)) {
+        let owners = existing.iter_mut().filter(|entry| entry.grant.is_exclusive());
+        let Some(loser) = owners.max_by_key(|entry| entry.lacks_cpus()) else { return };
         loser.grant.cpus = CpuSet::new();
     }
 }

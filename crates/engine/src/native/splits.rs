@@ -8,10 +8,10 @@ use std::collections::BTreeMap;
 
 use cpuherd_model::CpuSet;
 
-use super::layout::Layout;
+use super::layout::CpuLayout;
 use super::pick;
 
-struct Group {
+struct CpuGroup {
     cpus: CpuSet,
     size: usize,
     /// CPUs are taken in multiples of this.
@@ -21,20 +21,24 @@ struct Group {
 }
 
 pub struct Splits<'a> {
-    layout: &'a Layout,
-    groups: Vec<Group>,
+    layout: &'a CpuLayout,
+    groups: Vec<CpuGroup>,
 }
 
 impl<'a> Splits<'a> {
     /// With `by_core`, `available` holds only whole cores. Without `by_zone`, zones do not matter.
-    pub fn new(layout: &'a Layout, available: &CpuSet, by_zone: bool, by_core: bool) -> Self {
+    pub fn new(layout: &'a CpuLayout, available: &CpuSet, by_zone: bool, by_core: bool) -> Self {
         let mut alike = BTreeMap::<_, CpuSet>::new();
         for thread in layout.threads(available) {
             let unit = if by_core { thread.core_size } else { 1 };
             alike.entry((unit, by_zone.then_some(thread.zone))).or_default().insert(thread.id);
         }
-        let group =
-            |((unit, _), cpus): (_, CpuSet)| Group { size: cpus.len(), cpus, unit, rest: (0, 0) };
+        let group = |((unit, _), cpus): (_, CpuSet)| CpuGroup {
+            size: cpus.len(),
+            cpus,
+            unit,
+            rest: (0, 0),
+        };
         let mut groups: Vec<_> = alike.into_iter().map(group).collect();
         groups.sort_by_key(|group| Reverse((group.unit, group.size)));
         let mut rest = (0, 0);

@@ -1,6 +1,6 @@
 //! The promises, on generated machines, while pods, CPUs and settings come and go.
 
-use cpuherd_engine::{Grants, Native, Placement, Request, exclusive_cpus};
+use cpuherd_engine::{Grants, Native, Placement, RequestSize, exclusive_cpus};
 use cpuherd_fixtures::{self as fixtures, Rng, any_of, guaranteed, one_in};
 use cpuherd_model::{CpuPolicy, CpuSet, MemoryPolicy, Pod, Quantity, Resource, ResourceList, Role};
 
@@ -158,7 +158,7 @@ fn the_largest_request_in_a_refusal_is_admitted_and_no_larger_one_is() {
         for step in 0..12 {
             let pod = fixtures::pod(rng, &format!("p{step}"), &machine);
             let Err(refusal) = native.admit(&pod) else { continue };
-            let Some(Request { exclusive_cpus: most @ 1.., memory }) =
+            let Some(RequestSize { exclusive_cpus: most @ 1.., memory }) =
                 refusal.explanation.unwrap().largest
             else {
                 continue;

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::path::{Component, Path};
 
-use cpuherd_engine::cgroup::{Controller, Layout, Version};
+use cpuherd_engine::cgroup::{CgroupVersion, Controller, Layout};
 use cpuherd_engine::isolation::HOUSEKEEPING_CPUSET;
 use cpuherd_model::{Bytes, Driver};
 use cpuherd_node::{CgroupConfig, Fault};
@@ -62,20 +62,22 @@ impl Surroundings {
         })
     }
 
-    pub fn version(&self) -> Version {
+    pub fn version(&self) -> CgroupVersion {
         let on_v1 = Controller::ALL.iter().any(|controller| self.mounts.has(controller.name()));
-        if on_v1 { Version::V1 } else { Version::V2 }
+        if on_v1 { CgroupVersion::V1 } else { CgroupVersion::V2 }
     }
 
     /// The hierarchies that workloads join: those of the controllers, and those by which systemd
     /// tells whose a process is.
     fn hierarchies(&self) -> Vec<&'static str> {
         let mut names = Vec::new();
-        if self.version() == Version::V1 {
+        if self.version() == CgroupVersion::V1 {
             names.extend(Controller::ALL.map(Controller::name));
             names.extend(self.systemd.is_some().then_some(SYSTEMD));
         }
-        names.extend((self.version() == Version::V2 || self.systemd.is_some()).then_some(UNIFIED));
+        names.extend(
+            (self.version() == CgroupVersion::V2 || self.systemd.is_some()).then_some(UNIFIED),
+        );
         names.retain(|name| self.mounts.has(name));
         names
     }
@@ -90,7 +92,7 @@ impl Surroundings {
         // systemd keeps no cgroups in these, so its machine has one only if the host made one.
         let is_unmanaged = Controller::ALL
             .iter()
-            .any(|one| one.name() == hierarchy && !one.is_known_to_systemd(Version::V1));
+            .any(|one| one.name() == hierarchy && !one.is_known_to_systemd(CgroupVersion::V1));
         Some(of(hierarchy).filter(|&path| is_unmanaged && path != "/").unwrap_or(own).to_owned())
     }
 

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
 
-use cpuherd_engine::cgroup::{CgroupPath, Controller, Knob, Value, Version};
+use cpuherd_engine::cgroup::{CgroupPath, CgroupVersion, Controller, Knob, Value};
 use cpuherd_model::{Bounds, Bytes, Id, IdSet, Micros};
 use cpuherd_node::Fault;
 use rustix::io::Errno;
@@ -104,7 +104,7 @@ impl Hierarchy {
     pub fn read(&self, cgroup: &CgroupPath, knob: Knob) -> Result<Option<Value>, Fault> {
         let path = self.file(cgroup, knob);
         let Some(mut text) = read_file(&path)? else { return Ok(None) };
-        if (knob, self.version) == (Knob::Quota, Version::V1) && !text.starts_with('-') {
+        if (knob, self.version) == (Knob::Quota, CgroupVersion::V1) && !text.starts_with('-') {
             let Some(period) = read_file(&path.with_file_name(V1_PERIOD))? else { return Ok(None) };
             text += &period;
         }
@@ -117,8 +117,8 @@ impl Hierarchy {
     pub fn write(&self, cgroup: &CgroupPath, knob: Knob, value: &Value) -> Result<(), Fault> {
         let path = self.file(cgroup, knob);
         let text = match (value, self.version) {
-            (Value::Max, Version::V1) if knob != Knob::Pids => "-1".to_owned(),
-            (Value::Bandwidth { quota, period }, Version::V1) => {
+            (Value::Max, CgroupVersion::V1) if knob != Knob::Pids => "-1".to_owned(),
+            (Value::Bandwidth { quota, period }, CgroupVersion::V1) => {
                 let (period_file, period) = (path.with_file_name(V1_PERIOD), period.0.to_string());
                 if read_file(&period_file)?.is_some_and(|now| now.trim() != period) {
                     // The old quota over the new period could be more than the parent allows.
@@ -142,8 +142,8 @@ impl Hierarchy {
     pub fn effective<T: Id>(&self, cgroup: &CgroupPath, knob: Knob) -> Option<IdSet<T>> {
         let what = if knob == Knob::Cpus { "cpus" } else { "mems" };
         let file = match self.version {
-            Version::V1 => format!("cpuset.effective_{what}"),
-            Version::V2 => format!("cpuset.{what}.effective"),
+            CgroupVersion::V1 => format!("cpuset.effective_{what}"),
+            CgroupVersion::V2 => format!("cpuset.{what}.effective"),
         };
         let folder = self.folder(cgroup);
         let mut folders =
@@ -156,7 +156,7 @@ impl Hierarchies {
     /// The CPUs, nodes and memory that the cgroup root may use.
     pub fn bounds(&self) -> Bounds {
         let (root, unified) =
-            (CgroupPath::ROOT, self.tracking().filter(|one| one.version == Version::V2));
+            (CgroupPath::ROOT, self.tracking().filter(|one| one.version == CgroupVersion::V2));
         let with = |controller| {
             let left_out =
                 || self.left_out.iter().find(|one| one.controllers.contains(&controller));
@@ -164,11 +164,13 @@ impl Hierarchies {
         };
         let memory = with(Controller::Memory).and_then(|hierarchy| {
             let limit_at = |folder: &Path| match hierarchy.version {
-                Version::V1 => field(
+                CgroupVersion::V1 => field(
                     &read_file(&folder.join("memory.stat")).ok()??,
                     "hierarchical_memory_limit",
                 ),
-                Version::V2 => read_file(&folder.join("memory.max")).ok()??.trim().parse().ok(),
+                CgroupVersion::V2 => {
+                    read_file(&folder.join("memory.max")).ok()??.trim().parse().ok()
+                }
             };
             hierarchy.root_and_ancestors().filter_map(limit_at).min()
         });
@@ -185,8 +187,10 @@ impl Hierarchies {
         let read =
             |file| read_file(&hierarchy.folder(cgroup).join(file)).map(Option::unwrap_or_default);
         let (usage, caches): (_, &[_]) = match hierarchy.version {
-            Version::V1 => ("memory.usage_in_bytes", &["total_active_file", "total_inactive_file"]),
-            Version::V2 => {
+            CgroupVersion::V1 => {
+                ("memory.usage_in_bytes", &["total_active_file", "total_inactive_file"])
+            }
+            CgroupVersion::V2 => {
                 ("memory.current", &["active_file", "inactive_file", "slab_reclaimable"])
             }
         };
@@ -200,8 +204,11 @@ impl Hierarchies {
     /// How many of a cgroup's processes the kernel has killed for want of memory.
     pub fn oom_kills(&self, cgroup: &CgroupPath) -> Option<u64> {
         let hierarchy = self.of(Controller::Memory)?;
-        let file =
-            if hierarchy.version == Version::V1 { "memory.oom_control" } else { "memory.events" };
+        let file = if hierarchy.version == CgroupVersion::V1 {
+            "memory.oom_control"
+        } else {
+            "memory.events"
+        };
         field(&read_file(&hierarchy.folder(cgroup).join(file)).ok()??, "oom_kill")
     }
 }

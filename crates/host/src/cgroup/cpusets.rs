@@ -6,7 +6,7 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use cpuherd_engine::cgroup::{CgroupPath, Knob, Value, Version};
+use cpuherd_engine::cgroup::{CgroupPath, CgroupVersion, Knob, Value};
 use cpuherd_model::{CpuSet, Pid};
 use cpuherd_node::{Affinity, Fault};
 use rustix::io::Errno;
@@ -30,11 +30,11 @@ fn ids_in(file: &Path) -> Result<BTreeSet<Pid>, Fault> {
 impl Hierarchy {
     /// On v1 the threads of one process may be in several cpusets, so each moves by itself.
     fn tasks_file(&self) -> &'static str {
-        if self.version == Version::V1 { "tasks" } else { "cgroup.procs" }
+        if self.version == CgroupVersion::V1 { "tasks" } else { "cgroup.procs" }
     }
 
     fn threads_file(&self) -> &'static str {
-        if self.version == Version::V1 { "tasks" } else { "cgroup.threads" }
+        if self.version == CgroupVersion::V1 { "tasks" } else { "cgroup.threads" }
     }
 
     /// Only the kernel's own root has kernel threads.
@@ -81,14 +81,15 @@ impl Hierarchy {
     /// sibling invalidates by listing one.
     pub fn open_cpus(&self, root: &Root) -> Result<CpuSet, Fault> {
         // Earlier kernels refuse a CPU that was not there at boot.
-        let takes_absent_cpus = self.version == Version::V1 || !threads::kernel_is_before([5, 18]);
+        let takes_absent_cpus =
+            self.version == CgroupVersion::V1 || !threads::kernel_is_before([5, 18]);
         let online = online_cpus(root);
         let possible = match &online {
             Some(online) if !takes_absent_cpus => online.clone(),
             _ => possible_cpus(root)?,
         };
         // The kernel's own root lacks only the CPUs of partitions.
-        if self.version == Version::V1 || !self.is_kernels_root(&self.root) {
+        if self.version == CgroupVersion::V1 || !self.is_kernels_root(&self.root) {
             return Ok(possible);
         }
         let left = self.effective(&CgroupPath::ROOT, Knob::Cpus).filter(|cpus| !cpus.is_empty());
@@ -99,7 +100,7 @@ impl Hierarchy {
     /// See [`cpuherd_node::HostMasks::read_mask`].
     pub fn cpus_listed(&self, root: &Root, cgroup: &CgroupPath) -> Result<Option<CpuSet>, Fault> {
         let Some(Value::Cpus(cpus)) = self.read(cgroup, Knob::Cpus)? else { return Ok(None) };
-        let limits_nothing = self.version == Version::V2
+        let limits_nothing = self.version == CgroupVersion::V2
             && !cpus.is_empty()
             && self.open_cpus(root)?.is_subset(&cpus);
         Ok(Some(if limits_nothing { CpuSet::new() } else { cpus }))
@@ -119,7 +120,7 @@ impl Hierarchy {
 
     pub fn set_aux_cpuset(&self, aux_cpuset: &CgroupPath, cpus: &CpuSet) -> Result<(), Fault> {
         make_folder(&self.folder(aux_cpuset), 0o755)?;
-        if self.version == Version::V1
+        if self.version == CgroupVersion::V1
             && self.read(aux_cpuset, Knob::Mems)? == Some(Knob::Mems.initial(self.version))
         {
             let of_root = self.read(&CgroupPath::ROOT, Knob::Mems)?;

@@ -7,7 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use cpuherd_engine::cgroup::{CgroupPath, Controller, Controllers, Version};
+use cpuherd_engine::cgroup::{CgroupPath, CgroupVersion, Controller, Controllers};
 use cpuherd_node::{Fault, Presence};
 
 use super::control::{is_gone, read_file, write_file};
@@ -115,7 +115,9 @@ impl Hierarchies {
             make_folder(&hierarchy.folder(cgroup), 0o755)?;
         }
         // Without this, which Linux 5.11 made the only choice, a limit does not bind what is below.
-        if let Some(memory) = self.of(Controller::Memory).filter(|one| one.version == Version::V1) {
+        if let Some(memory) =
+            self.of(Controller::Memory).filter(|one| one.version == CgroupVersion::V1)
+        {
             let file = memory.folder(cgroup).join("memory.use_hierarchy");
             if read_file(&file)?.is_some_and(|flag| flag.trim() == "0") {
                 write_file(&file, "1")?;
@@ -138,7 +140,7 @@ impl Hierarchies {
     }
 
     fn subtree_control_file(&self, cgroup: &CgroupPath) -> Option<PathBuf> {
-        let unified = self.tracking().filter(|hierarchy| hierarchy.version == Version::V2)?;
+        let unified = self.tracking().filter(|hierarchy| hierarchy.version == CgroupVersion::V2)?;
         Some(unified.folder(cgroup).join("cgroup.subtree_control"))
     }
 

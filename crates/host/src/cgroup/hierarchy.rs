@@ -2,7 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use cpuherd_engine::cgroup::{CgroupPath, Controller, Controllers, Layout, Platform, Version};
+use cpuherd_engine::cgroup::{
+    CgroupPath, CgroupVersion, Controller, Controllers, Layout, Platform,
+};
 use cpuherd_model::{Bytes, Driver};
 use cpuherd_node::{CgroupConfig, Fault};
 
@@ -15,7 +17,7 @@ use crate::Root;
 pub(crate) struct Hierarchy {
     /// Its first controller, `name=systemd` or `unified`.
     pub name: String,
-    pub version: Version,
+    pub version: CgroupVersion,
     /// On v2, those that the cgroup root has. None in the hierarchies that only systemd uses.
     pub controllers: Controllers,
     pub mount_point: PathBuf,
@@ -59,8 +61,8 @@ impl Hierarchy {
     /// Whether a folder is the root of the whole hierarchy, and not only of a namespace's view.
     pub fn is_kernels_root(&self, folder: &Path) -> bool {
         match self.version {
-            Version::V1 => folder.join("release_agent").exists(),
-            Version::V2 => !folder.join("cgroup.type").exists(),
+            CgroupVersion::V1 => folder.join("release_agent").exists(),
+            CgroupVersion::V2 => !folder.join("cgroup.type").exists(),
         }
     }
 
@@ -98,7 +100,7 @@ impl Hierarchies {
             let top = around.systemd_top(name).and_then(|top| mount.folder(&top));
             let mut hierarchy = Hierarchy {
                 name: name.clone(),
-                version: if name == UNIFIED { Version::V2 } else { Version::V1 },
+                version: if name == UNIFIED { CgroupVersion::V2 } else { CgroupVersion::V1 },
                 controllers: Controller::ALL
                     .into_iter()
                     .filter(|one| mount.is_of(one.name()))
@@ -109,13 +111,13 @@ impl Hierarchies {
                 root: root.shown(folder),
                 top: root.shown(top.as_ref().unwrap_or(&mount.point)),
             };
-            if around.version() == Version::V2 {
+            if around.version() == CgroupVersion::V2 {
                 hierarchy.controllers = controllers_in(&hierarchy.root.join("cgroup.controllers"));
                 if cgroup_config.driver == Driver::Systemd && hierarchy.top != hierarchy.root {
                     // systemd brings down any of its own controllers when a unit asks for it.
                     let at_top = controllers_in(&hierarchy.top.join("cgroup.controllers"));
                     hierarchy.controllers.extend(
-                        at_top.into_iter().filter(|one| one.is_known_to_systemd(Version::V2)),
+                        at_top.into_iter().filter(|one| one.is_known_to_systemd(CgroupVersion::V2)),
                     );
                 }
             }
@@ -135,7 +137,7 @@ impl Hierarchies {
         let is_nested = all.last().is_some_and(|one| !one.is_kernels_root(&one.mount_point));
         let is_unusable = |one: &mut Hierarchy| {
             (one.is_read_only && any_is_writable)
-                || (is_nested && one.version == Version::V1 && one.is_kernels_root(&one.root))
+                || (is_nested && one.version == CgroupVersion::V1 && one.is_kernels_root(&one.root))
         };
         let left_out = all.extract_if(.., is_unusable).collect();
         Ok(Self { all, left_out })
@@ -172,9 +174,9 @@ impl Hierarchies {
                 .flat_map(|hierarchy| hierarchy.controllers.iter().copied())
                 .collect(),
             has_systemd: around.systemd.is_some(),
-            root_is_real: self
-                .tracking()
-                .is_none_or(|one| one.version == Version::V1 || one.is_kernels_root(&one.root)),
+            root_is_real: self.tracking().is_none_or(|one| {
+                one.version == CgroupVersion::V1 || one.is_kernels_root(&one.root)
+            }),
             page_size: Bytes(rustix::param::page_size() as u64),
             swap: around.swap,
             pids: around.most_tasks,

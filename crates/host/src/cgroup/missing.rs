@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use cpuherd_engine::cgroup::{Controller, Version};
+use cpuherd_engine::cgroup::{CgroupVersion, Controller};
 use cpuherd_node::Fault;
 
 use super::hierarchy::controllers_in;
@@ -19,7 +19,7 @@ impl Hierarchies {
             return Fault::new(format_args!("the {controller} controller stops at {point}, which is {why}"))
                 .with_remedy(format_args!("Outside this container, give it a {controller} cgroup of its own, mounted read-write at {point}."));
         }
-        match self.tracking().filter(|hierarchy| hierarchy.version == Version::V2) {
+        match self.tracking().filter(|hierarchy| hierarchy.version == CgroupVersion::V2) {
             Some(unified) => not_enabled(unified, controller),
             None => Fault::new(format_args!("the {controller} controller is not mounted")).with_remedy(format_args!(
                 "Mount it with `mount -m -t cgroup -o {controller} cgroup /sys/fs/cgroup/{controller}`; \

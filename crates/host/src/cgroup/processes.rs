@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use cpuherd_engine::cgroup::{CgroupPath, Version};
+use cpuherd_engine::cgroup::{CgroupPath, CgroupVersion};
 use cpuherd_model::Pid;
 use cpuherd_node::Fault;
 use rustix::io::Errno;
@@ -62,7 +62,7 @@ impl Hierarchies {
 
     pub fn is_populated(&self, cgroup: &CgroupPath) -> Result<bool, Fault> {
         match self.tracking() {
-            Some(unified) if unified.version == Version::V2 => {
+            Some(unified) if unified.version == CgroupVersion::V2 => {
                 let events = read_file(&unified.folder(cgroup).join("cgroup.events"))?;
                 Ok(events.is_some_and(|events| field(&events, "populated") == Some(1)))
             }
@@ -72,7 +72,7 @@ impl Hierarchies {
 
     pub fn misplaced_tasks(&self, cgroup: &CgroupPath) -> Result<Vec<Pid>, Fault> {
         let Some((tracking, others)) = self.all.split_last() else { return Ok(Vec::new()) };
-        if tracking.version == Version::V2 {
+        if tracking.version == CgroupVersion::V2 {
             return Ok(own_processes(&tracking.folder(cgroup))?.into_iter().collect());
         }
         let members = self.processes(cgroup)?;

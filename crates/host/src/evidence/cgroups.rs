@@ -23,7 +23,7 @@ const NO_LIMIT: u64 = 1 << 62;
 /// Below the pods' cgroup: a class, a pod and a container.
 const POD_LEVELS: usize = 3;
 
-struct Tree<'a> {
+struct CgroupWalk<'a> {
     source: &'a Source<'a>,
     /// Where each v1 hierarchy is mounted. Empty on v2.
     points: BTreeMap<&'static str, PathBuf>,
@@ -37,7 +37,7 @@ pub fn read(source: &Source, settings: &[&Configuration]) -> Option<Cgroups> {
             std::iter::once(Path::new(USUAL_PLACE).join(name)).chain(points_of(&mounts, name));
         Some((name, places.find(|place| source.has_folder(place))?))
     });
-    let tree = Tree { source, points: points.collect() };
+    let tree = CgroupWalk { source, points: points.collect() };
     if !unified && tree.points.is_empty() {
         return None;
     }
@@ -131,7 +131,7 @@ fn init_cgroup(source: &Source, unified: bool, top: &str) -> Option<String> {
     Some(format!("/{}", below.display()))
 }
 
-impl Tree<'_> {
+impl CgroupWalk<'_> {
     fn is_unified(&self) -> bool {
         self.points.is_empty()
     }

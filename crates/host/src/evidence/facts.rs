@@ -11,7 +11,7 @@ use cpuherd_doctor::node::{Cgroups, ContainerName, Process, ProcessRole, Runtime
 use cpuherd_kubelet::Version;
 use cpuherd_kubelet::checkpoint::CPU_FILE;
 use cpuherd_kubelet::configuration::{
-    Configuration, Distribution, Running, is_nodes_own, is_privileged,
+    Configuration, Distribution, RunningKubelet, is_nodes_own, is_privileged,
 };
 use cpuherd_kubelet::startup::WORKLOAD_PINNING_FILE;
 use cpuherd_model::{Driver, Pid};
@@ -48,7 +48,7 @@ impl Facts {
     pub fn observe(
         root: &Root,
         configuration: Option<&Configuration>,
-        kubelet: Option<&Running>,
+        kubelet: Option<&RunningKubelet>,
         cgroups: Option<&Cgroups>,
     ) -> Self {
         let checkpoint = root.open(kubelet_folder(configuration).join(CPU_FILE)).ok();
@@ -100,7 +100,7 @@ pub fn installed_version(root: &Root, configuration: Option<&Configuration>) -> 
 
 fn processes(
     root: &Root,
-    kubelet: Option<&Running>,
+    kubelet: Option<&RunningKubelet>,
     cgroups: Option<&Cgroups>,
 ) -> Option<Vec<Process>> {
     let pids: Vec<_> =

@@ -3,7 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use cpuherd_kubelet::configuration::Running;
+use cpuherd_kubelet::configuration::RunningKubelet;
 use cpuherd_model::Pid;
 use serde::{Deserialize, Serialize};
 
@@ -31,7 +31,7 @@ impl FileFacts {
 }
 
 /// Those of a running kubelet's files that were written after it started.
-pub fn newer_files(root: &Root, kubelet: &Running) -> Vec<PathBuf> {
+pub fn newer_files(root: &Root, kubelet: &RunningKubelet) -> Vec<PathBuf> {
     let Some(started) = started_at(root, kubelet.pid) else {
         return FileFacts::saved(root).newer_files;
     };

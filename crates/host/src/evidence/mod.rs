@@ -13,7 +13,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use cpuherd_doctor::node::StateFiles;
-use cpuherd_doctor::{Log, Node};
+use cpuherd_doctor::{Log, NodeEvidence};
 use cpuherd_kubelet::Version;
 use cpuherd_kubelet::configuration::{self, Configuration};
 use cpuherd_model::Machine;
@@ -44,12 +44,12 @@ pub struct Given<'a> {
     pub state_dir: Option<&'a Path>,
 }
 
-pub fn gather(root: &Root, given: Given) -> Node {
+pub fn gather(root: &Root, given: Given) -> NodeEvidence {
     gather_from(&Source::new(root), given).0
 }
 
 /// Also gives what a snapshot keeps in place of programs' answers and of files with secrets.
-pub(crate) fn gather_from(source: &Source, given: Given) -> (Node, Facts, Option<String>) {
+pub(crate) fn gather_from(source: &Source, given: Given) -> (NodeEvidence, Facts, Option<String>) {
     let Given { machine, configuration, proposed, version, log, skip_log, state_dir } = given;
     let unread_on_node = FileFacts::saved(source.root).unread;
     let state = state_files(source, configuration.as_ref()).filter(|_| unread_on_node.is_empty());
@@ -73,7 +73,7 @@ pub(crate) fn gather_from(source: &Source, given: Given) -> (Node, Facts, Option
         }
         facts
     });
-    let node = Node {
+    let node = NodeEvidence {
         version: version.or(facts.version.map(Version)).or(log.as_ref().and_then(Log::version)),
         state: state
             .map(|state| StateFiles { just_changed: facts.checkpoint_just_changed, ..state }),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use cpuherd_engine::cgroup::{CgroupPath, Knob, Value, Version};
+use cpuherd_engine::cgroup::{CgroupPath, CgroupVersion, Knob, Value};
 use cpuherd_engine::isolation::Reach;
 use cpuherd_engine::{HostAffinities, NarrowThread};
 use cpuherd_model::{CpuSet, Pid};
@@ -39,7 +39,7 @@ impl Linux {
         if self.platform.has_systemd && self.reach() != Reach::Subtree {
             let UnitFiles { units, of_every_service } = UnitFiles::read(&self.root);
             found.units = units;
-            if cpusets.version == Version::V1 {
+            if cpusets.version == CgroupVersion::V1 {
                 // systemd has no cpusets there, so the setting does nothing.
                 found.units.values_mut().for_each(|unit| unit.allowed_cpus = CpuSet::new());
             }
@@ -61,8 +61,8 @@ impl Linux {
         found: &mut HostAffinities,
     ) -> BTreeMap<Pid, Narrow> {
         let of_root = cpusets.effective(&CgroupPath::ROOT, Knob::Cpus).unwrap_or_default();
-        let has_partitions =
-            cpusets.version == Version::V2 && online_cpus(&self.root).as_ref() != Some(&of_root);
+        let has_partitions = cpusets.version == CgroupVersion::V2
+            && online_cpus(&self.root).as_ref() != Some(&of_root);
         let isolated = isolated_cpus(&self.root);
         let (mut narrow, mut waiting) = (BTreeMap::new(), vec![(CgroupPath::ROOT, of_root)]);
         while let Some((cgroup, mut allowed)) = waiting.pop() {

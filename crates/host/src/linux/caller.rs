@@ -20,11 +20,11 @@ const INVOCATION_ID: &str = "trusted.invocation_id";
 pub struct Invocation {
     pub unit: String,
     folder: PathBuf,
-    identity: Identity,
+    identity: UnitIdentity,
 }
 
 /// systemd may keep a unit's cgroup through a restart, so the inode alone does not tell.
-type Identity = (u64, [u8; 32]);
+type UnitIdentity = (u64, [u8; 32]);
 
 impl Linux {
     /// This process's cgroup and those above it, less those that hold the cgroup root too.
@@ -64,7 +64,7 @@ impl Linux {
     }
 }
 
-fn identify(folder: &Path) -> Option<Identity> {
+fn identify(folder: &Path) -> Option<UnitIdentity> {
     let mut id = [0; 32];
     // A user's own units have none.
     let _ = rustix::fs::getxattr(folder, INVOCATION_ID, &mut id[..]);

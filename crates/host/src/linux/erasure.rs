@@ -6,7 +6,7 @@
 
 use std::collections::BTreeSet;
 
-use cpuherd_engine::cgroup::{Action, CgroupPath, Controller, Step, Version};
+use cpuherd_engine::cgroup::{Action, CgroupPath, CgroupVersion, Controller, Step};
 use cpuherd_node::{Affinity, Fault, Host};
 
 use super::Linux;
@@ -41,7 +41,7 @@ impl Linux {
     }
 
     fn may_toggle_cpusets(&self, step: &Step) -> bool {
-        self.platform.version == Version::V2
+        self.platform.version == CgroupVersion::V2
             && match &step.action {
                 Action::EnableControllers(controllers)
                 | Action::DisableControllers(controllers) => {

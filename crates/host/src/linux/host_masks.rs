@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use cpuherd_engine::cgroup::{CgroupPath, Controller, Knob, Version};
-use cpuherd_engine::isolation::{Change, Mask, Reach, Thread};
+use cpuherd_engine::cgroup::{CgroupPath, CgroupVersion, Controller, Knob};
+use cpuherd_engine::isolation::{Mask, MaskChange, Reach, ThreadId};
 use cpuherd_engine::{HostAffinities, Ledger};
 use cpuherd_model::{Bytes, CpuSet, NodeId, Pid};
 use cpuherd_node::{Affinity, Fault, Host, HostMasks};
@@ -25,10 +25,12 @@ impl Linux {
         cpusets.ok_or_else(|| self.explain_missing(Controller::Cpuset))
     }
 
-    pub(super) fn isolate(&self, cgroup: &CgroupPath, change: &Change) -> Result<(), Fault> {
+    pub(super) fn isolate(&self, cgroup: &CgroupPath, change: &MaskChange) -> Result<(), Fault> {
         let (mask, cpus) = match change {
-            Change::Move(tasks) => return self.cpusets()?.move_tasks(&self.root, cgroup, tasks),
-            Change::Set { mask, to, .. } => (mask, to),
+            MaskChange::Move(tasks) => {
+                return self.cpusets()?.move_tasks(&self.root, cgroup, tasks);
+            }
+            MaskChange::Set { mask, to, .. } => (mask, to),
         };
         match mask {
             Mask::Unit(unit) => self.allow(unit, cpus),
@@ -49,7 +51,7 @@ impl Linux {
             let is_loaded = self.with_systemd(|systemd| systemd.is_loaded(name));
             if !is_loaded.map_err(|error| error.to_fault("change", name))? {
                 // systemd changes no unit that is masked or removed, and keeps its drop-in.
-                forget_value(&self.root, name, Knob::Cpus, Version::V2);
+                forget_value(&self.root, name, Knob::Cpus, CgroupVersion::V2);
                 return Ok(());
             }
         }
@@ -69,7 +71,7 @@ impl Linux {
             _ = std::fs::remove_dir(self.cpusets()?.folder(unit));
         }
         if cpus.is_empty() {
-            forget_value(&self.root, name, Knob::Cpus, Version::V2);
+            forget_value(&self.root, name, Knob::Cpus, CgroupVersion::V2);
         }
         if !is_running {
             self.allowed_cpus.note(&self.root, name, Some(listed));
@@ -77,7 +79,7 @@ impl Linux {
         Ok(())
     }
 
-    /// The folders in which a new cgroup or a write may call for a cycle.
+    /// The folders in which a new cgroup or a write may call for a reconciliation.
     pub fn thresholds(&self, ledger: &Ledger) -> BTreeSet<PathBuf> {
         let masks = ledger.overrides.masks.iter().filter_map(|entry| entry.target.cgroup());
         let root = CgroupPath::ROOT;
@@ -96,7 +98,7 @@ impl Linux {
 
     /// The top-level v1 cpusets that have yet to be given CPUs, as each has when it is made.
     pub fn blank_cpusets(&self) -> Vec<PathBuf> {
-        let v1 = self.cpusets().ok().filter(|cpusets| cpusets.version == Version::V1);
+        let v1 = self.cpusets().ok().filter(|cpusets| cpusets.version == CgroupVersion::V1);
         let Some(cpusets) = v1 else { return Vec::new() };
         let names = self.children(&CgroupPath::ROOT).unwrap_or_default();
         let is_blank = |cgroup: &CgroupPath| {
@@ -110,8 +112,8 @@ impl Linux {
     pub fn cpuset_of_unit(&self, unit: &CgroupPath) -> Option<CgroupPath> {
         let is_running = self.tasks_of(unit).is_ok_and(|tasks| !tasks.is_empty());
         is_running.then(|| match self.platform.version {
-            Version::V1 => cpuherd_engine::isolation::aux_cpuset_of(unit),
-            Version::V2 => unit.clone(),
+            CgroupVersion::V1 => cpuherd_engine::isolation::aux_cpuset_of(unit),
+            CgroupVersion::V2 => unit.clone(),
         })
     }
 
@@ -125,8 +127,8 @@ impl Linux {
     /// A unit's own memory, without the page cache, on each NUMA node.
     pub fn memory_by_node(&self, unit: &CgroupPath) -> Vec<(NodeId, Bytes)> {
         let (key, size) = match self.platform.version {
-            Version::V1 => ("hierarchical_anon=", self.platform.page_size.0),
-            Version::V2 => ("anon ", 1),
+            CgroupVersion::V1 => ("hierarchical_anon=", self.platform.page_size.0),
+            CgroupVersion::V2 => ("anon ", 1),
         };
         let file = self.cgroups.of(Controller::Memory).map(|memory| memory.folder(unit));
         let text =
@@ -195,14 +197,14 @@ impl HostMasks for Linux {
         masks::list(&self.root)
     }
 
-    fn kernel_threads(&self) -> Vec<Thread> {
+    fn kernel_threads(&self) -> Vec<ThreadId> {
         self.recent_kernel_threads()
     }
 
     fn affinities(
         &self,
         cgroups: &[CgroupPath],
-        known: &BTreeSet<Thread>,
+        known: &BTreeSet<ThreadId>,
         withheld: &CpuSet,
     ) -> Vec<Affinity> {
         let forgets = threads::kernel_forgets_affinities();

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{MutexGuard, PoisonError};
 
-use cpuherd_engine::isolation::Thread;
+use cpuherd_engine::isolation::ThreadId;
 use cpuherd_model::{Machine, Pid};
 use cpuherd_node::Fault;
 
@@ -15,7 +15,7 @@ use crate::read_machine;
 pub(super) struct Recent {
     machine: Option<Machine>,
     /// `None` for one that cannot be moved.
-    kernel_threads: BTreeMap<Pid, Option<Thread>>,
+    kernel_threads: BTreeMap<Pid, Option<ThreadId>>,
     has_changed_a_cpuset: bool,
 }
 
@@ -38,9 +38,9 @@ impl Linux {
         Ok(kept.insert(machine).clone())
     }
 
-    /// The movable ones. They are listed every time, since a cycle's own steps can start one: systemd
+    /// The movable ones. They are listed every time, since a reconciliation's own steps can start one: systemd
     /// gets a new `psimon` whenever `init.scope` is changed.
-    pub(super) fn recent_kernel_threads(&self) -> Vec<Thread> {
+    pub(super) fn recent_kernel_threads(&self) -> Vec<ThreadId> {
         if !self.root.has_our_processes() {
             return Vec::new();
         }
@@ -57,7 +57,7 @@ impl Linux {
         !std::mem::replace(&mut self.recent().has_changed_a_cpuset, true)
     }
 
-    pub(super) fn has_just_listed(&self, thread: Thread) -> bool {
+    pub(super) fn has_just_listed(&self, thread: ThreadId) -> bool {
         self.recent().kernel_threads.get(&thread.id) == Some(&Some(thread))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use cpuherd_engine::isolation::Thread;
+use cpuherd_engine::isolation::ThreadId;
 use cpuherd_model::Pid;
 use procfs_core::FromRead;
 use procfs_core::process::{Stat, StatFlags};
@@ -19,8 +19,8 @@ fn has_flag(stat: &Stat, flag: StatFlags) -> bool {
     stat.flags & flag.bits() != 0
 }
 
-pub(crate) fn identify(root: &Root, id: Pid) -> Option<Thread> {
-    Some(Thread { id, started: stat(root, id)?.starttime })
+pub(crate) fn identify(root: &Root, id: Pid) -> Option<ThreadId> {
+    Some(ThreadId { id, started: stat(root, id)?.starttime })
 }
 
 /// A thread's own name, and its process.
@@ -30,7 +30,7 @@ pub(crate) fn name_and_process(root: &Root, id: Pid) -> Option<(String, Pid)> {
     Some((field("Name:")?.to_owned(), Pid(field("Tgid:")?.parse().ok()?)))
 }
 
-pub(crate) fn is_alive(root: &Root, thread: Thread) -> bool {
+pub(crate) fn is_alive(root: &Root, thread: ThreadId) -> bool {
     identify(root, thread.id) == Some(thread)
 }
 
@@ -53,12 +53,12 @@ pub(crate) fn kernel_threads(root: &Root) -> BTreeSet<Pid> {
 }
 
 /// Workers follow their workqueue's mask, and an interrupt's thread follows its interrupt.
-pub(crate) fn movable_kernel_thread(root: &Root, id: Pid) -> Option<Thread> {
+pub(crate) fn movable_kernel_thread(root: &Root, id: Pid) -> Option<ThreadId> {
     // Most are bound to one CPU, which is cheaper to learn than their flags.
     affinity::of(id).filter(|cpus| cpus.len() > 1)?;
     let stat = stat(root, id).filter(|stat| has_flag(stat, StatFlags::PF_KTHREAD))?;
     let is_fixed = has_flag(&stat, StatFlags::PF_NO_SETAFFINITY) || stat.comm.starts_with("irq/");
-    (!is_fixed).then_some(Thread { id, started: stat.starttime })
+    (!is_fixed).then_some(ThreadId { id, started: stat.starttime })
 }
 
 /// Whether a change of its cpuset erases a thread's affinity, as it does before Linux 6.2.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::os::unix::fs::PermissionsExt;
 use std::time::Instant;
 
-use cpuherd_audit::sample::{Counters, Interrupt, Route, Source, Times};
+use cpuherd_audit::sample::{Counters, Interrupt, IrqSource, Route, Times};
 use cpuherd_model::{CpuId, CpuSet};
 
 use super::from_ticks;
@@ -56,12 +56,12 @@ fn interrupts(table: &str, cpus: &CpuSet) -> BTreeMap<String, Interrupt> {
 }
 
 /// `words` follow the counts: for an IRQ its chip, its number there, its trigger and its handlers.
-fn identify(key: &str, words: &[&str]) -> Option<(Source, String)> {
+fn identify(key: &str, words: &[&str]) -> Option<(IrqSource, String)> {
     if key.parse::<u32>().is_err() {
         let source = match key {
-            "LOC" | "HVS" => Source::Timer,
-            "RES" | "CAL" | "TLB" | "DBL" => Source::Peer,
-            _ => key.starts_with("IPI").then_some(Source::Peer)?,
+            "LOC" | "HVS" => IrqSource::Timer,
+            "RES" | "CAL" | "TLB" | "DBL" => IrqSource::Peer,
+            _ => key.starts_with("IPI").then_some(IrqSource::Peer)?,
         };
         return Some((source, words.join(" ")));
     }
@@ -69,11 +69,11 @@ fn identify(key: &str, words: &[&str]) -> Option<(Source, String)> {
     let last = words.len().checked_sub(1)?;
     let first = words.iter().position(|word| word.ends_with(',')).unwrap_or(last);
     let name = words[first..].join(" ");
-    Some((if TIMERS.contains(&name.as_str()) { Source::Timer } else { Source::Device }, name))
+    Some((if TIMERS.contains(&name.as_str()) { IrqSource::Timer } else { IrqSource::Device }, name))
 }
 
 pub(super) fn has_devices(counters: &Counters) -> bool {
-    counters.interrupts.values().any(|one| one.source == Source::Device)
+    counters.interrupts.values().any(|one| one.source == IrqSource::Device)
 }
 
 pub(super) fn routes(root: &Root, counters: &Counters) -> BTreeMap<String, Route> {
@@ -89,7 +89,7 @@ pub(super) fn routes(root: &Root, counters: &Counters) -> BTreeMap<String, Route
         let is_writable = file.metadata().ok()?.permissions().mode() & 0o200 != 0;
         Some(Route { cpus, is_movable: is_writable && !is_managed(name) })
     };
-    let devices = counters.interrupts.iter().filter(|(_, one)| one.source == Source::Device);
+    let devices = counters.interrupts.iter().filter(|(_, one)| one.source == IrqSource::Device);
     devices.filter_map(|(irq, one)| Some((irq.clone(), route(irq, &one.name)?))).collect()
 }
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use cpuherd_audit::Subject;
-use cpuherd_audit::sample::{Holding, Process, Quota, Unseen};
+use cpuherd_audit::sample::{Process, QuotaUsage, SubjectUsage, Unseen};
 use cpuherd_model::{Bytes, Machine, NodeId, Pid};
 
 use super::Observer;
@@ -24,7 +24,7 @@ pub(super) struct Holdings<'a> {
 }
 
 /// A subject, with the processes that were found to be its own.
-pub(super) struct Owner<'a> {
+pub(super) struct SubjectProcesses<'a> {
     subject: &'a Subject,
     processes: Vec<&'a Process>,
 }
@@ -41,7 +41,7 @@ impl<'a> Holdings<'a> {
         Self { root, mounts, unseen: BTreeSet::new() }
     }
 
-    pub fn usage(&self, owner: &Owner) -> Option<Duration> {
+    pub fn usage(&self, owner: &SubjectProcesses) -> Option<Duration> {
         let folder = self.folder("cpuacct", owner.top(|process| &process.cgroups.cpu)?)?;
         if folder.is_v1 {
             folder.text("cpuacct.usage")?.parse().ok().map(Duration::from_nanos)
@@ -50,7 +50,7 @@ impl<'a> Holdings<'a> {
         }
     }
 
-    fn quotas(&mut self, owner: &Owner) -> BTreeMap<String, Quota> {
+    fn quotas(&mut self, owner: &SubjectProcesses) -> BTreeMap<String, QuotaUsage> {
         let cgroups: BTreeSet<_> = owner.processes.iter().map(|one| &one.cgroups.cpu).collect();
         if cgroups.iter().any(|cgroup| self.folder("cpu", cgroup).is_none()) {
             self.unseen.insert("quotas: no mount of the cpu controller shows them".to_owned());
@@ -60,18 +60,18 @@ impl<'a> Holdings<'a> {
 
     pub fn holding(
         &mut self,
-        owner: &Owner,
+        owner: &SubjectProcesses,
         usage: Option<Duration>,
         machine: &Machine,
         observer: Observer,
-    ) -> Holding {
+    ) -> SubjectUsage {
         let memory = match machine.memory_nodes().len() {
             0 | 1 => None,
             _ => self
                 .charged(owner)
                 .or_else(|| (observer == Observer::Command).then(|| self.mapped(owner))),
         };
-        Holding { usage, quotas: self.quotas(owner), memory: memory.unwrap_or_default() }
+        SubjectUsage { usage, quotas: self.quotas(owner), memory: memory.unwrap_or_default() }
     }
 
     pub fn unseen(self) -> impl Iterator<Item = Unseen> {
@@ -83,7 +83,7 @@ impl<'a> Holdings<'a> {
     }
 
     /// The page cache is left out: it is charged to whoever read a file first.
-    fn charged(&self, owner: &Owner) -> Option<Memory> {
+    fn charged(&self, owner: &SubjectProcesses) -> Option<Memory> {
         let cgroup = owner.top(|process| &process.cgroups.memory)?;
         let folder = self.folder("memory", cgroup)?;
         let (kinds, unit): (&[&str], _) = if folder.is_v1 {
@@ -111,7 +111,7 @@ impl<'a> Holdings<'a> {
     }
 
     /// From each process's page tables. Memory that two of them share counts twice.
-    fn mapped(&mut self, owner: &Owner) -> Memory {
+    fn mapped(&mut self, owner: &SubjectProcesses) -> Memory {
         let mut memory = Memory::new();
         for pid in owner.processes.iter().filter_map(|one| Some(one.threads.first()?.process)) {
             if add_mappings(self.root, pid, &mut memory).is_err_and(|error| !error.is_absent()) {
@@ -122,7 +122,7 @@ impl<'a> Holdings<'a> {
     }
 }
 
-impl<'a> Owner<'a> {
+impl<'a> SubjectProcesses<'a> {
     pub fn new(subject: &'a Subject, processes: &'a [Process]) -> Self {
         Self { subject, processes: processes.iter().filter(|one| subject.owns(one)).collect() }
     }
@@ -144,7 +144,7 @@ impl<'a> Folder<'a> {
         self.root.read_text(self.path.join(file)).ok()
     }
 
-    fn quota(&self) -> Option<Quota> {
+    fn quota(&self) -> Option<QuotaUsage> {
         let limit = if self.is_v1 {
             format!("{} {}", self.text("cpu.cfs_quota_us")?, self.text("cpu.cfs_period_us")?)
         } else {
@@ -157,7 +157,7 @@ impl<'a> Folder<'a> {
         let stat = self.text("cpu.stat")?;
         let throttled = (counter(&stat, "throttled_usec").map(Duration::from_micros))
             .or_else(|| counter(&stat, "throttled_time").map(Duration::from_nanos))?;
-        Some(Quota {
+        Some(QuotaUsage {
             allowance,
             period,
             throttled,
@@ -167,7 +167,7 @@ impl<'a> Folder<'a> {
 }
 
 /// The quotas of a cgroup and of those above it, by cgroup.
-pub fn quotas(root: &Root, mounts: &CgroupMounts, cgroup: &str) -> BTreeMap<String, Quota> {
+pub fn quotas(root: &Root, mounts: &CgroupMounts, cgroup: &str) -> BTreeMap<String, QuotaUsage> {
     let levels = Path::new(cgroup).ancestors().filter_map(Path::to_str);
     let quota = |level| Folder::find(root, mounts, "cpu", level)?.quota();
     levels.filter_map(|level| Some((level.to_owned(), quota(level)?))).collect()

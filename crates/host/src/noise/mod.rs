@@ -16,7 +16,7 @@ use cpuherd_model::{CpuSet, Machine};
 pub use self::counters::counters;
 pub(crate) use self::holdings::add_node_counts;
 pub use self::holdings::quotas;
-use self::holdings::{Holdings, Owner};
+use self::holdings::{Holdings, SubjectProcesses};
 pub use self::spin::{SpinError, spin};
 pub use self::subjects::subjects;
 use self::threads::Threads;
@@ -50,7 +50,8 @@ pub fn sample(
     // The CPUs' time is held against the cgroups', so nothing slow comes between the two.
     let mounts = CgroupMounts::read(root).unwrap_or_default();
     let mut reader = Holdings::new(root, &mounts);
-    let owners: Vec<_> = subjects.iter().map(|subject| Owner::new(subject, &processes)).collect();
+    let owners: Vec<_> =
+        subjects.iter().map(|subject| SubjectProcesses::new(subject, &processes)).collect();
     let usage: Vec<_> = owners.iter().map(|owner| reader.usage(owner)).collect();
     let mut sample = Sample::new(counters(root, &watched)?);
     for ((subject, owner), usage) in subjects.iter().zip(&owners).zip(usage) {

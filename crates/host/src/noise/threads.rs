@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
-use cpuherd_audit::sample::{Kind, Placement, Process, Thread, Unseen};
+use cpuherd_audit::sample::{Process, ProcessCgroups, Thread, ThreadKind, Unseen};
 use cpuherd_model::{CpuId, CpuSet, Pid};
 use procfs_core::process::StatFlags;
 
@@ -58,8 +58,8 @@ impl<'a> Threads<'a> {
         let ids = self.ids(&format!("/proc/{pid}/task"));
         let threads: Vec<_> = ids.into_iter().filter_map(|id| self.thread(pid, id, cpus)).collect();
         let cgroups = match threads.first()?.kind {
-            Kind::User => placement(self.root, pid)?,
-            _ => Placement::default(),
+            ThreadKind::User => placement(self.root, pid)?,
+            _ => ProcessCgroups::default(),
         };
         let name = self.seen(self.root.read_text(format!("/proc/{pid}/comm")))?;
         Some(Process { name, cgroups, threads })
@@ -117,23 +117,23 @@ impl<'a> Threads<'a> {
     }
 }
 
-fn kind(name: &str, flags: u64, allowed: &CpuSet) -> Kind {
+fn kind(name: &str, flags: u64, allowed: &CpuSet) -> ThreadKind {
     let has = |flag: StatFlags| flags & u64::from(flag.bits()) != 0;
     let irq = || name.strip_prefix("irq/")?.split('-').next()?.parse().ok();
     if !has(StatFlags::PF_KTHREAD) {
-        Kind::User
+        ThreadKind::User
     } else if let Some(irq) = irq() {
-        Kind::Handler(irq)
+        ThreadKind::Handler(irq)
     } else if has(StatFlags::PF_WQ_WORKER) && (name.starts_with("kworker/u") || allowed.len() > 1) {
-        Kind::Unbound
+        ThreadKind::Unbound
     } else if has(StatFlags::PF_NO_SETAFFINITY) {
-        Kind::PerCpu
+        ThreadKind::PerCpu
     } else {
-        Kind::Kernel
+        ThreadKind::Kernel
     }
 }
 
-fn placement(root: &Root, pid: Pid) -> Option<Placement> {
+fn placement(root: &Root, pid: Pid) -> Option<ProcessCgroups> {
     let all = memberships(root, &pid.to_string()).ok()?;
     let of = |hierarchy| {
         let line = [hierarchy, "unified"]
@@ -142,5 +142,5 @@ fn placement(root: &Root, pid: Pid) -> Option<Placement> {
         line.map_or_else(|| "/".to_owned(), |line| line.path.clone())
     };
     let [unit, cpuset, cpu, memory] = ["name=systemd", "cpuset", "cpu", "memory"].map(of);
-    Some(Placement { unit, cpuset, cpu, memory })
+    Some(ProcessCgroups { unit, cpuset, cpu, memory })
 }

@@ -11,6 +11,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use cpuherd_doctor::{Log, excerpt};
+use cpuherd_k8s::CPU_OPTIONS_FILE;
 use cpuherd_kubelet::configuration::{self, FaultKind, Saved};
 use serde::Serialize;
 
@@ -41,7 +42,7 @@ const MACHINE: [&str; 13] = [
     "/sys/kernel/mm/hugepages/hugepages-*kB/nr_hugepages",
 ];
 
-pub struct Snapshot {
+pub struct NodeSnapshot {
     archive: Archive,
     /// What is on the node, and could not be read.
     pub gaps: Vec<String>,
@@ -49,7 +50,7 @@ pub struct Snapshot {
     pub has_unknown_exit: bool,
 }
 
-impl Snapshot {
+impl NodeSnapshot {
     /// `state_dir` is an unusual folder for cpuherd's ledger.
     pub fn take(root: &Root, state_dir: Option<&Path>) -> Self {
         let source = Source::new(root);
@@ -87,9 +88,7 @@ impl Snapshot {
         snapshot.gaps.extend(source.bytes(OWN_SETTINGS).err().map(|error| error.to_string()));
         snapshot.add_all(source);
         match KeptCpuOptions::read(root) {
-            Ok(kept) => {
-                kept.iter().for_each(|it| snapshot.add_json(cpuherd_k8s::CPU_OPTIONS_FILE, it))
-            }
+            Ok(kept) => kept.iter().for_each(|it| snapshot.add_json(CPU_OPTIONS_FILE, it)),
             Err(error) => snapshot.gaps.push(error.to_string()),
         }
         // Only the names of these units are read.
@@ -135,7 +134,7 @@ impl Snapshot {
         self.archive.write(to)
     }
 
-    /// Whether `path` is an archive that [`Snapshot::write`] made, and not just any other.
+    /// Whether `path` is an archive that [`NodeSnapshot::write`] made, and not just any other.
     pub fn is_one(path: &Path) -> bool {
         // What was read from a pipe could not be read again.
         path.is_file() && Archive::has(path, Path::new(FACTS))

@@ -15,7 +15,7 @@ use zbus::wire::serialized::{Context, Data};
 use zbus::{DynamicType, Type, Variant};
 
 /// Byte order, kind, flags, version, the body's length, the serial, and the fields.
-type Header<'a> = (u8, u8, u8, u8, u32, u32, Vec<(u8, Variant<'a>)>);
+type BusHeader<'a> = (u8, u8, u8, u8, u32, u32, Vec<(u8, Variant<'a>)>);
 /// The same up to the fields, and then their length.
 type Lengths = (u8, u8, u8, u8, u32, u32, u32);
 
@@ -27,12 +27,12 @@ mod field {
 }
 
 #[derive(Debug)]
-pub(super) struct Connection {
+pub(super) struct BusConnection {
     stream: BufReader<UnixStream>,
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Message {
+pub(crate) struct BusMessage {
     /// A signal's name.
     pub(super) member: Option<String>,
     pub(super) error_name: Option<String>,
@@ -46,13 +46,13 @@ fn context() -> Context {
     Context::new(NATIVE_ENDIAN, 0)
 }
 
-impl Message {
+impl BusMessage {
     pub fn body<T: DeserializeOwned + Type>(&self) -> io::Result<T> {
         Ok(Data::new(&self.body[..], context()).deserialize().map_err(io::Error::other)?.0)
     }
 }
 
-impl Connection {
+impl BusConnection {
     pub fn open(socket: &Path, deadline: Instant) -> io::Result<Self> {
         let mut connection = Self { stream: BufReader::new(UnixStream::connect(socket)?) };
         // With no identity named, systemd takes the socket's own.
@@ -87,7 +87,7 @@ impl Connection {
         Ok(call.primary_header().serial_num().get())
     }
 
-    pub fn receive(&mut self, deadline: Instant) -> io::Result<Message> {
+    pub fn receive(&mut self, deadline: Instant) -> io::Result<BusMessage> {
         self.wait_until(deadline)?;
         decode(&mut self.stream).map_err(|error| match error.kind() {
             io::ErrorKind::WouldBlock => io::ErrorKind::TimedOut.into(),
@@ -96,18 +96,18 @@ impl Connection {
     }
 }
 
-fn decode(stream: &mut impl Read) -> io::Result<Message> {
+fn decode(stream: &mut impl Read) -> io::Result<BusMessage> {
     let mut header = vec![0; 16];
     stream.read_exact(&mut header)?;
     let ((.., body_length, _, fields_length), _): (Lengths, _) =
         Data::new(&header[..], context()).deserialize().map_err(io::Error::other)?;
     header.resize((16 + fields_length as usize).next_multiple_of(8), 0);
     stream.read_exact(&mut header[16..])?;
-    let mut message = Message { body: vec![0; body_length as usize], ..Message::default() };
+    let mut message = BusMessage { body: vec![0; body_length as usize], ..BusMessage::default() };
     stream.read_exact(&mut message.body)?;
 
     let header = Data::new(header, context());
-    let ((.., fields), _): (Header<'_>, _) = header.deserialize().map_err(io::Error::other)?;
+    let ((.., fields), _): (BusHeader<'_>, _) = header.deserialize().map_err(io::Error::other)?;
     for field in fields {
         match field {
             (field::MEMBER, Variant::Str(name)) => message.member = Some(name.to_string()),

@@ -1,4 +1,4 @@
-//! What `pin` needs of systemd beside the cycle: finding a service, and running the watcher.
+//! What `pin` needs of systemd beside the reconciliation: finding a service, and running the watcher.
 
 use std::collections::BTreeSet;
 

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::{fs, io};
 
-use cpuherd_engine::cgroup::{Knob, Value, Version};
+use cpuherd_engine::cgroup::{CgroupVersion, Knob, Value};
 use cpuherd_model::{CpuId, CpuSet};
 use zbus::OwnedVariant;
 
@@ -64,7 +64,7 @@ impl Systemd {
 
     /// A unit that is masked, or has gone meanwhile, starts nothing and is no error.
     pub fn set_allowed_cpus(&self, unit: &str, cpus: &CpuSet) -> Result<(), SystemdError> {
-        match self.set_value(unit, Knob::Cpus, &Value::Cpus(cpus.clone()), Version::V2) {
+        match self.set_value(unit, Knob::Cpus, &Value::Cpus(cpus.clone()), CgroupVersion::V2) {
             Err(error) if error.is("NoSuchUnit") || error.is("UnitMasked") => Ok(()),
             result => result,
         }
@@ -88,7 +88,7 @@ pub(crate) fn saved_allowed_cpus(root: &Root, unit: &str) -> Option<CpuSet> {
 
 /// Removes the drop-ins in which systemd saved a value. They would overrule whatever the unit's own
 /// files come to say, until the next boot.
-pub(crate) fn forget_value(root: &Root, unit: &str, knob: Knob, version: Version) {
+pub(crate) fn forget_value(root: &Root, unit: &str, knob: Knob, version: CgroupVersion) {
     for folder in SAVED_IN.map(|folder| root.shown(format!("{folder}/{unit}.d"))) {
         for (name, _) in properties(knob, &knob.initial(version), version) {
             if fs::remove_file(folder.join(format!("50-{name}.conf"))).is_ok() {
@@ -112,7 +112,7 @@ mod tests {
             .unwrap();
         let root = Root::new(top.path()).unwrap();
         assert_eq!(saved_allowed_cpus(&root, "a.service"), Some("0-1,4-7".parse().unwrap()));
-        forget_value(&root, "a.service", Knob::Cpus, Version::V2);
+        forget_value(&root, "a.service", Knob::Cpus, CgroupVersion::V2);
         assert_eq!(saved_allowed_cpus(&root, "a.service"), None);
     }
 

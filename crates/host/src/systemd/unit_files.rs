@@ -41,7 +41,7 @@ pub(crate) struct UnitFiles {
 
 /// What the files of one unit have said so far.
 #[derive(Default)]
-struct Settings {
+struct UnitSettings {
     cpus: UnitCpus,
     slice: Option<String>,
 }
@@ -60,11 +60,11 @@ impl UnitFiles {
     /// A file that cannot be read or understood says nothing, as it does to systemd.
     pub fn read(root: &Root) -> Self {
         let index = Index::read(root);
-        let mut common = Settings::default();
+        let mut common = UnitSettings::default();
         index.drop_ins(root, &["service".to_owned()]).for_each(|file| common.read(root, &file));
         let mut files = Self { of_every_service: common.cpus.cpu_affinity, ..Self::default() };
         for name in index.units() {
-            let Some(Settings { cpus, slice }) = index.settings(root, name) else { continue };
+            let Some(UnitSettings { cpus, slice }) = index.settings(root, name) else { continue };
             if cpus != UnitCpus::default() {
                 files.units.insert(cgroup(name, slice), cpus);
             }
@@ -139,8 +139,8 @@ impl Index {
     }
 
     /// `None` for a unit that is masked or has no file.
-    fn settings(&self, root: &Root, unit: &str) -> Option<Settings> {
-        let mut settings = Settings::default();
+    fn settings(&self, root: &Root, unit: &str) -> Option<UnitSettings> {
+        let mut settings = UnitSettings::default();
         match self.fragments.get(unit).or_else(|| self.fragments.get(&template_of(unit)?)) {
             Some(file) => settings.add(&root.read_text(file).ok().filter(|it| !it.is_empty())?),
             None if is_slice(unit) => {}
@@ -174,7 +174,7 @@ impl Index {
     }
 }
 
-impl Settings {
+impl UnitSettings {
     fn read(&mut self, root: &Root, file: &Path) {
         self.add(&root.read_text(file).unwrap_or_default());
     }

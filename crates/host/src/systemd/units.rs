@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cpuherd_engine::cgroup::{Controller, Knob, Platform, Value, Version};
+use cpuherd_engine::cgroup::{CgroupVersion, Controller, Knob, Platform, Value};
 use cpuherd_model::{Id, IdSet, Pid};
 use zbus::Variant;
 
@@ -23,15 +23,15 @@ fn mask<T: Id>(set: &IdSet<T>) -> Variant<'static> {
     bytes.into()
 }
 
-pub(super) fn properties(knob: Knob, value: &Value, version: Version) -> Vec<Property> {
+pub(super) fn properties(knob: Knob, value: &Value, version: CgroupVersion) -> Vec<Property> {
     let name = match (knob, version) {
         (Knob::Cpus, _) => "AllowedCPUs",
         (Knob::Mems, _) => "AllowedMemoryNodes",
-        (Knob::Weight, Version::V1) => "CPUShares",
-        (Knob::Weight, Version::V2) => "CPUWeight",
+        (Knob::Weight, CgroupVersion::V1) => "CPUShares",
+        (Knob::Weight, CgroupVersion::V2) => "CPUWeight",
         (Knob::Quota, _) => "CPUQuotaPerSecUSec",
-        (Knob::Memory, Version::V1) => "MemoryLimit",
-        (Knob::Memory, Version::V2) => "MemoryMax",
+        (Knob::Memory, CgroupVersion::V1) => "MemoryLimit",
+        (Knob::Memory, CgroupVersion::V2) => "MemoryMax",
         (Knob::Swap, _) => "MemorySwapMax",
         (Knob::Pids, _) => "TasksMax",
         (Knob::OomGroup | Knob::HugePages(_), _) => return Vec::new(),
@@ -52,8 +52,8 @@ pub(super) fn properties(knob: Knob, value: &Value, version: Version) -> Vec<Pro
     };
     // On v1 a unit's v2 settings, if it has any, win over the ones that are meant for v1.
     match (knob, version) {
-        (Knob::Weight, Version::V1) => properties.push(("CPUWeight", UNSET.into())),
-        (Knob::Memory, Version::V1) => {
+        (Knob::Weight, CgroupVersion::V1) => properties.push(("CPUWeight", UNSET.into())),
+        (Knob::Memory, CgroupVersion::V1) => {
             properties.push(("MemoryMax", value.number().unwrap_or(UNSET).into()));
         }
         _ => {}
@@ -67,7 +67,7 @@ impl Systemd {
         unit: &str,
         knob: Knob,
         value: &Value,
-        version: Version,
+        version: CgroupVersion,
     ) -> Result<(), SystemdError> {
         self.call("SetUnitProperties", &(unit, true, properties(knob, value, version))).map(drop)
     }
@@ -138,10 +138,10 @@ impl Systemd {
 
 /// A new unit's values. Accounting gives it a cgroup in each v1 hierarchy, and without `TasksMax`
 /// a scope would get systemd's default.
-fn limits(values: &[(Knob, Value)], version: Version) -> Vec<Property> {
+fn limits(values: &[(Knob, Value)], version: CgroupVersion) -> Vec<Property> {
     let accounting = ["CPUAccounting", "MemoryAccounting", "TasksAccounting"]
         .into_iter()
-        .filter(|_| version == Version::V1);
+        .filter(|_| version == CgroupVersion::V1);
     let defaults = accounting.map(|name| (name, true.into())).chain([("TasksMax", UNSET.into())]);
     defaults
         .chain(values.iter().flat_map(|(knob, value)| properties(*knob, value, version)))
@@ -163,7 +163,7 @@ mod tests {
     fn a_quota_is_rounded_up_to_the_percent_that_systemd_saves() {
         let quota = Value::Bandwidth { quota: Micros(83_300), period: Micros(100_000) };
         assert_eq!(
-            properties(Knob::Quota, &quota, Version::V2)[0],
+            properties(Knob::Quota, &quota, CgroupVersion::V2)[0],
             ("CPUQuotaPerSecUSec", 840_000_u64.into())
         );
     }

@@ -15,7 +15,7 @@ use crate::{FileError, Root};
 use sysfs::{CPUS, Sysfs};
 
 /// Online CPUs that share a core, a socket or a cache.
-struct Group {
+struct Siblings {
     cpus: CpuSet,
     /// What the kernel calls it.
     id: Option<u32>,
@@ -71,8 +71,8 @@ fn assign(machine: &mut Machine, cpus: &CpuSet, change: impl Fn(&mut Cpu)) {
 /// Splits `online` into groups, asking only the first CPU of each.
 fn groups(
     online: &CpuSet,
-    group_of: impl Fn(CpuId) -> Result<Option<Group>, FileError>,
-) -> Result<Vec<Group>, FileError> {
+    group_of: impl Fn(CpuId) -> Result<Option<Siblings>, FileError>,
+) -> Result<Vec<Siblings>, FileError> {
     let (mut groups, mut left) = (Vec::new(), online.clone());
     while let Some(cpu) = left.first() {
         if let Some(mut group) = group_of(cpu)? {
@@ -87,21 +87,21 @@ fn groups(
 }
 
 /// Each group with the kernel's id if those are unique within `scope`, or else with its ordinal.
-fn named<S: Ord>(groups: &[Group], scope: impl Fn(CpuId) -> S) -> Vec<(&CpuSet, u32)> {
+fn named<S: Ord>(groups: &[Siblings], scope: impl Fn(CpuId) -> S) -> Vec<(&CpuSet, u32)> {
     let ids = groups.iter().filter_map(|group| Some((scope(group.cpus.first()?), group.id?)));
     let unique = ids.collect::<BTreeSet<_>>().len() == groups.len();
     let named = groups.iter().zip(0..);
     named.map(|(group, n)| (&group.cpus, group.id.filter(|_| unique).unwrap_or(n))).collect()
 }
 
-fn siblings(sysfs: Sysfs, cpu: CpuId, kind: &str, id: &str) -> Result<Option<Group>, FileError> {
+fn siblings(sysfs: Sysfs, cpu: CpuId, kind: &str, id: &str) -> Result<Option<Siblings>, FileError> {
     let folder = format!("{CPUS}/cpu{cpu}/topology");
     let mask = format!("{folder}/{kind}_siblings");
     let Some(cpus) = sysfs.list_or_mask(&format!("{mask}_list"), &mask)? else { return Ok(None) };
-    Ok(Some(Group { cpus, id: sysfs.number(&format!("{folder}/{id}")) }))
+    Ok(Some(Siblings { cpus, id: sysfs.number(&format!("{folder}/{id}")) }))
 }
 
-fn level_3_cache(sysfs: Sysfs, cpu: CpuId) -> Result<Option<Group>, FileError> {
+fn level_3_cache(sysfs: Sysfs, cpu: CpuId) -> Result<Option<Siblings>, FileError> {
     // It is nearly always index 3: after the two halves of level 1, and level 2.
     let mut folders = [3, 2, 4].into_iter().map(|n| format!("{CPUS}/cpu{cpu}/cache/index{n}"));
     let Some(folder) = folders.find(|folder| sysfs.number(&format!("{folder}/level")) == Some(3))
@@ -110,5 +110,5 @@ fn level_3_cache(sysfs: Sysfs, cpu: CpuId) -> Result<Option<Group>, FileError> {
     };
     let shared = format!("{folder}/shared_cpu");
     let cpus = sysfs.list_or_mask(&format!("{shared}_list"), &format!("{shared}_map"))?;
-    Ok(cpus.map(|cpus| Group { cpus, id: sysfs.number(&format!("{folder}/id")) }))
+    Ok(cpus.map(|cpus| Siblings { cpus, id: sysfs.number(&format!("{folder}/id")) }))
 }

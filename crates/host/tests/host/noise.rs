@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
-use cpuherd_audit::sample::{Kind, Sample, Source};
+use cpuherd_audit::sample::{IrqSource, Sample, ThreadKind};
 use cpuherd_audit::{Manager, Members, Subject};
 use cpuherd_host::noise::{self, Observer};
 use cpuherd_host::{Root, read_machine};
@@ -57,12 +57,12 @@ fn sample(tree: &Tree) -> Sample {
 fn threads_are_read_whatever_their_names_and_sorted_by_what_moves_them() {
     let tree = node();
     let threads = [
-        ("a) R (b\n", USER, "2-3", Kind::User),
-        ("irq/9-fake", USER, "2", Kind::User),
-        ("irq/9-acpi", BOUND, "2", Kind::Handler(9)),
-        ("kswapd0", KERNEL, "0-3", Kind::Kernel),
-        ("kworker/2:1", WORKER, "2", Kind::PerCpu),
-        ("kworker/u8:1", WORKER, "2", Kind::Unbound),
+        ("a) R (b\n", USER, "2-3", ThreadKind::User),
+        ("irq/9-fake", USER, "2", ThreadKind::User),
+        ("irq/9-acpi", BOUND, "2", ThreadKind::Handler(9)),
+        ("kswapd0", KERNEL, "0-3", ThreadKind::Kernel),
+        ("kworker/2:1", WORKER, "2", ThreadKind::PerCpu),
+        ("kworker/u8:1", WORKER, "2", ThreadKind::Unbound),
     ];
     for (pid, (name, flags, allowed, _)) in (10..).zip(threads) {
         process(&tree, pid, name, flags, allowed);
@@ -104,7 +104,13 @@ ERR:  0";
     let sources: Vec<_> = counters.interrupts.values().map(|one| one.source).collect();
     assert_eq!(
         sources,
-        [Source::Timer, Source::Device, Source::Device, Source::Device, Source::Peer]
+        [
+            IrqSource::Timer,
+            IrqSource::Device,
+            IrqSource::Device,
+            IrqSource::Device,
+            IrqSource::Peer
+        ]
     );
     let shared = &counters.interrupts["9"];
     assert_eq!((&*shared.name, &shared.counts), ("acpi, i801_smbus", &[(CpuId(2), 2)].into()));
@@ -200,7 +206,7 @@ fn a_real_thread_is_found_while_others_come_and_go() {
     for sample in samples {
         let processes = sample.unwrap().processes;
         let own = processes.iter().flat_map(|one| &one.threads).find(|one| one.id == id).unwrap();
-        assert_eq!((own.kind, own.is_runnable), (Kind::User, true));
+        assert_eq!((own.kind, own.is_runnable), (ThreadKind::User, true));
         assert_eq!(Some(&own.allowed), noise::own_cpus().as_ref());
     }
 }

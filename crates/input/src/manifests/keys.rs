@@ -49,16 +49,16 @@ pub fn is_unread(key: &str) -> bool {
 
 /// Rejects slips, as the API server would. Any other unknown key may be from a later version.
 pub fn check(field: Field, known: &'static [&'static str]) {
-    for (key, stranger, meant) in field.strangers(known) {
+    for (key, unknown, meant) in field.unknown_keys(known) {
         match (key, meant) {
-            (_, Some(meant)) => stranger.reject("unknown key", format!("did you mean {meant}?")),
+            (_, Some(meant)) => unknown.reject("unknown key", format!("did you mean {meant}?")),
             ("requests" | "limits", _) => {
-                stranger.reject("this key is out of place", "indent it under resources");
+                unknown.reject("this key is out of place", "indent it under resources");
             }
             ("cpu" | "memory", _) => {
-                stranger.reject("this key is out of place", "put it under resources.limits");
+                unknown.reject("this key is out of place", "put it under resources.limits");
             }
-            _ => stranger.warn(format!("{key} is unknown here, and is ignored"), ""),
+            _ => unknown.warn(format!("{key} is unknown here, and is ignored"), ""),
         }
     }
 }

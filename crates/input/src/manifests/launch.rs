@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::time::Duration;
 
-use cpuherd_model::{Launch, Process};
+use cpuherd_model::{Entrypoint, Launch};
 
 use crate::field::Field;
 
@@ -41,13 +41,13 @@ pub fn read(spec: Field) -> Launch {
     }
 }
 
-fn process(container: Field) -> Process {
+fn process(container: Field) -> Entrypoint {
     for (key, notice) in IGNORED {
         if let Some(field) = container.get(key) {
             field.warn(notice, "");
         }
     }
-    let mut environment = Environment { variables: BTreeMap::new(), room: LARGEST_EXPANSION };
+    let mut environment = Variables { variables: BTreeMap::new(), room: LARGEST_EXPANSION };
     for variable in container.items_at("env") {
         variable.allow_only(&["name", "value", "valueFrom"]);
         let Some(name) = variable.require("name").and_then(Field::text) else { continue };
@@ -64,7 +64,7 @@ fn process(container: Field) -> Process {
     let [command, args] = ["command", "args"].map(|key| {
         container.items_at(key).map(|word| OsString::from(environment.expand(word))).collect()
     });
-    Process {
+    Entrypoint {
         command,
         args,
         env: environment.variables.into_iter().collect(),
@@ -72,13 +72,13 @@ fn process(container: Field) -> Process {
     }
 }
 
-struct Environment {
+struct Variables {
     variables: BTreeMap<String, String>,
     /// How many more bytes references may bring in.
     room: usize,
 }
 
-impl Environment {
+impl Variables {
     /// Kubernetes' rule: `$(NAME)` is an earlier variable or stays as it is, and `$$` is `$`.
     fn expand(&mut self, field: Field) -> String {
         let (mut rest, mut expanded) = (field.text().unwrap_or_default(), String::new());

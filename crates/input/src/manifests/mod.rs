@@ -18,13 +18,13 @@ use objects::Collector;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Manifests {
     /// One for each pod, replica or watch event, in the file's order.
-    pub events: Vec<PodEvent>,
+    pub events: Vec<ManifestEvent>,
     pub notices: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct PodEvent {
-    pub change: Change,
+pub struct ManifestEvent {
+    pub change: EventType,
     /// In the namespace `default` unless it names one. A freed pod has only its name.
     pub pod: Pod,
     /// `spec.nodeName`: `None` until the pod is scheduled.
@@ -43,7 +43,7 @@ pub struct PodEvent {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Change {
+pub enum EventType {
     /// A manifest, an item of a list, or an `ADDED` event.
     Added,
     /// A `MODIFIED` event of a pod that has not ended. It changes nothing for a pod that is known.
@@ -72,7 +72,7 @@ pub fn manifests(name: &str, bytes: &[u8]) -> Result<Manifests, InputError> {
 pub fn runnable(name: &str, bytes: &[u8]) -> Result<Runnable, InputError> {
     let (found, notices) = read(name, bytes, |_| false, launch::read)?;
     let problem = match <[_; 1]>::try_from(found) {
-        Ok([(PodEvent { change: Change::Freed, line, .. }, _)]) => {
+        Ok([(ManifestEvent { change: EventType::Freed, line, .. }, _)]) => {
             Problem::of_file("this pod has ended", "remove its status to run it again").at(line)
         }
         Ok([(event, launch)]) => {
@@ -90,14 +90,14 @@ pub fn runnable(name: &str, bytes: &[u8]) -> Result<Runnable, InputError> {
 
 /// The `spec` of a pod that the API server has, as a pod with no name yet.
 pub fn pod_spec(name: &str, spec: &serde_json::Value) -> Result<Pod, InputError> {
-    let (notes, spec) = (Notes::default(), syntax::Node::from_json(spec));
+    let (notes, spec) = (Notes::default(), syntax::SyntaxNode::from_json(spec));
     let pod = pod::read(notes.read(&spec));
     let (problems, _) = notes.finish();
     if problems.is_empty() { Ok(pod) } else { Err(InputError::new(name, problems)) }
 }
 
 /// Each event, with what was read from its pod's spec beside it.
-type Found<T> = Vec<(PodEvent, T)>;
+type Found<T> = Vec<(ManifestEvent, T)>;
 
 fn read<T: Clone>(
     name: &str,

@@ -5,11 +5,11 @@ use std::ops::Range;
 
 use cpuherd_model::{KubernetesSettings, Pod};
 
-use super::{Change, Found, PodEvent, keys, pod};
+use super::{EventType, Found, ManifestEvent, keys, pod};
 use crate::Problem;
 use crate::field::Field;
 use crate::spelling::closest;
-use crate::syntax::Value;
+use crate::syntax::SyntaxValue;
 
 /// What replicas may add to one file. The largest cluster that Kubernetes supports has 150,000 pods.
 const MOST_REPLICATED_CONTAINERS: usize = 500_000;
@@ -23,24 +23,24 @@ const KINDS: [&str; 8] = [
     "Job",
     "CronJob",
 ];
-const EVENTS: &[(&str, Option<Change>)] = &[
-    ("ADDED", Some(Change::Added)),
-    ("MODIFIED", Some(Change::Modified)),
-    ("DELETED", Some(Change::Freed)),
+const EVENTS: &[(&str, Option<EventType>)] = &[
+    ("ADDED", Some(EventType::Added)),
+    ("MODIFIED", Some(EventType::Modified)),
+    ("DELETED", Some(EventType::Freed)),
     ("BOOKMARK", None),
     ("ERROR", None),
 ];
 
 /// A namespace, a kind and a name.
-type Identity = [String; 3];
+type ObjectKey = [String; 3];
 
 pub struct Collector<T> {
     beside: fn(Field) -> T,
     found: Found<T>,
     /// Each controller, and which of `found` are its replicas.
-    controllers: Vec<(Identity, Range<usize>)>,
+    controllers: Vec<(ObjectKey, Range<usize>)>,
     /// Whoever is named as the owner of an object in the file.
-    owners: HashSet<Identity>,
+    owners: HashSet<ObjectKey>,
     /// How many names have been made from each prefix in each namespace.
     generated: HashMap<(String, String), usize>,
     replicated_containers: usize,
@@ -62,9 +62,9 @@ impl<T: Clone> Collector<T> {
 
     pub fn document(&mut self, top: Field) {
         match top.value() {
-            Value::Null => {}
-            Value::List(_) => top.items().for_each(|item| self.document(item.as_top())),
-            Value::Map(_) => match (top.get("type"), top.get("object")) {
+            SyntaxValue::Null => {}
+            SyntaxValue::List(_) => top.items().for_each(|item| self.document(item.as_top())),
+            SyntaxValue::Map(_) => match (top.get("type"), top.get("object")) {
                 (Some(kind), Some(object)) => self.event(kind, object.as_top()),
                 _ => self.object(top, None),
             },
@@ -123,8 +123,8 @@ impl<T: Clone> Collector<T> {
                 }
             }
             Some("List" | "PodList") => {}
-            Some("Pod") => self.pod(object, Change::Added),
-            None if in_spec("containers") => self.pod(object, Change::Added),
+            Some("Pod") => self.pod(object, EventType::Added),
+            None if in_spec("containers") => self.pod(object, EventType::Added),
             None => object.reject("this object has no kind", "add one, such as `kind: Pod`"),
             Some(kind) if KINDS.contains(&kind) && (is_built_in || in_spec("template")) => {
                 self.controller(object, kind);
@@ -146,14 +146,14 @@ impl<T: Clone> Collector<T> {
         }
     }
 
-    fn pod(&mut self, object: Field, change: Change) {
+    fn pod(&mut self, object: Field, change: EventType) {
         let Some((namespace, name)) = self.identify(object) else { return };
         let in_status = |key| object.get("status").and_then(|status| status.text_at(key));
         let phase = in_status("phase");
         let ended = matches!(phase, Some("Succeeded" | "Failed"));
-        let change = if ended { Change::Freed } else { change };
+        let change = if ended { EventType::Freed } else { change };
         let spec = match change {
-            Change::Freed => object.get("spec").or(Some(object)),
+            EventType::Freed => object.get("spec").or(Some(object)),
             _ => object.require("spec"),
         };
         let Some(spec) = spec else { return };
@@ -174,7 +174,7 @@ impl<T: Clone> Collector<T> {
         let Some((namespace, name)) = self.identify(object) else { return };
         let Some((template, count)) = template(object, kind) else { return };
         let Some(spec) = template.require("spec") else { return };
-        let (mut replica, beside) = self.read(object, spec, Change::Added);
+        let (mut replica, beside) = self.read(object, spec, EventType::Added);
         replica.annotations = annotations(template);
         namespace.clone_into(&mut replica.pod.namespace);
 
@@ -195,9 +195,9 @@ impl<T: Clone> Collector<T> {
     }
 
     /// An event whose pod has no name yet.
-    fn read(&self, object: Field, spec: Field, change: Change) -> (PodEvent, T) {
-        let pod = if change == Change::Freed { Pod::default() } else { pod::read(spec) };
-        let event = PodEvent {
+    fn read(&self, object: Field, spec: Field, change: EventType) -> (ManifestEvent, T) {
+        let pod = if change == EventType::Freed { Pod::default() } else { pod::read(spec) };
+        let event = ManifestEvent {
             change,
             pod,
             node_name: spec.text_at("nodeName").map(str::to_owned),
@@ -264,9 +264,9 @@ fn template<'a>(object: Field<'a>, kind: &str) -> Option<(Field<'a>, usize)> {
     if kind == "CronJob" {
         spec = spec.require("jobTemplate")?.require("spec")?;
     }
-    for (_, stranger, meant) in spec.strangers(&["replicas", "parallelism", "completions"]) {
+    for (_, unknown, meant) in spec.unknown_keys(&["replicas", "parallelism", "completions"]) {
         if let Some(meant) = meant {
-            stranger.reject("unknown key", format!("did you mean {meant}?"));
+            unknown.reject("unknown key", format!("did you mean {meant}?"));
         }
     }
     let number = |key| spec.get(key).and_then(Field::integer::<usize>);

@@ -6,7 +6,7 @@ use cpuherd_model::{Container, Pod, Role};
 
 use super::{keys, resources};
 use crate::field::Field;
-use crate::syntax::Value;
+use crate::syntax::SyntaxValue;
 
 /// The priority of the class `system-node-critical`.
 const NODE_CRITICAL: i64 = 2_000_001_000;
@@ -17,7 +17,7 @@ const LONGEST_SUBDOMAIN: usize = 253;
 pub fn read(spec: Field) -> Pod {
     keys::check(spec, keys::POD);
     if let Some(list) = spec.require("containers")
-        && matches!(list.value(), Value::List(items) if items.is_empty())
+        && matches!(list.value(), SyntaxValue::List(items) if items.is_empty())
     {
         list.reject("a pod needs a container", "add one");
     }

@@ -85,12 +85,12 @@ pub fn amounts(list: Field) -> ResourceList {
 }
 
 fn as_written(field: Field) -> Requirements {
-    for (key, stranger, _) in field.strangers(&["requests", "limits", "claims"]) {
+    for (key, unknown, _) in field.unknown_keys(&["requests", "limits", "claims"]) {
         let remedy = match key {
             "cpu" | "memory" => "indent it under requests or limits".into(),
             _ => advice(key, ["requests", "limits"]),
         };
-        stranger.reject("unknown key", remedy);
+        unknown.reject("unknown key", remedy);
     }
     let [requests, limits] =
         ["requests", "limits"].map(|key| field.get(key).map(amounts).unwrap_or_default());

@@ -1,6 +1,6 @@
 //! Which keys there are, and which of those about resources cpuherd leaves to others.
 
-use super::Owner;
+use super::Dialect;
 use crate::field::Field;
 
 /// The top level of KubeletConfiguration, as of 1.34.
@@ -52,18 +52,18 @@ const UNENFORCED: &[&str] = &[
 ];
 
 /// A kubelet starts in spite of a key that it does not know, and a later one may have new keys.
-pub fn check(top: Field, owner: Owner) {
-    for (key, field, meant) in top.strangers(KEYS) {
-        if owner == Owner::Cpuherd && OWN_KEYS.contains(&key) {
+pub fn check(top: Field, owner: Dialect) {
+    for (key, field, meant) in top.unknown_keys(KEYS) {
+        if owner == Dialect::Cpuherd && OWN_KEYS.contains(&key) {
             continue;
         }
         let meant = meant.or((key == "reservedCPUs").then_some("reservedSystemCPUs"));
         let advice = meant.map(|meant| format!("did you mean {meant}?"));
         match owner {
-            Owner::Kubelet => {
+            Dialect::Kubelet => {
                 field.warn(format!("{key} is unknown, and is ignored"), advice.unwrap_or_default());
             }
-            Owner::Cpuherd => field.reject(
+            Dialect::Cpuherd => field.reject(
                 "unknown key",
                 advice.unwrap_or("remove it: the keys are those of KubeletConfiguration".into()),
             ),

@@ -16,7 +16,7 @@ pub use policies::cpu_option_names;
 
 use crate::document::{lines, with_document};
 use crate::field::{Field, Notes};
-use crate::syntax::{Node, Value};
+use crate::syntax::{SyntaxNode, SyntaxValue};
 use crate::{InputError, Problem};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -41,12 +41,12 @@ pub struct SettingsReport {
     pub unenforced: Vec<String>,
     /// The file is for a Kubernetes node, where the kubelet's reservations replace its own.
     is_beside_kubelet: bool,
-    owner: Option<Owner>,
+    owner: Option<Dialect>,
 }
 
 /// Whose file it is, which decides the defaults and whether an unknown key is an error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Owner {
+enum Dialect {
     Kubelet,
     Cpuherd,
 }
@@ -67,7 +67,7 @@ pub fn settings_on(
 
 /// Reads a KubeletConfiguration that is already merged, as far as it can be read.
 pub fn merged_settings(configuration: &serde_json::Value) -> SettingsReport {
-    report(&Node::from_json(configuration), Some(Owner::Kubelet))
+    report(&SyntaxNode::from_json(configuration), Some(Dialect::Kubelet))
 }
 
 impl SettingsReport {
@@ -83,7 +83,7 @@ impl SettingsReport {
 
 fn load(name: &str, bytes: &[u8], machine: Option<&Machine>) -> Result<LoadedSettings, InputError> {
     let (report, lines) = with_document(name, bytes, |document, is_dump| {
-        let mut report = report(document, is_dump.then_some(Owner::Kubelet));
+        let mut report = report(document, is_dump.then_some(Dialect::Kubelet));
         report.settings.kubernetes.explicit = inherit::explicit(Notes::default().read(document));
         (report, lines(document))
     })?;
@@ -105,7 +105,7 @@ fn load(name: &str, bytes: &[u8], machine: Option<&Machine>) -> Result<LoadedSet
         notices
             .push(format!("{name}: accepted but not enforced: {}", report.unenforced.join(", ")));
     }
-    let is_kubelets = report.owner == Some(Owner::Kubelet);
+    let is_kubelets = report.owner == Some(Dialect::Kubelet);
     Ok(LoadedSettings { settings: report.settings, is_kubelets, notices })
 }
 
@@ -113,14 +113,14 @@ fn top_key(key: &str) -> &str {
     key.split(['.', '[']).next().unwrap_or(key)
 }
 
-fn report(document: &Node, known_owner: Option<Owner>) -> SettingsReport {
+fn report(document: &SyntaxNode, known_owner: Option<Dialect>) -> SettingsReport {
     let notes = Notes::default();
     let top = notes.read(document);
     let mut settings = Settings::kubelet_defaults();
     let mut unenforced = Vec::new();
     let owner = known_owner.or_else(|| owner(top));
     if let Some(owner) = owner {
-        if owner == Owner::Cpuherd {
+        if owner == Dialect::Cpuherd {
             settings = Settings::default();
             set(&mut settings.isolation, top, "isolation", |field| {
                 field.one_of(&Isolation::NAMES).map(Some)
@@ -137,9 +137,9 @@ fn report(document: &Node, known_owner: Option<Owner>) -> SettingsReport {
     SettingsReport { settings, invalid, warnings, unenforced, is_beside_kubelet, owner }
 }
 
-fn owner(top: Field) -> Option<Owner> {
+fn owner(top: Field) -> Option<Dialect> {
     let kinds =
-        [("KubeletConfiguration", Owner::Kubelet), ("CpuherdConfiguration", Owner::Cpuherd)];
+        [("KubeletConfiguration", Dialect::Kubelet), ("CpuherdConfiguration", Dialect::Cpuherd)];
     match top.get("kind") {
         Some(kind) if kind.text() == Some("Config") => {
             let remedy = "name the file that the kubelet's --config flag names";
@@ -148,8 +148,8 @@ fn owner(top: Field) -> Option<Owner> {
         }
         Some(kind) => kind.one_of(&kinds),
         None => match top.text_at("apiVersion") {
-            Some(version) if version.starts_with("kubelet.config.") => Some(Owner::Kubelet),
-            _ => Some(Owner::Cpuherd),
+            Some(version) if version.starts_with("kubelet.config.") => Some(Dialect::Kubelet),
+            _ => Some(Dialect::Cpuherd),
         },
     }
 }
@@ -161,7 +161,8 @@ fn set<'a, T>(
     key: &str,
     read: impl FnOnce(Field<'a>) -> Option<T>,
 ) {
-    let is_empty = |field: &Field| matches!(field.value(), Value::Text(text) if text.is_empty());
+    let is_empty =
+        |field: &Field| matches!(field.value(), SyntaxValue::Text(text) if text.is_empty());
     if let Some(value) = top.get(key).filter(|field| !is_empty(field)).and_then(read) {
         *setting = value;
     }

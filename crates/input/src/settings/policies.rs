@@ -7,14 +7,14 @@ use cpuherd_model::{
     TopologyScope,
 };
 
-use super::{Owner, parse_duration, parse_switch, set};
+use super::{Dialect, parse_duration, parse_switch, set};
 use crate::field::Field;
 use crate::spelling::advice;
 
 pub const CLOSEST: &str = "prefer-closest-numa-nodes";
 pub const MOST_NODES: &str = "max-allowable-numa-nodes";
 
-pub(super) fn read(top: Field, owner: Owner, settings: &mut Settings) {
+pub(super) fn read(top: Field, owner: Dialect, settings: &mut Settings) {
     cpus(top, settings);
     topology(top, owner, settings);
     memory(top, settings);
@@ -72,8 +72,8 @@ pub fn cpu_option_names(mut options: CpuOptions) -> Vec<&'static str> {
     cpu_switches(&mut options).into_iter().filter(|(_, on)| **on).map(|(name, _)| name).collect()
 }
 
-fn topology(top: Field, owner: Owner, settings: &mut Settings) {
-    let inherits_policy = owner == Owner::Cpuherd
+fn topology(top: Field, owner: Dialect, settings: &mut Settings) {
+    let inherits_policy = owner == Dialect::Cpuherd
         && top.peek("kubernetes").is_some()
         && top.peek("topologyManagerPolicy").is_none();
     set(&mut settings.topology_policy, top, "topologyManagerPolicy", |field| {
@@ -107,7 +107,7 @@ fn memory(top: Field, settings: &mut Settings) {
     });
     set(&mut settings.single_process_oom_kill, top, "singleProcessOOMKill", Field::flag);
     let Some(swap) = top.get("memorySwap") else { return };
-    for (key, field, _) in swap.strangers(&["swapBehavior"]) {
+    for (key, field, _) in swap.unknown_keys(&["swapBehavior"]) {
         field.warn(format!("{key} is unknown, and is ignored"), "use swapBehavior");
     }
     set(&mut settings.swap, swap, "swapBehavior", |field| {

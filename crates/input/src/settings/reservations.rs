@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use cpuherd_model::{Enforcement, NodeId, Quantity, Resource, ResourceList, Settings, Threshold};
 
-use super::{Owner, set};
+use super::{Dialect, set};
 use crate::field::Field;
 use crate::spelling::advice;
-use crate::syntax::Value;
+use crate::syntax::SyntaxValue;
 
 const RESERVABLE: [&str; 4] = ["cpu", "memory", "ephemeral-storage", "pid"];
 const MEMORY_SIGNAL: &str = "memory.available";
@@ -31,10 +31,10 @@ pub const ENFORCEMENTS: &[(&str, Option<Enforcement>)] = &[
     ("none", None),
 ];
 
-pub fn read(top: Field, owner: Owner, settings: &mut Settings) {
+pub fn read(top: Field, owner: Dialect, settings: &mut Settings) {
     let by_default = settings.system_reserved.get(&Resource::Cpu);
     set(&mut settings.reserved_cpus, top, "reservedSystemCPUs", |field| {
-        if let Value::List(_) = field.value() {
+        if let SyntaxValue::List(_) = field.value() {
             field.reject("this is text, not a YAML list", r#"write it as in "0-3,8""#);
             return None;
         }
@@ -54,7 +54,7 @@ pub fn read(top: Field, owner: Owner, settings: &mut Settings) {
     settings.qos_reserved_memory = top.get("qosReserved").and_then(qos_reserved);
 
     set(&mut settings.cgroups_per_qos, top, "cgroupsPerQOS", Field::flag);
-    if owner == Owner::Cpuherd && !settings.cgroups_per_qos {
+    if owner == Dialect::Cpuherd && !settings.cgroups_per_qos {
         settings.enforce.clear();
     }
     set(&mut settings.enforce, top, "enforceNodeAllocatable", |list| Some(enforcement(list)));
@@ -76,7 +76,7 @@ fn reservation(top: Field, key: &str) -> ResourceList {
 fn reserved_memory(top: Field) -> BTreeMap<NodeId, ResourceList> {
     let mut nodes = BTreeMap::<NodeId, ResourceList>::new();
     for entry in top.items_at("reservedMemory") {
-        for (key, field, _) in entry.strangers(&["numaNode", "limits"]) {
+        for (key, field, _) in entry.unknown_keys(&["numaNode", "limits"]) {
             field.warn(
                 format!("{key} is unknown, and is ignored"),
                 advice(key, ["numaNode", "limits"]),

@@ -6,16 +6,16 @@ use std::fmt;
 
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
-use super::{Node, Unread, Value};
+use super::{SyntaxNode, SyntaxValue, Unread};
 use crate::Problem;
 
 pub fn parse<'a>(
     text: &'a str,
     unread: Unread,
-    mut add: impl FnMut(Node<'a>),
+    mut add: impl FnMut(SyntaxNode<'a>),
 ) -> serde_json::Result<()> {
     let (counted, line, is_inside) = (Cell::new(0), Cell::new(1), Cell::new(false));
-    let builder = Builder { text, unread, counted, line, is_inside };
+    let builder = JsonBuilder { text, unread, counted, line, is_inside };
     let mut parser = serde_json::Deserializer::from_str(text);
     // `parser.end()` would tell if more follows, but by an error that counts lines from the start.
     loop {
@@ -43,7 +43,7 @@ pub fn problem(error: &serde_json::Error) -> Problem {
     problem.at(u32::try_from(error.line()).unwrap_or(0))
 }
 
-struct Builder<'a> {
+struct JsonBuilder<'a> {
     text: &'a str,
     unread: Unread,
     /// How far into `text` lines have been counted.
@@ -53,9 +53,9 @@ struct Builder<'a> {
     is_inside: Cell<bool>,
 }
 
-impl<'a> Builder<'a> {
-    fn node(&self, value: Value<'a>) -> Node<'a> {
-        Node { line: self.line.get(), value }
+impl<'a> JsonBuilder<'a> {
+    fn node(&self, value: SyntaxValue<'a>) -> SyntaxNode<'a> {
+        SyntaxNode { line: self.line.get(), value }
     }
 
     fn advance_to(&self, part: &str) {
@@ -68,70 +68,72 @@ impl<'a> Builder<'a> {
     }
 }
 
-impl<'a> DeserializeSeed<'a> for &Builder<'a> {
-    type Value = Node<'a>;
+impl<'a> DeserializeSeed<'a> for &JsonBuilder<'a> {
+    type Value = SyntaxNode<'a>;
 
-    fn deserialize<D: Deserializer<'a>>(self, parser: D) -> Result<Node<'a>, D::Error> {
+    fn deserialize<D: Deserializer<'a>>(self, parser: D) -> Result<SyntaxNode<'a>, D::Error> {
         parser.deserialize_any(self)
     }
 }
 
-impl<'a> Visitor<'a> for &Builder<'a> {
-    type Value = Node<'a>;
+impl<'a> Visitor<'a> for &JsonBuilder<'a> {
+    type Value = SyntaxNode<'a>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("any value")
     }
 
-    fn visit_unit<E>(self) -> Result<Node<'a>, E> {
-        Ok(self.node(Value::Null))
+    fn visit_unit<E>(self) -> Result<SyntaxNode<'a>, E> {
+        Ok(self.node(SyntaxValue::Null))
     }
 
-    fn visit_bool<E>(self, flag: bool) -> Result<Node<'a>, E> {
+    fn visit_bool<E>(self, flag: bool) -> Result<SyntaxNode<'a>, E> {
         Ok(self.node(flag.into()))
     }
 
-    fn visit_i64<E>(self, number: i64) -> Result<Node<'a>, E> {
-        Ok(self.node(Value::Number(number.to_string().into())))
+    fn visit_i64<E>(self, number: i64) -> Result<SyntaxNode<'a>, E> {
+        Ok(self.node(SyntaxValue::Number(number.to_string().into())))
     }
 
-    fn visit_u64<E>(self, number: u64) -> Result<Node<'a>, E> {
-        Ok(self.node(Value::Number(number.to_string().into())))
+    fn visit_u64<E>(self, number: u64) -> Result<SyntaxNode<'a>, E> {
+        Ok(self.node(SyntaxValue::Number(number.to_string().into())))
     }
 
-    fn visit_f64<E>(self, number: f64) -> Result<Node<'a>, E> {
-        Ok(self.node(Value::Number(number.to_string().into())))
+    fn visit_f64<E>(self, number: f64) -> Result<SyntaxNode<'a>, E> {
+        Ok(self.node(SyntaxValue::Number(number.to_string().into())))
     }
 
-    fn visit_borrowed_str<E>(self, text: &'a str) -> Result<Node<'a>, E> {
+    fn visit_borrowed_str<E>(self, text: &'a str) -> Result<SyntaxNode<'a>, E> {
         self.advance_to(text);
-        Ok(self.node(Value::Text(Cow::Borrowed(text))))
+        Ok(self.node(SyntaxValue::Text(Cow::Borrowed(text))))
     }
 
-    fn visit_str<E>(self, text: &str) -> Result<Node<'a>, E> {
-        Ok(self.node(Value::Text(Cow::Owned(text.to_owned()))))
+    fn visit_str<E>(self, text: &str) -> Result<SyntaxNode<'a>, E> {
+        Ok(self.node(SyntaxValue::Text(Cow::Owned(text.to_owned()))))
     }
 
-    fn visit_seq<A: SeqAccess<'a>>(self, mut list: A) -> Result<Node<'a>, A::Error> {
+    fn visit_seq<A: SeqAccess<'a>>(self, mut list: A) -> Result<SyntaxNode<'a>, A::Error> {
         self.is_inside.set(true);
         let (line, mut items) = (self.line.get(), Vec::new());
         while let Some(item) = list.next_element_seed(self)? {
             items.push(item);
         }
-        Ok(Node { line, value: Value::List(items) })
+        Ok(SyntaxNode { line, value: SyntaxValue::List(items) })
     }
 
-    fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<Node<'a>, A::Error> {
+    fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<SyntaxNode<'a>, A::Error> {
         self.is_inside.set(true);
         let mut entries = Vec::new();
-        while let Some(Node { line, value: Value::Text(key) }) = map.next_key_seed(self)? {
+        while let Some(SyntaxNode { line, value: SyntaxValue::Text(key) }) =
+            map.next_key_seed(self)?
+        {
             if (self.unread)(&key) {
                 map.next_value::<IgnoredAny>()?;
             } else {
-                entries.push((key, Node { line, ..map.next_value_seed(self)? }));
+                entries.push((key, SyntaxNode { line, ..map.next_value_seed(self)? }));
             }
         }
         let line = entries.first().map_or(self.line.get(), |(_, first)| first.line);
-        Ok(Node { line, value: Value::Map(entries) })
+        Ok(SyntaxNode { line, value: SyntaxValue::Map(entries) })
     }
 }

@@ -11,22 +11,22 @@ pub const RENDER_FIRST: &str = "render a chart with `helm template` first";
 
 /// A value. One that has a key is on that key's line.
 #[derive(Debug)]
-pub struct Node<'a> {
+pub struct SyntaxNode<'a> {
     pub line: u32,
-    pub value: Value<'a>,
+    pub value: SyntaxValue<'a>,
 }
 
 #[derive(Debug)]
-pub enum Value<'a> {
+pub enum SyntaxValue<'a> {
     Null,
     /// With its spelling: YAML 1.1 has `no`, which may also be a container's name.
     Bool(bool, Cow<'a, str>),
     /// As it was written, so that no digit is lost.
     Number(Cow<'a, str>),
     Text(Cow<'a, str>),
-    List(Vec<Node<'a>>),
+    List(Vec<SyntaxNode<'a>>),
     /// In the file's order, with any repeated keys.
-    Map(Vec<(Cow<'a, str>, Node<'a>)>),
+    Map(Vec<(Cow<'a, str>, SyntaxNode<'a>)>),
 }
 
 /// Says of a key that nothing will read its value, so that no tree need be built for it.
@@ -50,7 +50,7 @@ pub fn fold<'a, T>(
     text: &'a str,
     unread: Unread,
     start: impl Fn() -> T,
-    add: impl Fn(&mut T, Node<'a>),
+    add: impl Fn(&mut T, SyntaxNode<'a>),
 ) -> Result<T, Problem> {
     let mut json_problem = None;
     if text.trim_start().starts_with(['{', '[']) {
@@ -69,29 +69,31 @@ pub fn fold<'a, T>(
     Ok(result)
 }
 
-pub fn documents(text: &str) -> Result<Vec<Node<'_>>, Problem> {
+pub fn documents(text: &str) -> Result<Vec<SyntaxNode<'_>>, Problem> {
     fold(text, |_| false, Vec::new, Vec::push)
 }
 
-impl From<bool> for Value<'_> {
+impl From<bool> for SyntaxValue<'_> {
     fn from(flag: bool) -> Self {
         Self::Bool(flag, if flag { "true" } else { "false" }.into())
     }
 }
 
-impl<'a> Node<'a> {
+impl<'a> SyntaxNode<'a> {
     /// The value of `key`, unless it is null. Of a repeated key the last counts, as in Kubernetes.
     pub fn get(&self, key: &str) -> Option<&Self> {
-        let Value::Map(entries) = &self.value else { return None };
+        let SyntaxValue::Map(entries) = &self.value else { return None };
         let (_, node) = entries.iter().rfind(|(name, _)| name == key)?;
-        (!matches!(node.value, Value::Null)).then_some(node)
+        (!matches!(node.value, SyntaxValue::Null)).then_some(node)
     }
 
     /// Any scalar but null, as text.
     pub fn text(&self) -> Option<&str> {
         match &self.value {
-            Value::Text(text) | Value::Number(text) | Value::Bool(_, text) => Some(text),
-            Value::Null | Value::List(_) | Value::Map(_) => None,
+            SyntaxValue::Text(text) | SyntaxValue::Number(text) | SyntaxValue::Bool(_, text) => {
+                Some(text)
+            }
+            SyntaxValue::Null | SyntaxValue::List(_) | SyntaxValue::Map(_) => None,
         }
     }
 
@@ -99,24 +101,24 @@ impl<'a> Node<'a> {
         use serde_json::Value as Json;
         let entry = |(key, value): (&'a String, _)| (Cow::from(key), Self::from_json(value));
         let value = match json {
-            Json::Null => Value::Null,
-            Json::Bool(flag) => Value::from(*flag),
-            Json::Number(number) => Value::Number(number.to_string().into()),
-            Json::String(text) => Value::Text(text.into()),
-            Json::Array(items) => Value::List(items.iter().map(Self::from_json).collect()),
-            Json::Object(entries) => Value::Map(entries.iter().map(entry).collect()),
+            Json::Null => SyntaxValue::Null,
+            Json::Bool(flag) => SyntaxValue::from(*flag),
+            Json::Number(number) => SyntaxValue::Number(number.to_string().into()),
+            Json::String(text) => SyntaxValue::Text(text.into()),
+            Json::Array(items) => SyntaxValue::List(items.iter().map(Self::from_json).collect()),
+            Json::Object(entries) => SyntaxValue::Map(entries.iter().map(entry).collect()),
         };
         Self { line: 0, value }
     }
 
     pub fn to_json(&self) -> serde_json::Value {
         match &self.value {
-            Value::Null => serde_json::Value::Null,
-            Value::Bool(flag, _) => (*flag).into(),
-            Value::Number(text) => text.parse().unwrap_or_else(|_| text.as_ref().into()),
-            Value::Text(text) => text.as_ref().into(),
-            Value::List(items) => items.iter().map(Self::to_json).collect(),
-            Value::Map(entries) => {
+            SyntaxValue::Null => serde_json::Value::Null,
+            SyntaxValue::Bool(flag, _) => (*flag).into(),
+            SyntaxValue::Number(text) => text.parse().unwrap_or_else(|_| text.as_ref().into()),
+            SyntaxValue::Text(text) => text.as_ref().into(),
+            SyntaxValue::List(items) => items.iter().map(Self::to_json).collect(),
+            SyntaxValue::Map(entries) => {
                 entries.iter().map(|(key, node)| (key.as_ref(), node.to_json())).collect()
             }
         }

@@ -7,7 +7,7 @@ use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_saphyr::budget::BudgetBreach;
 use serde_saphyr::{DuplicateKeyPolicy, Error, Location, NonFiniteFloatPolicy, Options, Spanned};
 
-use super::{Node, RENDER_FIRST, Value};
+use super::{RENDER_FIRST, SyntaxNode, SyntaxValue};
 use crate::Problem;
 
 const LARGEST: usize = 64 << 20;
@@ -15,7 +15,7 @@ const DEEPEST: usize = 64;
 /// What aliases may add to the values that are written out.
 const MOST_REPEATED_VALUES: usize = 1_000_000;
 
-pub fn parse(text: &str) -> Result<Vec<Node<'_>>, Problem> {
+pub fn parse(text: &str) -> Result<Vec<SyntaxNode<'_>>, Problem> {
     if text.len() > LARGEST {
         let cause = format!("it is larger than the limit for YAML, {} MiB", LARGEST >> 20);
         return Err(Problem::of_file(cause, "give it as JSON, as `kubectl get -o json` writes it"));
@@ -86,36 +86,36 @@ fn line_of(location: Location) -> u32 {
 
 /// A value as the parser gives it.
 enum Parsed {
-    Scalar(Value<'static>),
+    Scalar(SyntaxValue<'static>),
     Number(String),
     List(Vec<Spanned<Parsed>>),
     Map(Vec<(Spanned<Parsed>, Spanned<Parsed>)>),
 }
 
-fn node(parsed: Spanned<Parsed>, text: &str) -> Node<'_> {
+fn node(parsed: Spanned<Parsed>, text: &str) -> SyntaxNode<'_> {
     let entry = |(key, value)| {
         let key = node(key, text);
         let name = key.text().unwrap_or_default().to_owned();
-        (Cow::Owned(name), Node { line: key.line, ..node(value, text) })
+        (Cow::Owned(name), SyntaxNode { line: key.line, ..node(value, text) })
     };
     let value = match parsed.value {
-        Parsed::Scalar(Value::Bool(flag, read)) => {
+        Parsed::Scalar(SyntaxValue::Bool(flag, read)) => {
             let word = as_written(parsed.defined, text)
                 .filter(|word| word.chars().all(char::is_alphabetic));
-            Value::Bool(flag, word.map_or(read, Cow::Borrowed))
+            SyntaxValue::Bool(flag, word.map_or(read, Cow::Borrowed))
         }
         Parsed::Scalar(value) => value,
         Parsed::Number(read) => {
             let digits =
                 as_written(parsed.defined, text).filter(|digits| digits.parse::<f64>().is_ok());
-            Value::Number(digits.map_or(read.into(), Cow::Borrowed))
+            SyntaxValue::Number(digits.map_or(read.into(), Cow::Borrowed))
         }
         Parsed::List(items) => {
-            Value::List(items.into_iter().map(|item| node(item, text)).collect())
+            SyntaxValue::List(items.into_iter().map(|item| node(item, text)).collect())
         }
-        Parsed::Map(entries) => Value::Map(entries.into_iter().map(entry).collect()),
+        Parsed::Map(entries) => SyntaxValue::Map(entries.into_iter().map(entry).collect()),
     };
-    Node { line: line_of(parsed.referenced), value }
+    SyntaxNode { line: line_of(parsed.referenced), value }
 }
 
 /// A scalar's own spelling: as an argument, `1.10` is not `1.1`.
@@ -141,7 +141,7 @@ impl<'de> Visitor<'de> for AnyValue {
     }
 
     fn visit_unit<E>(self) -> Result<Parsed, E> {
-        Ok(Parsed::Scalar(Value::Null))
+        Ok(Parsed::Scalar(SyntaxValue::Null))
     }
 
     fn visit_bool<E>(self, flag: bool) -> Result<Parsed, E> {
@@ -161,7 +161,7 @@ impl<'de> Visitor<'de> for AnyValue {
     }
 
     fn visit_str<E>(self, text: &str) -> Result<Parsed, E> {
-        Ok(Parsed::Scalar(Value::Text(text.to_owned().into())))
+        Ok(Parsed::Scalar(SyntaxValue::Text(text.to_owned().into())))
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Parsed, A::Error> {

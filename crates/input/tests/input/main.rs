@@ -8,9 +8,9 @@ mod manifests;
 mod oracle;
 mod settings;
 
-use cpuherd_input::PodEvent;
+use cpuherd_input::ManifestEvent;
 
-fn events(text: &str) -> Vec<PodEvent> {
+fn events(text: &str) -> Vec<ManifestEvent> {
     cpuherd_input::manifests("f", text.as_bytes()).unwrap().events
 }
 

@@ -1,6 +1,6 @@
 //! Which pods a file holds, and what they ask for.
 
-use cpuherd_input::{Change, manifests};
+use cpuherd_input::{EventType, manifests};
 use cpuherd_model::{QosClass, Requirements, Role};
 
 use crate::{complaint, events, pod_with};
@@ -78,11 +78,11 @@ fn lists_of_every_form_give_their_items() {
 #[test]
 fn a_pod_that_has_ended_is_freed_however_it_arrives() {
     let cases = [
-        ("ADDED", "Pending", Some(Change::Added)),
-        ("ADDED", "Succeeded", Some(Change::Freed)),
-        ("MODIFIED", "Running", Some(Change::Modified)),
-        ("MODIFIED", "Failed", Some(Change::Freed)),
-        ("DELETED", "Running", Some(Change::Freed)),
+        ("ADDED", "Pending", Some(EventType::Added)),
+        ("ADDED", "Succeeded", Some(EventType::Freed)),
+        ("MODIFIED", "Running", Some(EventType::Modified)),
+        ("MODIFIED", "Failed", Some(EventType::Freed)),
+        ("DELETED", "Running", Some(EventType::Freed)),
         ("BOOKMARK", "", None),
     ];
     for (kind, phase, expected) in cases {

@@ -16,7 +16,7 @@ use cpuherd_engine::Ledger;
 use cpuherd_engine::cgroup::CgroupPath;
 use cpuherd_engine::kubernetes::PodEvent;
 use cpuherd_model::{Bytes, ContainerId, Mode, NodeSet};
-use cpuherd_node::{Configuration, Event, Failure, Fault, Request, SWEEP, Severity};
+use cpuherd_node::{Event, Failure, Fault, LogLevel, NodeSettings, Request, SWEEP};
 
 use self::notices::Notices;
 use self::resync::{RESYNC_DELAY, Resync};
@@ -37,7 +37,7 @@ pub struct Plugin {
     pod_cache: PodCache,
     kubelet: KubeletState,
     /// cpuherd's own settings, before the kubelet's are put in.
-    own: Configuration,
+    own: NodeSettings,
     progress: Progress,
     label: Option<Mode>,
     /// The last that was announced.
@@ -48,7 +48,7 @@ pub struct Plugin {
     next_attempt: Duration,
     /// Pins were taken back, so no spec may keep one.
     is_undoing: bool,
-    connection: Connection,
+    connection: ConnectionState,
     resync: Resync,
     untracked: UntrackedCgroups,
     notices: Notices,
@@ -58,7 +58,7 @@ pub struct Plugin {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-enum Connection {
+enum ConnectionState {
     Starting,
     Synchronized,
     /// `first` is when and why it was lost, until that has lasted.
@@ -74,14 +74,14 @@ impl Plugin {
         Self {
             pod_cache: PodCache::default(),
             kubelet,
-            own: Configuration { settings: ledger.settings, file: ledger.settings_file },
+            own: NodeSettings { settings: ledger.settings, file: ledger.settings_file },
             progress: Progress::Pending,
             label: ledger.kubernetes.and_then(|record| record.label).filter(|_| has_api_server),
             desired_mode: None,
             synced: None,
             next_attempt: Duration::ZERO,
             is_undoing: false,
-            connection: Connection::Starting,
+            connection: ConnectionState::Starting,
             resync: Resync::default(),
             untracked: UntrackedCgroups::default(),
             notices: Notices::default(),
@@ -108,14 +108,14 @@ impl Plugin {
             Input::Api(ApiEvent::Pods(update)) => {
                 for why in self.pod_cache.note_specs(update) {
                     let message = format!("going by what the runtime says of this pod: {why}");
-                    env.log(Severity::Warning, "spec-ignored", message);
+                    env.log(LogLevel::Warning, "spec-ignored", message);
                 }
             }
             Input::Api(ApiEvent::Unreachable(why)) => {
-                env.log(Severity::Warning, "api-unreachable", why);
+                env.log(LogLevel::Warning, "api-unreachable", why);
             }
             Input::Api(ApiEvent::Reachable) => {
-                env.log(Severity::Notice, "recovered", "the API server answers again");
+                env.log(LogLevel::Notice, "recovered", "the API server answers again");
             }
         }
     }
@@ -150,7 +150,7 @@ impl Plugin {
     }
 
     fn is_connected(&self) -> bool {
-        self.connection == Connection::Synchronized
+        self.connection == ConnectionState::Synchronized
     }
 
     fn adjuster<'a>(&'a self, env: &'a dyn Environment) -> Adjuster<'a> {
@@ -182,14 +182,14 @@ impl Plugin {
     /// An outage is logged when it begins, and once more if it lasts for another reason.
     fn disconnected(&mut self, why: Fault, env: &mut dyn Environment) {
         let now = env.now();
-        if let Connection::Lost { why: latest, first } = &mut self.connection {
+        if let ConnectionState::Lost { why: latest, first } = &mut self.connection {
             if first.take_if(|(since, _)| now > *since + RESTART).is_some_and(|it| it.1 != why) {
-                env.log(Severity::Error, "disconnected", &why);
+                env.log(LogLevel::Error, "disconnected", &why);
             }
             *latest = why;
         } else {
-            env.log(Severity::Warning, "disconnected", &why);
-            self.connection = Connection::Lost { first: Some((now, why.clone())), why };
+            env.log(LogLevel::Warning, "disconnected", &why);
+            self.connection = ConnectionState::Lost { first: Some((now, why.clone())), why };
         }
     }
 
@@ -199,12 +199,12 @@ impl Plugin {
             format!("synchronized with {} {}; containers: {count}", runtime.name, runtime.version);
         let is_fenced = runtime.is_fenced();
         self.pod_cache.replace(runtime_state);
-        (self.connection, self.synced) = (Connection::Synchronized, None);
+        (self.connection, self.synced) = (ConnectionState::Synchronized, None);
         self.next_attempt = Duration::ZERO;
         self.untracked = UntrackedCgroups::new(is_fenced);
         self.resync.due = (!is_fenced).then(|| env.now() + RESYNC_DELAY);
         self.follow_kubelet(env);
         self.sync_ledger(env);
-        env.log(Severity::Routine, "synchronized", message);
+        env.log(LogLevel::Routine, "synchronized", message);
     }
 }

@@ -3,7 +3,7 @@
 
 use cpuherd_engine::kubernetes::{Notice, NoticeKind};
 use cpuherd_model::{PodKey, PodUid};
-use cpuherd_node::Severity;
+use cpuherd_node::LogLevel;
 
 use crate::api::ClusterEvent;
 use crate::{Effect, Environment};
@@ -24,7 +24,7 @@ impl Notices {
         }
         self.sent.retain(|sent| notice.kind != NoticeKind::Pinned || !is_refusal(sent));
         let is_warning = notice.kind.is_warning();
-        let severity = if is_warning { Severity::Warning } else { Severity::Routine };
+        let severity = if is_warning { LogLevel::Warning } else { LogLevel::Routine };
         env.log(severity, notice.kind.code(), &notice);
         let key = PodKey { namespace: notice.namespace.clone(), name: notice.name.clone() };
         env.emit(Effect::Event(ClusterEvent {

@@ -2,7 +2,7 @@
 
 use cpuherd_input::cpu_option_names;
 use cpuherd_model::CpuOptions;
-use cpuherd_node::{Configuration, Failure, Reply, Request, Severity};
+use cpuherd_node::{Failure, LogLevel, NodeSettings, Reply, Request};
 
 use super::Plugin;
 use crate::api::ClusterEvent;
@@ -19,15 +19,13 @@ pub enum Progress {
 
 impl Plugin {
     /// Puts `own` settings in force, with the kubelet's reservations and alignment settings.
-    pub fn configure(&mut self, own: Configuration, env: &mut dyn Environment) -> Reply {
-        let whole = Configuration {
-            settings: self.kubelet.complete(&own.settings),
-            file: own.file.clone(),
-        };
+    pub fn configure(&mut self, own: NodeSettings, env: &mut dyn Environment) -> Reply {
+        let whole =
+            NodeSettings { settings: self.kubelet.complete(&own.settings), file: own.file.clone() };
         let reply = env.request(Request::Configure(Box::new(whole)));
         if reply.result.is_ok() {
             if self.progress == Progress::Failing {
-                env.log(Severity::Notice, "recovered", "the kubelet's settings are in force");
+                env.log(LogLevel::Notice, "recovered", "the kubelet's settings are in force");
             }
             (self.own, self.progress) = (own, Progress::InForce);
         }
@@ -127,7 +125,7 @@ impl Plugin {
                  cpuherd's settings to change that, or to have it on new nodes too",
                 inherited.join(", ")
             );
-            env.log(Severity::Notice, "options-carried", &message);
+            env.log(LogLevel::Notice, "options-carried", &message);
             env.emit(Effect::Event(ClusterEvent::on_node("OptionsCarried", &message)));
         } else if kubelet.cpu_options.is_none()
             && (before.is_some()

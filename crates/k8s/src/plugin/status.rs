@@ -8,7 +8,7 @@ use cpuherd_model::Mode;
 use cpuherd_node::{Event, Outcome};
 use serde_json::json;
 
-use super::{Connection, Plugin};
+use super::{ConnectionState, Plugin};
 use crate::api::{ClusterEvent, Condition, NodeStatus};
 use crate::desired_mode::DesiredMode;
 use crate::{Effect, Environment};
@@ -47,9 +47,11 @@ impl Plugin {
         let is_unpinning = self.is_undoing
             && (env.ledger().pod_mode() == CurrentMode::Unpin || self.has_specs_to_correct(env));
         let (reason, message) = match (&self.connection, self.desired_mode) {
-            (Connection::Lost { why, .. }, _) => ("RuntimeDisconnected", why.to_string()),
+            (ConnectionState::Lost { why, .. }, _) => ("RuntimeDisconnected", why.to_string()),
             _ if is_unpinning => ("Unpinning", "it is still unpinning containers".to_owned()),
-            (Connection::Synchronized, Some(desired)) => (desired.reason(), desired.to_string()),
+            (ConnectionState::Synchronized, Some(desired)) => {
+                (desired.reason(), desired.to_string())
+            }
             _ => {
                 let why = "it has not yet synchronized with the container runtime";
                 return PluginStatus {

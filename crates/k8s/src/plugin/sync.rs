@@ -5,7 +5,7 @@
 
 use cpuherd_engine::kubernetes::{CurrentMode, PodEvent, PodInfo};
 use cpuherd_model::{Mode, PodUid};
-use cpuherd_node::{Presence, SWEEP, Severity};
+use cpuherd_node::{LogLevel, Presence, SWEEP};
 
 use super::Plugin;
 use super::notices::Notices;
@@ -72,7 +72,7 @@ impl Plugin {
         is_a_change: bool,
         env: &mut dyn Environment,
     ) {
-        env.log(Severity::Notice, "mode", desired);
+        env.log(LogLevel::Notice, "mode", desired);
         let reason =
             if desired == DesiredMode::StaticKubelet { "Observing" } else { desired.reason() };
         let mut event = ClusterEvent::on_node(reason, &desired.to_string());

@@ -13,8 +13,8 @@ use cpuherd_model::CpuSet;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::go::{self, Decoder};
-use super::{Checkpoint, Damage, Owner, POD_LEVEL_SINCE, WRAPPED_SINCE, by_pod};
+use super::go::{self, GoDecoder};
+use super::{Checkpoint, Damage, EntryOwner, POD_LEVEL_SINCE, WRAPPED_SINCE, by_pod};
 use crate::Version;
 
 const NAMES_SINCE: Version = Version(18);
@@ -24,19 +24,19 @@ pub struct CpuState {
     pub policy: String,
     /// `defaultCpuSet`.
     pub shared: CpuSet,
-    pub pins: BTreeMap<Owner, CpuSet>,
+    pub pins: BTreeMap<EntryOwner, CpuSet>,
     /// By UID: the CPUs of each pod that is pinned as a whole. They are not written.
     pub pods: BTreeMap<String, CpuSet>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Format {
+enum CpuFormat {
     ById,
     ByName,
     PodLevel,
 }
 
-impl Format {
+impl CpuFormat {
     fn checksum(self, policy: &str, shared: &str, entries: &str) -> u32 {
         let (values, pod_entries) = match self {
             Self::ById => ("string", ""),
@@ -62,7 +62,7 @@ impl Format {
 
 impl CpuState {
     pub fn read(bytes: &[u8], reader: Version) -> Checkpoint<Self> {
-        let mut go = Decoder::default();
+        let mut go = GoDecoder::default();
         let document = go.open(bytes, reader);
         let body = &document.body;
         let (policy, shared) = (go.text(body, "policyName"), go.text(body, "defaultCpuSet"));
@@ -72,22 +72,22 @@ impl CpuState {
         let (lists, printout) = read_entries(&mut go, go::field(body, "entries"));
 
         let by_id = lists.iter().filter(|(owner, _)| owner.pod_uid().is_none()).count();
-        let formats: &[Format] = match (by_id, lists.len() - by_id) {
-            _ if has_pod_entries => &[Format::PodLevel],
-            (0, 0) => &[Format::ByName, Format::ById, Format::PodLevel],
-            (0, _) => &[Format::ByName, Format::PodLevel],
-            (_, 0) => &[Format::ById],
+        let formats: &[CpuFormat] = match (by_id, lists.len() - by_id) {
+            _ if has_pod_entries => &[CpuFormat::PodLevel],
+            (0, 0) => &[CpuFormat::ByName, CpuFormat::ById, CpuFormat::PodLevel],
+            (0, _) => &[CpuFormat::ByName, CpuFormat::PodLevel],
+            (_, 0) => &[CpuFormat::ById],
             _ => {
                 go.malformed("its entries mix two formats");
-                &[Format::ByName]
+                &[CpuFormat::ByName]
             }
         };
         if let Some(stored) = document.checksum {
-            let sum = |format: Format| format.checksum(&policy, &shared, &printout);
+            let sum = |format: CpuFormat| format.checksum(&policy, &shared, &printout);
             // Zero stands for no checksum. How Go prints a pod's entry is not known here.
             let unchecked = stored == 0 || has_pod_entries;
             let fitting = formats.iter().filter(|&&f| unchecked || u64::from(sum(f)) == stored);
-            if fitting.clone().eq(&[Format::PodLevel]) {
+            if fitting.clone().eq(&[CpuFormat::PodLevel]) {
                 written_since = Some(POD_LEVEL_SINCE);
             }
             let verdict = fitting.map(|format| format.refusal(reader)).min_by_key(Option::is_some);
@@ -113,21 +113,21 @@ impl CpuState {
         let lists = self.pins.iter().map(|(owner, cpus)| (owner, cpus.to_string()));
         if Self::is_keyed_by_id(reader) {
             let by_id = lists.filter_map(|(owner, list)| match owner {
-                Owner::Id(id) => Some((id.clone(), list)),
-                Owner::Named { .. } => None,
+                EntryOwner::Id(id) => Some((id.clone(), list)),
+                EntryOwner::Named { .. } => None,
             });
             let entries: BTreeMap<_, _> = by_id.collect();
-            self.file(Format::ById, &go::map(&entries), entries, reader)
+            self.file(CpuFormat::ById, &go::map(&entries), entries, reader)
         } else {
             let entries = by_pod(lists);
             let printout = go::map(entries.iter().map(|(pod, lists)| (pod, go::map(lists))));
-            self.file(Format::ByName, &printout, entries, reader)
+            self.file(CpuFormat::ByName, &printout, entries, reader)
         }
     }
 
     fn file<Entry: Serialize>(
         &self,
-        format: Format,
+        format: CpuFormat,
         printout: &str,
         entries: BTreeMap<String, Entry>,
         reader: Version,
@@ -152,16 +152,16 @@ impl CpuState {
 
 /// Each owner's CPU list as it is spelt, and Go's printout of them all.
 fn read_entries<'a>(
-    go: &mut Decoder,
+    go: &mut GoDecoder,
     entries: Option<&'a Value>,
-) -> (Vec<(Owner, &'a str)>, String) {
+) -> (Vec<(EntryOwner, &'a str)>, String) {
     if entries.is_some_and(Value::is_null) {
         return (Vec::new(), "<nil>".to_owned());
     }
     let (mut lists, mut printed) = (Vec::new(), Vec::new());
     for (key, value) in go.entries(entries, "entries") {
         if let Some(list) = value.as_str() {
-            lists.push((Owner::Id(key.to_owned()), list));
+            lists.push((EntryOwner::Id(key.to_owned()), list));
             printed.push((key, list.to_owned()));
             continue;
         }
@@ -169,13 +169,13 @@ fn read_entries<'a>(
         let containers: Vec<_> = containers
             .map(|(name, list)| (name, go.expect(Some(list), "entries", Value::as_str)))
             .collect();
-        lists.extend(containers.iter().map(|&(name, list)| (Owner::named(key, name), list)));
+        lists.extend(containers.iter().map(|&(name, list)| (EntryOwner::named(key, name), list)));
         printed.push((key, go::map(containers)));
     }
     (lists, go::map(printed))
 }
 
-fn read_pod_entries(go: &mut Decoder, body: &Value) -> BTreeMap<String, CpuSet> {
+fn read_pod_entries(go: &mut GoDecoder, body: &Value) -> BTreeMap<String, CpuSet> {
     let entries = go.entries(go::field(body, "podEntries"), "podEntries").into_iter();
     let entry = |(uid, entry): (&str, &Value)| {
         let list = go.text(entry, "cpuSet");
@@ -184,7 +184,7 @@ fn read_pod_entries(go: &mut Decoder, body: &Value) -> BTreeMap<String, CpuSet> 
     entries.map(entry).collect()
 }
 
-fn parse_list(go: &mut Decoder, list: &str) -> Option<CpuSet> {
+fn parse_list(go: &mut GoDecoder, list: &str) -> Option<CpuSet> {
     let cpus = list.parse().ok();
     // The kubelet allows no spaces.
     if cpus.is_none() || list.contains(char::is_whitespace) {

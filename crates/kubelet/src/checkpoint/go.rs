@@ -34,20 +34,20 @@ pub fn field<'a>(object: &'a Value, name: &str) -> Option<&'a Value> {
 /// Decodes as Go does: what is absent or null is zero, and a wrong type is an error that does not
 /// stop the rest from being read.
 #[derive(Default)]
-pub struct Decoder {
+pub struct GoDecoder {
     /// The first fault found.
     pub damage: Option<Damage>,
 }
 
 /// The part of a file that a kubelet takes its state from.
-pub struct Document {
+pub struct CheckpointDocument {
     pub body: Value,
     /// The checksum that `body` has still to be held to.
     pub checksum: Option<u64>,
 }
 
-impl Decoder {
-    pub fn open(&mut self, bytes: &[u8], reader: Version) -> Document {
+impl GoDecoder {
+    pub fn open(&mut self, bytes: &[u8], reader: Version) -> CheckpointDocument {
         let outer = self.parse(bytes);
         let checksum = self.number(&outer, "checksum");
         if reader >= WRAPPED_SINCE {
@@ -55,12 +55,15 @@ impl Decoder {
             if !data.is_empty() || stored != 0 {
                 let computed = wrapped_checksum(&data);
                 if stored == u64::from(computed) {
-                    return Document { body: self.parse(data.as_bytes()), checksum: None };
+                    return CheckpointDocument {
+                        body: self.parse(data.as_bytes()),
+                        checksum: None,
+                    };
                 }
                 self.refuse(Damage::Checksum { stored, computed });
             }
         }
-        Document { body: outer, checksum: Some(checksum) }
+        CheckpointDocument { body: outer, checksum: Some(checksum) }
     }
 
     fn parse(&mut self, bytes: &[u8]) -> Value {

@@ -6,8 +6,8 @@ use cpuherd_model::{Bytes, NodeId};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::go::{self, Decoder};
-use super::{ByPod, Checkpoint, Damage, Owner, POD_LEVEL_SINCE, WRAPPED_SINCE, by_pod};
+use super::go::{self, GoDecoder};
+use super::{ByPod, Checkpoint, Damage, EntryOwner, POD_LEVEL_SINCE, WRAPPED_SINCE, by_pod};
 use crate::Version;
 
 /// The kernel's `MAX_NUMNODES`.
@@ -17,7 +17,7 @@ const MOST_NODES: u32 = 1024;
 pub struct MemoryState {
     pub policy: String,
     pub nodes: BTreeMap<NodeId, NodeState>,
-    pub blocks: BTreeMap<Owner, Vec<Block>>,
+    pub blocks: BTreeMap<EntryOwner, Vec<Block>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -54,7 +54,7 @@ pub struct Block {
 
 impl MemoryState {
     pub fn read(bytes: &[u8], reader: Version) -> Checkpoint<Self> {
-        let mut go = Decoder::default();
+        let mut go = GoDecoder::default();
         let document = go.open(bytes, reader);
         let body = &document.body;
         let has_pod_entries = !go.entries(go::field(body, "podEntries"), "podEntries").is_empty();
@@ -71,7 +71,7 @@ impl MemoryState {
             for (name, blocks) in go.entries(Some(containers), "entries") {
                 let blocks = go.items(Some(blocks), "entries").iter();
                 let blocks: Vec<_> = blocks.map(|block| read_block(&mut go, block)).collect();
-                state.blocks.insert(Owner::named(pod, name), blocks.clone());
+                state.blocks.insert(EntryOwner::named(pod, name), blocks.clone());
                 of_pod.insert(name.to_owned(), blocks);
             }
         }
@@ -144,7 +144,7 @@ impl MemoryState {
     }
 }
 
-fn read_node(go: &mut Decoder, node: &Value) -> NodeState {
+fn read_node(go: &mut GoDecoder, node: &Value) -> NodeState {
     let mut tables = BTreeMap::new();
     for (resource, table) in go.entries(go::field(node, "memoryMap"), "memoryMap") {
         let [total, system_reserved, allocatable, reserved, free] =
@@ -157,12 +157,12 @@ fn read_node(go: &mut Decoder, node: &Value) -> NodeState {
     NodeState { assignments, tables, cells: read_ids(go, node, "cells") }
 }
 
-fn read_block(go: &mut Decoder, block: &Value) -> Block {
+fn read_block(go: &mut GoDecoder, block: &Value) -> Block {
     let nodes = read_ids(go, block, "numaAffinity");
     Block { nodes, resource: go.text(block, "type"), size: Bytes(go.number(block, "size")) }
 }
 
-fn read_ids(go: &mut Decoder, object: &Value, name: &str) -> Vec<NodeId> {
+fn read_ids(go: &mut GoDecoder, object: &Value, name: &str) -> Vec<NodeId> {
     let number = |id: &Value| u32::try_from(id.as_u64()?).ok().filter(|&id| id < MOST_NODES);
     let ids = go.items(go::field(object, name), name).iter();
     ids.map(|id| NodeId(go.expect(Some(id), name, number))).collect()

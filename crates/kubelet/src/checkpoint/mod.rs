@@ -53,7 +53,7 @@ pub enum Damage {
 
 /// Whose entry it is.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Owner {
+pub enum EntryOwner {
     Named {
         pod_uid: String,
         container: String,
@@ -62,7 +62,7 @@ pub enum Owner {
     Id(String),
 }
 
-impl Owner {
+impl EntryOwner {
     pub fn named(pod_uid: &str, container: &str) -> Self {
         Self::Named { pod_uid: pod_uid.to_owned(), container: container.to_owned() }
     }
@@ -75,7 +75,7 @@ impl Owner {
     }
 }
 
-impl fmt::Display for Owner {
+impl fmt::Display for EntryOwner {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Named { pod_uid, container } => {
@@ -104,10 +104,10 @@ impl<State> Checkpoint<State> {
 /// Entries as both files nest them: by pod, then by container.
 type ByPod<T> = std::collections::BTreeMap<String, std::collections::BTreeMap<String, T>>;
 
-fn by_pod<'a, T>(entries: impl IntoIterator<Item = (&'a Owner, T)>) -> ByPod<T> {
+fn by_pod<'a, T>(entries: impl IntoIterator<Item = (&'a EntryOwner, T)>) -> ByPod<T> {
     let mut pods = ByPod::new();
     for (owner, value) in entries {
-        if let Owner::Named { pod_uid, container } = owner {
+        if let EntryOwner::Named { pod_uid, container } = owner {
             pods.entry(pod_uid.clone()).or_default().insert(container.clone(), value);
         }
     }

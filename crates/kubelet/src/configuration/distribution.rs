@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::Configuration;
 use super::flag_keys::flag_of;
-use super::reader::Reader;
+use super::reader::ConfigurationReader;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -48,7 +48,7 @@ const MARKS: [(&str, Distribution); 14] = [
 ];
 
 impl Distribution {
-    pub(super) fn of(reader: &Reader, effective: &Value) -> Self {
+    pub(super) fn of(reader: &ConfigurationReader, effective: &Value) -> Self {
         let was_read = |mark: &str| reader.read.iter().any(|path| path.starts_with(mark));
         let mentions = |path: &str, text: &str| {
             let bytes = reader.files.read(Path::new(path)).unwrap_or_default();

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::locate::Launch;
-use super::reader::Reader;
-use super::words::{self, Environment, Word};
+use super::locate::KubeletLaunch;
+use super::reader::ConfigurationReader;
+use super::words::{self, UnitVariables, Word};
 use super::{Distribution, Origin, unit};
 
 /// What k3s and RKE2 passed as flags, before they wrote a drop-in.
@@ -15,8 +15,10 @@ const RANCHER_FLAGS: [&str; 2] =
     ["eviction-hard=imagefs.available<5%,nodefs.available<5%", "fail-swap-on=false"];
 
 /// Each that is installed, with what reading it turned up.
-pub fn services<'a>(reader: &Reader<'a>) -> Vec<(Launch, Reader<'a>)> {
-    let finders: [fn(&mut Reader) -> Option<Launch>; 3] = [
+pub fn services<'a>(
+    reader: &ConfigurationReader<'a>,
+) -> Vec<(KubeletLaunch, ConfigurationReader<'a>)> {
+    let finders: [fn(&mut ConfigurationReader) -> Option<KubeletLaunch>; 3] = [
         |reader| rancher(reader, Distribution::K3s, "k3s", ["k3s", "k3s-agent"]),
         |reader| rancher(reader, Distribution::Rke2, "rke2", ["rke2-server", "rke2-agent"]),
         microk8s,
@@ -28,7 +30,7 @@ pub fn services<'a>(reader: &Reader<'a>) -> Vec<(Launch, Reader<'a>)> {
     found.collect()
 }
 
-fn microk8s(reader: &mut Reader) -> Option<Launch> {
+fn microk8s(reader: &mut ConfigurationReader) -> Option<KubeletLaunch> {
     let path = Path::new("/var/snap/microk8s/current/args/kubelet");
     let text = reader.text(path, None)?;
     let places = [
@@ -38,7 +40,7 @@ fn microk8s(reader: &mut Reader) -> Option<Launch> {
     ];
     let variable =
         |(name, path): (&str, &str)| (name.into(), Word { text: path.into(), ..Word::default() });
-    let environment = Environment::from(places.map(variable));
+    let environment = UnitVariables::from(places.map(variable));
     let mut arguments = Vec::new();
     for (line, number) in text.lines().zip(1..).filter(|(line, _)| !line.trim().starts_with('#')) {
         for (_, text) in words::split(line) {
@@ -46,20 +48,20 @@ fn microk8s(reader: &mut Reader) -> Option<Launch> {
             arguments.extend(words::expand(&word, &environment));
         }
     }
-    Some(Launch {
+    Some(KubeletLaunch {
         arguments,
         unit: Some("snap.microk8s.daemon-kubelite.service".into()),
         distribution: Some(Distribution::MicroK8s),
-        ..Launch::default()
+        ..KubeletLaunch::default()
     })
 }
 
 fn rancher(
-    reader: &mut Reader,
+    reader: &mut ConfigurationReader,
     distribution: Distribution,
     name: &str,
     roles: [&str; 2],
-) -> Option<Launch> {
+) -> Option<KubeletLaunch> {
     let installed = unit::named_like(reader, name);
     let mut units: Vec<_> = roles.iter().map(|role| format!("{role}.service")).collect();
     units.sort_by_cached_key(|unit| (!unit::is_enabled(reader, unit), !installed.contains(unit)));
@@ -108,7 +110,7 @@ fn rancher(
         }
     }
     let arguments = last_of_each(arguments);
-    Some(Launch {
+    Some(KubeletLaunch {
         arguments,
         unit: Some(unit),
         distribution: Some(distribution),
@@ -139,7 +141,7 @@ fn option(command: &[Word], flags: &[&str]) -> Vec<Word> {
 }
 
 /// From `file` and then `file.d`. A later key replaces an earlier one, unless it ends in `+`.
-fn file_options(reader: &mut Reader, file: &Path) -> BTreeMap<String, Vec<Word>> {
+fn file_options(reader: &mut ConfigurationReader, file: &Path) -> BTreeMap<String, Vec<Word>> {
     let folder = PathBuf::from(format!("{}.d", file.display()));
     let drop_ins = reader.list(&folder).into_iter().map(|name| folder.join(name));
     let is_yaml = |path: &PathBuf| path.extension().is_some_and(|it| it == "yaml" || it == "yml");

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::flag_keys::{Form, key_of};
-use super::reader::Reader;
+use super::reader::ConfigurationReader;
 use super::sources::FlagSetting;
 use super::words::Word;
 use super::{FaultKind, Flag, Origin};
@@ -12,7 +12,7 @@ use crate::redact::{self, HIDDEN};
 /// Enough for the `false` that a switch does not take after a space.
 const LONGEST_QUOTED: usize = 5;
 
-pub fn parse(reader: &mut Reader, arguments: Vec<Word>) -> Vec<Flag> {
+pub fn parse(reader: &mut ConfigurationReader, arguments: Vec<Word>) -> Vec<Flag> {
     let (mut words, mut flags) = (arguments.into_iter().peekable(), Vec::<Flag>::new());
     while let Some(Word { text, origin }) = words.next() {
         let Some(flag) = text.strip_prefix("--").or_else(|| text.strip_prefix('-')) else {
@@ -46,7 +46,7 @@ pub fn parse(reader: &mut Reader, arguments: Vec<Word>) -> Vec<Flag> {
 }
 
 /// The values that `flags` give to keys, in order.
-pub fn settings(reader: &mut Reader, flags: &[Flag]) -> Vec<FlagSetting> {
+pub fn settings(reader: &mut ConfigurationReader, flags: &[Flag]) -> Vec<FlagSetting> {
     let setting = |Flag { name, value, origin }: &Flag| {
         let (key, form) = key_of(name)?;
         if let Some(value) = form.read(value.as_deref()) {

@@ -7,8 +7,8 @@ use cpuherd_input::Document;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::reader::Reader;
-use super::{Fault, FaultKind, Origin};
+use super::reader::ConfigurationReader;
+use super::{ConfigurationFault, FaultKind, Origin};
 use crate::redact::{self, HIDDEN};
 
 const KIND: &str = "KubeletConfiguration";
@@ -25,11 +25,16 @@ pub struct Layer {
     pub settings: Map<String, Value>,
     /// By the path of each value.
     lines: BTreeMap<String, u32>,
-    pub faults: Vec<Fault>,
+    pub faults: Vec<ConfigurationFault>,
 }
 
 impl Layer {
-    pub fn read(reader: &mut Reader, place: &Path, file: &Path, named_by: &Origin) -> Self {
+    pub fn read(
+        reader: &mut ConfigurationReader,
+        place: &Path,
+        file: &Path,
+        named_by: &Origin,
+    ) -> Self {
         let earlier_faults = reader.faults.len();
         let bytes = reader.bytes(file, Some(named_by));
         match bytes.and_then(|bytes| reader.document(file, &bytes)) {
@@ -65,7 +70,7 @@ impl Layer {
             }
         };
         let origin = layer.origin(key);
-        layer.faults.push(Fault { kind: FaultKind::Malformed, origin, cause, remedy });
+        layer.faults.push(ConfigurationFault { kind: FaultKind::Malformed, origin, cause, remedy });
         layer
     }
 

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::reader::Reader;
+use super::reader::ConfigurationReader;
 use super::words::{self, Word};
 use super::{Distribution, Origin, embedded, process, unit};
 
@@ -32,7 +32,7 @@ const USUAL_ENVIRONMENT_FILES: [&str; 5] = [
 
 /// How a kubelet is started.
 #[derive(Clone, Debug, Default)]
-pub struct Launch {
+pub struct KubeletLaunch {
     pub program: Option<PathBuf>,
     pub arguments: Vec<Word>,
     pub unit: Option<String>,
@@ -42,7 +42,7 @@ pub struct Launch {
     pub copies: Vec<(PathBuf, PathBuf)>,
 }
 
-impl Launch {
+impl KubeletLaunch {
     /// From a command that runs the kubelet, perhaps through wrappers.
     pub fn of_command(words: &[Word]) -> Option<Self> {
         let is_kubelet =
@@ -69,7 +69,7 @@ impl Launch {
     }
 }
 
-pub fn launch(reader: &mut Reader) -> Option<Launch> {
+pub fn launch(reader: &mut ConfigurationReader) -> Option<KubeletLaunch> {
     // A node may keep the files of an earlier installation, so what is enabled comes first.
     let mut services = services(reader);
     services.extend(embedded::services(reader));
@@ -91,19 +91,19 @@ pub fn launch(reader: &mut Reader) -> Option<Launch> {
 }
 
 /// Each service that runs the kubelet itself, with what reading it turned up.
-fn services<'a>(reader: &Reader<'a>) -> Vec<(Launch, Reader<'a>)> {
+fn services<'a>(reader: &ConfigurationReader<'a>) -> Vec<(KubeletLaunch, ConfigurationReader<'a>)> {
     let mut units = Vec::from_iter(unit::named_like(reader, "kubelet"));
     units.sort_by_key(|unit| unit != USUAL_UNIT);
     let service = |unit: String| {
         let mut reader = reader.clone();
-        let launch = Launch::of_command(&unit::command(&mut reader, &unit))?;
-        Some((Launch { unit: Some(unit), ..launch }, reader))
+        let launch = KubeletLaunch::of_command(&unit::command(&mut reader, &unit))?;
+        Some((KubeletLaunch { unit: Some(unit), ..launch }, reader))
     };
     units.into_iter().filter_map(service).collect()
 }
 
 /// For a node without systemd, a unit that hides the kubelet in a script, or a partial copy.
-fn guess(reader: &mut Reader) -> Option<Launch> {
+fn guess(reader: &mut ConfigurationReader) -> Option<KubeletLaunch> {
     let is_configuration = |path: &&Path| match reader.files.read(path) {
         // Under its other use, this name is a kubeconfig. Any other file is taken, even if damaged.
         Ok(bytes) if path.ends_with("kubelet.conf") => cpuherd_input::document("", &bytes)
@@ -114,7 +114,7 @@ fn guess(reader: &mut Reader) -> Option<Launch> {
         }
     };
     let file = USUAL_FILES.iter().map(Path::new).find(is_configuration);
-    let mut launch = file.map(Launch::of_file).unwrap_or_default();
+    let mut launch = file.map(KubeletLaunch::of_file).unwrap_or_default();
     for path in USUAL_ENVIRONMENT_FILES {
         let variables = unit::environment_file(reader, Path::new(path), None);
         for (name, value) in &variables {

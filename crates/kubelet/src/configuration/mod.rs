@@ -32,7 +32,7 @@ pub use compare::{comparable, differences, is_about_resources, leaves, restart_h
 pub use distribution::Distribution;
 pub(crate) use flag_keys::{Form, form_of};
 pub use process::{is_nodes_own, is_privileged};
-use reader::Reader;
+use reader::ConfigurationReader;
 pub use saved::Saved;
 pub use sources::Sources;
 
@@ -65,7 +65,7 @@ pub struct Configuration {
     #[serde(skip)]
     pub files: BTreeSet<PathBuf>,
     /// What would stop the kubelet before it judges any setting.
-    pub faults: Vec<Fault>,
+    pub faults: Vec<ConfigurationFault>,
     /// What is ignored, or could not be followed.
     pub notes: Vec<String>,
     /// What all this was merged from, if it was read from a node.
@@ -104,7 +104,7 @@ pub struct Overridden {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Fault {
+pub struct ConfigurationFault {
     pub kind: FaultKind,
     pub origin: Origin,
     pub cause: String,
@@ -126,7 +126,7 @@ pub enum FaultKind {
 
 /// A kubelet that is running now.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Running {
+pub struct RunningKubelet {
     pub pid: Pid,
     /// Its own command line, with the files that it names as they are on disk now.
     pub configuration: Configuration,
@@ -137,27 +137,30 @@ pub fn discover(files: &dyn Files) -> Option<Configuration> {
     if let Some(saved) = Saved::read(files) {
         return saved.next.map(merge::configuration);
     }
-    let mut reader = Reader::new(files);
+    let mut reader = ConfigurationReader::new(files);
     let launch = locate::launch(&mut reader)?;
     Some(merge::configuration(Sources::read(reader, launch)))
 }
 
 /// The running kubelet, if `/proc` shows one that is a process of its own.
-pub fn running(files: &dyn Files) -> Option<Running> {
+pub fn running(files: &dyn Files) -> Option<RunningKubelet> {
     let (pid, sources) = if let Some(saved) = Saved::read(files) {
         saved.running?
     } else {
         let (pid, launch) = process::find(files)?;
-        (pid, Sources::read(Reader::new(files), launch))
+        (pid, Sources::read(ConfigurationReader::new(files), launch))
     };
-    Some(Running { pid, configuration: merge::configuration(sources) })
+    Some(RunningKubelet { pid, configuration: merge::configuration(sources) })
 }
 
 /// The settings of one file, with no flags: a KubeletConfiguration, or a dump of `/configz`.
 pub fn from_file(name: &str, bytes: &[u8]) -> Result<Configuration, InputError> {
     cpuherd_input::document(name, bytes)?;
     let files = BTreeMap::from([(PathBuf::from(name), bytes)]);
-    let sources = Sources::read(Reader::new(&files), locate::Launch::of_file(Path::new(name)));
+    let sources = Sources::read(
+        ConfigurationReader::new(&files),
+        locate::KubeletLaunch::of_file(Path::new(name)),
+    );
     Ok(Configuration { sources: None, ..merge::configuration(sources) })
 }
 
@@ -216,7 +219,7 @@ impl fmt::Display for Origin {
     }
 }
 
-impl fmt::Display for Fault {
+impl fmt::Display for ConfigurationFault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {}", self.origin, OneLine(&self.cause))?;
         if self.remedy.is_empty() { Ok(()) } else { write!(f, "; {}", OneLine(&self.remedy)) }

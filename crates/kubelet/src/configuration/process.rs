@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 use cpuherd_model::{Files, Pid};
 
 use super::Origin;
-use super::locate::Launch;
+use super::locate::KubeletLaunch;
 use super::words::Word;
 
 /// The node's own kubelet. Those of nodes nested in it have deeper process namespaces.
-pub fn find(files: &dyn Files) -> Option<(Pid, Launch)> {
+pub fn find(files: &dyn Files) -> Option<(Pid, KubeletLaunch)> {
     let names = files.list(Path::new("/proc")).ok()?;
     let pids = names.iter().filter_map(|name| name.parse().ok()).map(Pid);
     let may_be = |&pid: &Pid| {
@@ -29,7 +29,7 @@ fn text(files: &dyn Files, pid: Pid, name: &str) -> Option<String> {
     Some(String::from_utf8_lossy(&files.read(&path(pid, name)).ok()?).into_owned())
 }
 
-fn launch(files: &dyn Files, pid: Pid) -> Option<Launch> {
+fn launch(files: &dyn Files, pid: Pid) -> Option<KubeletLaunch> {
     let origin = Origin::at(&path(pid, "cmdline"), None);
     let word = |text: &str| Word { text: text.to_owned(), origin: origin.clone() };
     let words: Vec<_> = text(files, pid, "cmdline")?.split_terminator('\0').map(word).collect();
@@ -41,7 +41,7 @@ fn launch(files: &dyn Files, pid: Pid) -> Option<Launch> {
     let cgroups = text(files, pid, "cgroup").unwrap_or_default();
     let leaves = cgroups.lines().filter_map(|line| line.rsplit('/').next());
     let unit = leaves.rev().find(|name| name.ends_with(".service")).map(str::to_owned);
-    Some(Launch { unit, ..Launch::of_command(&words)? })
+    Some(KubeletLaunch { unit, ..KubeletLaunch::of_command(&words)? })
 }
 
 /// Whether `pid` is the node's own `program`, and neither a nested node's nor an imitation.

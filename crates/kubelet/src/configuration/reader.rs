@@ -7,19 +7,19 @@ use std::path::{Path, PathBuf};
 use cpuherd_input::{Document, InputError};
 use cpuherd_model::Files;
 
-use super::{Fault, FaultKind, Origin};
+use super::{ConfigurationFault, FaultKind, Origin};
 use crate::redact;
 
 #[derive(Clone)]
-pub struct Reader<'a> {
+pub struct ConfigurationReader<'a> {
     pub files: &'a dyn Files,
     pub read: BTreeSet<PathBuf>,
     pub deletions: BTreeMap<String, Origin>,
-    pub faults: Vec<Fault>,
+    pub faults: Vec<ConfigurationFault>,
     pub notes: Vec<String>,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> ConfigurationReader<'a> {
     pub fn new(files: &'a dyn Files) -> Self {
         Self {
             files,
@@ -89,6 +89,11 @@ impl<'a> Reader<'a> {
         cause: impl Into<String>,
         remedy: impl Into<String>,
     ) {
-        self.faults.push(Fault { kind, origin, cause: cause.into(), remedy: remedy.into() });
+        self.faults.push(ConfigurationFault {
+            kind,
+            origin,
+            cause: cause.into(),
+            remedy: remedy.into(),
+        });
     }
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use cpuherd_model::{Files, Pid};
 use serde::{Deserialize, Serialize};
 
-use super::{Configuration, Fault, FaultKind, Origin, Running, Sources};
+use super::{Configuration, ConfigurationFault, FaultKind, Origin, RunningKubelet, Sources};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -20,7 +20,7 @@ impl Saved {
     pub const PATH: &str = "/cpuherd-kubelet.json";
 
     /// Only what is known to be safe to pass on.
-    pub fn new(next: Option<&Configuration>, running: Option<&Running>) -> Self {
+    pub fn new(next: Option<&Configuration>, running: Option<&RunningKubelet>) -> Self {
         let redacted = |found: &Configuration| found.sources.as_deref().map(Sources::redacted);
         Self {
             next: next.and_then(redacted),
@@ -35,7 +35,7 @@ impl Saved {
             return None;
         }
         Some(serde_json::from_slice(&bytes).unwrap_or_else(|error| {
-            let fault = Fault {
+            let fault = ConfigurationFault {
                 kind: FaultKind::Unreadable,
                 origin: Origin::at(Path::new(Self::PATH), None),
                 cause: format!("it is damaged, or from a newer cpuherd: {error}"),

@@ -9,9 +9,9 @@ use serde_json::Value;
 
 use super::flag_keys::key_of;
 use super::layer::Layer;
-use super::locate::Launch;
-use super::reader::Reader;
-use super::{Distribution, Fault, Flag, Origin, flags, merge};
+use super::locate::KubeletLaunch;
+use super::reader::ConfigurationReader;
+use super::{ConfigurationFault, Distribution, Flag, Origin, flags, merge};
 use crate::redact;
 use crate::startup::flag_removed_in;
 
@@ -35,7 +35,7 @@ pub struct Sources {
     pub(super) deletions: BTreeMap<String, Origin>,
     pub(super) files: BTreeSet<PathBuf>,
     /// Those that belong to no layer.
-    pub(super) faults: Vec<Fault>,
+    pub(super) faults: Vec<ConfigurationFault>,
     pub(super) notes: Vec<String>,
 }
 
@@ -48,7 +48,7 @@ pub(super) struct FlagSetting {
 }
 
 impl Sources {
-    pub(super) fn read(mut reader: Reader, launch: Launch) -> Self {
+    pub(super) fn read(mut reader: ConfigurationReader, launch: KubeletLaunch) -> Self {
         let flags = flags::parse(&mut reader, launch.arguments);
         let flag_settings = flags::settings(&mut reader, &flags);
         let mut sources = Self {
@@ -69,7 +69,7 @@ impl Sources {
         });
         let distribution = (launch.distribution)
             .unwrap_or_else(|| Distribution::of(&reader, &merge::effective(&sources)));
-        let Reader { read: files, deletions, faults, notes, .. } = reader;
+        let ConfigurationReader { read: files, deletions, faults, notes, .. } = reader;
         Self { distribution, deletions, files, faults, notes, ..sources }
     }
 
@@ -142,7 +142,7 @@ impl Sources {
 /// The `.conf` files below `folder`, in the kubelet's order: the path that the kubelet reads, and
 /// the file that will be there. They differ where a copy is about to be replaced by its source.
 fn drop_ins(
-    reader: &mut Reader,
+    reader: &mut ConfigurationReader,
     folder: &Path,
     named_by: &Origin,
     copies: &[(PathBuf, PathBuf)],
@@ -180,7 +180,7 @@ fn drop_ins(
 }
 
 /// Like the kubelet, it does not follow links to folders.
-fn below(reader: &Reader, folder: &Path) -> Vec<PathBuf> {
+fn below(reader: &ConfigurationReader, folder: &Path) -> Vec<PathBuf> {
     let entry = |path: PathBuf| {
         let is_folder = reader.files.read_link(&path).is_err() && reader.files.list(&path).is_ok();
         if is_folder { below(reader, &path) } else { vec![path] }

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use super::Origin;
-use super::reader::Reader;
-use super::words::{self, Environment, Word};
+use super::reader::ConfigurationReader;
+use super::words::{self, UnitVariables, Word};
 use crate::checkpoint::{CPU_FILE, MEMORY_FILE};
 
 /// Of files with one name, the first counts.
@@ -22,27 +22,27 @@ const FOLDERS: [&str; 9] = [
 ];
 
 #[derive(Default)]
-struct Service {
+struct ServiceSection {
     exec_start: Vec<Word>,
     deletions: BTreeMap<String, Origin>,
-    environment: Environment,
+    environment: UnitVariables,
     environment_files: Vec<Word>,
 }
 
 /// The services with a file or drop-ins, whose names contain `part`.
-pub fn named_like(reader: &Reader, part: &str) -> BTreeSet<String> {
+pub fn named_like(reader: &ConfigurationReader, part: &str) -> BTreeSet<String> {
     let names = FOLDERS.iter().flat_map(|folder| reader.list(folder));
     let names = names.map(|name| name.trim_end_matches(".d").to_owned());
     names.filter(|name| name.ends_with(".service") && name.contains(part)).collect()
 }
 
-pub fn is_enabled(reader: &Reader, unit: &str) -> bool {
+pub fn is_enabled(reader: &ConfigurationReader, unit: &str) -> bool {
     reader.exists(Path::new("/etc/systemd/system/multi-user.target.wants").join(unit))
 }
 
 /// The program and its arguments. Empty if there is no such service.
-pub fn command(reader: &mut Reader, unit: &str) -> Vec<Word> {
-    let mut service = Service::default();
+pub fn command(reader: &mut ConfigurationReader, unit: &str) -> Vec<Word> {
+    let mut service = ServiceSection::default();
     for path in fragments(reader, unit) {
         if reader.files.read_link(&path).is_ok_and(|target| target == Path::new("/dev/null")) {
             reader.notes.push(format!("{} is masked", path.display()));
@@ -64,10 +64,10 @@ pub fn command(reader: &mut Reader, unit: &str) -> Vec<Word> {
 }
 
 pub fn environment_file(
-    reader: &mut Reader,
+    reader: &mut ConfigurationReader,
     path: &Path,
     needed_by: Option<&Origin>,
-) -> Environment {
+) -> UnitVariables {
     let mut assignments =
         words::assignments(path, &reader.text(path, needed_by).unwrap_or_default());
     assignments.retain(|(name, value)| {
@@ -80,7 +80,7 @@ pub fn environment_file(
 }
 
 /// The unit's file, then its drop-ins in order of name.
-fn fragments(reader: &Reader, unit: &str) -> Vec<PathBuf> {
+fn fragments(reader: &ConfigurationReader, unit: &str) -> Vec<PathBuf> {
     let mut drop_ins = BTreeMap::new();
     for name in [unit, "service"] {
         for folder in FOLDERS.map(|folder| Path::new(folder).join(format!("{name}.d"))) {
@@ -97,7 +97,7 @@ fn fragments(reader: &Reader, unit: &str) -> Vec<PathBuf> {
 }
 
 /// The files that a name with one `*` stands for.
-fn matching(reader: &Reader, pattern: &Path) -> Vec<PathBuf> {
+fn matching(reader: &ConfigurationReader, pattern: &Path) -> Vec<PathBuf> {
     let wildcard = pattern.file_name().and_then(|name| name.to_str()?.split_once('*'));
     let (Some((start, end)), Some(folder)) = (wildcard, pattern.parent()) else {
         return vec![pattern.to_owned()];
@@ -141,7 +141,7 @@ fn directives(path: &Path, text: &str) -> Vec<(String, Vec<Word>)> {
     found
 }
 
-impl Service {
+impl ServiceSection {
     /// An empty value resets what earlier lines gave.
     fn set(&mut self, key: &str, words: Vec<Word>) {
         match key {

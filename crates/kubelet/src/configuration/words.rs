@@ -15,7 +15,7 @@ pub struct Word {
     pub origin: Origin,
 }
 
-pub type Environment = BTreeMap<String, Word>;
+pub type UnitVariables = BTreeMap<String, Word>;
 
 /// Splits at white space outside quotes, and drops the quotes. Each word comes with its offset.
 pub fn split(text: &str) -> Vec<(usize, String)> {
@@ -39,7 +39,7 @@ pub fn split(text: &str) -> Vec<(usize, String)> {
 }
 
 /// `$NAME` alone is any number of words. `${NAME}` is replaced where it stands, and never split.
-pub fn expand(word: &Word, environment: &Environment) -> Vec<Word> {
+pub fn expand(word: &Word, environment: &UnitVariables) -> Vec<Word> {
     if let Some(name) = word.text.strip_prefix('$').filter(|name| is_name(name)) {
         let Some(value) = environment.get(name) else { return Vec::new() };
         let words = split(&value.text).into_iter();
@@ -143,7 +143,7 @@ mod tests {
     #[test]
     fn only_a_bare_variable_is_split() {
         let word = |text: &str| Word { text: text.into(), ..Word::default() };
-        let environment = Environment::from([("A".to_owned(), word("x 'y z'"))]);
+        let environment = UnitVariables::from([("A".to_owned(), word("x 'y z'"))]);
         let cases: [(&str, &[&str]); 6] = [
             ("$A", &["x", "y z"]),
             ("${A}", &["x 'y z'"]),

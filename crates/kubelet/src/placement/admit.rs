@@ -5,7 +5,7 @@ use cpuherd_model::{Container, CpuPolicy, Pod, QosClass, Role, TopologyPolicy, T
 
 use super::effort::Effort;
 use super::hints::Hint;
-use super::memory::{Demand, demand};
+use super::memory::{MemoryAmounts, demand};
 use super::{Holding, Kubelet};
 
 /// A pod that is partly placed.
@@ -17,16 +17,16 @@ pub struct Attempt {
 }
 
 /// What the topology manager aligns at once: a container, or a whole pod.
-pub struct Need {
+pub struct AlignedRequest {
     pub cpus: usize,
-    pub memory: Option<Demand>,
+    pub memory: Option<MemoryAmounts>,
 }
 
-type Failure = (Rule, Refusal);
+type BrokenRule = (Rule, Refusal);
 
 impl Kubelet {
     /// Gives each container its CPUs and memory. After a failure, `attempt` still holds some.
-    pub(super) fn assign(&mut self, pod: &Pod, attempt: &mut Attempt) -> Result<(), Failure> {
+    pub(super) fn assign(&mut self, pod: &Pod, attempt: &mut Attempt) -> Result<(), BrokenRule> {
         if !is_managed(pod) {
             let shared = pod.containers.iter().map(|c| (c.name.clone(), Grant::default()));
             attempt.admission.grants.extend(shared);
@@ -52,14 +52,14 @@ impl Kubelet {
         container: &Container,
         of_pod: Option<Hint>,
         attempt: &mut Attempt,
-    ) -> Result<Grant, Failure> {
+    ) -> Result<Grant, BrokenRule> {
         let count = self.exclusive_cpus(container);
         let memory = self.memory.as_ref().map(|_| demand(&container.resources.requests));
         let hint = match self.settings.topology_scope {
             TopologyScope::Pod => of_pod,
             TopologyScope::Container => {
                 let memory = memory.clone().and_then(Result::ok);
-                self.align(&Need { cpus: count, memory }, attempt)?
+                self.align(&AlignedRequest { cpus: count, memory }, attempt)?
             }
         };
         let Attempt { holding, admission, effort } = attempt;
@@ -105,9 +105,9 @@ impl Kubelet {
     /// The nodes that the topology policy wants `need` on, if it has a view.
     pub(super) fn align(
         &self,
-        need: &Need,
+        need: &AlignedRequest,
         attempt: &mut Attempt,
-    ) -> Result<Option<Hint>, Failure> {
+    ) -> Result<Option<Hint>, BrokenRule> {
         let policy = self.settings.topology_policy;
         if policy == TopologyPolicy::None || (need.cpus == 0 && need.memory.is_none()) {
             return Ok(None);
@@ -132,7 +132,7 @@ impl Kubelet {
         })
     }
 
-    fn pod_need(&self, pod: &Pod) -> Need {
+    fn pod_need(&self, pod: &Pod) -> AlignedRequest {
         let memory = self.memory.as_ref().and_then(|_| {
             let readable = pod.containers.iter().all(|c| demand(&c.resources.requests).is_ok());
             let peak = pod.peak(|container| &container.resources.requests);
@@ -142,7 +142,7 @@ impl Kubelet {
             peak.retain(|kind, _| apps().any(|app| app.resources.requests.get(kind).is_some()));
             Some(peak)
         });
-        Need { cpus: self.peak_cpus(pod), memory }
+        AlignedRequest { cpus: self.peak_cpus(pod), memory }
     }
 
     /// The most exclusive CPUs that a pod's containers run on at any one moment.

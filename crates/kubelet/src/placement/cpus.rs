@@ -5,8 +5,8 @@ use cpuherd_model::{CpuOptions, CpuPolicy, CpuSet, Machine, NodeSet, Resource, S
 
 use super::distribute::distribute;
 use super::effort::Effort;
-use super::hints::{Hint, Mask, Nodes};
-use super::layout::{Layout, Tier};
+use super::hints::{Hint, Nodes, NumaMask};
+use super::layout::{CpuLayout, Tier};
 use super::pack::pack;
 
 /// The CPUs that the kubelet keeps from exclusive use: those of `reservedSystemCPUs`, or else as
@@ -19,7 +19,7 @@ pub fn reserved_cpus(machine: &Machine, settings: &Settings) -> CpuSet {
 
 #[derive(Debug)]
 pub struct CpuPool {
-    pub layout: Layout,
+    pub layout: CpuLayout,
     pub reserved: CpuSet,
     /// The checkpoint's `defaultCpuSet`. It is kept, not derived, because faults leave marks in it.
     pub shared: CpuSet,
@@ -28,7 +28,7 @@ pub struct CpuPool {
 
 impl CpuPool {
     pub fn new(machine: &Machine, settings: &Settings) -> Self {
-        let layout = Layout::new(machine);
+        let layout = CpuLayout::new(machine);
         let (shared, options) = (layout.cpus.clone(), settings.cpu_options);
         let mut pool = Self { layout, reserved: CpuSet::new(), shared, options };
         if settings.cpu_policy == CpuPolicy::None {
@@ -82,13 +82,13 @@ impl CpuPool {
         let masks = holding(&self.layout.cpus).subsets();
 
         // Reserved CPUs count here, so a request can be too wide for every preferred set.
-        let fewest = masks.clone().filter(|&mask| size.of(mask) >= count).map(Mask::len).min();
+        let fewest = masks.clone().filter(|&mask| size.of(mask) >= count).map(NumaMask::len).min();
         let fewest = fewest.unwrap_or(ids.len());
         let sockets: Vec<_> = self.layout.groups(Tier::Socket).iter().map(holding).collect();
         let nodes_per_socket = ids.len() / sockets.len().max(1);
         let fewest_sockets = (self.options.align_by_socket && nodes_per_socket > 0)
             .then(|| fewest.div_ceil(nodes_per_socket));
-        let preferred = |mask: Mask| {
+        let preferred = |mask: NumaMask| {
             let spanned = || sockets.iter().filter(|socket| socket.meets(mask)).count();
             mask.len() == fewest || fewest_sockets.is_some_and(|fewest| spanned() == fewest)
         };

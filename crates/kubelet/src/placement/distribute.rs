@@ -6,12 +6,12 @@ use cpuherd_model::{CpuOptions, CpuSet};
 
 use super::choices::{Choices, as_overwritten};
 use super::effort::{self, Effort};
-use super::layout::{Layout, Tier};
+use super::layout::{CpuLayout, Tier};
 use super::pack::pack;
 
 /// Chooses `count` CPUs, given at least that many in `free`.
 pub fn distribute(
-    layout: &Layout,
+    layout: &CpuLayout,
     options: CpuOptions,
     mut free: CpuSet,
     count: usize,
@@ -26,7 +26,7 @@ pub fn distribute(
     let room: Vec<_> = nodes.iter().map(|node| node.common(&free)).collect();
     let units_per_node = layout.cpus.len().div_ceil(unit).div_ceil(layout.node_ids.len());
     let mut widths = (count / unit).div_ceil(units_per_node)..=(count / unit).min(nodes.len());
-    let mut search = Search { room: &room, count, unit, work: 0, effort };
+    let mut search = NumaSearch { room: &room, count, unit, work: 0, effort };
     let Some(split) = widths.find_map(|width| search.best(width).transpose()).transpose()? else {
         return Ok(pack(layout, options, free, count));
     };
@@ -73,7 +73,7 @@ struct Split {
     unevenness: f64,
 }
 
-struct Search<'a> {
+struct NumaSearch<'a> {
     /// The free CPUs of each node that has any.
     room: &'a [usize],
     count: usize,
@@ -83,7 +83,7 @@ struct Search<'a> {
     effort: &'a mut Effort,
 }
 
-impl Search<'_> {
+impl NumaSearch<'_> {
     /// What the kubelet makes of the first of the most even splits over `width` nodes.
     fn best(&mut self, width: usize) -> Result<Option<Split>, Refusal> {
         let (room, unit) = (self.room, self.unit);

@@ -2,12 +2,12 @@
 
 use std::cmp::Reverse;
 
-use cpuherd_engine::{Explanation, NodeRoom, Reason, Refusal, Request, Rule};
+use cpuherd_engine::{Explanation, NodeRoom, Reason, Refusal, RequestSize, Rule};
 use cpuherd_model::{
     Bytes, CpuPolicy, CpuSet, NodeSet, Pod, Quantity, Resource, ResourceList, TopologyPolicy,
 };
 
-use super::admit::{Attempt, Need};
+use super::admit::{AlignedRequest, Attempt};
 use super::hints::Hint;
 use super::layout::Tier;
 use super::memory::{MemoryPool, demand};
@@ -25,7 +25,7 @@ impl Kubelet {
         if refusal.reason == Reason::Stalled {
             return refusal;
         }
-        let asked = Request::new(self.peak_cpus(pod), requests);
+        let asked = RequestSize::new(self.peak_cpus(pod), requests);
         if matches!(rule, Rule::FreeCpus | Rule::Topology) && asked.exclusive_cpus > 0 {
             let idle: CpuSet = self.pods.values().map(|holding| &holding.idle).collect();
             if !idle.is_empty() {
@@ -46,7 +46,7 @@ impl Kubelet {
     /// Why no set of nodes is preferred by both lists of hints.
     pub(super) fn misalignment(
         &self,
-        need: &Need,
+        need: &AlignedRequest,
         of_cpus: Option<&[Hint]>,
         of_memory: Option<&[Hint]>,
         holding: &Holding,
@@ -79,7 +79,7 @@ impl Kubelet {
 
     /// The container with the most CPUs that would be admitted: with the memory that was `asked`
     /// for if there is one, and otherwise with as much as there is beside its CPUs.
-    fn largest(&self, asked: &ResourceList, rooms: &[NodeRoom]) -> Option<Request> {
+    fn largest(&self, asked: &ResourceList, rooms: &[NodeRoom]) -> Option<RequestSize> {
         if self.settings.cpu_policy == CpuPolicy::None {
             return None;
         }
@@ -91,7 +91,7 @@ impl Kubelet {
         let guaranteed = asked.get(&Resource::Memory).is_some();
         let mut all = as_asked.filter(|_| guaranteed).chain(as_free);
         let (exclusive_cpus, memory) = all.find(|(cpus, memory)| self.takes(*cpus, memory))?;
-        Some(Request { exclusive_cpus, memory })
+        Some(RequestSize { exclusive_cpus, memory })
     }
 
     /// The CPUs and bytes that would fill each roomy set of nodes, largest first.
@@ -147,7 +147,7 @@ impl Kubelet {
     fn takes(&self, cpus: usize, memory: &ResourceList) -> bool {
         let demand = self.memory.as_ref().map(|_| demand(memory)).transpose();
         let (Ok(()), Ok(memory)) = (self.budget.check(memory), demand) else { return false };
-        let (need, mut attempt) = (Need { cpus, memory }, Attempt::default());
+        let (need, mut attempt) = (AlignedRequest { cpus, memory }, Attempt::default());
         let Ok(hint) = self.align(&need, &mut attempt) else { return false };
         let Attempt { holding, mut effort, .. } = attempt;
         self.memory.iter().zip(&need.memory).all(|(pool, demand)| {

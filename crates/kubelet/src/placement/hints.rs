@@ -10,9 +10,9 @@ use super::effort::{self, Effort};
 
 /// Some of [`Nodes`], by position. Masks order as the kubelet's do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Mask(usize);
+pub struct NumaMask(usize);
 
-impl Mask {
+impl NumaMask {
     pub fn len(self) -> usize {
         self.0.count_ones() as usize
     }
@@ -39,7 +39,7 @@ impl Mask {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Hint {
-    pub mask: Mask,
+    pub mask: NumaMask,
     /// Whether an empty machine could not do with fewer nodes.
     pub preferred: bool,
 }
@@ -56,7 +56,7 @@ pub struct Nodes {
 pub struct Sums(Vec<u64>);
 
 impl Sums {
-    pub fn of(&self, mask: Mask) -> u64 {
+    pub fn of(&self, mask: NumaMask) -> u64 {
         self.0[mask.0]
     }
 }
@@ -82,15 +82,15 @@ impl Nodes {
         })
     }
 
-    pub fn all(&self) -> Mask {
-        Mask((1 << self.ids.len()) - 1)
+    pub fn all(&self) -> NumaMask {
+        NumaMask((1 << self.ids.len()) - 1)
     }
 
-    pub fn mask(&self, ids: impl Iterator<Item = NodeId>) -> Mask {
-        Mask(ids.filter_map(|id| self.ids.binary_search(&id).ok()).map(|at| 1 << at).sum())
+    pub fn mask(&self, ids: impl Iterator<Item = NodeId>) -> NumaMask {
+        NumaMask(ids.filter_map(|id| self.ids.binary_search(&id).ok()).map(|at| 1 << at).sum())
     }
 
-    pub fn ids(&self, mask: Mask) -> NodeSet {
+    pub fn ids(&self, mask: NumaMask) -> NodeSet {
         mask.positions().map(|at| self.ids[at]).collect()
     }
 
@@ -132,10 +132,10 @@ impl Nodes {
     }
 
     /// The best set that every resource prefers.
-    fn agreed(&self, offers: &[&[Hint]], single: bool) -> Option<Mask> {
+    fn agreed(&self, offers: &[&[Hint]], single: bool) -> Option<NumaMask> {
         let Some((first, others)) = offers.split_first() else { return Some(self.all()) };
         // Hints are listed from the highest mask down.
-        let prefers = |hints: &[Hint], mask: Mask| {
+        let prefers = |hints: &[Hint], mask: NumaMask| {
             hints.binary_search_by(|hint| mask.cmp(&hint.mask)).is_ok_and(|at| hints[at].preferred)
         };
         let liked = first.iter().filter(|hint| hint.preferred).map(|hint| hint.mask);
@@ -147,7 +147,7 @@ impl Nodes {
 
     /// The intersection of one hint from each resource that comes nearest, from below if it can,
     /// to the width that the most demanding resource needs. It may be too small for all of them.
-    fn compromise(&self, offers: &[&[Hint]]) -> Mask {
+    fn compromise(&self, offers: &[&[Hint]]) -> NumaMask {
         let mut reachable = vec![self.all()];
         let mut needed = 0;
         for hints in offers {
@@ -159,14 +159,14 @@ impl Nodes {
             }
             reachable = self.all().subsets().filter(|mask| seen[mask.0]).collect();
         }
-        let miss = |mask: &Mask| (mask.len() > needed, mask.len().abs_diff(needed));
+        let miss = |mask: &NumaMask| (mask.len() > needed, mask.len().abs_diff(needed));
         let least = reachable.iter().map(miss).min();
         let nearest = reachable.into_iter().filter(|mask| Some(miss(mask)) == least);
         nearest.min_by_key(|&mask| (self.distance(mask), mask)).unwrap_or(self.all())
     }
 
     /// The total over every pair, which ranks sets of one width as their average does.
-    fn distance(&self, mask: Mask) -> u64 {
+    fn distance(&self, mask: NumaMask) -> u64 {
         let rows = mask.positions().filter_map(|from| self.distances.get(from));
         rows.flat_map(|row| mask.positions().map(|to| u64::from(row[to]))).sum()
     }

@@ -15,7 +15,7 @@ pub enum Tier {
 
 /// The online CPUs, grouped four ways. Each list is in the order of the kubelet's ids.
 #[derive(Debug)]
-pub struct Layout {
+pub struct CpuLayout {
     pub cpus: CpuSet,
     /// The ids of the NUMA nodes that have CPUs.
     pub node_ids: Vec<NodeId>,
@@ -25,7 +25,7 @@ pub struct Layout {
     cores: Vec<CpuSet>,
 }
 
-impl Layout {
+impl CpuLayout {
     pub fn new(machine: &Machine) -> Self {
         let nodes = grouped(machine, node_of);
         let cores = grouped(machine, core_of);

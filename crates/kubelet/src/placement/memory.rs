@@ -6,7 +6,7 @@ use cpuherd_engine::{Reason, Refusal};
 use cpuherd_model::{Bytes, Machine, NodeId, Quantity, Resource, ResourceList, Role, Settings};
 
 use super::effort::Effort;
-use super::hints::{Hint, Mask, Nodes};
+use super::hints::{Hint, Nodes, NumaMask};
 use super::layout::node_of;
 
 /// One kind of memory on one NUMA node, as the kubelet's checkpoint records it.
@@ -48,10 +48,10 @@ pub fn memory_table(
 }
 
 /// Bytes of ordinary memory and of each size of huge page. A listed zero still counts as a kind.
-pub type Demand = BTreeMap<Resource, u64>;
+pub type MemoryAmounts = BTreeMap<Resource, u64>;
 
 /// The memory in `requests`, unless the kubelet cannot read it.
-pub fn demand(requests: &ResourceList) -> Result<Demand, Refusal> {
+pub fn demand(requests: &ResourceList) -> Result<MemoryAmounts, Refusal> {
     let bytes = |(resource, amount): (&Resource, Quantity)| {
         if Quantity::whole(amount.to_count()) == amount {
             return Ok((resource.clone(), amount.to_count()));
@@ -68,7 +68,7 @@ pub fn demand(requests: &ResourceList) -> Result<Demand, Refusal> {
 #[derive(Debug)]
 struct Block {
     resource: Resource,
-    mask: Mask,
+    mask: NumaMask,
     bytes: u64,
     of_init: bool,
 }
@@ -78,7 +78,7 @@ struct Block {
 pub struct Bookings {
     blocks: Vec<Block>,
     /// What init containers leave to later ones, though only to those on exactly the same nodes.
-    reusable: BTreeMap<(Mask, Resource), u64>,
+    reusable: BTreeMap<(NumaMask, Resource), u64>,
 }
 
 impl Bookings {
@@ -88,7 +88,7 @@ impl Bookings {
         Self { blocks, reusable: std::mem::take(&mut self.reusable) }
     }
 
-    fn reusable(&self, mask: Mask, resource: &Resource) -> u64 {
+    fn reusable(&self, mask: NumaMask, resource: &Resource) -> u64 {
         self.reusable.get(&(mask, resource.clone())).copied().unwrap_or(0)
     }
 
@@ -117,30 +117,30 @@ impl Bookings {
 }
 
 #[derive(Debug)]
-struct Node {
-    allocatable: Demand,
-    free: Demand,
+struct NodeBalance {
+    allocatable: MemoryAmounts,
+    free: MemoryAmounts,
     blocks: usize,
     /// The nodes of the latest block. While there is any, only that same set may span this node.
-    group: Option<Mask>,
+    group: Option<NumaMask>,
 }
 
-fn amount(of: &Demand, resource: &Resource) -> u64 {
+fn amount(of: &MemoryAmounts, resource: &Resource) -> u64 {
     of.get(resource).copied().unwrap_or(0)
 }
 
 #[derive(Debug)]
 pub struct MemoryPool {
     ids: Vec<NodeId>,
-    nodes: Vec<Node>,
+    nodes: Vec<NodeBalance>,
 }
 
 impl MemoryPool {
     pub fn new(machine: &Machine, settings: &Settings) -> Self {
         let node = |rows: BTreeMap<Resource, NodeMemory>| {
-            let free: Demand =
+            let free: MemoryAmounts =
                 rows.into_iter().map(|(kind, row)| (kind, row.allocatable.0)).collect();
-            Node { allocatable: free.clone(), free, blocks: 0, group: None }
+            NodeBalance { allocatable: free.clone(), free, blocks: 0, group: None }
         };
         let table = memory_table(machine, settings);
         Self {
@@ -155,15 +155,15 @@ impl MemoryPool {
     }
 
     pub fn free(&self) -> impl Iterator<Item = (NodeId, ResourceList)> {
-        let list = |node: &Node| {
+        let list = |node: &NodeBalance| {
             node.free.iter().map(|(kind, &bytes)| (kind.clone(), Quantity::whole(bytes))).collect()
         };
         self.ids.iter().copied().zip(self.nodes.iter().map(list))
     }
 
     /// The sets of nodes that have room for all of `demand` and cut across no group.
-    pub fn hints(&self, nodes: &Nodes, demand: &Demand, pod: &Bookings) -> Vec<Hint> {
-        let sums = |resource, table: fn(&Node) -> &Demand| {
+    pub fn hints(&self, nodes: &Nodes, demand: &MemoryAmounts, pod: &Bookings) -> Vec<Hint> {
+        let sums = |resource, table: fn(&NodeBalance) -> &MemoryAmounts| {
             nodes.sums(|id| {
                 self.ids.binary_search(&id).map_or(0, |at| amount(table(&self.nodes[at]), resource))
             })
@@ -188,10 +188,10 @@ impl MemoryPool {
         &self,
         nodes: &Nodes,
         hint: Option<Hint>,
-        demand: &Demand,
+        demand: &MemoryAmounts,
         pod: &Bookings,
         effort: &mut Effort,
-    ) -> Result<Mask, Refusal> {
+    ) -> Result<NumaMask, Refusal> {
         let mask = match hint {
             Some(hint) if self.has_room(hint.mask, demand) => hint.mask,
             _ => {
@@ -212,7 +212,7 @@ impl MemoryPool {
     }
 
     /// Fills the nodes of `mask` from the lowest up.
-    pub fn book(&mut self, mask: Mask, demand: &Demand, role: Role, pod: &mut Bookings) {
+    pub fn book(&mut self, mask: NumaMask, demand: &MemoryAmounts, role: Role, pod: &mut Bookings) {
         for (resource, &bytes) in demand {
             let block = Block { resource: resource.clone(), mask, bytes, of_init: !role.stays() };
             let mut missing = pod.add(block);
@@ -241,7 +241,7 @@ impl MemoryPool {
     }
 
     /// The sets of nodes that hold some container's memory.
-    pub fn groups(&self) -> Vec<Mask> {
+    pub fn groups(&self) -> Vec<NumaMask> {
         let mut groups: Vec<_> = self.nodes.iter().filter_map(|node| node.group).collect();
         groups.sort();
         groups.dedup();
@@ -249,11 +249,11 @@ impl MemoryPool {
     }
 
     /// A group that `mask` overlaps without being it.
-    pub fn crossed(&self, mask: Mask) -> Option<Mask> {
+    pub fn crossed(&self, mask: NumaMask) -> Option<NumaMask> {
         mask.positions().find_map(|at| self.nodes[at].group.filter(|&group| group != mask))
     }
 
-    fn has_room(&self, mask: Mask, demand: &Demand) -> bool {
+    fn has_room(&self, mask: NumaMask, demand: &MemoryAmounts) -> bool {
         demand.iter().all(|(resource, &bytes)| {
             let free = mask.positions().map(|at| amount(&self.nodes[at].free, resource));
             free.fold(0, u64::wrapping_add) >= bytes
@@ -265,11 +265,11 @@ impl MemoryPool {
         &self,
         nodes: &Nodes,
         hint: Option<Hint>,
-        demand: &Demand,
+        demand: &MemoryAmounts,
         pod: &Bookings,
-    ) -> Result<Mask, Refusal> {
+    ) -> Result<NumaMask, Refusal> {
         let Hint { mask: given, preferred } =
-            hint.unwrap_or(Hint { mask: Mask::default(), preferred: false });
+            hint.unwrap_or(Hint { mask: NumaMask::default(), preferred: false });
         let wider =
             self.hints(nodes, demand, pod).into_iter().filter(|hint| hint.mask.holds(given));
         let wanted = || describe(demand);
@@ -293,7 +293,7 @@ impl MemoryPool {
     }
 }
 
-fn describe(demand: &Demand) -> String {
+fn describe(demand: &MemoryAmounts) -> String {
     let parts = demand.iter().map(|(kind, &bytes)| format!("{} of {kind}", Quantity::whole(bytes)));
     parts.collect::<Vec<_>>().join(" and ")
 }

@@ -2,13 +2,13 @@
 
 use cpuherd_model::{CpuId, CpuOptions, CpuSet};
 
-use super::layout::{Layout, Tier};
+use super::layout::{CpuLayout, Tier};
 
 /// Chooses `count` CPUs, given at least that many in `free`.
 ///
 /// Where groups differ in size the answer can hold CPUs that are not in `free`: see
 /// [`Packing::looks_free`].
-pub fn pack(layout: &Layout, options: CpuOptions, free: CpuSet, count: usize) -> CpuSet {
+pub fn pack(layout: &CpuLayout, options: CpuOptions, free: CpuSet, count: usize) -> CpuSet {
     let mut packing = Packing { layout, free, taken: CpuSet::new(), missing: count };
     for tier in layout.nesting() {
         packing.take_whole(tier);
@@ -27,7 +27,7 @@ pub fn pack(layout: &Layout, options: CpuOptions, free: CpuSet, count: usize) ->
 }
 
 struct Packing<'a> {
-    layout: &'a Layout,
+    layout: &'a CpuLayout,
     free: CpuSet,
     taken: CpuSet,
     missing: usize,

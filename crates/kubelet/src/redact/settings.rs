@@ -32,7 +32,7 @@ enum Keep {
 
 /// A file of the kubelet's settings or of cpuherd's. What is kept stays on its line.
 pub fn settings(document: &Document) -> Document {
-    let mut walk = Walk { old_lines: &document.lines, lines: BTreeMap::new() };
+    let mut walk = SettingsWalk { old_lines: &document.lines, lines: BTreeMap::new() };
     let value = match &document.value {
         Value::Null | Value::Object(_) => walk.value(&document.value, "", "", Keep::Plain),
         _ => HIDDEN.into(),
@@ -42,7 +42,7 @@ pub fn settings(document: &Document) -> Document {
 
 /// The value of one setting, by its path.
 pub fn setting(key: &str, value: &Value) -> Value {
-    let mut walk = Walk { old_lines: &BTreeMap::new(), lines: BTreeMap::new() };
+    let mut walk = SettingsWalk { old_lines: &BTreeMap::new(), lines: BTreeMap::new() };
     walk.value(value, key, key, Keep::under(key.split('.').next().unwrap_or(key)))
 }
 
@@ -82,12 +82,12 @@ impl Keep {
     }
 }
 
-struct Walk<'a> {
+struct SettingsWalk<'a> {
     old_lines: &'a BTreeMap<String, u32>,
     lines: BTreeMap<String, u32>,
 }
 
-impl Walk<'_> {
+impl SettingsWalk<'_> {
     /// `old` is the value's path, and `new` is that path once its unrecognised keys are hidden.
     fn value(&mut self, value: &Value, old: &str, new: &str, keep: Keep) -> Value {
         self.lines.extend(self.old_lines.get(old).map(|&line| (new.to_owned(), line)));

@@ -185,10 +185,10 @@ impl Copier {
 mod tests {
     use super::*;
     use crate::Version;
-    use crate::checkpoint::{CpuState, Owner};
+    use crate::checkpoint::{CpuState, EntryOwner};
 
     fn state() -> CpuState {
-        let pins = [(Owner::named("77f0a56c-5425", "app7x"), "2-3".parse().unwrap())].into();
+        let pins = [(EntryOwner::named("77f0a56c-5425", "app7x"), "2-3".parse().unwrap())].into();
         CpuState {
             policy: "static".into(),
             shared: "0-1,4-7".parse().unwrap(),

@@ -14,12 +14,12 @@ use cpuherd_model::{
 };
 
 use crate::Version;
-use crate::checkpoint::{Block, CpuState, MemoryState, Owner};
+use crate::checkpoint::{Block, CpuState, EntryOwner, MemoryState};
 use crate::placement::cpus::CpuPool;
 use crate::placement::effort::Effort;
 use crate::placement::hints::{Hint, Nodes};
 use crate::placement::layout::Tier;
-use crate::placement::memory::{Bookings, Demand, MemoryPool, demand};
+use crate::placement::memory::{Bookings, MemoryAmounts, MemoryPool, demand};
 
 /// From this release on, `full-pcpus-only` wants free cores even for a container that has its own.
 const COUNTS_FREE_CORES_SINCE: Version = Version(27);
@@ -112,11 +112,11 @@ impl Restart<'_> {
     }
 
     fn cpus_of(&self, uid: &str, container: &Container) -> Option<&CpuSet> {
-        self.cpus.pins.get(&Owner::named(uid, &container.name))
+        self.cpus.pins.get(&EntryOwner::named(uid, &container.name))
     }
 
     fn blocks_of(&self, uid: &str, container: &Container) -> Option<&[Block]> {
-        self.memory.blocks.get(&Owner::named(uid, &container.name)).map(Vec::as_slice)
+        self.memory.blocks.get(&EntryOwner::named(uid, &container.name)).map(Vec::as_slice)
     }
 }
 
@@ -133,7 +133,7 @@ struct Managers<'a> {
 }
 
 /// One resource's hints, and in words what they are for.
-struct Offer {
+struct ResourceHints {
     hints: Vec<Hint>,
     about: String,
 }
@@ -193,7 +193,7 @@ impl<'a> Managers<'a> {
 
     fn align(
         &mut self,
-        offers: impl FnOnce(&Self) -> [Option<Offer>; 2],
+        offers: impl FnOnce(&Self) -> [Option<ResourceHints>; 2],
     ) -> Result<Option<Hint>, Refusal> {
         let policy = self.restart.settings.topology_policy;
         if policy == TopologyPolicy::None {
@@ -215,7 +215,7 @@ impl<'a> Managers<'a> {
         })
     }
 
-    fn offers(&self, uid: &str, one: &Container) -> [Option<Offer>; 2] {
+    fn offers(&self, uid: &str, one: &Container) -> [Option<ResourceHints>; 2] {
         let count = self.restart.exclusive_cpus(one);
         let cpus = (count > 0).then(|| match self.restart.cpus_of(uid, one) {
             Some(held) => self.held_cpus(held, count),
@@ -225,7 +225,7 @@ impl<'a> Managers<'a> {
         [cpus, demand.and_then(|demand| self.memory(self.restart.blocks_of(uid, one), &demand))]
     }
 
-    fn pod_offers(&self, uid: &str, pod: &Pod) -> [Option<Offer>; 2] {
+    fn pod_offers(&self, uid: &str, pod: &Pod) -> [Option<ResourceHints>; 2] {
         let restart = self.restart;
         let count = restart.peak_cpus(pod);
         let entries = || {
@@ -252,9 +252,9 @@ impl<'a> Managers<'a> {
         [cpus, memory]
     }
 
-    fn held_cpus(&self, held: &CpuSet, count: usize) -> Offer {
+    fn held_cpus(&self, held: &CpuSet, count: usize) -> ResourceHints {
         if held.len() != count {
-            return Offer {
+            return ResourceHints {
                 hints: Vec::new(),
                 about: format!("has {held:#} but asks for {count}"),
             };
@@ -262,25 +262,25 @@ impl<'a> Managers<'a> {
         // A set of nodes that holds all of them has room for them, whatever else is free.
         let hints = self.cpus.hints(&self.nodes, count, held);
         let nodes = self.restart.machine.nodes_of(held);
-        Offer { hints, about: format!("has {held:#} on NUMA {nodes:#}") }
+        ResourceHints { hints, about: format!("has {held:#} on NUMA {nodes:#}") }
     }
 
-    fn new_cpus(&self, count: usize, reusable: &CpuSet) -> Offer {
+    fn new_cpus(&self, count: usize, reusable: &CpuSet) -> ResourceHints {
         let about =
             format!("needs {count} exclusive CPUs out of [{}]", &self.cpus.free() | reusable);
-        Offer { hints: self.cpus.hints(&self.nodes, count, reusable), about }
+        ResourceHints { hints: self.cpus.hints(&self.nodes, count, reusable), about }
     }
 
     /// Blocks that differ from the request give no hint, and nor does memory that fits nowhere.
-    fn memory(&self, blocks: Option<&[Block]>, demand: &Demand) -> Option<Offer> {
+    fn memory(&self, blocks: Option<&[Block]>, demand: &MemoryAmounts) -> Option<ResourceHints> {
         let pool = self.memory.as_ref().filter(|_| !demand.is_empty())?;
         let Some(blocks) = blocks else {
             let hints = pool.hints(&self.nodes, demand, &self.bookings);
             let about = "needs its memory booked anew".to_owned();
-            return (!hints.is_empty()).then_some(Offer { hints, about });
+            return (!hints.is_empty()).then_some(ResourceHints { hints, about });
         };
         let nodes = nodes_of(blocks);
-        (booked(blocks) == *demand).then(|| Offer {
+        (booked(blocks) == *demand).then(|| ResourceHints {
             hints: vec![Hint { mask: self.nodes.mask(nodes.iter()), preferred: true }],
             about: format!("has its memory on NUMA {nodes:#}"),
         })
@@ -353,6 +353,6 @@ fn nodes_of(blocks: &[Block]) -> NodeSet {
     blocks.iter().flat_map(|block| block.nodes.iter().copied()).collect()
 }
 
-fn booked(blocks: &[Block]) -> Demand {
+fn booked(blocks: &[Block]) -> MemoryAmounts {
     blocks.iter().filter_map(|block| Some((block.resource.parse().ok()?, block.size.0))).collect()
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use cpuherd_model::{Bytes, CpuSet, Machine, NodeId, Settings};
 
 use super::Fork;
-use crate::checkpoint::{CpuState, MemoryState, MemoryTable, NodeState, Owner};
+use crate::checkpoint::{CpuState, EntryOwner, MemoryState, MemoryTable, NodeState};
 use crate::placement::{NodeMemory, memory_table, reserved_cpus};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,7 +17,7 @@ pub enum CpuMisfit {
     /// These strictly reserved CPUs are in the pool.
     ReservedInPool(CpuSet),
     /// An entry holds CPUs that are in the pool too.
-    PinnedInPool(Owner, CpuSet),
+    PinnedInPool(EntryOwner, CpuSet),
     /// OpenShift's kubelet wants these strictly reserved CPUs both in the file and out of it.
     StrictWithoutPinning(CpuSet),
     /// The file knows other CPUs than the kubelet has to share out.
@@ -74,7 +74,7 @@ pub enum MemoryMisfit {
     /// A node's table is not what the entries add up to.
     Accounts(NodeId),
     /// An entry uses a node or a resource that has no table.
-    Stray(Owner),
+    Stray(EntryOwner),
 }
 
 /// The Static policy's tables before any container has memory.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use cpuherd_kubelet::Version;
-use cpuherd_kubelet::checkpoint::{CPU_FILE, CpuState, Damage, MemoryState, Owner};
+use cpuherd_kubelet::checkpoint::{CPU_FILE, CpuState, Damage, EntryOwner, MemoryState};
 use cpuherd_kubelet::startup::Restart;
 use cpuherd_model::QosClass;
 use serde_json::Value;
@@ -34,7 +34,7 @@ fn a_file_is_written_back_byte_for_byte() {
 #[test]
 fn each_release_reads_its_own_formats() {
     let mut state = CpuState::read(CPUS.as_bytes(), Version::REFERENCE).state;
-    state.pins.insert(Owner::Id("ab99".into()), "2-3".parse().unwrap());
+    state.pins.insert(EntryOwner::Id("ab99".into()), "2-3".parse().unwrap());
     let cases = [
         (17, 17, true),
         (17, 36, true),

@@ -5,7 +5,7 @@ mod survey;
 use std::collections::BTreeSet;
 
 use cpuherd_engine::cgroup::{Action, CgroupPath, Step};
-use cpuherd_engine::isolation::{Change, Mask, Reach, Thread, shortfalls};
+use cpuherd_engine::isolation::{Mask, MaskChange, Reach, ThreadId, shortfalls};
 use cpuherd_engine::{Allocation, HostAffinities, Ledger, Workload};
 use cpuherd_model::{CpuSet, Isolation, Pid, Pod};
 use serde::{Deserialize, Serialize};
@@ -36,14 +36,14 @@ pub trait HostMasks {
     fn kernel_masks(&self) -> Vec<Mask>;
 
     /// Those that may be moved, and may run on more than one CPU.
-    fn kernel_threads(&self) -> Vec<Thread>;
+    fn kernel_threads(&self) -> Vec<ThreadId>;
 
     /// The threads in the cgroup root, and in or below `cgroups`, that are `known` or whose affinity
     /// the kernel could get wrong once `withheld` is taken from the host.
     fn affinities(
         &self,
         cgroups: &[CgroupPath],
-        known: &BTreeSet<Thread>,
+        known: &BTreeSet<ThreadId>,
         withheld: &CpuSet,
     ) -> Vec<Affinity>;
 
@@ -68,7 +68,7 @@ pub trait HostMasks {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Affinity {
-    pub thread: Thread,
+    pub thread: ThreadId,
     pub cpus: CpuSet,
     /// What its cpuset allows.
     pub bound: CpuSet,
@@ -83,17 +83,19 @@ pub struct Isolated {
     pub idle_cpus: CpuSet,
 }
 
-pub(crate) fn describe(host: &impl Host, cgroup: &CgroupPath, change: &Change) -> String {
+pub(crate) fn describe(host: &impl Host, cgroup: &CgroupPath, change: &MaskChange) -> String {
     match change {
-        Change::Set { mask, to, .. } if to.is_empty() => match mask {
+        MaskChange::Set { mask, to, .. } if to.is_empty() => match mask {
             Mask::AuxCpuset(aux_cpuset) => {
                 format!("remove the cpuset {aux_cpuset}, and move its tasks back")
             }
             _ => format!("lift cpuherd's limit on {}", host.locate_mask(mask)),
         },
-        Change::Set { mask, to, .. } => format!("set {} to {to}", host.locate_mask(mask)),
-        Change::Move(tasks) if tasks.len() == 1 => format!("move task {} to {cgroup}", tasks[0]),
-        Change::Move(tasks) => format!("move {} tasks to {cgroup}", tasks.len()),
+        MaskChange::Set { mask, to, .. } => format!("set {} to {to}", host.locate_mask(mask)),
+        MaskChange::Move(tasks) if tasks.len() == 1 => {
+            format!("move task {} to {cgroup}", tasks[0])
+        }
+        MaskChange::Move(tasks) => format!("move {} tasks to {cgroup}", tasks.len()),
     }
 }
 

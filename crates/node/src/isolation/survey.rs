@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use cpuherd_engine::cgroup::{CgroupPath, Controller, Knob, Version};
+use cpuherd_engine::cgroup::{CgroupPath, CgroupVersion, Controller, Knob};
 use cpuherd_engine::isolation::{
     Claims, HOUSEKEEPING_CPUSET, Mask, Reach, Survey, aux_cpuset_of, is_aux_cpuset,
 };
@@ -39,8 +39,8 @@ pub(crate) fn survey(
     let mut surveyor = Surveyor { host, ledger, claims, survey };
     let cgroups = surveyor.host_cgroups()?;
     match host.platform().version {
-        Version::V1 => surveyor.cpusets_v1(cgroups.clone())?,
-        Version::V2 => surveyor.cpusets_v2(&cgroups)?,
+        CgroupVersion::V1 => surveyor.cpusets_v1(cgroups.clone())?,
+        CgroupVersion::V2 => surveyor.cpusets_v2(&cgroups)?,
     }
     surveyor.the_rest()?;
     surveyor.misplaced_tasks()?;
@@ -159,7 +159,7 @@ impl<H: Host> Surveyor<'_, H> {
     /// Finds the tasks that belong in an auxiliary cpuset and are not in it, and the reverse.
     fn misplaced_tasks(&mut self) -> Result<(), Fault> {
         let (root, platform) = (CgroupPath::ROOT, self.host.platform());
-        let is_v1 = platform.version == Version::V1;
+        let is_v1 = platform.version == CgroupVersion::V1;
         // Any other v2 root has no processes of its own while it enables controllers.
         if !(is_v1
             || (platform.root_is_real

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use cpuherd_engine::cgroup::{Action, Knob, Step, Value, Version};
-use cpuherd_engine::isolation::Change;
+use cpuherd_engine::cgroup::{Action, CgroupVersion, Knob, Step, Value};
+use cpuherd_engine::isolation::MaskChange;
 use cpuherd_engine::kubernetes::CurrentMode;
 use cpuherd_engine::{Ledger, MaskOverride, Target, Workload};
 use cpuherd_model::{Container, CpuPolicy, CpuSet, Pid, Resource, Settings};
-use cpuherd_node::{Backup, Configuration, recorded_ledger};
+use cpuherd_node::{Backup, NodeSettings, recorded_ledger};
 
 use crate::clients::{Client, Process};
 use crate::coverage::Check;
@@ -42,7 +42,7 @@ pub fn step_is_allowed(model: &Model, step: &Step) {
                 (model.systemd.owns(kernel, path, *knob), path.starts_with("kubepods"));
             // On v1, systemd would deny a container every device for a moment.
             let must_bypass =
-                is_kubelets && kernel.version == Version::V1 && path.ends_with(".scope");
+                is_kubelets && kernel.version == CgroupVersion::V1 && path.ends_with(".scope");
             assert!(
                 step.by_systemd || !is_owned || must_bypass,
                 "promise 6: {step:?} goes behind systemd's back"
@@ -65,7 +65,7 @@ pub fn step_is_allowed(model: &Model, step: &Step) {
                     false => ledger.overrides.get(&target).is_some(),
                 })
         }
-        Action::Isolate(Change::Set { mask, .. }) => {
+        Action::Isolate(MaskChange::Set { mask, .. }) => {
             let is_owned = model.systemd.owns(kernel, path, Knob::Cpus);
             assert!(step.by_systemd || !is_owned, "promise 6: {step:?} goes behind systemd's back");
             let has_it = |masks: &[MaskOverride]| masks.iter().any(|entry| entry.target == *mask);
@@ -173,7 +173,7 @@ impl World {
         self.claimed = self.ledger.granted_cpus();
         (self.is_unrecorded, self.has_drifted) = (false, false);
         let (settings, file) = (self.ledger.settings.clone(), self.ledger.settings_file.clone());
-        self.fallback = Configuration { settings, file };
+        self.fallback = NodeSettings { settings, file };
     }
 
     /// Hotplug may move those who lose a CPU, and anyone if the pool has lost its last.
@@ -240,7 +240,7 @@ impl World {
             quota: cpu.to_millis().to_quota(period),
             period,
         });
-        let swap = (kernel.version == Version::V1).then(|| (Knob::Swap, memory.clone()));
+        let swap = (kernel.version == CgroupVersion::V1).then(|| (Knob::Swap, memory.clone()));
         for (knob, wanted) in [(Knob::Memory, memory), (Knob::Quota, quota)].into_iter().chain(swap)
         {
             let has_file =

@@ -1,10 +1,10 @@
 //! What `cpuherd run` does, one move at a time.
 
-use cpuherd_engine::cgroup::{Knob, Value, Version};
-use cpuherd_engine::{CallerLimits, Origin, Size, Ticket, Workload};
+use cpuherd_engine::cgroup::{CgroupVersion, Knob, Value};
+use cpuherd_engine::{CallerLimits, Size, StartedFrom, Ticket, Workload};
 use cpuherd_fixtures::one_in;
 use cpuherd_model::{Isolation, MilliCpu, Pid, Pod, Role};
-use cpuherd_node::{Admit, Failure, Offer, Request};
+use cpuherd_node::{Admit, Failure, Request, SettingsOffer};
 
 use crate::coverage::Check;
 use crate::world::World;
@@ -63,13 +63,13 @@ impl World {
     /// The plainest request, whose fit is easy to judge.
     pub fn start_small_command(&mut self) {
         let size = Size { cpus: Some(MilliCpu::from_cpus(self.rng.usize(1..3))), memory: None };
-        self.start(size.command("small"), Origin::Command);
+        self.start(size.command("small"), StartedFrom::Command);
     }
 
-    fn start(&mut self, pod: Pod, origin: Origin) {
+    fn start(&mut self, pod: Pod, origin: StartedFrom) {
         let machine = self.model().kernel.machine.clone();
         let pause = self.spawn();
-        let offer = one_in(&mut self.rng, 8).then(|| Offer {
+        let offer = one_in(&mut self.rng, 8).then(|| SettingsOffer {
             configuration: setup::configuration(&mut self.rng, &machine),
             is_explicit: self.rng.bool(),
         });
@@ -212,7 +212,7 @@ impl World {
         }
         let child = format!("{home}{OWN_CPUSET}");
         kernel.hierarchies[0].mkdir(&child).unwrap();
-        if kernel.version == Version::V2 {
+        if kernel.version == CgroupVersion::V2 {
             kernel.attach(0, &child, process.pid).unwrap();
             _ = kernel.enable_controllers(&home, &[Knob::Cpus.controller()].into());
         }

@@ -6,9 +6,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use cpuherd_engine::cgroup::{
-    Action, CgroupPath, Controller, Controllers, Knob, Platform, Step, Value, Version,
+    Action, CgroupPath, CgroupVersion, Controller, Controllers, Knob, Platform, Step, Value,
 };
-use cpuherd_engine::isolation::Change;
+use cpuherd_engine::isolation::MaskChange;
 use cpuherd_fixtures::{Rng, one_in};
 use cpuherd_model::{Bytes, CpuId, CpuSet, Machine, Pid};
 use cpuherd_node::{CgroupConfig, Fault, Host, HostMasks, Presence};
@@ -93,7 +93,7 @@ impl Model {
     pub fn affinities(&self) -> Affinities {
         let of = |(&pid, home): (_, &String)| {
             // On v2 the kernel alone fits a container's own cpusets, anywhere within the container's.
-            let is_v2 = self.kernel.version == Version::V2;
+            let is_v2 = self.kernel.version == CgroupVersion::V2;
             let cgroup = if is_v2 { home.trim_end_matches(OWN_CPUSET) } else { home };
             (pid, self.kernel.effective_cpus(cgroup))
         };
@@ -158,7 +158,7 @@ impl Model {
     }
 
     fn remove(&mut self, path: &str, by_systemd: bool, what: &str) -> Result<(), Fault> {
-        if self.kernel.version == Version::V1 {
+        if self.kernel.version == CgroupVersion::V1 {
             for pid in self.kernel.hierarchies[0].processes_within(path).collect::<Vec<_>>() {
                 self.call(what, false, |m| m.kernel.attach(0, "", pid))?;
             }
@@ -182,7 +182,7 @@ impl Model {
         for at in 0..self.kernel.hierarchies.len() {
             let there: Vec<_> = self.kernel.hierarchies[at].processes_within(path).collect();
             for &pid in pids {
-                if self.kernel.version == Version::V2 || !there.contains(&pid) {
+                if self.kernel.version == CgroupVersion::V2 || !there.contains(&pid) {
                     self.call(what, false, |m| m.kernel.attach(at, path, pid))?;
                 }
             }
@@ -204,7 +204,7 @@ impl Model {
             return self.call(what, is_broken, |m| m.systemd.set(&mut m.kernel, path, &values));
         }
         if let (
-            Version::V1,
+            CgroupVersion::V1,
             Some(Value::Bandwidth { period: old, .. }),
             Value::Bandwidth { period, .. },
         ) = (self.kernel.version, self.kernel.read(path, knob), to)
@@ -282,7 +282,7 @@ impl Host for ModelHost {
 
     fn misplaced_tasks(&self, cgroup: &CgroupPath) -> Result<Vec<Pid>, Fault> {
         let (kernel, path) = (&self.model.borrow().kernel, folder(cgroup));
-        if kernel.version == Version::V2 {
+        if kernel.version == CgroupVersion::V2 {
             return Ok(kernel.tracking().processes_at(path).collect());
         }
         let in_cpuset: Vec<_> = kernel.hierarchies[0].processes_within(path).collect();
@@ -300,7 +300,7 @@ impl Host for ModelHost {
     fn apply(&mut self, step: &Step) -> Result<(), Fault> {
         let knob = if let Action::Set { knob, .. } = step.action { Some(knob) } else { None };
         let what = match &step.action {
-            Action::Isolate(Change::Set { mask, .. }) => self.locate_mask(mask),
+            Action::Isolate(MaskChange::Set { mask, .. }) => self.locate_mask(mask),
             _ => self.locate(&step.cgroup, knob),
         };
         let model = &mut *self.model.borrow_mut();

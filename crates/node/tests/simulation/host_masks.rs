@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use cpuherd_engine::HostAffinities;
-use cpuherd_engine::cgroup::{CgroupPath, Knob, Value, Version};
-use cpuherd_engine::isolation::{Change, Mask, Reach, Thread};
+use cpuherd_engine::cgroup::{CgroupPath, CgroupVersion, Knob, Value};
+use cpuherd_engine::isolation::{Mask, MaskChange, Reach, ThreadId};
 use cpuherd_model::{CpuSet, Pid};
 use cpuherd_node::{Affinity, Fault, Host, HostMasks};
 
@@ -12,7 +12,7 @@ use crate::host::{Model, ModelHost};
 
 /// An interrupt that the kernel manages itself.
 pub const FIXED_IRQ: Mask = Mask::Irq(0);
-pub const KERNEL_THREAD: Thread = Thread { id: Pid(9005), started: 1 };
+pub const KERNEL_THREAD: ThreadId = ThreadId { id: Pid(9005), started: 1 };
 
 #[derive(Debug, Default)]
 pub struct Outside {
@@ -34,10 +34,10 @@ impl Model {
         Value::Cpus(if cannot_be_empty { self.every_cpu() } else { cpus.clone() })
     }
 
-    pub fn isolate(&mut self, path: &str, change: &Change, what: &str) -> Result<(), Fault> {
+    pub fn isolate(&mut self, path: &str, change: &MaskChange, what: &str) -> Result<(), Fault> {
         let (mask, to) = match change {
-            Change::Move(tasks) => return self.gather(path, tasks, what),
-            Change::Set { mask, to, .. } => (mask, to),
+            MaskChange::Move(tasks) => return self.gather(path, tasks, what),
+            MaskChange::Set { mask, to, .. } => (mask, to),
         };
         let value = self.lifted(path, to);
         match mask {
@@ -52,7 +52,7 @@ impl Model {
             }
             Mask::AuxCpuset(_) => {
                 self.call(what, false, |m| m.kernel.hierarchies[0].mkdir(path))?;
-                if self.kernel.version == Version::V1 {
+                if self.kernel.version == CgroupVersion::V1 {
                     let nodes = self.kernel.read("", Knob::Mems).unwrap();
                     self.call(what, false, |m| m.kernel.write(path, Knob::Mems, &nodes))?;
                 }
@@ -91,7 +91,7 @@ impl HostMasks for ModelHost {
             return Ok(model.outside.kernel_masks.get(mask).cloned());
         };
         let is_unlimited =
-            |cpus: &CpuSet| model.kernel.version == Version::V2 && *cpus == model.every_cpu();
+            |cpus: &CpuSet| model.kernel.version == CgroupVersion::V2 && *cpus == model.every_cpu();
         let listed = model.kernel.read(path, Knob::Cpus).and_then(|value| value.cpus().cloned());
         let listed = listed.map(|cpus| if is_unlimited(&cpus) { CpuSet::new() } else { cpus });
         let exists = !matches!(mask, Mask::Cpuset(_)) && model.kernel.hierarchies[0].has(path);
@@ -103,11 +103,11 @@ impl HostMasks for ModelHost {
         masks.keys().filter(|mask| !matches!(mask, Mask::KernelThread(_))).cloned().collect()
     }
 
-    fn kernel_threads(&self) -> Vec<Thread> {
+    fn kernel_threads(&self) -> Vec<ThreadId> {
         vec![KERNEL_THREAD]
     }
 
-    fn affinities(&self, _: &[CgroupPath], _: &BTreeSet<Thread>, _: &CpuSet) -> Vec<Affinity> {
+    fn affinities(&self, _: &[CgroupPath], _: &BTreeSet<ThreadId>, _: &CpuSet) -> Vec<Affinity> {
         Vec::new()
     }
 

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use cpuherd_engine::PinnedUnit;
-use cpuherd_engine::cgroup::{CgroupPath, Controller, Knob, Value, Version};
+use cpuherd_engine::cgroup::{CgroupPath, CgroupVersion, Controller, Knob, Value};
 use cpuherd_engine::isolation::Mask;
 use cpuherd_fixtures::{Rng, any_of, one_in};
 use cpuherd_model::{CpuSet, Isolation, Pid, PlacementHints};
-use cpuherd_node::{Pin, Request};
+use cpuherd_node::{PinRequest, Request};
 
 use crate::capacity;
 use crate::coverage::Check;
@@ -61,7 +61,7 @@ impl HostProcesses {
             (Mask::KernelThread(KERNEL_THREAD), every.clone()),
             (Mask::Workqueues, every),
         ]);
-        let is_v1 = kernel.version == Version::V1;
+        let is_v1 = kernel.version == CgroupVersion::V1;
         for (service, pid) in SERVICES.into_iter().filter(|_| has_systemd) {
             systemd.start(kernel, service, &[], None).unwrap();
             kernel.processes.insert(pid, 0);
@@ -98,7 +98,7 @@ impl World {
                 self.host_processes.pinned.entry(unit.name().to_owned()).or_default();
             *cpus = capacity::cpus_of(&unit.request).max(*cpus);
             *level = unit.request.hints.isolation.max(*level);
-            self.ask(Request::Pin(Box::new(Pin { unit, offer: None, force: false })));
+            self.ask(Request::Pin(Box::new(PinRequest { unit, offer: None, force: false })));
         }
     }
 
@@ -115,7 +115,7 @@ impl World {
         model.tell(format_args!("the owners of an IRQ and of the tenant set {cpus}"));
         model.outside.kernel_masks.insert(IRQ, cpus.clone());
         self.host_processes.kernel_masks.insert(IRQ, cpus.clone());
-        if self.host_processes.tenant.is_some() && model.kernel.version == Version::V2 {
+        if self.host_processes.tenant.is_some() && model.kernel.version == CgroupVersion::V2 {
             let value = [(Knob::Cpus, Value::Cpus(cpus.clone()))];
             model.systemd.set(&mut model.kernel, TENANT.0, &value).unwrap();
             self.host_processes.tenant = Some(cpus);
@@ -195,7 +195,7 @@ impl World {
     fn check_tenant(&self, rest: &CpuSet) {
         let kernel = &self.model().kernel;
         // On v1 a CPU that goes offline leaves its cpuset for good.
-        let is_known = kernel.version == Version::V2 || kernel.hotplugs.is_empty();
+        let is_known = kernel.version == CgroupVersion::V2 || kernel.hotplugs.is_empty();
         if let Some(own) = self.host_processes.tenant.as_ref().filter(|_| is_known) {
             let expected = if own.is_disjoint(rest) { rest.clone() } else { own & rest };
             assert_eq!(kernel.cpus_of(TENANT.1), Some(expected), "the tenant set {own}");

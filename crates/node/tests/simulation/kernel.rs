@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use cpuherd_engine::cgroup::{Controller, Controllers, Knob, Value, Version};
+use cpuherd_engine::cgroup::{CgroupVersion, Controller, Controllers, Knob, Value};
 use cpuherd_model::{CpuId, CpuSet, Id, IdSet, Machine, NodeSet, Pid};
 
 use crate::hierarchy::{Errno, Hierarchy, lineage, parent, refuse_if};
 
 #[derive(Clone, Debug)]
 pub struct Kernel {
-    pub version: Version,
+    pub version: CgroupVersion,
     /// Its bounds are the cpuset of the cgroup root.
     pub machine: Machine,
     pub root_is_real: bool,
@@ -53,8 +53,8 @@ impl Kernel {
     pub fn read(&self, path: &str, knob: Knob) -> Option<Value> {
         let cgroup = self.hierarchies[self.index_of(knob)?].cgroups.get(path)?;
         let is_missing = match self.version {
-            Version::V1 => knob == Knob::OomGroup,
-            Version::V2 => {
+            CgroupVersion::V1 => knob == Knob::OomGroup,
+            CgroupVersion::V2 => {
                 !self.available(path).contains(&knob.controller())
                     || (path.is_empty() && self.root_is_real)
             }
@@ -73,18 +73,20 @@ impl Kernel {
         let old = self.read(path, knob).ok_or(Errno::NoEntry)?;
         refuse_if(path.is_empty() && self.root_is_real, Errno::Invalid)?;
         match (self.version, value) {
-            (Version::V1, Value::Cpus(cpus)) => {
+            (CgroupVersion::V1, Value::Cpus(cpus)) => {
                 let online = self.machine.cpus_where(|cpu| cpu.online);
                 refuse_if(!cpus.is_subset(&online), Errno::Invalid)?;
                 self.check_v1_set(path, knob, cpus, Value::cpus)?;
             }
-            (Version::V1, Value::Mems(mems)) => self.check_v1_set(path, knob, mems, Value::mems)?,
-            (Version::V1, _) => self.check_v1_limit(path, knob, value)?,
-            (Version::V2, Value::Cpus(_) | Value::Mems(_)) => {
-                let empties = *value == knob.initial(Version::V2) && *value != old;
+            (CgroupVersion::V1, Value::Mems(mems)) => {
+                self.check_v1_set(path, knob, mems, Value::mems)?
+            }
+            (CgroupVersion::V1, _) => self.check_v1_limit(path, knob, value)?,
+            (CgroupVersion::V2, Value::Cpus(_) | Value::Mems(_)) => {
+                let empties = *value == knob.initial(CgroupVersion::V2) && *value != old;
                 refuse_if(empties && self.tracking().is_populated(path), Errno::NoSpace)?;
             }
-            (Version::V2, _) => {}
+            (CgroupVersion::V2, _) => {}
         }
         let (index, is_initial) =
             (self.index_of(knob).unwrap(), *value == knob.initial(self.version));
@@ -142,8 +144,9 @@ impl Kernel {
     pub fn attach(&mut self, hierarchy: usize, path: &str, pid: Pid) -> Result<(), Errno> {
         let cgroup = self.hierarchies[hierarchy].cgroups.get(path).ok_or(Errno::NoEntry)?;
         refuse_if(!cgroup.subtree_control.is_empty() && !self.is_real_root(path), Errno::Busy)?;
-        if (self.version, hierarchy) == (Version::V1, 0) {
-            let is_empty = |knob: Knob| self.read(path, knob) == Some(knob.initial(Version::V1));
+        if (self.version, hierarchy) == (CgroupVersion::V1, 0) {
+            let is_empty =
+                |knob: Knob| self.read(path, knob) == Some(knob.initial(CgroupVersion::V1));
             refuse_if(is_empty(Knob::Cpus) || is_empty(Knob::Mems), Errno::NoSpace)?;
         }
         if self.processes.contains_key(&pid) {
@@ -207,7 +210,7 @@ impl Kernel {
         cpu.online ^= true;
         let is_online = cpu.online;
         self.hotplugs.push(self.machine.usable_cpus());
-        if is_online || self.version == Version::V2 {
+        if is_online || self.version == CgroupVersion::V2 {
             return;
         }
         // v1 cpusets lose it for good, and one that is left empty has its tasks thrown upwards.
@@ -240,7 +243,7 @@ impl Kernel {
         let own = cgroup.and_then(|cgroup| members(cgroup.values.get(&knob)?));
         let within = own.map(|own| own & &room).unwrap_or_default();
         // A v2 cpuset that would have nothing gets all that its parent has.
-        if within.is_empty() && self.version == Version::V2 { room } else { within }
+        if within.is_empty() && self.version == CgroupVersion::V2 { room } else { within }
     }
 
     pub fn effective_cpus(&self, path: &str) -> CpuSet {

@@ -1,4 +1,4 @@
-//! Drives the real engine and cycle against a model of Linux. See `docs/development/simulation.md`.
+//! Drives the real engine and reconciliation against a model of Linux. See `docs/development/simulation.md`.
 #![expect(clippy::case_sensitive_file_extension_comparisons, reason = "they are types of units")]
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a broken promise is a panic")]
 

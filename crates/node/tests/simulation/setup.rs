@@ -4,14 +4,16 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use cpuherd_engine::cgroup::{Controller, Controllers, Knob, Layout, Platform, Value, Version};
-use cpuherd_engine::{Origin, Size};
+use cpuherd_engine::cgroup::{
+    CgroupVersion, Controller, Controllers, Knob, Layout, Platform, Value,
+};
+use cpuherd_engine::{Size, StartedFrom};
 use cpuherd_fixtures::{self as fixtures, Rng, any_of, gib, one_in};
 use cpuherd_model::{
     Bounds, Bytes, Enforcement, Machine, Micros, MilliCpu, NodeId, Pid, Pod, Quantity, Resource,
     Settings, SwapBehavior,
 };
-use cpuherd_node::{CgroupConfig, Configuration};
+use cpuherd_node::{CgroupConfig, NodeSettings};
 
 use crate::hierarchy::Hierarchy;
 use crate::host::{Faults, Model, ModelHost, Trace};
@@ -75,11 +77,13 @@ fn kernel(rng: &mut Rng) -> Kernel {
     let offered =
         Controller::ALL.into_iter().filter(|&one| one == Controller::Cpuset || !one_in(rng, 12));
     let offered: Controllers = offered.collect();
-    let version = any_of(rng, &[Version::V1, Version::V2]);
+    let version = any_of(rng, &[CgroupVersion::V1, CgroupVersion::V2]);
     let apart = Controllers::from([Controller::Cpuset, Controller::Hugetlb]);
     let hierarchies = match version {
-        Version::V1 => vec![Hierarchy::new(&offered & &apart), Hierarchy::new(&offered - &apart)],
-        Version::V2 => vec![Hierarchy::new(offered)],
+        CgroupVersion::V1 => {
+            vec![Hierarchy::new(&offered & &apart), Hierarchy::new(&offered - &apart)]
+        }
+        CgroupVersion::V2 => vec![Hierarchy::new(offered)],
     };
     let accounts_swap = !one_in(rng, 4);
     Kernel {
@@ -93,9 +97,9 @@ fn kernel(rng: &mut Rng) -> Kernel {
     }
 }
 
-pub fn configuration(rng: &mut Rng, machine: &Machine) -> Configuration {
+pub fn configuration(rng: &mut Rng, machine: &Machine) -> NodeSettings {
     if one_in(rng, 4) {
-        return Configuration::default();
+        return NodeSettings::default();
     }
     let mut settings = Settings {
         cpu_quota: !one_in(rng, 8),
@@ -122,7 +126,7 @@ pub fn configuration(rng: &mut Rng, machine: &Machine) -> Configuration {
         settings.kube_reserved.set(Resource::Memory, Bytes(rng.u64(1..4) << 27));
         settings.kube_reserved.set(Resource::Pid, Quantity::whole(1000));
     }
-    Configuration { settings, file: Some("config.yaml".into()) }
+    NodeSettings { settings, file: Some("config.yaml".into()) }
 }
 
 pub fn size(rng: &mut Rng) -> Size {
@@ -132,14 +136,14 @@ pub fn size(rng: &mut Rng) -> Size {
 }
 
 /// Names are few, so that they are reused, and one is the start of another.
-pub fn pod(rng: &mut Rng, machine: &Machine) -> (Pod, Origin) {
+pub fn pod(rng: &mut Rng, machine: &Machine) -> (Pod, StartedFrom) {
     let name = any_of(rng, &["a", "a-2", "b", "burstable", "c", "d"]);
     if rng.bool() {
-        return (size(rng).command(name), Origin::Command);
+        return (size(rng).command(name), StartedFrom::Command);
     }
     let mut pod = fixtures::pod(rng, name, machine);
     if one_in(rng, 4) {
         pod.containers[0].resources.requests.set(Resource::Memory, Bytes(1 << 26));
     }
-    (pod, Origin::Manifest)
+    (pod, StartedFrom::Manifest)
 }

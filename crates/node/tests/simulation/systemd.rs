@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use cpuherd_engine::cgroup::{Controller, Controllers, Knob, Value, Values, Version};
+use cpuherd_engine::cgroup::{CgroupVersion, Controller, Controllers, Knob, Value, Values};
 use cpuherd_model::Pid;
 
 use crate::hierarchy::{Errno, is_within, parent};
@@ -125,7 +125,7 @@ impl Systemd {
 
     /// Each slice hands down what the units below it need, and nothing else that systemd knows.
     fn keep_controllers(&self, kernel: &mut Kernel) {
-        if kernel.version == Version::V1 {
+        if kernel.version == CgroupVersion::V1 {
             return;
         }
         let slices = self.units.iter().filter(|(_, unit)| !unit.is_scope);

@@ -8,7 +8,7 @@ use std::time::Duration;
 use cpuherd_engine::Ledger;
 use cpuherd_fixtures::{Rng, one_in};
 use cpuherd_model::{CpuId, CpuSet};
-use cpuherd_node::{Configuration, Event, Failure, Node, Outcome, Reply, Request, RunMode};
+use cpuherd_node::{Event, Failure, Node, NodeSettings, Outcome, Reply, Request, RunMode};
 
 use crate::checks::{self, Pins};
 use crate::clients::Client;
@@ -32,7 +32,7 @@ pub struct World {
     pub now: Duration,
     pub last_pid: u32,
     /// What a command or a daemon falls back on, as it would on a settings file.
-    pub fallback: Configuration,
+    pub fallback: NodeSettings,
     /// As the last request that lived to answer left it.
     pub ledger: Ledger,
     /// The pins that nothing has had a reason to move since they were last seen to hold.

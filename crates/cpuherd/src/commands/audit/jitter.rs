@@ -22,7 +22,7 @@ const MOST_BY_DEFAULT: usize = 4;
 const VIGIL: Duration = Duration::from_secs(2);
 
 #[derive(Serialize)]
-struct Report {
+struct JitterReport {
     jitter: Vec<Jitter>,
 }
 
@@ -50,7 +50,7 @@ pub fn execute(
     let cores = machine.with_siblings(&cpus);
     let held = holders.cpus();
     noise::step_aside(&[&(&cores | &held), &(&cpus | &held)]);
-    let report = Report { jitter: measure(&cpus, arguments.duration, still_free)? };
+    let report = JitterReport { jitter: measure(&cpus, arguments.duration, still_free)? };
     output::answer(common.output, &report, || {
         report.jitter.iter().map(histogram).collect::<Vec<_>>().join("\n\n")
     })?;
@@ -148,7 +148,7 @@ mod tests {
     #[test]
     fn the_answer_keeps_each_releases_shape() {
         let jitter = Histogram::new(Duration::ZERO).finish(CpuId(6), Duration::from_secs(2));
-        let now = serde_json::json!(Report { jitter: vec![jitter] });
+        let now = serde_json::json!(JitterReport { jitter: vec![jitter] });
         for release in Release::all() {
             release.assert_shape_kept("live-jitter.json", &now);
         }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use cpuherd_audit::{Basis, Noise, Report, Share, Verdict};
+use cpuherd_audit::{AuditReport, Basis, Noise, Share, Verdict};
 use cpuherd_doctor::{Code, Finding, Severity};
 use cpuherd_model::CpuSet;
 
@@ -12,7 +12,7 @@ use crate::{map, output};
 const MOST_IN_FULL: usize = 10;
 const NOTABLE_WAIT: Share = Share(0.01);
 
-pub fn report(report: &Report, all: bool) -> String {
+pub fn report(report: &AuditReport, all: bool) -> String {
     let matters = |noise: &Noise| {
         noise.finding.severity < Severity::Info || noise.finding.code == Code::ChecksSkipped
     };
@@ -28,7 +28,7 @@ pub fn report(report: &Report, all: bool) -> String {
     sections.filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n\n")
 }
 
-fn verdict(report: &Report) -> String {
+fn verdict(report: &AuditReport) -> String {
     if report.holders.is_empty() {
         return "No workload was found to hold exclusive CPUs. Name any CPUs with --cpus."
             .to_owned();
@@ -48,7 +48,7 @@ fn verdict(report: &Report) -> String {
     map::wrap(&format!("Over {:.1} s, {}.", report.seconds, parts.join("; ")))
 }
 
-fn table(report: &Report, all: bool) -> String {
+fn table(report: &AuditReport, all: bool) -> String {
     let (mut rows, mut waits) = (Vec::new(), Vec::new());
     for holder in report.holders.iter().filter(|holder| all || holder.verdict > Verdict::Unknown) {
         rows.extend(holder.cpus.iter().map(|cpu| {

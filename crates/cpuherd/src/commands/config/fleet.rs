@@ -17,29 +17,29 @@ const MOST_NAMES_SHOWN: usize = 3;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Answer<'a> {
-    nodes: Vec<Node<'a>>,
-    differences: Vec<Difference<'a>>,
+struct FleetReport<'a> {
+    nodes: Vec<FleetNode<'a>>,
+    differences: Vec<FleetDifference<'a>>,
     /// The nodes that are in a minority on some setting.
     odd_nodes: BTreeSet<&'a str>,
 }
 
 #[derive(Serialize)]
-struct Node<'a> {
+struct FleetNode<'a> {
     name: &'a str,
     hash: String,
 }
 
 #[derive(Serialize)]
-struct Difference<'a> {
+struct FleetDifference<'a> {
     key: String,
     /// The commonest first.
-    values: Vec<Camp<'a>>,
+    values: Vec<NodeGroup<'a>>,
 }
 
 /// The nodes that agree on a value.
 #[derive(Serialize)]
-struct Camp<'a> {
+struct NodeGroup<'a> {
     value: &'a Value,
     nodes: Vec<&'a str>,
     /// On the first of them.
@@ -58,10 +58,11 @@ pub fn show(
         difference.values.iter().filter(move |camp| camp.nodes.len() < most)
     });
     let odd_nodes = minorities.flat_map(|camp| camp.nodes.iter().copied()).collect();
-    let nodes = nodes.iter().map(|(name, it)| Node { name, hash: restart_hash(&it.effective) });
-    let answer = Answer { nodes: nodes.collect(), differences, odd_nodes };
+    let nodes =
+        nodes.iter().map(|(name, it)| FleetNode { name, hash: restart_hash(&it.effective) });
+    let answer = FleetReport { nodes: nodes.collect(), differences, odd_nodes };
 
-    let hash_line = |node: &Node| format!("{}  {}\n", node.hash, output::line(node.name));
+    let hash_line = |node: &FleetNode| format!("{}  {}\n", node.hash, output::line(node.name));
     output::answer(common.output, &answer, || {
         if arguments.hash {
             answer.nodes.iter().map(hash_line).collect()
@@ -77,19 +78,19 @@ pub fn show(
     Ok(if agree { Status::YES } else { Status::NO })
 }
 
-fn differences(nodes: &[(String, Configuration)]) -> Vec<Difference<'_>> {
+fn differences(nodes: &[(String, Configuration)]) -> Vec<FleetDifference<'_>> {
     let settings: Vec<_> = nodes.iter().map(|(_, node)| leaves(&node.effective)).collect();
     let keys: BTreeSet<&String> = settings.iter().flat_map(BTreeMap::keys).collect();
     let difference = |key: &String| {
         let mut camps = BTreeMap::new();
         for ((name, node), settings) in nodes.iter().zip(&settings) {
             let value = settings.get(key).copied().unwrap_or(&Value::Null);
-            let first = || Camp { value, nodes: Vec::new(), origin: node.origins.get(key) };
+            let first = || NodeGroup { value, nodes: Vec::new(), origin: node.origins.get(key) };
             camps.entry(comparable(key, value)).or_insert_with(first).nodes.push(name);
         }
         let mut values: Vec<_> = camps.into_values().collect();
         values.sort_by_key(|camp| Reverse(camp.nodes.len()));
-        (values.len() > 1).then(|| Difference { key: key.clone(), values })
+        (values.len() > 1).then(|| FleetDifference { key: key.clone(), values })
     };
     keys.into_iter()
         .filter(|key| !PER_NODE.contains(&key.as_str()))
@@ -97,7 +98,7 @@ fn differences(nodes: &[(String, Configuration)]) -> Vec<Difference<'_>> {
         .collect()
 }
 
-fn text(answer: &Answer, other_differences: usize) -> String {
+fn text(answer: &FleetReport, other_differences: usize) -> String {
     let rows = answer.differences.iter().flat_map(|difference| {
         let keys = std::iter::once(difference.key.as_str()).chain(std::iter::repeat(""));
         difference.values.iter().zip(keys).map(|(camp, key)| {

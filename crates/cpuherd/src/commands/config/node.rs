@@ -10,7 +10,7 @@ use crate::options::{Common, Status};
 use crate::output;
 
 #[derive(Serialize)]
-struct Answer<'a> {
+struct ConfigReport<'a> {
     #[serde(flatten)]
     configuration: &'a Configuration,
     /// Null if some of the settings could not be read.
@@ -29,7 +29,7 @@ pub fn show(
         .filter(|_| is_complete)
         .and_then(|root| running::compare(root, configuration, |key| arguments.wants(key)));
     let hash = is_complete.then(|| restart_hash(&configuration.effective));
-    let answer = Answer { configuration, hash, running };
+    let answer = ConfigReport { configuration, hash, running };
     output::answer(common.output, &answer, || text(&answer, arguments))?;
     configuration.faults.iter().map(output::line).for_each(output::notice);
     Ok(match answer.running {
@@ -39,7 +39,7 @@ pub fn show(
     })
 }
 
-fn text(answer: &Answer, arguments: &Arguments) -> String {
+fn text(answer: &ConfigReport, arguments: &Arguments) -> String {
     let configuration = answer.configuration;
     let mut facts = Vec::new();
     if configuration.distribution != Distribution::Unknown {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use cpuherd_doctor::{Log, Node};
+use cpuherd_doctor::{Log, NodeEvidence};
 use cpuherd_host::{Given, Root};
 use cpuherd_input::LARGEST_SETTINGS;
 use cpuherd_kubelet::checkpoint::CPU_FILE;
@@ -43,7 +43,7 @@ pub fn root(common: &Common) -> anyhow::Result<Option<Root>> {
 }
 
 /// The node, with `given` in place of what would be looked for.
-pub fn node(common: &Common, root: Option<&Root>, given: Given) -> anyhow::Result<Node> {
+pub fn node(common: &Common, root: Option<&Root>, given: Given) -> anyhow::Result<NodeEvidence> {
     let machine = match root.filter(|_| common.topology.is_none()).map(cpuherd_host::read_machine) {
         Some(Err(error)) if error.is_absent() => None,
         Some(machine) => Some(machine?),
@@ -52,7 +52,13 @@ pub fn node(common: &Common, root: Option<&Root>, given: Given) -> anyhow::Resul
     let Some(root) = root else {
         let Given { configuration, version, log, .. } = given;
         let version = version.or(log.as_ref().and_then(Log::version));
-        return Ok(Node { machine, configuration, version, log, ..Node::default() });
+        return Ok(NodeEvidence {
+            machine,
+            configuration,
+            version,
+            log,
+            ..NodeEvidence::default()
+        });
     };
     let state_dir = common.state_dir.as_deref();
     Ok(cpuherd_host::gather(root, Given { machine, state_dir, ..given }))

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, bail};
 use cpuherd_doctor::Log;
-use cpuherd_host::Snapshot;
+use cpuherd_host::NodeSnapshot;
 
 use crate::load;
 
@@ -14,7 +14,7 @@ use crate::load;
 pub fn read(paths: &[PathBuf]) -> anyhow::Result<Option<Log>> {
     let mut log = Log::default();
     for path in paths {
-        if Snapshot::is_one(path) {
+        if NodeSnapshot::is_one(path) {
             bail!("{} is a snapshot; give it to --root", path.display());
         }
         let mut read = || {

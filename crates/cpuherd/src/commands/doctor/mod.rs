@@ -8,7 +8,7 @@ pub mod text;
 use std::path::PathBuf;
 
 use clap::Args;
-use cpuherd_doctor::{Log, Node, Report, SettingChange};
+use cpuherd_doctor::{Diagnosis, Log, NodeEvidence, SettingChange};
 use cpuherd_host::{Given, Root};
 use cpuherd_kubelet::{Version, configuration};
 use serde::Serialize;
@@ -51,9 +51,9 @@ pub struct Arguments {
 }
 
 #[derive(Serialize)]
-struct Answer {
+struct DoctorReport {
     #[serde(flatten)]
-    report: Report,
+    report: Diagnosis,
     #[serde(skip_serializing_if = "Option::is_none")]
     changes: Option<Vec<SettingChange>>,
 }
@@ -95,15 +95,15 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
     node.unread.extend(no_settings);
 
     let answer = if proposed.is_some() {
-        let next = Node {
+        let next = NodeEvidence {
             configuration: proposed,
             version: arguments.kubelet_version.or(node.version),
             ..node.clone()
         };
         let (report, changes) = cpuherd_doctor::propose(&node, &next);
-        Answer { report, changes: Some(changes) }
+        DoctorReport { report, changes: Some(changes) }
     } else {
-        Answer { report: cpuherd_doctor::diagnose(&node), changes: None }
+        DoctorReport { report: cpuherd_doctor::diagnose(&node), changes: None }
     };
     output::answer(common.output, &answer, || match &answer.changes {
         Some(changes) => text::proposal(&answer.report, changes),

@@ -1,7 +1,7 @@
 //! Findings for a person who has just been woken: the verdict, then the root cause.
 
 use cpuherd_doctor::node::ProcessRole;
-use cpuherd_doctor::{Effect, Finding, Node, Report, SettingChange, Severity};
+use cpuherd_doctor::{ChangeEffect, Diagnosis, Finding, NodeEvidence, SettingChange, Severity};
 
 use crate::output;
 
@@ -11,7 +11,7 @@ const INDENT: &str = "    ";
 
 const NOT_KNOWN: &str = "Whether the kubelet starts is not known: there is too little evidence.";
 
-pub fn diagnosis(report: &Report, node: &Node) -> String {
+pub fn diagnosis(report: &Diagnosis, node: &NodeEvidence) -> String {
     let is_running = node.processes_in(ProcessRole::Kubelet).next().is_some();
     let is_troubled = report.findings.iter().any(|finding| finding.severity < Severity::Info);
     let verdict = match report.kubelet_starts {
@@ -33,34 +33,34 @@ pub fn diagnosis(report: &Report, node: &Node) -> String {
     format!("{verdict}\n{}", findings(&report.findings))
 }
 
-pub fn proposal(report: &Report, changes: &[SettingChange]) -> String {
+pub fn proposal(report: &Diagnosis, changes: &[SettingChange]) -> String {
     let worst = changes.iter().map(|change| change.effect).max();
     let verdict = match (report.kubelet_starts, worst) {
         (None, _) => "Whether the kubelet would start is not known: there is too little evidence.",
         (Some(true), _) if !report.is_conclusive() => {
             "Whether this change is safe is not known: there is too little evidence."
         }
-        (Some(true), Some(Effect::Placement)) => {
+        (Some(true), Some(ChangeEffect::Placement)) => {
             "The kubelet would start, and would place new pods differently."
         }
-        (Some(true), Some(Effect::Moves)) => {
+        (Some(true), Some(ChangeEffect::Moves)) => {
             "The kubelet would start, and running containers would be moved."
         }
         (Some(true), _) => "The kubelet would start, as far as the checks that could run can tell.",
-        (_, Some(Effect::Repair | Effect::Moves)) => {
+        (_, Some(ChangeEffect::Repair | ChangeEffect::Moves)) => {
             "The kubelet would not start without a repair."
         }
         _ => "The kubelet would not start.",
     };
     let row = |change: &SettingChange| {
         let effect = match change.effect {
-            Effect::Safe => "safe",
-            Effect::Unchecked => "not checked",
-            Effect::Placement => "changes placement",
-            Effect::Unknown => "not known",
-            Effect::Repair => "needs a repair",
-            Effect::Moves => "moves pods",
-            Effect::Refused => "refused",
+            ChangeEffect::Safe => "safe",
+            ChangeEffect::Unchecked => "not checked",
+            ChangeEffect::Placement => "changes placement",
+            ChangeEffect::Unknown => "not known",
+            ChangeEffect::Repair => "needs a repair",
+            ChangeEffect::Moves => "moves pods",
+            ChangeEffect::Refused => "refused",
         };
         [
             change.key.clone(),

@@ -11,7 +11,7 @@ use cpuherd_engine::PinnedUnit;
 use cpuherd_engine::cgroup::CgroupPath;
 use cpuherd_host::{Lookup, Root, Services, persistent_pins};
 use cpuherd_model::{CoreType, CpuSet, PlacementHints};
-use cpuherd_node::{Failure, Host, Outcome, Pin, Request, RunMode};
+use cpuherd_node::{Failure, Host, Outcome, PinRequest, Request, RunMode};
 
 use self::report::UnitReport;
 use crate::isolation::{IsolateFlag, company};
@@ -118,7 +118,7 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
     let (mut live, offer) = connect(common)?;
     let services = services(&live, common)?;
     let unit = PinnedUnit::new(find(&services, name)?, count, hints);
-    let request = Request::Pin(Box::new(Pin { unit, offer, force: arguments.force }));
+    let request = Request::Pin(Box::new(PinRequest { unit, offer, force: arguments.force }));
     let result = if arguments.dry_run { live.rehearse(request) } else { live.ask(&request) };
     let outcome = match result {
         Err(Failure::Refused(refusal)) => {

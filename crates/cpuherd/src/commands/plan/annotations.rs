@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use cpuherd_engine::kubernetes::Annotations;
 use cpuherd_engine::{Reason, Refusal};
-use cpuherd_input::PodEvent;
+use cpuherd_input::ManifestEvent;
 use cpuherd_model::{Machine, Pod, Settings};
 
 /// A pod that has such annotations.
@@ -19,7 +19,7 @@ pub struct Annotated {
 
 /// By the position of each event.
 pub fn read(
-    events: &[PodEvent],
+    events: &[ManifestEvent],
     settings: &Settings,
     machine: &Machine,
 ) -> HashMap<usize, Annotated> {
@@ -28,7 +28,7 @@ pub fn read(
 }
 
 fn of(
-    PodEvent { pod, annotations, .. }: &PodEvent,
+    ManifestEvent { pod, annotations, .. }: &ManifestEvent,
     settings: &Settings,
     machine: &Machine,
 ) -> Annotated {

@@ -18,23 +18,24 @@ use serde::Serialize;
 
 pub use self::arguments::Arguments;
 use self::arguments::PlacementKind;
-use self::node::Node;
-use self::replay::{Inputs, Plan};
+use self::node::StartingPoint;
+use self::replay::{PlanInputs, PlanReport};
 use super::doctor::evidence;
 use crate::options::{Common, Status};
 use crate::{load, output};
 
 #[derive(Serialize)]
 struct Comparison<'a> {
-    native: Plan<'a>,
-    kubelet: Plan<'a>,
+    native: PlanReport<'a>,
+    kubelet: PlanReport<'a>,
 }
 
 pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status> {
     let machine = load::machine(common)?;
     let for_kubelet = arguments.compare || arguments.placement == Some(PlacementKind::Kubelet);
     let root = evidence::root(common)?.filter(|_| common.topology.is_none());
-    let node = root.as_ref().map(|root| Node::read(common, root, &machine)).unwrap_or_default();
+    let node =
+        root.as_ref().map(|root| StartingPoint::read(common, root, &machine)).unwrap_or_default();
     let loaded = if for_kubelet {
         settings::for_kubelet(common, &machine, arguments.kubelet_version)?
     } else {
@@ -45,14 +46,14 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
     let settings = &loaded.settings;
 
     let running = if arguments.empty { &[] } else { &node.running[..] };
-    let inputs = |kind, annotated| Inputs { kind, settings, running, events, annotated };
+    let inputs = |kind, annotated| PlanInputs { kind, settings, running, events, annotated };
 
     let native = || {
         let inputs = inputs(PlacementKind::Native, annotations::read(events, settings, &machine));
         let reserved = node.ledger.as_ref().filter(|_| !arguments.empty);
         let reserved = reserved.map_or_else(CpuSet::new, |ledger| ledger.reserved_cpus.clone());
         let (native, _) = Native::settle(&machine, settings, &reserved, &[]);
-        let mut plan = Plan::new(Allocatable::new(&machine, settings), native, &inputs);
+        let mut plan = PlanReport::new(Allocatable::new(&machine, settings), native, &inputs);
         plan.notes.extend(notes::on_unseen_pins(running, events));
         plan
     };
@@ -60,7 +61,7 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
         let kubelet = Kubelet::new(&machine, settings);
         let allocatable = kubelet.allocatable().clone();
         let mut plan =
-            Plan::new(allocatable, kubelet, &inputs(PlacementKind::Kubelet, HashMap::new()));
+            PlanReport::new(allocatable, kubelet, &inputs(PlacementKind::Kubelet, HashMap::new()));
         plan.notes.extend(notes::on_unseen_pins(running, events));
         plan.notes.extend(notes::on_kubelet(&machine, &loaded, events));
         plan.kubelet_starts = Some(loaded.objections.is_empty());

@@ -12,20 +12,20 @@ use crate::options::Common;
 use crate::output;
 
 #[derive(Default)]
-pub struct Node {
+pub struct StartingPoint {
     pub ledger: Option<Ledger>,
-    pub running: Vec<Running>,
+    pub running: Vec<RunningPod>,
 }
 
 /// A pod, a command or a pinned unit.
-pub struct Running {
+pub struct RunningPod {
     /// Only a pod has one.
     pub uid: Option<String>,
     pub pod: Pod,
     pub grants: Grants,
 }
 
-impl Node {
+impl StartingPoint {
     pub fn read(common: &Common, root: &Root, machine: &Machine) -> Self {
         let given = Given {
             machine: Some(machine.clone()),
@@ -54,8 +54,8 @@ impl Node {
 }
 
 /// An observer's grants are only what it would give.
-fn in_ledger(ledger: &Ledger) -> Vec<Running> {
-    let running = |allocation: &Allocation| Running {
+fn in_ledger(ledger: &Ledger) -> Vec<RunningPod> {
+    let running = |allocation: &Allocation| RunningPod {
         uid: if let OwnerId::Pod { uid, .. } = allocation.id() { Some(uid.0) } else { None },
         pod: allocation.request.clone(),
         grants: allocation.grants.clone(),
@@ -63,7 +63,7 @@ fn in_ledger(ledger: &Ledger) -> Vec<Running> {
     ledger.enforced().filter(|allocation| !allocation.grants.is_empty()).map(running).collect()
 }
 
-fn of_kubelet(assigned: AssignedPod) -> Running {
+fn of_kubelet(assigned: AssignedPod) -> RunningPod {
     let AssignedPod { uid, name, containers, .. } = assigned;
     let (namespace, name) = name.unwrap_or_else(|| (String::new(), uid.clone()));
     let grants = containers.iter().map(|(name, one)| (name.clone(), grant(one))).collect();
@@ -74,7 +74,11 @@ fn of_kubelet(assigned: AssignedPod) -> Running {
     };
     let mut containers: Vec<_> = containers.into_iter().map(container).collect();
     containers.sort_by_key(|one| one.role.stays());
-    Running { uid: Some(uid), pod: Pod { name, namespace, containers, ..Pod::default() }, grants }
+    RunningPod {
+        uid: Some(uid),
+        pod: Pod { name, namespace, containers, ..Pod::default() },
+        grants,
+    }
 }
 
 /// A block that spans nodes is taken to be spread evenly.

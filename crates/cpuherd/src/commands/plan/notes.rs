@@ -1,19 +1,23 @@
 //! Where a prediction may be inexact.
 
 use cpuherd_engine::{Reason, Refusal};
-use cpuherd_input::PodEvent;
+use cpuherd_input::ManifestEvent;
 use cpuherd_kubelet::Version;
 use cpuherd_model::{CpuSet, Machine, Resource, Settings, TopologyPolicy};
 
 use super::arguments::PlacementKind;
-use super::node::Running;
+use super::node::RunningPod;
 use super::settings::PlanSettings;
 
 /// The kubelet keeps a set of NUMA nodes in one 64-bit word.
 const NODE_IDS: u32 = 64;
 
 /// About a whole prediction of the kubelet.
-pub fn on_kubelet(machine: &Machine, loaded: &PlanSettings, events: &[PodEvent]) -> Vec<String> {
+pub fn on_kubelet(
+    machine: &Machine,
+    loaded: &PlanSettings,
+    events: &[ManifestEvent],
+) -> Vec<String> {
     let (version, objections) = (loaded.version, loaded.objections.iter());
     let mut notes: Vec<_> =
         objections.map(|cause| format!("kubelet {version} would not start: {cause}")).collect();
@@ -45,7 +49,7 @@ pub fn on_kubelet(machine: &Machine, loaded: &PlanSettings, events: &[PodEvent])
 }
 
 /// About a plan that starts from the node's own files.
-pub fn on_running(running: &[&Running]) -> Option<String> {
+pub fn on_running(running: &[&RunningPod]) -> Option<String> {
     let grants = running.iter().flat_map(|one| one.grants.values());
     let pinned: CpuSet = grants.map(|grant| &grant.cpus).collect();
     let pins = if pinned.is_empty() { String::new() } else { format!(", with {pinned:#} pinned") };
@@ -55,7 +59,7 @@ pub fn on_running(running: &[&Running]) -> Option<String> {
 }
 
 /// About a plan that has a cluster's pods, and nothing to say where they are.
-pub fn on_unseen_pins(running: &[Running], events: &[PodEvent]) -> Option<String> {
+pub fn on_unseen_pins(running: &[RunningPod], events: &[ManifestEvent]) -> Option<String> {
     (running.is_empty() && events.iter().any(|event| event.node_name.is_some())).then(|| {
         "the CPUs of running pods are worked out from their order, so the answers may be inexact for a \
          node that has had others; its snapshot, given with --root, has the real ones"
@@ -67,7 +71,7 @@ pub fn on_unseen_pins(running: &[Running], events: &[PodEvent]) -> Option<String
 pub fn on_pod(
     kind: PlacementKind,
     settings: &Settings,
-    event: &PodEvent,
+    event: &ManifestEvent,
     refusal: Option<&Refusal>,
 ) -> Vec<String> {
     let mut notes = Vec::new();

@@ -4,14 +4,14 @@ use std::collections::{BTreeSet, HashSet};
 use std::path::PathBuf;
 
 use anyhow::bail;
-use cpuherd_input::{Change, PodEvent};
+use cpuherd_input::{EventType, ManifestEvent};
 
 use crate::{load, output};
 
 /// How many node names a notice lists.
 const NAMES_SHOWN: usize = 5;
 
-pub fn load(files: &[PathBuf], node: Option<&str>) -> anyhow::Result<Vec<PodEvent>> {
+pub fn load(files: &[PathBuf], node: Option<&str>) -> anyhow::Result<Vec<ManifestEvent>> {
     let (mut events, mut nodes) = (Vec::new(), BTreeSet::new());
     for path in files {
         let mut file = load::manifests(path)?;
@@ -48,18 +48,18 @@ pub fn load(files: &[PathBuf], node: Option<&str>) -> anyhow::Result<Vec<PodEven
     Ok(events)
 }
 
-fn name(event: &PodEvent) -> (&str, &str) {
+fn name(event: &ManifestEvent) -> (&str, &str) {
     (&event.pod.namespace, &event.pod.name)
 }
 
 /// A pod that a later event of a watch shows running was admitted when it came.
-fn mark_admitted(events: &mut [PodEvent]) {
+fn mark_admitted(events: &mut [ManifestEvent]) {
     let mut running = HashSet::new();
     for event in events.iter_mut().rev() {
         let identity = (event.pod.key(), event.uid.clone());
-        if event.change == Change::Freed {
+        if event.change == EventType::Freed {
             running.remove(&identity);
-        } else if event.is_running && event.change == Change::Modified {
+        } else if event.is_running && event.change == EventType::Modified {
             running.insert(identity);
         } else {
             event.is_running |= running.contains(&identity);
@@ -69,7 +69,7 @@ fn mark_admitted(events: &mut [PodEvent]) {
 
 /// A list is in order of name, and a new pod may be given before it. But what runs is there first,
 /// the oldest before the others. No event passes one that is about an earlier pod.
-fn put_running_first(events: &mut [PodEvent]) {
+fn put_running_first(events: &mut [ManifestEvent]) {
     let mut seen = HashSet::new();
     let repeats = (0..events.len()).filter(|&at| !seen.insert(name(&events[at])));
     let (ends, mut start): (Vec<_>, _) = (repeats.chain([events.len()]).collect(), 0);

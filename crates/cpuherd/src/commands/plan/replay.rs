@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use cpuherd_engine::{
     Admission, Allocatable, ContainerLimits, Explanation, Grant, Pinning, Placement, Quota,
 };
-use cpuherd_input::{Change, PodEvent};
+use cpuherd_input::{EventType, ManifestEvent};
 use cpuherd_model::{
     Bytes, Container, CpuPolicy, CpuSet, NodeSet, Pod, QosClass, ResourceList, Role, Settings,
     Shares,
@@ -14,24 +14,24 @@ use serde::{Serialize, Serializer};
 
 use super::annotations::Annotated;
 use super::arguments::PlacementKind;
-use super::node::Running;
+use super::node::RunningPod;
 use super::notes;
 
 const REPLACES: &str = "it replaces the earlier pod of this name";
 
 /// What one placement is fed.
-pub struct Inputs<'a, 's> {
+pub struct PlanInputs<'a, 's> {
     pub kind: PlacementKind,
     pub settings: &'s Settings,
-    pub running: &'s [Running],
-    pub events: &'a [PodEvent],
+    pub running: &'s [RunningPod],
+    pub events: &'a [ManifestEvent],
     /// By the position of each event.
     pub annotated: HashMap<usize, Annotated>,
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Plan<'a> {
+pub struct PlanReport<'a> {
     pub placement: PlacementKind,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kubelet_starts: Option<bool>,
@@ -40,18 +40,18 @@ pub struct Plan<'a> {
     pub allocatable: ResourceList,
     #[serde(rename = "reservedCPUs")]
     pub reserved_cpus: CpuSet,
-    pub steps: Vec<Step<'a>>,
+    pub steps: Vec<PlanStep<'a>>,
     /// After the last step.
     #[serde(rename = "sharedCPUs")]
     pub shared_cpus: CpuSet,
 }
 
 #[derive(Serialize)]
-pub struct Step<'a> {
+pub struct PlanStep<'a> {
     pub pod: &'a str,
     pub namespace: &'a str,
     #[serde(flatten)]
-    pub action: Action<'a>,
+    pub action: StepAction<'a>,
     /// The faults that are predicted, and wishes that are not met.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
@@ -63,7 +63,7 @@ pub struct Step<'a> {
 
 #[derive(Serialize)]
 #[serde(tag = "action", rename_all = "camelCase", rename_all_fields = "camelCase")]
-pub enum Action<'a> {
+pub enum StepAction<'a> {
     #[serde(rename = "add")]
     Admit {
         admitted: bool,
@@ -115,13 +115,13 @@ fn as_text<S: Serializer>(why: &Pinning, to: S) -> Result<S::Ok, S::Error> {
     to.collect_str(why)
 }
 
-impl<'a> Plan<'a> {
+impl<'a> PlanReport<'a> {
     pub fn new(
         Allocatable { capacity, allocatable, .. }: Allocatable,
         placement: impl Placement,
-        inputs: &Inputs<'a, '_>,
+        inputs: &PlanInputs<'a, '_>,
     ) -> Self {
-        let mut node = Node {
+        let mut node = Replay {
             inputs,
             placement,
             memory: capacity.memory(),
@@ -156,7 +156,7 @@ impl<'a> Plan<'a> {
     }
 
     pub fn refused(&self) -> usize {
-        self.steps.iter().filter(|step| matches!(step.action, Action::Refuse { .. })).count()
+        self.steps.iter().filter(|step| matches!(step.action, StepAction::Refuse { .. })).count()
     }
 
     /// Whether the node comes up and takes every pod.
@@ -165,37 +165,37 @@ impl<'a> Plan<'a> {
     }
 }
 
-struct Node<'a, 's, P> {
-    inputs: &'s Inputs<'a, 's>,
+struct Replay<'a, 's, P> {
+    inputs: &'s PlanInputs<'a, 's>,
     placement: P,
     memory: Bytes,
     /// What runs on the node, and has had no event yet.
-    unlisted: Vec<&'s Running>,
+    unlisted: Vec<&'s RunningPod>,
     /// Each pod that was judged and has not ended, and whether it was admitted.
     known: HashMap<(&'a str, &'a str), (&'a Pod, bool)>,
 }
 
-impl<'a, 's, P: Placement> Node<'a, 's, P> {
-    fn step(&mut self, at: usize, event: &'a PodEvent) -> Step<'a> {
+impl<'a, 's, P: Placement> Replay<'a, 's, P> {
+    fn step(&mut self, at: usize, event: &'a ManifestEvent) -> PlanStep<'a> {
         let pod = &event.pod;
         let (name, namespace) = (pod.name.as_str(), pod.namespace.as_str());
         let (mut warnings, mut notes) = (Vec::new(), Vec::new());
         let action = match (event.change, self.known.get(&(namespace, name)).copied()) {
-            (Change::Freed, _) => {
+            (EventType::Freed, _) => {
                 self.take_unlisted(event);
                 if let Some((_, true)) = self.known.remove(&(namespace, name)) {
                     self.placement.release(&pod.key());
                 }
-                Action::Free
+                StepAction::Free
             }
-            (Change::Modified, Some((judged, _))) => {
+            (EventType::Modified, Some((judged, _))) => {
                 if judged != pod {
                     notes.push("may be inexact: a resize in place is not predicted".to_owned());
                 }
-                Action::None
+                StepAction::None
             }
-            (Change::Added, Some((running, true))) if running == pod => Action::None,
-            (Change::Added | Change::Modified, before) => {
+            (EventType::Added, Some((running, true))) if running == pod => StepAction::None,
+            (EventType::Added | EventType::Modified, before) => {
                 if let Some((_, true)) = before {
                     self.placement.release(&pod.key());
                     notes.push(REPLACES.to_owned());
@@ -204,12 +204,12 @@ impl<'a, 's, P: Placement> Node<'a, 's, P> {
             }
         };
         let shared_cpus = self.placement.shared_cpus();
-        Step { pod: name, namespace, action, warnings, notes, shared_cpus }
+        PlanStep { pod: name, namespace, action, warnings, notes, shared_cpus }
     }
 
     /// Frees what the node's files show of this pod, and returns that.
-    fn take_unlisted(&mut self, event: &PodEvent) -> Option<&'s Running> {
-        let is_it = |one: &&Running| {
+    fn take_unlisted(&mut self, event: &ManifestEvent) -> Option<&'s RunningPod> {
+        let is_it = |one: &&RunningPod| {
             one.uid.is_some() && (one.uid == event.uid || one.pod.key() == event.pod.key())
         };
         let found = self.unlisted.swap_remove(self.unlisted.iter().position(is_it)?);
@@ -218,7 +218,12 @@ impl<'a, 's, P: Placement> Node<'a, 's, P> {
     }
 
     /// A pod that runs is where the node says, or else where it would be admitted. It is never refused.
-    fn adopt(&mut self, pod: &Pod, found: Option<&Running>, notes: &mut Vec<String>) -> Admission {
+    fn adopt(
+        &mut self,
+        pod: &Pod,
+        found: Option<&RunningPod>,
+        notes: &mut Vec<String>,
+    ) -> Admission {
         let known = found.map(|one| &one.grants);
         if known.is_none() {
             match self.placement.admit(pod) {
@@ -235,10 +240,10 @@ impl<'a, 's, P: Placement> Node<'a, 's, P> {
     fn add(
         &mut self,
         at: usize,
-        event: &'a PodEvent,
+        event: &'a ManifestEvent,
         warnings: &mut Vec<String>,
         notes: &mut Vec<String>,
-    ) -> Action<'a> {
+    ) -> StepAction<'a> {
         let (annotated, found) = (self.inputs.annotated.get(&at), self.take_unlisted(event));
         let pod = annotated.map_or(&event.pod, |annotated| &annotated.pod);
         warnings.extend(annotated.iter().flat_map(|annotated| annotated.ignored.clone()));
@@ -250,7 +255,7 @@ impl<'a, 's, P: Placement> Node<'a, 's, P> {
             refusal.map_or_else(|| self.placement.admit(pod), Err)
         };
         self.known.insert((&event.pod.namespace, &event.pod.name), (&event.pod, verdict.is_ok()));
-        let Inputs { kind, settings, .. } = *self.inputs;
+        let PlanInputs { kind, settings, .. } = *self.inputs;
         notes.extend(notes::on_pod(kind, settings, event, verdict.as_ref().err()));
         match verdict {
             Ok(Admission { mut grants, warnings: given }) => {
@@ -258,13 +263,13 @@ impl<'a, 's, P: Placement> Node<'a, 's, P> {
                 let grants = event.pod.containers.iter().map(|c| (c, grants.remove(&c.name)));
                 let placed =
                     grants.map(|(c, grant)| self.placed(pod, c, grant.unwrap_or_default()));
-                Action::Admit {
+                StepAction::Admit {
                     admitted: true,
                     qos_class: pod.qos_class(),
                     containers: placed.collect(),
                 }
             }
-            Err(refusal) => Action::Refuse {
+            Err(refusal) => StepAction::Refuse {
                 admitted: false,
                 reason: refusal.reason.to_string(),
                 message: refusal.message,

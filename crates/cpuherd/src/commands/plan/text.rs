@@ -6,17 +6,17 @@ use std::iter::once;
 use cpuherd_model::{CpuSet, Role};
 
 use super::arguments::PlacementKind;
-use super::replay::{Action, Placed, Plan, Step};
+use super::replay::{Placed, PlanReport, PlanStep, StepAction};
 use crate::output;
 
 const INDENT: &str = "  ";
 
 /// The node, a paragraph for each step, and the outcome.
-pub fn plan(plan: &Plan) -> String {
+pub fn plan(plan: &PlanReport) -> String {
     let mut steps = Vec::new();
     for step in &plan.steps {
         let mut lines = Vec::new();
-        if let Action::Admit { containers, .. } = &step.action {
+        if let StepAction::Admit { containers, .. } = &step.action {
             let labels: Vec<_> = containers.iter().map(label).collect();
             let width = labels.iter().map(String::len).max().unwrap_or(0);
             for (label, container) in labels.iter().zip(containers) {
@@ -30,7 +30,7 @@ pub fn plan(plan: &Plan) -> String {
         }
         lines.extend(remarks(step));
         // A watch stream is mostly changes of status.
-        if !matches!(step.action, Action::None) || !lines.is_empty() {
+        if !matches!(step.action, StepAction::None) || !lines.is_empty() {
             steps.push(indented(format!("{}: {}", name(step), verdict(step)), lines));
         }
     }
@@ -38,15 +38,15 @@ pub fn plan(plan: &Plan) -> String {
 }
 
 /// A row for each container, then what each placement has to say.
-pub fn comparison(native: &Plan, kubelet: &Plan) -> String {
+pub fn comparison(native: &PlanReport, kubelet: &PlanReport) -> String {
     let (mut rows, mut details) = (Vec::new(), Vec::new());
     for (ours, theirs) in native.steps.iter().zip(&kubelet.steps) {
         let placed = [ours, theirs].map(|step| match &step.action {
-            Action::Admit { containers, .. } => &containers[..],
+            StepAction::Admit { containers, .. } => &containers[..],
             _ => &[],
         });
         let containers = if placed[0].is_empty() { placed[1] } else { placed[0] };
-        let idle = [ours, theirs].iter().all(|step| matches!(step.action, Action::None));
+        let idle = [ours, theirs].iter().all(|step| matches!(step.action, StepAction::None));
         for at in 0..containers.len().max(usize::from(!idle)) {
             let cell = |step, placed: &[Placed]| match placed.get(at) {
                 Some(container) => place(container),
@@ -91,14 +91,14 @@ fn indented(first: String, rest: Vec<String>) -> String {
     once(first).chain(rest).collect::<Vec<_>>().join(&format!("\n{INDENT}"))
 }
 
-fn kind(plan: &Plan) -> &'static str {
+fn kind(plan: &PlanReport) -> &'static str {
     match plan.placement {
         PlacementKind::Native => "native",
         PlacementKind::Kubelet => "kubelet",
     }
 }
 
-fn heading(plan: &Plan) -> String {
+fn heading(plan: &PlanReport) -> String {
     format!(
         "{} placement: {} of {} CPUs and {} of {} allocatable; reserved CPUs: {}",
         kind(plan),
@@ -110,13 +110,13 @@ fn heading(plan: &Plan) -> String {
     )
 }
 
-fn outcome(plan: &Plan) -> String {
-    let admitted = plan.steps.iter().filter(|step| matches!(step.action, Action::Admit { .. }));
+fn outcome(plan: &PlanReport) -> String {
+    let admitted = plan.steps.iter().filter(|step| matches!(step.action, StepAction::Admit { .. }));
     let (admitted, refused) = (admitted.count(), plan.refused());
     format!("{admitted} admitted, {refused} refused; shared CPUs: {}", listed(&plan.shared_cpus))
 }
 
-fn notes(plans: &[&Plan]) -> String {
+fn notes(plans: &[&PlanReport]) -> String {
     let mut seen = HashSet::new();
     let notes = plans.iter().flat_map(|plan| &plan.notes).filter(|note| seen.insert(*note));
     notes.map(|note| format!("note: {}", output::line(note))).collect::<Vec<_>>().join("\n")
@@ -126,19 +126,19 @@ fn listed(cpus: &CpuSet) -> String {
     if cpus.is_empty() { "none".to_owned() } else { cpus.to_string() }
 }
 
-fn name(step: &Step) -> String {
+fn name(step: &PlanStep) -> String {
     match step.namespace {
         "default" => step.pod.to_owned(),
         namespace => format!("{namespace}/{}", step.pod),
     }
 }
 
-fn verdict(step: &Step) -> String {
+fn verdict(step: &PlanStep) -> String {
     match &step.action {
-        Action::Admit { qos_class, .. } => format!("admitted ({qos_class})"),
-        Action::Refuse { reason, .. } => format!("refused ({reason})"),
-        Action::Free => "freed".to_owned(),
-        Action::None => "unchanged".to_owned(),
+        StepAction::Admit { qos_class, .. } => format!("admitted ({qos_class})"),
+        StepAction::Refuse { reason, .. } => format!("refused ({reason})"),
+        StepAction::Free => "freed".to_owned(),
+        StepAction::None => "unchanged".to_owned(),
     }
 }
 
@@ -163,9 +163,9 @@ fn place(container: &Placed) -> String {
 }
 
 /// A refusal's cause and explanation, then warnings and notes.
-fn remarks(step: &Step) -> Vec<String> {
+fn remarks(step: &PlanStep) -> Vec<String> {
     let mut lines = Vec::new();
-    if let Action::Refuse { message, explanation, .. } = &step.action {
+    if let StepAction::Refuse { message, explanation, .. } = &step.action {
         lines.push(message.clone());
         if let Some(explanation) = explanation {
             lines.extend(explanation.to_string().lines().map(str::to_owned));

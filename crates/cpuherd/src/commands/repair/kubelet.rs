@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Context;
-use cpuherd_doctor::Node;
+use cpuherd_doctor::NodeEvidence;
 use cpuherd_doctor::node::ProcessRole;
 use cpuherd_host::{Root, Service, ServiceState};
 use cpuherd_model::Pid;
@@ -18,7 +18,7 @@ const GLANCE: Duration = Duration::from_secs(1);
 /// The device manager makes it anew, and starts only after both checkpoints have been accepted.
 const LAST_TO_START: &str = "device-plugins/kubelet.sock";
 
-pub struct Kubelet<'a> {
+pub struct KubeletControl<'a> {
     root: &'a Root,
     pid: Option<Pid>,
     service: Option<Service>,
@@ -31,9 +31,9 @@ pub struct Start {
     old_socket: Option<SystemTime>,
 }
 
-impl<'a> Kubelet<'a> {
+impl<'a> KubeletControl<'a> {
     /// `from_its_unit` says that systemd is waiting for this command before it starts the kubelet.
-    pub fn new(root: &'a Root, node: &Node, from_its_unit: bool) -> anyhow::Result<Self> {
+    pub fn new(root: &'a Root, node: &NodeEvidence, from_its_unit: bool) -> anyhow::Result<Self> {
         let found = node.configuration.as_ref();
         let unit = found.and_then(|found| found.unit.as_deref()).unwrap_or("kubelet.service");
         let service = if from_its_unit { None } else { Service::find(root, unit)? };

@@ -9,11 +9,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use cpuherd_doctor::{Cpusets, Node, Repair};
+use cpuherd_doctor::{Cpusets, NodeEvidence, Repair};
 use cpuherd_host::{Given, RepairLock, Repairs, Root, Undo};
 
 pub use self::arguments::Arguments;
-use self::kubelet::Kubelet;
+use self::kubelet::KubeletControl;
 use self::report::RepairReport;
 use super::doctor::evidence;
 use crate::options::{Common, Status};
@@ -24,8 +24,8 @@ use cpuherd_host::signals;
 const BEFORE_START_LIMIT: Duration = Duration::from_secs(45);
 
 /// A node as it was just read, and what to do to it.
-struct Plan {
-    node: Node,
+struct RepairPlan {
+    node: NodeEvidence,
     folder: PathBuf,
     repair: Repair,
     undo: Option<Undo>,
@@ -42,7 +42,7 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
             "a snapshot cannot be changed; run this on the node, or leave out --yes to see what it would do"
         );
     }
-    let plan = Plan::new(arguments, common, &root)?;
+    let plan = RepairPlan::new(arguments, common, &root)?;
     let outcome = if arguments.yes {
         carry_out(plan, arguments, common, &root)?
     } else {
@@ -71,7 +71,7 @@ fn give_up_after(limit: Duration) {
 }
 
 fn carry_out(
-    plan: Plan,
+    plan: RepairPlan,
     arguments: &Arguments,
     common: &Common,
     root: &Root,
@@ -79,7 +79,7 @@ fn carry_out(
     if plan.repair.changes.is_empty() && !arguments.restart {
         return Ok(plan.into_outcome());
     }
-    let kubelet = Kubelet::new(root, &plan.node, arguments.before_start)?;
+    let kubelet = KubeletControl::new(root, &plan.node, arguments.before_start)?;
     if !arguments.restart {
         return match kubelet.why_not_now()? {
             Some(reason) => Ok(plan.refuse(reason)),
@@ -102,8 +102,8 @@ fn carry_out(
     signals::hold();
     // It may have written its files since they were read.
     let repaired =
-        kubelet.stop().and_then(|()| Plan::new(arguments, common, root)).and_then(|plan| {
-            let racing = Kubelet::new(root, &plan.node, false)?.why_not_now()?;
+        kubelet.stop().and_then(|()| RepairPlan::new(arguments, common, root)).and_then(|plan| {
+            let racing = KubeletControl::new(root, &plan.node, false)?.why_not_now()?;
             match racing.or(plan.why_no_restart(arguments).map(str::to_owned)) {
                 Some(reason) => Ok(plan.refuse(reason)),
                 None => plan.apply(root, &lock),
@@ -121,7 +121,7 @@ fn carry_out(
     Ok(outcome)
 }
 
-impl Plan {
+impl RepairPlan {
     fn new(arguments: &Arguments, common: &Common, root: &Root) -> anyhow::Result<Self> {
         let configuration = evidence::configuration(common, Some(root))?;
         let given = Given {

@@ -2,15 +2,15 @@
 
 use std::path::PathBuf;
 
-use cpuherd_doctor::{Change, Finding, Move};
+use cpuherd_doctor::{AffectedContainer, Finding, RepairChange};
 use serde::Serialize;
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct RepairReport {
     pub applied: bool,
-    pub changes: Vec<Change>,
-    pub moves: Vec<Move>,
+    pub changes: Vec<RepairChange>,
+    pub moves: Vec<AffectedContainer>,
     pub notes: Vec<String>,
     /// What will still keep the kubelet from starting.
     pub remaining: Vec<Finding>,

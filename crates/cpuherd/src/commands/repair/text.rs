@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use cpuherd_doctor::Change;
+use cpuherd_doctor::RepairChange;
 use cpuherd_kubelet::configuration::leaves;
 use serde_json::Value;
 
@@ -64,12 +64,12 @@ fn conclusion(outcome: &RepairReport, arguments: &Arguments) -> String {
     }
 }
 
-fn diff(change: &Change) -> String {
+fn diff(change: &RepairChange) -> String {
     match change {
-        Change::Cpuset { container, before, after, .. } => {
+        RepairChange::Cpuset { container, before, after, .. } => {
             format!("cpuset of {}\n- {before}\n+ {after}\n", line(container))
         }
-        Change::Checkpoint { path, reason, before, after } => {
+        RepairChange::Checkpoint { path, reason, before, after } => {
             let (before, after) = (lines(before.as_deref()), lines(after.as_deref()));
             let mut changed: Vec<_> = before.difference(&after).map(|line| (line, "- ")).collect();
             changed.extend(after.difference(&before).map(|line| (line, "+ ")));

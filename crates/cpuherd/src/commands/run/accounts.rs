@@ -116,22 +116,22 @@ fn accounts(passwd: &[u8]) -> impl Iterator<Item = Account> {
     })
 }
 
-struct Group<'a> {
+struct UnixGroup<'a> {
     name: &'a [u8],
     gid: Gid,
     members: &'a [u8],
 }
 
-impl Group<'_> {
+impl UnixGroup<'_> {
     fn has(&self, user: &[u8]) -> bool {
         self.members.split(|&byte| byte == b',').any(|member| member.trim_ascii() == user)
     }
 }
 
-fn groups(text: &[u8]) -> impl Iterator<Item = Group<'_>> {
+fn groups(text: &[u8]) -> impl Iterator<Item = UnixGroup<'_>> {
     entries(text).filter_map(|fields| {
         let [name, _, gid, members, ..] = fields[..] else { return None };
-        Some(Group { name, gid: Gid::from_raw(id(gid)?), members })
+        Some(UnixGroup { name, gid: Gid::from_raw(id(gid)?), members })
     })
 }
 

@@ -8,7 +8,7 @@ use cpuherd_model::{ForeignPins, Machine, Resource};
 use cpuherd_node::{Isolated, foreign_pins};
 
 use super::job::Job;
-use super::sandbox::Sandbox;
+use super::sandbox::WorkloadSandbox;
 use crate::live::Live;
 use crate::output;
 
@@ -31,7 +31,7 @@ pub fn only_one_cpu(job: &Job, machine: &Machine) -> Option<String> {
 }
 
 /// `why` says what is missing, and how to get it.
-pub fn sandbox(job: &Job, live: &Live, why: &str) -> anyhow::Result<Sandbox> {
+pub fn sandbox(job: &Job, live: &Live, why: &str) -> anyhow::Result<WorkloadSandbox> {
     let (ledger, pins) = live.view().map_or_else(
         |_| Default::default(),
         |(node, view)| {
@@ -88,7 +88,7 @@ pub fn sandbox(job: &Job, live: &Live, why: &str) -> anyhow::Result<Sandbox> {
     ));
 
     let workload = Workload::new(job.pod.clone(), job.origin, grants, &ledger.settings);
-    Ok(Sandbox {
+    Ok(WorkloadSandbox {
         workload,
         settings: ledger.settings,
         shared_cpus: free,

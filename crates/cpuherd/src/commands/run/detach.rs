@@ -12,7 +12,7 @@ use nix::unistd::ForkResult;
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 
 use super::exit::FAILED;
-use super::sandbox::Sandbox;
+use super::sandbox::WorkloadSandbox;
 use super::spawn::Spawner;
 use crate::options::{Common, Format, Status};
 use crate::output;
@@ -33,7 +33,7 @@ pub struct Detached {
 /// The caller has no other thread yet.
 #[expect(unsafe_code)]
 pub fn fork() -> anyhow::Result<Side> {
-    let (mut news, caller) = io::pipe()?;
+    let (mut outcome, caller) = io::pipe()?;
     // SAFETY: with one thread, the child may do whatever the parent could.
     match unsafe { nix::unistd::fork() }.context("cannot start a process")? {
         ForkResult::Child => {
@@ -42,7 +42,7 @@ pub fn fork() -> anyhow::Result<Side> {
         }
         ForkResult::Parent { child } => {
             drop(caller);
-            Ok(Side::Caller(match news.read_exact(&mut [0]).map_err(|_| waitpid(child, None)) {
+            Ok(Side::Caller(match outcome.read_exact(&mut [0]).map_err(|_| waitpid(child, None)) {
                 Ok(()) => Status::YES,
                 Err(Ok(WaitStatus::Exited(_, code))) => code.try_into().map_or(FAILED, Status),
                 Err(_) => FAILED,
@@ -80,7 +80,7 @@ impl Detached {
     /// Chooses the workload's streams. Returns the log file, if one is needed.
     pub fn redirect(
         &mut self,
-        sandbox: &Sandbox,
+        sandbox: &WorkloadSandbox,
         common: &Common,
         spawner: &mut Spawner,
     ) -> anyhow::Result<Option<PathBuf>> {
@@ -103,7 +103,7 @@ impl Detached {
     }
 
     /// Answers the caller, and lets go of its streams.
-    pub fn let_go(mut self, sandbox: &Sandbox, common: &Common) -> anyhow::Result<()> {
+    pub fn let_go(mut self, sandbox: &WorkloadSandbox, common: &Common) -> anyhow::Result<()> {
         if common.output == Format::Json {
             output::answer(common.output, &sandbox.report(), String::new)?;
         }

@@ -2,7 +2,7 @@
 
 use cpuherd_engine::{Ledger, Placement, Refusal, Workload};
 use cpuherd_model::{CpuSet, Machine};
-use cpuherd_node::{Failure, Host, Isolated, Offer, Outcome};
+use cpuherd_node::{Failure, Host, Isolated, Outcome, SettingsOffer};
 use serde::Serialize;
 
 use super::exit::FAILED;
@@ -13,7 +13,7 @@ use crate::report::{Setting, WorkloadReport};
 use crate::{load, output};
 
 #[derive(Serialize)]
-struct Report<'a> {
+struct DryRunReport<'a> {
     admitted: bool,
     #[serde(flatten)]
     workload: WorkloadReport,
@@ -25,7 +25,7 @@ struct Report<'a> {
 pub fn execute(
     job: &Job,
     live: &Live,
-    offer: Option<Offer>,
+    offer: Option<SettingsOffer>,
     common: &Common,
 ) -> anyhow::Result<Status> {
     let linux = common.topology.is_none().then(|| live.open()).transpose()?;
@@ -43,7 +43,7 @@ pub fn execute(
     let Some(workload) = &outcome.workload else { return Ok(FAILED) };
     let Outcome { settings, shared_cpus, changes, .. } = &outcome;
     let setting = Setting { settings, shared_cpus, linux: linux.as_ref(), is_live: false };
-    let report = Report {
+    let report = DryRunReport {
         admitted: true,
         workload: WorkloadReport::new(workload, setting).under(outcome.isolated.level),
         shared_cpus,
@@ -69,7 +69,7 @@ pub fn execute(
 fn on_an_empty_node(
     job: &Job,
     machine: &Machine,
-    offer: Option<Offer>,
+    offer: Option<SettingsOffer>,
 ) -> Result<Outcome, Failure> {
     let settings = offer.map(|offer| offer.configuration.settings).unwrap_or_default();
     let mut ledger = Ledger { settings, ..Ledger::default() };

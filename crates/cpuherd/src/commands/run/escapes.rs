@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use cpuherd_model::{Container, Pid};
 
 use super::clients::Client;
-use super::sandbox::Sandbox;
+use super::sandbox::WorkloadSandbox;
 use crate::output;
 
 const FIRST_LOOK: Duration = Duration::from_millis(100);
@@ -32,7 +32,7 @@ impl Escapes {
         self.next_look
     }
 
-    pub fn look_if_due(&mut self, sandbox: &Sandbox, running: &[(&Container, Pid)]) {
+    pub fn look_if_due(&mut self, sandbox: &WorkloadSandbox, running: &[(&Container, Pid)]) {
         let now = Instant::now();
         if self.next_look.is_none_or(|due| now < due) {
             return;
@@ -45,7 +45,7 @@ impl Escapes {
     }
 }
 
-fn find(sandbox: &Sandbox, container: &Container, first: Pid) -> Option<String> {
+fn find(sandbox: &WorkloadSandbox, container: &Container, first: Pid) -> Option<String> {
     let (title, processes) = (sandbox.title(container), sandbox.processes(container)?);
     // One that has ended is listed nowhere, and has no command line.
     if !processes.contains(&first) && command_line(first).is_some() {

@@ -3,10 +3,10 @@
 use cpuherd_engine::Grant;
 use cpuherd_model::{Container, Quantity, Resource};
 
-use super::sandbox::Sandbox;
+use super::sandbox::WorkloadSandbox;
 use crate::isolation;
 
-pub fn in_one_line(sandbox: &Sandbox) -> String {
+pub fn in_one_line(sandbox: &WorkloadSandbox) -> String {
     let describe = |(container, grant)| {
         format!("{} gets {}", sandbox.title(container), share(sandbox, container, grant))
     };
@@ -14,7 +14,7 @@ pub fn in_one_line(sandbox: &Sandbox) -> String {
     format!("{}; {}", staying.map(describe).collect::<Vec<_>>().join("; "), company(sandbox))
 }
 
-fn share(sandbox: &Sandbox, container: &Container, grant: &Grant) -> String {
+fn share(sandbox: &WorkloadSandbox, container: &Container, grant: &Grant) -> String {
     let limit = |resource| sandbox.workload.request.limit_of(container, resource);
     let is_enforced = sandbox.cgroups.is_some();
     let cpus = match limit(&Resource::Cpu) {
@@ -38,7 +38,7 @@ fn share(sandbox: &Sandbox, container: &Container, grant: &Grant) -> String {
     }
 }
 
-fn company(sandbox: &Sandbox) -> String {
+fn company(sandbox: &WorkloadSandbox) -> String {
     let own = sandbox.workload.exclusive_cpus();
     if sandbox.cgroups.is_none() {
         return "anything else can run there too".to_owned();

@@ -5,10 +5,10 @@ use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{bail, ensure};
-use cpuherd_engine::{CallerLimits, Origin, Size, Ticket, check_name};
+use cpuherd_engine::{CallerLimits, Size, StartedFrom, Ticket, check_name};
 use cpuherd_input::Runnable;
-use cpuherd_model::{Launch, MilliCpu, Pid, Pod, Process};
-use cpuherd_node::{Admit, Offer, Request};
+use cpuherd_model::{Entrypoint, Launch, MilliCpu, Pid, Pod};
+use cpuherd_node::{Admit, Request, SettingsOffer};
 
 use super::arguments::Arguments;
 use crate::options::Common;
@@ -21,7 +21,7 @@ const LONGEST_MADE_UP_NAME: usize = 40;
 pub struct Job {
     pub pod: Pod,
     pub launch: Launch,
-    pub origin: Origin,
+    pub origin: StartedFrom,
     name_is_a_hint: bool,
     force: bool,
 }
@@ -73,7 +73,7 @@ impl Job {
                 container.resources.limits.set(resource.clone(), *amount);
             }
         }
-        let process = Process { command: arguments.command.clone(), ..Process::default() };
+        let process = Entrypoint { command: arguments.command.clone(), ..Entrypoint::default() };
         let launch = Launch {
             processes: [(Size::CONTAINER.to_owned(), process)].into(),
             grace: Launch::DEFAULT_GRACE,
@@ -81,7 +81,7 @@ impl Job {
         Ok(Self {
             pod,
             launch,
-            origin: Origin::Command,
+            origin: StartedFrom::Command,
             name_is_a_hint: arguments.name.is_none(),
             force: arguments.force,
         })
@@ -105,7 +105,7 @@ impl Job {
         Ok(Self {
             pod,
             launch,
-            origin: Origin::Manifest,
+            origin: StartedFrom::Manifest,
             name_is_a_hint: false,
             force: arguments.force,
         })
@@ -118,11 +118,16 @@ impl Job {
     }
 
     /// The request for a dry run.
-    pub fn rehearsal(&self, offer: Option<Offer>) -> Request {
+    pub fn rehearsal(&self, offer: Option<SettingsOffer>) -> Request {
         self.admission(Pid(std::process::id()), offer, CallerLimits::default())
     }
 
-    pub fn admission(&self, pause: Pid, offer: Option<Offer>, caller: CallerLimits) -> Request {
+    pub fn admission(
+        &self,
+        pause: Pid,
+        offer: Option<SettingsOffer>,
+        caller: CallerLimits,
+    ) -> Request {
         // A pid alone could come round again while an older workload still runs.
         let micros =
             SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().subsec_micros();

@@ -21,14 +21,14 @@ mod user;
 
 use anyhow::{anyhow, bail, ensure};
 use cpuherd_engine::CallerLimits;
-use cpuherd_node::{Failure, Host, Offer, Request};
+use cpuherd_node::{Failure, Host, Request, SettingsOffer};
 
 pub use self::arguments::Arguments;
 use self::detach::Detached;
 pub use self::exit::FAILED;
 use self::job::Job;
 use self::pause::Pause;
-use self::sandbox::Sandbox;
+use self::sandbox::WorkloadSandbox;
 use self::spawn::Spawner;
 use self::supervise::{Ending, supervise};
 use crate::live::{Live, connect, explain_barrier, require_this_host};
@@ -66,9 +66,9 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
 fn move_in(
     job: &Job,
     mut live: Live,
-    offer: Option<Offer>,
+    offer: Option<SettingsOffer>,
     arguments: &Arguments,
-) -> anyhow::Result<Sandbox> {
+) -> anyhow::Result<WorkloadSandbox> {
     let instead = |live: &Live, why: String| {
         if !arguments.best_effort {
             bail!("{why}\n{OR_BEST_EFFORT}");
@@ -109,7 +109,7 @@ fn move_in(
     let admission = job.admission(pause.pid(), offer, caller);
     let mut linux = Some(linux).filter(|linux| !live.is_overruled(linux));
     let failure = match live.ask_in_passing(&admission, &mut linux) {
-        Ok(outcome) => return Sandbox::admitted(live, linux, outcome, pause),
+        Ok(outcome) => return WorkloadSandbox::admitted(live, linux, outcome, pause),
         Err(failure) => failure,
     };
     drop(pause);
@@ -130,7 +130,7 @@ fn move_in(
 
 fn look_after(
     job: &Job,
-    sandbox: &Sandbox,
+    sandbox: &WorkloadSandbox,
     mut spawner: Spawner,
     mut detached: Option<Detached>,
     arguments: &Arguments,

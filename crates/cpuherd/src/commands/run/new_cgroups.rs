@@ -1,4 +1,4 @@
-//! Tells `run` of each new top-level cgroup, which is free to use isolated CPUs until a cycle runs.
+//! Tells `run` of each new top-level cgroup, which is free to use isolated CPUs until a reconciliation runs.
 //!
 //! This is dnotify, which raises SIGIO. An inotify instance takes milliseconds to close, and root
 //! has only 128 of them for the whole machine.

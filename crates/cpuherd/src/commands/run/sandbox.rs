@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use cpuherd_engine::cgroup::{CgroupPath, Knob, Value};
-use cpuherd_engine::{ContainerLimits, Origin, Workload};
+use cpuherd_engine::{ContainerLimits, StartedFrom, Workload};
 use cpuherd_host::Linux;
 use cpuherd_model::{Bytes, Container, CpuSet, Isolation, Machine, Pid, Settings};
 use cpuherd_node::{Host, Isolated, Outcome, Request};
@@ -26,17 +26,17 @@ const PARTING: Duration = Duration::from_millis(200);
 /// Between SIGTERM and SIGKILL, for what a command leaves behind.
 pub const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
 
-pub struct Sandbox {
+pub struct WorkloadSandbox {
     pub workload: Workload,
     pub settings: Settings,
     pub shared_cpus: CpuSet,
     pub machine: Machine,
     pub isolated: Isolated,
     /// `None` under `--best-effort`.
-    pub cgroups: Option<Cgroups>,
+    pub cgroups: Option<SandboxCgroups>,
 }
 
-pub struct Cgroups {
+pub struct SandboxCgroups {
     live: RefCell<Live>,
     linux: Linux,
     pause: Pause,
@@ -44,7 +44,7 @@ pub struct Cgroups {
     watches: RefCell<Vec<File>>,
 }
 
-impl Sandbox {
+impl WorkloadSandbox {
     pub fn admitted(
         mut live: Live,
         linux: Option<Linux>,
@@ -67,8 +67,12 @@ impl Sandbox {
                 );
                 let is_isolated = outcome.isolated.level >= Isolation::Host;
                 let watches = if is_isolated { new_cgroups::watch(&linux) } else { Vec::new() };
-                let cgroups =
-                    Some(Cgroups { live: live.into(), linux, pause, watches: watches.into() });
+                let cgroups = Some(SandboxCgroups {
+                    live: live.into(),
+                    linux,
+                    pause,
+                    watches: watches.into(),
+                });
                 Ok(Self {
                     workload,
                     settings: outcome.settings,
@@ -147,7 +151,7 @@ impl Sandbox {
         );
         // Kubernetes' rule ranks pods among each other. It would put a command before or after all
         // of the host's services.
-        let keeps_score = self.workload.owner.origin == Origin::Command;
+        let keeps_score = self.workload.owner.origin == StartedFrom::Command;
         Ok(Confinement {
             entrances: linux.entrances(&cgroup)?,
             // Since Linux 6.2 an inherited affinity outlasts the move, and narrows the cpuset.
@@ -209,7 +213,7 @@ impl Sandbox {
 
     /// Gives everything back.
     pub fn leave(self) {
-        let Some(Cgroups { live, linux, pause, .. }) = self.cgroups else { return };
+        let Some(SandboxCgroups { live, linux, pause, .. }) = self.cgroups else { return };
         drop(pause);
         // The kernel may count a process a moment longer than its parent does.
         let _ = KillSet::new(&linux, [linux.platform().layout.pod(&self.workload)])

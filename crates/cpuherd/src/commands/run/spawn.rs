@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use cpuherd_model::{CpuSet, Pid, Process};
+use cpuherd_model::{CpuSet, Entrypoint, Pid};
 use nix::libc;
 use nix::sys::signal::SigSet;
 use nix::unistd::{setgid, setgroups, setuid};
@@ -61,7 +61,7 @@ impl Spawner {
     pub fn spawn(
         &self,
         title: &str,
-        process: &Process,
+        process: &Entrypoint,
         mut confinement: Confinement,
     ) -> Result<Pid, Status> {
         if let Some(score) = confinement.oom_score_adj.take_if(|score| !may_set_oom_score(*score)) {
@@ -98,7 +98,7 @@ impl Spawner {
     fn command(
         &self,
         program: &std::ffi::OsStr,
-        process: &Process,
+        process: &Entrypoint,
         confinement: Confinement,
     ) -> io::Result<Command> {
         let mut command = Command::new(program);

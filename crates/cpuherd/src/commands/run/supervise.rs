@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use cpuherd_engine::Origin;
+use cpuherd_engine::StartedFrom;
 use cpuherd_model::{Container, Pid, Role};
 use nix::libc::{
     SIGCHLD, SIGHUP, SIGINT, SIGIO, SIGKILL, SIGPIPE, SIGQUIT, SIGSTOP, SIGTERM, SIGTSTP, SIGTTIN,
@@ -17,7 +17,7 @@ use rustix::process::{DumpableBehavior, WaitOptions, WaitStatus, waitpid};
 use super::escapes::Escapes;
 use super::exit::FAILED;
 use super::job::Job;
-use super::sandbox::Sandbox;
+use super::sandbox::WorkloadSandbox;
 use super::spawn::Spawner;
 use crate::options::Status;
 use crate::output;
@@ -51,7 +51,7 @@ impl Ending {
 /// `started` is called once every container has been started, unless one could not be.
 pub fn supervise(
     job: &Job,
-    sandbox: &Sandbox,
+    sandbox: &WorkloadSandbox,
     spawner: &Spawner,
     started: impl FnOnce() -> anyhow::Result<()>,
 ) -> anyhow::Result<Ending> {
@@ -86,7 +86,7 @@ pub fn supervise(
 
 struct Supervisor<'a> {
     job: &'a Job,
-    sandbox: &'a Sandbox,
+    sandbox: &'a WorkloadSandbox,
     signals: Signals,
     running: Vec<(&'a Container, Pid)>,
     /// How the first container that failed ended. Sidecars do not count.
@@ -206,7 +206,7 @@ impl Supervisor<'_> {
         }
         self.is_being_suspended = number == SIGTSTP;
         // A command decides for itself what SIGTERM means. A pod has its grace period.
-        if number == SIGTERM && self.job.origin == Origin::Manifest {
+        if number == SIGTERM && self.job.origin == StartedFrom::Manifest {
             self.start_grace_period();
         }
         // The terminal signals the whole job itself, except that only a session's leader hears it hang up.

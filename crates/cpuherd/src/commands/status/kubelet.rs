@@ -12,7 +12,7 @@ use crate::report::{ContainerReport, WorkloadReport};
 
 /// What a node tells of its kubelet's work.
 #[derive(Clone)]
-pub struct Kubelet {
+pub struct KubeletPins {
     pub assignments: Assignments,
     /// What is there but could not be read.
     unread: Vec<String>,
@@ -23,7 +23,7 @@ pub fn has_checkpoint(root: &Root, settings: Option<&Configuration>) -> bool {
     root.exists(cpuherd_host::kubelet_folder(settings).join(CPU_FILE))
 }
 
-impl Kubelet {
+impl KubeletPins {
     pub fn read(root: &Root, machine: &Machine) -> Self {
         let given = Given {
             machine: Some(machine.clone()),

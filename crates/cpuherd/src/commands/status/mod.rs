@@ -13,7 +13,7 @@ use cpuherd_model::Machine;
 use cpuherd_node::{Host, Request, View, foreign_pins};
 
 pub use self::arguments::Arguments;
-use self::kubelet::Kubelet;
+use self::kubelet::KubeletPins;
 use self::owners::{Owners, kubelet_decides};
 use self::report::{StatusReport, commands_and_pods};
 use super::pin::report::UnitReport;
@@ -40,7 +40,7 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
             let mut owners = Owners::unknown(&machine);
             owners.notes.push(format!("cpuherd's workloads cannot be shown: {}", fault.cause));
             if kubelet_decides(&root, None, false) {
-                owners.add(&Kubelet::read(&root, &machine), &machine, None);
+                owners.add(&KubeletPins::read(&root, &machine), &machine, None);
             }
             return show(common, &StatusReport::new(&owners), &owners, &machine);
         }
@@ -56,7 +56,7 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
     let mut owners = Owners::of_ledger(&view, commands_and_pods(&view, linux, true));
     owners.add_foreign(foreign_pins(linux, ledger, machine).pins);
     if kubelet_decides(&root, Some(ledger), linux.has_pods()) {
-        owners.add(&Kubelet::read(&root, machine), machine, Some(ledger));
+        owners.add(&KubeletPins::read(&root, machine), machine, Some(ledger));
     }
     let report = StatusReport {
         units: UnitReport::all(ledger, machine, Some(linux), true),

@@ -6,7 +6,7 @@ use cpuherd_kubelet::configuration;
 use cpuherd_model::{CpuId, CpuSet, ForeignPin, Machine};
 use cpuherd_node::View;
 
-use super::kubelet::{self, Kubelet};
+use super::kubelet::{self, KubeletPins};
 use crate::report::WorkloadReport;
 
 /// The CPUs that no workload has to itself. `None` means not known.
@@ -84,7 +84,7 @@ impl Owners {
     }
 
     /// Adds the kubelet's pins, and takes its pool and its reserved CPUs.
-    pub fn add(&mut self, kubelet: &Kubelet, machine: &Machine, ledger: Option<&Ledger>) {
+    pub fn add(&mut self, kubelet: &KubeletPins, machine: &Machine, ledger: Option<&Ledger>) {
         self.has_kubelet = true;
         let theirs = &kubelet.assignments;
         // A plugin that observes knows the node, unless the kubelet pins.

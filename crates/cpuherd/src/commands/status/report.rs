@@ -1,6 +1,6 @@
 //! What `status` prints.
 
-use cpuherd_engine::cgroup::Version;
+use cpuherd_engine::cgroup::CgroupVersion;
 use cpuherd_host::Linux;
 use cpuherd_model::{CpuSet, Driver, ForeignPin};
 use cpuherd_node::View;
@@ -23,7 +23,7 @@ pub struct StatusReport<'a> {
     pub units: Vec<UnitReport>,
     pub foreign_pins: &'a [ForeignPin],
     pub cgroup_root: Option<String>,
-    pub cgroup_version: Option<Version>,
+    pub cgroup_version: Option<CgroupVersion>,
     pub cgroup_driver: Option<Driver>,
     pub settings_file: Option<&'a std::path::Path>,
     /// What the kernel has yet to be told.

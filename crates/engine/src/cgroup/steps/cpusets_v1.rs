@@ -5,7 +5,7 @@
 
 use cpuherd_model::{Id, IdSet};
 
-use super::{Action, CPUS, MEMS, Plan, SetKnob};
+use super::{Action, CPUS, MEMS, SetKnob, StepPlanner};
 use crate::cgroup::tree::Wanted;
 use crate::cgroup::{CgroupPath, Knob, Value};
 
@@ -18,9 +18,9 @@ enum Phase {
 }
 
 /// Some of the wanted cgroups, parents first.
-type Cgroups<'a> = Vec<(&'a CgroupPath, &'a Wanted)>;
+type WantedCgroups<'a> = Vec<(&'a CgroupPath, &'a Wanted)>;
 
-impl<'a> Plan<'a> {
+impl<'a> StepPlanner<'a> {
     pub(super) fn let_go_v1(&mut self) {
         self.cpusets(Phase::LetGo, &self.misplaced());
     }
@@ -34,7 +34,7 @@ impl<'a> Plan<'a> {
     }
 
     /// The cgroups that do not have the cpuset that is wanted.
-    fn misplaced(&self) -> Cgroups<'a> {
+    fn misplaced(&self) -> WantedCgroups<'a> {
         let differs = |(path, wanted): &(&'a CgroupPath, &'a Wanted)| {
             let mut sets = wanted.values.range(Knob::Cpus..=Knob::Mems);
             sets.any(|(&knob, want)| *self.current(path, knob) != *want)
@@ -43,7 +43,7 @@ impl<'a> Plan<'a> {
     }
 
     /// Those of `cgroups` that keep none of their CPUs, and their ancestors.
-    fn leapers(&self, cgroups: &Cgroups<'a>) -> Cgroups<'a> {
+    fn leapers(&self, cgroups: &WantedCgroups<'a>) -> WantedCgroups<'a> {
         let leaps = |path: &&CgroupPath| {
             let want = self.tree.value(path, Knob::Cpus).and_then(Value::cpus);
             let both = self.snapshot.cpus(path).zip(want);
@@ -54,12 +54,12 @@ impl<'a> Plan<'a> {
         cgroups.filter(|(path, _)| leapers.iter().any(|leaper| leaper.is_within(path))).collect()
     }
 
-    fn cpusets(&mut self, phase: Phase, cgroups: &Cgroups<'a>) {
+    fn cpusets(&mut self, phase: Phase, cgroups: &WantedCgroups<'a>) {
         self.sets(phase, cgroups, &MEMS);
         self.sets(phase, cgroups, &CPUS);
     }
 
-    fn sets<T: Id>(&mut self, phase: Phase, cgroups: &Cgroups<'a>, set: &SetKnob<T>) {
+    fn sets<T: Id>(&mut self, phase: Phase, cgroups: &WantedCgroups<'a>, set: &SetKnob<T>) {
         let mut order = cgroups.clone();
         if phase != Phase::Grow {
             order.reverse();

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use cpuherd_model::{Id, IdSet};
 
-use super::{CPUS, MEMS, Plan, SetKnob};
+use super::{CPUS, MEMS, SetKnob, StepPlanner};
 use crate::cgroup::tree::Wanted;
 use crate::cgroup::{CgroupPath, Knob, Value};
 
@@ -35,7 +35,7 @@ fn effective<T: Id>(listed: &IdSet<T>, room: &IdSet<T>) -> IdSet<T> {
     if listed.is_disjoint(room) { room.clone() } else { listed & room }
 }
 
-impl<'a> Plan<'a> {
+impl<'a> StepPlanner<'a> {
     pub(super) fn detours(&self) -> Detours<'a> {
         let mut detours = Detours::default();
         self.find_detours(&MEMS, &self.tree.all_mems, &mut detours);

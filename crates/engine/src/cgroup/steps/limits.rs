@@ -1,10 +1,10 @@
 //! The order of limits. v1 wants a child's quota within its parent's at every moment.
 
-use super::Plan;
-use crate::cgroup::tree::{Kind, Wanted};
+use super::StepPlanner;
+use crate::cgroup::tree::{CgroupKind, Wanted};
 use crate::cgroup::{CgroupPath, Knob, Value};
 
-impl<'a> Plan<'a> {
+impl<'a> StepPlanner<'a> {
     /// Every value but the cpusets: raised from the top down, then lowered from the bottom up.
     pub(super) fn limits(&mut self) {
         let unseen = self.unseen_files();
@@ -34,7 +34,7 @@ impl<'a> Plan<'a> {
     fn restores_quota(&self, path: &CgroupPath, wanted: &Wanted, knob: Knob, to: &Value) -> bool {
         let fits = |quota: &Value| *quota == Value::Max || !to.is_below(quota);
         knob == Knob::Quota
-            && matches!(wanted.kind, Kind::Pod(_))
+            && matches!(wanted.kind, CgroupKind::Pod(_))
             && *self.current(path, knob) == Value::Max
             && self.snapshot.children(path).all(|(child, _)| fits(&self.current(child, knob)))
     }
@@ -42,7 +42,7 @@ impl<'a> Plan<'a> {
     /// A rebuilt pod's quota is left as it stands, unless a new period rounds a container's above
     /// it, which v1 would refuse.
     fn make_room_for_quotas(&mut self, path: &'a CgroupPath, wanted: &Wanted) {
-        if !matches!(wanted.kind, Kind::Pod(_)) || wanted.values.contains_key(&Knob::Quota) {
+        if !matches!(wanted.kind, CgroupKind::Pod(_)) || wanted.values.contains_key(&Knob::Quota) {
             return;
         }
         for (child, _) in self.snapshot.children(path) {

@@ -15,9 +15,9 @@ use std::collections::BTreeMap;
 use cpuherd_model::{CpuId, CpuSet, IdSet, NodeId, Pid};
 
 use super::tree::Wanted;
-use super::{CgroupPath, Controllers, Knob, Platform, Snapshot, Tree, Value, Version};
+use super::{CgroupPath, CgroupVersion, Controllers, Knob, Platform, Snapshot, Tree, Value};
 use crate::Ledger;
-use crate::isolation::Change;
+use crate::isolation::MaskChange;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Step {
@@ -44,7 +44,7 @@ pub enum Action {
         from: Value,
         to: Value,
     },
-    Isolate(Change),
+    Isolate(MaskChange),
 }
 
 impl Step {
@@ -69,7 +69,7 @@ impl Step {
 }
 
 pub fn steps(tree: &Tree, ledger: &Ledger, snapshot: &Snapshot, platform: &Platform) -> Vec<Step> {
-    let mut plan = Plan {
+    let mut plan = StepPlanner {
         tree,
         snapshot,
         platform,
@@ -80,7 +80,7 @@ pub fn steps(tree: &Tree, ledger: &Ledger, snapshot: &Snapshot, platform: &Platf
     };
     plan.remove();
     match platform.version {
-        Version::V1 => {
+        CgroupVersion::V1 => {
             plan.let_go_v1();
             plan.create();
             plan.take_v1();
@@ -88,7 +88,7 @@ pub fn steps(tree: &Tree, ledger: &Ledger, snapshot: &Snapshot, platform: &Platf
             // Only a cpuset that has CPUs and memory nodes takes a process.
             plan.attach();
         }
-        Version::V2 => {
+        CgroupVersion::V2 => {
             let detours = plan.detours();
             plan.let_go_v2(&detours);
             plan.create();
@@ -114,7 +114,7 @@ const CPUS: SetKnob<CpuId> = SetKnob { knob: Knob::Cpus, members: Value::cpus, v
 const MEMS: SetKnob<NodeId> =
     SetKnob { knob: Knob::Mems, members: Value::mems, value: Value::Mems };
 
-struct Plan<'a> {
+struct StepPlanner<'a> {
     tree: &'a Tree,
     snapshot: &'a Snapshot,
     platform: &'a Platform,
@@ -125,7 +125,7 @@ struct Plan<'a> {
     steps: Vec<Step>,
 }
 
-impl<'a> Plan<'a> {
+impl<'a> StepPlanner<'a> {
     /// The value that the knob will have after the steps so far.
     fn current(&self, path: &'a CgroupPath, knob: Knob) -> Cow<'_, Value> {
         let version = self.platform.version;
@@ -133,8 +133,12 @@ impl<'a> Plan<'a> {
         let value = value.map_or_else(|| Cow::Owned(knob.initial(version)), Cow::Borrowed);
         // On v2 an empty set inherits, which is as good as listing everything.
         match (version, &*value) {
-            (Version::V2, Value::Cpus(cpus)) if cpus.is_empty() => Cow::Borrowed(&self.all_cpus),
-            (Version::V2, Value::Mems(mems)) if mems.is_empty() => Cow::Borrowed(&self.all_mems),
+            (CgroupVersion::V2, Value::Cpus(cpus)) if cpus.is_empty() => {
+                Cow::Borrowed(&self.all_cpus)
+            }
+            (CgroupVersion::V2, Value::Mems(mems)) if mems.is_empty() => {
+                Cow::Borrowed(&self.all_mems)
+            }
             _ => value,
         }
     }

@@ -2,12 +2,12 @@
 
 use cpuherd_model::Driver;
 
-use super::{Action, Plan, Step};
-use crate::cgroup::tree::{Kind, Wanted};
-use crate::cgroup::{CgroupPath, Knob, Layout, Observed, Version};
+use super::{Action, Step, StepPlanner};
+use crate::cgroup::tree::{CgroupKind, Wanted};
+use crate::cgroup::{CgroupPath, CgroupVersion, Knob, Layout, Observed};
 use crate::{Ledger, QosCgroup};
 
-impl Plan<'_> {
+impl StepPlanner<'_> {
     /// Removes the empty cgroups of cpuherd's that are no longer wanted, children first.
     pub(super) fn remove(&mut self) {
         let layout = &self.platform.layout;
@@ -19,8 +19,10 @@ impl Plan<'_> {
             let parent = path.parent().unwrap_or_default();
             let is_workload = levels.contains(&parent) && layout.workload_in(path.name()).is_some();
             let is_unit = levels.contains(path) || is_workload;
-            let in_wanted_pod =
-                matches!(self.tree.cgroups.get(&parent), Some(Wanted { kind: Kind::Pod(_), .. }));
+            let in_wanted_pod = matches!(
+                self.tree.cgroups.get(&parent),
+                Some(Wanted { kind: CgroupKind::Pod(_), .. })
+            );
             if is_unit || in_wanted_pod {
                 let by_systemd = is_unit && layout.driver() == Driver::Systemd;
                 self.steps.push(Step { cgroup: path.clone(), by_systemd, action: Action::Remove });
@@ -31,7 +33,7 @@ impl Plan<'_> {
     pub(super) fn create(&mut self) {
         for (path, wanted) in &self.tree.cgroups {
             let observed = self.snapshot.get(path);
-            if matches!(wanted.kind, Kind::Foreign | Kind::Container { .. })
+            if matches!(wanted.kind, CgroupKind::Foreign | CgroupKind::Container { .. })
                 || observed.is_some_and(|observed| !observed.is_partial)
             {
                 continue;
@@ -54,7 +56,7 @@ impl Plan<'_> {
                     }
                 }
             }
-            let first = if let Kind::Pod(pause) = wanted.kind { pause } else { None };
+            let first = if let CgroupKind::Pod(pause) = wanted.kind { pause } else { None };
             let action = Action::Create { values, first };
             self.steps.push(Step { cgroup: path.clone(), by_systemd: wanted.is_unit, action });
         }
@@ -69,14 +71,16 @@ impl Plan<'_> {
                 .map(|seen| seen.misplaced_tasks.clone())
                 .unwrap_or_default();
             let home = match (wanted.kind, version) {
-                (Kind::Pod(admitting), _) => {
+                (CgroupKind::Pod(admitting), _) => {
                     let home = path.join(Layout::PAUSE);
                     let waiting = admitting.filter(|pause| !misplaced_tasks.contains(pause));
                     misplaced_tasks.extend(waiting.filter(|_| !self.snapshot.is_populated(&home)));
                     home
                 }
                 // Hotplug throws processes out of a v1 cpuset that it empties.
-                (Kind::Leaf | Kind::Container { .. }, Version::V1) => path.clone(),
+                (CgroupKind::Leaf | CgroupKind::Container { .. }, CgroupVersion::V1) => {
+                    path.clone()
+                }
                 _ => continue,
             };
             if !misplaced_tasks.is_empty() {
@@ -94,9 +98,9 @@ impl Plan<'_> {
         }
         for (path, wanted) in &self.tree.cgroups {
             match wanted.kind {
-                Kind::QosCgroup => self.enable_controllers_in(path, wanted.is_unit),
-                Kind::Pod(_) => self.enable_controllers_in(path, false),
-                Kind::Leaf | Kind::Foreign | Kind::Container { .. } => {}
+                CgroupKind::QosCgroup => self.enable_controllers_in(path, wanted.is_unit),
+                CgroupKind::Pod(_) => self.enable_controllers_in(path, false),
+                CgroupKind::Leaf | CgroupKind::Foreign | CgroupKind::Container { .. } => {}
             }
         }
     }
@@ -106,7 +110,8 @@ impl Plan<'_> {
         let nothing = Observed::default();
         let observed = self.snapshot.get(path).unwrap_or(&nothing);
         let mut missing = &self.tree.controllers - &observed.subtree_control;
-        missing.retain(|controller| !is_slice || !controller.is_known_to_systemd(Version::V2));
+        missing
+            .retain(|controller| !is_slice || !controller.is_known_to_systemd(CgroupVersion::V2));
         if missing.is_empty() {
             return;
         }

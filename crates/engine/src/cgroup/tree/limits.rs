@@ -4,11 +4,11 @@ use cpuherd_model::{
     Bytes, Container, Pod, QosClass, Quantity, Resource, ResourceList, Shares, SwapBehavior,
 };
 
-use super::Builder;
-use crate::cgroup::{Knob, Value, Values, Version};
+use super::TreeBuilder;
+use crate::cgroup::{CgroupVersion, Knob, Value, Values};
 use crate::{ContainerLimits, Grant, Quota, Workload};
 
-impl Builder<'_> {
+impl TreeBuilder<'_> {
     pub(super) fn pod_limits(&self, workload: &Workload) -> Values {
         let (pod, caller) = (&workload.request, workload.owner.caller);
         let requests = pod.requests();
@@ -47,8 +47,8 @@ impl Builder<'_> {
             Quota::Unset | Quota::Lifted => Value::Max,
         };
         let swap = match self.platform.version {
-            Version::V1 => limits.memory,
-            Version::V2 => Some(self.swap(pod, container)),
+            CgroupVersion::V1 => limits.memory,
+            CgroupVersion::V2 => Some(self.swap(pod, container)),
         };
         let mut values = Values::from([
             (Knob::Weight, self.platform.weight(limits.shares)),
@@ -57,7 +57,7 @@ impl Builder<'_> {
             (Knob::OomGroup, Value::Number((!self.settings.single_process_oom_kill).into())),
         ]);
         // A rebuilt workload's memory request, on which its share of swap depends, is not known.
-        if !workload.owner.rebuilt || self.platform.version == Version::V1 {
+        if !workload.owner.rebuilt || self.platform.version == CgroupVersion::V1 {
             values.insert(Knob::Swap, self.platform.pages(swap));
         }
         // The pod's limit says all there is to say, unless containers have to share it.

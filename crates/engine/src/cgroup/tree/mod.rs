@@ -14,15 +14,15 @@ use cpuherd_model::{
 };
 
 use super::{
-    CgroupPath, Controller, Controllers, Knob, Layout, Nested, Platform, Snapshot, Value, Values,
-    Version,
+    CgroupPath, CgroupVersion, Controller, Controllers, Knob, Layout, Nested, Platform, Snapshot,
+    Value, Values,
 };
 use crate::isolation::Mask;
 use crate::{Allocatable, Ledger, QosCgroup, Workload};
 
 /// What, beside the ledger, decides the tree.
 #[derive(Clone, Copy, Debug)]
-pub struct Inputs<'a> {
+pub struct TreeInputs<'a> {
     pub machine: &'a Machine,
     pub platform: &'a Platform,
     pub shared_cpus: &'a CpuSet,
@@ -44,7 +44,7 @@ pub struct Tree {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Wanted {
-    pub kind: Kind,
+    pub kind: CgroupKind,
     /// It is a systemd unit, and so is changed through systemd.
     pub is_unit: bool,
     /// A knob with no entry is left as it is found.
@@ -52,7 +52,7 @@ pub(super) struct Wanted {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum CgroupKind {
     QosCgroup,
     /// With its pause process, while it is being admitted.
     Pod(Option<Pid>),
@@ -67,8 +67,8 @@ pub(super) enum Kind {
 }
 
 impl Tree {
-    pub fn new(ledger: &Ledger, snapshot: &Snapshot, inputs: Inputs<'_>) -> Self {
-        let mut builder = Builder::new(ledger, inputs);
+    pub fn new(ledger: &Ledger, snapshot: &Snapshot, inputs: TreeInputs<'_>) -> Self {
+        let mut builder = TreeBuilder::new(ledger, inputs);
         if inputs.in_use {
             builder.levels();
             for workload in &ledger.allocations.commands {
@@ -98,12 +98,12 @@ impl Tree {
 }
 
 /// The QoS levels with no pinned container, whose workloads on v2 inherit the shared pool.
-pub fn levels_that_hold_the_pool(ledger: &Ledger, version: Version) -> BTreeSet<QosCgroup> {
+pub fn levels_that_hold_the_pool(ledger: &Ledger, version: CgroupVersion) -> BTreeSet<QosCgroup> {
     let has_pin = |level| {
         ledger.allocations.commands.iter().any(|one| one.owner.level == level && one.is_pinned())
     };
     let lower = [QosCgroup::Burstable, QosCgroup::BestEffort].into_iter();
-    lower.filter(|&level| version == Version::V2 && !has_pin(level)).collect()
+    lower.filter(|&level| version == CgroupVersion::V2 && !has_pin(level)).collect()
 }
 
 /// The controllers worth enabling: enabling `hugetlb` on a machine without huge pages is not.
@@ -123,20 +123,20 @@ pub fn huge_page_sizes(machine: &Machine) -> impl Iterator<Item = Bytes> {
     machine.hugepages().into_iter().filter(|(_, total)| total.0 > 0).map(|(size, _)| size)
 }
 
-struct Builder<'a> {
+struct TreeBuilder<'a> {
     tree: Tree,
     ledger: &'a Ledger,
     settings: &'a Settings,
-    inputs: Inputs<'a>,
+    inputs: TreeInputs<'a>,
     platform: &'a Platform,
     node: Allocatable,
     huge_page_sizes: Vec<Bytes>,
     levels_with_pool: BTreeSet<QosCgroup>,
 }
 
-impl<'a> Builder<'a> {
-    fn new(ledger: &'a Ledger, inputs: Inputs<'a>) -> Self {
-        let Inputs { machine, platform, .. } = inputs;
+impl<'a> TreeBuilder<'a> {
+    fn new(ledger: &'a Ledger, inputs: TreeInputs<'a>) -> Self {
+        let TreeInputs { machine, platform, .. } = inputs;
         let tree = Tree {
             cgroups: BTreeMap::new(),
             controllers: controllers_in_use(platform, machine),
@@ -151,11 +151,13 @@ impl<'a> Builder<'a> {
         Self { tree, ledger, settings, inputs, platform, node, huge_page_sizes, levels_with_pool }
     }
 
-    fn add(&mut self, path: CgroupPath, kind: Kind, mut values: Values) {
+    fn add(&mut self, path: CgroupPath, kind: CgroupKind, mut values: Values) {
         let is_unit = match kind {
-            Kind::QosCgroup | Kind::Pod(_) => self.platform.driver() == Driver::Systemd,
-            Kind::Leaf | Kind::Container { is_fragile: true } => false,
-            Kind::Foreign | Kind::Container { .. } => self.platform.has_systemd && is_unit(&path),
+            CgroupKind::QosCgroup | CgroupKind::Pod(_) => self.platform.driver() == Driver::Systemd,
+            CgroupKind::Leaf | CgroupKind::Container { is_fragile: true } => false,
+            CgroupKind::Foreign | CgroupKind::Container { .. } => {
+                self.platform.has_systemd && is_unit(&path)
+            }
         };
         values.retain(|&knob, _| self.platform.supports(knob));
         self.tree.cgroups.insert(path, Wanted { kind, is_unit, values });
@@ -205,7 +207,7 @@ impl<'a> Builder<'a> {
                 values.insert(Knob::Weight, self.platform.weight(shares));
                 values.insert(Knob::Quota, Value::Max);
                 values.insert(Knob::Memory, self.platform.pages(limit));
-                self.add(self.platform.layout.level(level), Kind::QosCgroup, values);
+                self.add(self.platform.layout.level(level), CgroupKind::QosCgroup, values);
             }
         }
     }
@@ -226,11 +228,11 @@ impl<'a> Builder<'a> {
         values.insert(Knob::Quota, Value::Max);
         values.insert(Knob::Memory, self.platform.pages(memory));
         values.insert(Knob::Pids, self.platform.tasks(pids));
-        self.add(self.platform.layout.top(), Kind::QosCgroup, values);
+        self.add(self.platform.layout.top(), CgroupKind::QosCgroup, values);
     }
 
     fn workload(&mut self, workload: &Workload, path: &CgroupPath) {
-        let inherits = self.platform.version == Version::V2 && !workload.is_pinned();
+        let inherits = self.platform.version == CgroupVersion::V2 && !workload.is_pinned();
         let mut values =
             self.cpuset(inherits && !self.levels_with_pool.contains(&workload.owner.level));
         if !workload.owner.rebuilt {
@@ -240,8 +242,8 @@ impl<'a> Builder<'a> {
             values.insert(Knob::Quota, Value::Max);
         }
         let admitting = self.inputs.admitting.filter(|&(name, _)| name == workload.name());
-        self.add(path.clone(), Kind::Pod(admitting.map(|(_, pause)| pause)), values);
-        self.add(path.join(Layout::PAUSE), Kind::Leaf, self.cpuset(!inherits));
+        self.add(path.clone(), CgroupKind::Pod(admitting.map(|(_, pause)| pause)), values);
+        self.add(path.join(Layout::PAUSE), CgroupKind::Leaf, self.cpuset(!inherits));
 
         for (container, grant) in workload.running() {
             let mut values = self.cpuset(!inherits);
@@ -252,7 +254,7 @@ impl<'a> Builder<'a> {
                 values.insert(Knob::Mems, Value::Mems(grant.mems.clone()));
             }
             values.extend(self.container_limits(workload, container, grant));
-            self.add(self.platform.layout.container(workload, container), Kind::Leaf, values);
+            self.add(self.platform.layout.container(workload, container), CgroupKind::Leaf, values);
         }
         self.nested(&workload.owner.nested);
     }
@@ -261,7 +263,7 @@ impl<'a> Builder<'a> {
         for (path, nested) in cpusets {
             let cpus = (Knob::Cpus, Value::Cpus(nested.given.clone()));
             let mems = (Knob::Mems, Value::Mems(nested.mems.clone()));
-            self.add(path.clone(), Kind::Foreign, Values::from([cpus, mems]));
+            self.add(path.clone(), CgroupKind::Foreign, Values::from([cpus, mems]));
         }
     }
 
@@ -271,7 +273,7 @@ impl<'a> Builder<'a> {
             outside.entry(cgroup).or_default().insert(knob, entry.wanted.clone());
         }
         for (path, values) in outside {
-            self.add(path.clone(), Kind::Foreign, values);
+            self.add(path.clone(), CgroupKind::Foreign, values);
         }
     }
 }

@@ -5,19 +5,19 @@
 
 use cpuherd_model::CpuSet;
 
-use super::{Builder, Kind};
-use crate::cgroup::{CgroupPath, Knob, Snapshot, Value, Values, Version};
+use super::{CgroupKind, TreeBuilder};
+use crate::cgroup::{CgroupPath, CgroupVersion, Knob, Snapshot, Value, Values};
 use crate::kubernetes::{CurrentMode, Kubernetes, is_container, is_qos_cgroup, pinned_cpuset};
 use crate::{ClusterPod, Target};
 
 /// What is needed at every step down the kubelet's tree.
 #[derive(Clone, Copy)]
-struct Walk<'a> {
+struct KubepodsWalk<'a> {
     record: &'a Kubernetes,
     snapshot: &'a Snapshot,
 }
 
-impl Walk<'_> {
+impl KubepodsWalk<'_> {
     /// A runtime that gives containers no cgroups of their own runs them all in the sandbox's.
     fn is_pause(self, leaf: &CgroupPath, pod: &ClusterPod) -> bool {
         let has_cgroup = |id| {
@@ -28,7 +28,7 @@ impl Walk<'_> {
     }
 }
 
-impl Builder<'_> {
+impl TreeBuilder<'_> {
     pub(super) fn pods(&mut self, snapshot: &Snapshot) {
         let Some(record) = &self.ledger.kubernetes else { return };
         let Some(top) = record.top.as_ref().filter(|top| snapshot.get(top).is_some()) else {
@@ -37,8 +37,8 @@ impl Builder<'_> {
         if record.current_mode == CurrentMode::Observe {
             return;
         }
-        let walk = Walk { record, snapshot };
-        self.add_found(walk, top, Kind::Foreign, self.open(), Values::new());
+        let walk = KubepodsWalk { record, snapshot };
+        self.add_found(walk, top, CgroupKind::Foreign, self.open(), Values::new());
         for (child, _) in snapshot.children(top) {
             if !is_qos_cgroup(child.name()) {
                 self.pod(walk, child, false);
@@ -48,7 +48,7 @@ impl Builder<'_> {
             let holds_pool =
                 record.is_enforcing() && !self.ledger.allocations.pods.iter().any(has_pin);
             let cpus = if holds_pool { self.inputs.shared_cpus.clone() } else { self.open() };
-            self.add_found(walk, child, Kind::Foreign, cpus, Values::new());
+            self.add_found(walk, child, CgroupKind::Foreign, cpus, Values::new());
             for (pod, _) in snapshot.children(child) {
                 self.pod(walk, pod, holds_pool);
             }
@@ -62,26 +62,26 @@ impl Builder<'_> {
 
     /// The cpuset of a shared cgroup, given whether one above it holds the pool.
     fn shared(&self, is_covered: bool) -> CpuSet {
-        let inherits = is_covered && self.platform.version == Version::V2;
+        let inherits = is_covered && self.platform.version == CgroupVersion::V2;
         if inherits { self.open() } else { self.inputs.shared_cpus.clone() }
     }
 
     /// A v1 cgroup may exist in other hierarchies only. On v2 systemd brings the controller.
     fn add_found(
         &mut self,
-        walk: Walk<'_>,
+        walk: KubepodsWalk<'_>,
         path: &CgroupPath,
-        kind: Kind,
+        kind: CgroupKind,
         cpus: CpuSet,
         mut values: Values,
     ) {
         let can_be_set = walk.snapshot.cpus(path).is_some()
-            || (self.platform.version == Version::V2 && kind == Kind::Foreign);
+            || (self.platform.version == CgroupVersion::V2 && kind == CgroupKind::Foreign);
         values.extend((can_be_set && !cpus.is_empty()).then_some((Knob::Cpus, Value::Cpus(cpus))));
         self.add(path.clone(), kind, values);
     }
 
-    fn pod(&mut self, walk: Walk<'_>, path: &CgroupPath, is_covered: bool) {
+    fn pod(&mut self, walk: KubepodsWalk<'_>, path: &CgroupPath, is_covered: bool) {
         let current_mode = walk.record.current_mode;
         let entry = self.ledger.allocations.pods.iter().find(|pod| pod.owner.cgroup == *path);
         let is_pinned = entry.is_some_and(ClusterPod::is_pinned);
@@ -90,7 +90,7 @@ impl Builder<'_> {
             self.overridden(walk, path, Knob::Quota, &Target::PodQuota(pod.owner.uid.clone()))
         });
         let cpus = if holds_pool { self.shared(is_covered) } else { self.open() };
-        self.add_found(walk, path, Kind::Foreign, cpus, quota.into_iter().collect());
+        self.add_found(walk, path, CgroupKind::Foreign, cpus, quota.into_iter().collect());
 
         let reserved = &self.ledger.reserved_cpus;
         for (leaf, _) in walk.snapshot.children(path) {
@@ -128,9 +128,9 @@ impl Builder<'_> {
             });
             let values = values.collect();
             // The rebuilt filter lacks what a hook has injected. On v1 it denies all for a moment.
-            let is_fragile = self.platform.version == Version::V1
+            let is_fragile = self.platform.version == CgroupVersion::V1
                 || running.is_some_and(|(container, ..)| container.device().is_some());
-            let kind = Kind::Container { is_fragile };
+            let kind = CgroupKind::Container { is_fragile };
             self.add_found(walk, leaf, kind, cpus, values);
         }
     }
@@ -138,7 +138,7 @@ impl Builder<'_> {
     /// What the override of `target` wants in a file, if the cgroup has that file.
     fn overridden(
         &self,
-        walk: Walk<'_>,
+        walk: KubepodsWalk<'_>,
         cgroup: &CgroupPath,
         knob: Knob,
         target: &Target,

@@ -1,6 +1,6 @@
 use cpuherd_model::{Bounds, CpuPolicy, TopologyScope};
 
-use super::super::layout::{Layout, Tier};
+use super::super::layout::{CpuLayout, Tier};
 use super::super::reserved_cpus;
 use super::*;
 
@@ -35,7 +35,7 @@ fn an_l3_of_a_nodes_size_is_taken_for_its_socket() {
     let caches = |l3_of: fn(u32) -> Option<u32>| {
         let mut machine = machine(2, 4, 2, 1);
         machine.cpus.iter_mut().for_each(|cpu| cpu.l3 = l3_of(cpu.id.0).map(L3Id));
-        format!("{:?}", Layout::new(&machine).groups(Tier::Cache))
+        format!("{:?}", CpuLayout::new(&machine).groups(Tier::Cache))
     };
     assert_eq!(caches(|cpu| Some(cpu / 2)), "[[0-3], [4-7]]");
     assert_eq!(caches(|_| None), "[[0-3], [4-7]]");

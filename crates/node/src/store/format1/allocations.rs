@@ -87,7 +87,7 @@ pub struct Workload {
     caller: CallerLimits,
 }
 
-stored_enum!(Origin for engine::Origin {
+stored_enum!(Origin for engine::StartedFrom {
     Command,
     Manifest,
 });

@@ -113,7 +113,7 @@ stored_enum!(Mask for isolation::Mask {
     Thread(thread: Thread),
 });
 
-stored_struct!(Thread for isolation::Thread {
+stored_struct!(Thread for isolation::ThreadId {
     id: Pid,
     started: u64,
 });

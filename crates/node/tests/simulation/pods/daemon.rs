@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use cpuherd_engine::Ledger;
-use cpuherd_engine::cgroup::{CgroupPath, Version};
+use cpuherd_engine::cgroup::{CgroupPath, CgroupVersion};
 use cpuherd_k8s::nri::{Adjustment, Device};
 use cpuherd_k8s::{Effect, Environment, KubeletState, Plugin, PodResources};
 use cpuherd_model::{ContainerId, NodeId};
-use cpuherd_node::{Configuration, Host, Node, Outcome, Reply, Request, RunMode};
+use cpuherd_node::{Host, Node, NodeSettings, Outcome, Reply, Request, RunMode};
 
 use crate::host::ModelHost;
 
@@ -31,7 +31,7 @@ pub struct ModelEnvironment {
 impl Daemon {
     pub fn start(
         host: &ModelHost,
-        own: &Configuration,
+        own: &NodeSettings,
         kubelet: KubeletState,
         now: Duration,
     ) -> Self {
@@ -97,7 +97,7 @@ impl Environment for ModelEnvironment {
     fn cgroup_stat(&self, top: &CgroupPath) -> Option<Vec<u8>> {
         let kernel = &self.node.host().model.borrow().kernel;
         let count = kernel.tracking().subtree(&top.as_str()[1..]).count();
-        (kernel.version == Version::V2).then(|| count.to_ne_bytes().into())
+        (kernel.version == CgroupVersion::V2).then(|| count.to_ne_bytes().into())
     }
 
     fn emit(&mut self, effect: Effect) {

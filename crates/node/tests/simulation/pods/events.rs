@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use cpuherd_engine::cgroup::{Knob, Value, Version};
+use cpuherd_engine::cgroup::{CgroupVersion, Knob, Value};
 use cpuherd_fixtures::{self as fixtures, any_of, one_in};
 use cpuherd_k8s::Input;
 use cpuherd_k8s::api::{ApiEvent, WatchUpdate};
@@ -288,7 +288,7 @@ impl Cluster {
     fn nest(&mut self, at: usize) {
         let Some(name) = self.any_app(at) else { return };
         let leaf = self.pods[at].leaf(&self.pods[at].running[&name].spec.id);
-        if self.host.platform.version == Version::V1 {
+        if self.host.platform.version == CgroupVersion::V1 {
             self.tell(format_args!("{leaf} makes a child"));
             self.model_mut().make_cgroup(&format!("{leaf}/child"));
         }

@@ -18,7 +18,7 @@ use cpuherd_k8s::{Environment, Input, KubeletState};
 use cpuherd_model::{
     CpuPolicy, CpuSet, Driver, MemoryPolicy, Pid, Settings, TopologyPolicy, WhenUnplaceable,
 };
-use cpuherd_node::{Configuration, Request, SWEEP};
+use cpuherd_node::{NodeSettings, Request, SWEEP};
 
 use self::daemon::Daemon;
 use self::runtime::{KubePod, kubepods};
@@ -34,7 +34,7 @@ struct Cluster {
     rng: Rng,
     host: ModelHost,
     driver: Driver,
-    own: Configuration,
+    own: NodeSettings,
     kubelet: KubeletState,
     runtime: RuntimeInfo,
     label: Option<&'static str>,
@@ -91,7 +91,7 @@ impl Cluster {
         };
         let host =
             std::iter::repeat_with(|| setup::host(&mut rng, tells_history)).find(suits).unwrap();
-        let own = Configuration { settings: settings(&mut rng, &host), file: None };
+        let own = NodeSettings { settings: settings(&mut rng, &host), file: None };
         let kubelet = KubeletState {
             settings: Some(Settings { cpu_policy: CpuPolicy::None, ..own.settings.clone() }),
             cpu_options: Some(own.settings.cpu_options),

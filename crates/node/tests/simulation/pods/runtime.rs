@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use cpuherd_engine::cgroup::{Knob, Value, Version};
+use cpuherd_engine::cgroup::{CgroupVersion, Knob, Value};
 use cpuherd_k8s::api::PodSpec;
 use cpuherd_k8s::nri::{self, ContainerState, Resources, Sandbox};
 use cpuherd_model::{
@@ -63,12 +63,12 @@ impl Model {
         if path.ends_with(".slice") || path.ends_with(".scope") {
             // Weights bring the cpu controller, and a scope has them all delegated.
             systemd.adopt(kernel, path, &[(Knob::Weight, Value::Number(7))]);
-        } else if kernel.version == Version::V2 {
+        } else if kernel.version == CgroupVersion::V2 {
             kernel.enable_controllers(above, &kernel.tracking().controllers.clone()).unwrap();
         }
         for knob in [Knob::Cpus, Knob::Mems]
             .into_iter()
-            .filter(|_| kernel.version == Version::V1)
+            .filter(|_| kernel.version == CgroupVersion::V1)
             .collect::<Vec<_>>()
         {
             kernel.write(path, knob, &kernel.read(above, knob).unwrap()).unwrap();

@@ -138,10 +138,10 @@ impl Client {
     }
 
     /// The flags of a `podman run` on this machine.
-    pub fn podman_run(&self) -> Option<podman::Run> {
+    pub fn podman_run(&self) -> Option<podman::PodmanRun> {
         let is_local_run =
             (self.kind, self.verb()) == (ClientKind::Podman, "run") && !self.is_remote();
-        is_local_run.then(|| podman::Run::parse(&self.words[self.verb + 1..]))
+        is_local_run.then(|| podman::PodmanRun::parse(&self.words[self.verb + 1..]))
     }
 
     /// A workload ends with its command, and would take a detached container with it.

@@ -10,7 +10,7 @@ use std::ffi::OsString;
 
 use anyhow::bail;
 use cpuherd_model::{Quantity, Resource};
-use cpuherd_node::Offer;
+use cpuherd_node::SettingsOffer;
 
 pub use self::client::Client;
 use self::remedy::{Asked, remedy};
@@ -22,7 +22,7 @@ use crate::live::Live;
 pub fn refuse(
     job: &Job,
     live: &Live,
-    offer: Option<&Offer>,
+    offer: Option<&SettingsOffer>,
     arguments: &Arguments,
 ) -> anyhow::Result<()> {
     let text = |word: OsString| word.to_string_lossy().into_owned();

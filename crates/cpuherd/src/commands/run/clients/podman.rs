@@ -8,7 +8,7 @@ const SWITCHES: &str = "--detach --disable-content-trust --env-host --http-proxy
 const SHORT_SWITCHES: [char; 5] = ['d', 'i', 'P', 'q', 't'];
 
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct Run {
+pub struct PodmanRun {
     pub detaches: bool,
     /// With `--cgroups=disabled`, podman leaves the container where podman itself is.
     pub disables_cgroups: bool,
@@ -18,7 +18,7 @@ pub struct Run {
     pub rest: Vec<String>,
 }
 
-impl Run {
+impl PodmanRun {
     /// `arguments` are those after `run`. The flags end at the image's name.
     pub fn parse(arguments: &[String]) -> Self {
         let mut run = Self::default();

@@ -3,10 +3,10 @@
 use cpuherd_audit::Share;
 use cpuherd_model::CpuSet;
 
-use super::grid::{self, Detail, MANY_IRQS};
-use super::scene::{Scene, Tenant};
+use super::grid::{self, GridDetail, MANY_IRQS};
+use super::scene::{ContainerRow, Scene};
 use crate::output;
-use crate::screen::{Line, Size, Style};
+use crate::screen::{ScreenLine, ScreenSize, Style};
 
 /// The key and the line of commands, which stay at the bottom.
 const FOOTER_ROWS: usize = 2;
@@ -14,31 +14,31 @@ const FOOTER_ROWS: usize = 2;
 const LONGEST_LIST: usize = 22;
 
 pub struct Frame {
-    detail: Detail,
-    body: Vec<Line>,
+    detail: GridDetail,
+    body: Vec<ScreenLine>,
 }
 
 /// What the user has chosen to see.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Viewpoint {
     /// `None` for as much as fits.
-    pub detail: Option<Detail>,
+    pub detail: Option<GridDetail>,
     first_row: usize,
 }
 
 impl Frame {
-    pub fn new(scene: &Scene, size: Size, detail: Option<Detail>) -> Self {
+    pub fn new(scene: &Scene, size: ScreenSize, detail: Option<GridDetail>) -> Self {
         let table = table(scene);
         let at = |detail| {
-            let trouble = scene.trouble.iter().map(|cause| Line {
+            let trouble = scene.trouble.iter().map(|cause| ScreenLine {
                 text: format!("cpuherd's workloads cannot be shown: {cause}"),
                 style: |_| Style::Warning,
             });
             let map = grid::draw(scene, detail, size.columns);
             let foreign = Some(&scene.pools.foreign).filter(|cpus| !cpus.is_empty()).map(|cpus| {
-                Line { text: format!("p pinned by others: {cpus}"), style: |_| Style::Plain }
+                ScreenLine { text: format!("p pinned by others: {cpus}"), style: |_| Style::Plain }
             });
-            let gap = Line { text: String::new(), style: |_| Style::Plain };
+            let gap = ScreenLine { text: String::new(), style: |_| Style::Plain };
             Self {
                 detail,
                 body: trouble.chain(map).chain(foreign).chain([gap]).chain(table.clone()).collect(),
@@ -46,9 +46,9 @@ impl Frame {
         };
         match detail {
             Some(detail) => at(detail),
-            None => Some(at(Detail::Numbered))
+            None => Some(at(GridDetail::Numbered))
                 .filter(|frame| frame.body.len() <= room(size))
-                .unwrap_or_else(|| at(Detail::Dense)),
+                .unwrap_or_else(|| at(GridDetail::Dense)),
         }
     }
 
@@ -56,25 +56,25 @@ impl Frame {
         self.body.iter().flat_map(|line| [&line.text, "\n"]).chain([&*key(), "\n"]).collect()
     }
 
-    pub fn on_screen(&self, viewpoint: &mut Viewpoint, size: Size) -> Vec<Line> {
+    pub fn on_screen(&self, viewpoint: &mut Viewpoint, size: ScreenSize) -> Vec<ScreenLine> {
         let (room, all) = (room(size), self.body.len());
         viewpoint.first_row = viewpoint.first_row.min(all.saturating_sub(room));
         let first = viewpoint.first_row;
         let shape = match self.detail {
-            Detail::Numbered => "CPU:owner and load",
-            Detail::Dense => "owners, then loads",
+            GridDetail::Numbered => "CPU:owner and load",
+            GridDetail::Dense => "owners, then loads",
         };
         let rows = format!("  j k scroll ({}-{} of {all})", first + 1, all.min(first + room));
         let commands =
             format!("{shape}  |  q quit  n numbers{}", if all > room { &rows } else { "" });
         let mut lines: Vec<_> = self.body.iter().skip(first).take(room).cloned().collect();
-        lines.resize(room, Line { text: String::new(), style: |_| Style::Plain });
-        lines.extend([key(), commands].map(|text| Line { text, style: |_| Style::Faint }));
+        lines.resize(room, ScreenLine { text: String::new(), style: |_| Style::Plain });
+        lines.extend([key(), commands].map(|text| ScreenLine { text, style: |_| Style::Faint }));
         lines
     }
 }
 
-fn room(size: Size) -> usize {
+fn room(size: ScreenSize) -> usize {
     size.rows.saturating_sub(FOOTER_ROWS).max(1)
 }
 
@@ -83,7 +83,7 @@ fn key() -> String {
 }
 
 impl Viewpoint {
-    pub fn follow(&mut self, mut keys: &[u8], frame: &Frame, size: Size) {
+    pub fn follow(&mut self, mut keys: &[u8], frame: &Frame, size: ScreenSize) {
         while !keys.is_empty() {
             // A key is one byte, or an escape sequence that ends with a letter or a tilde.
             let last = keys.iter().skip(2).position(|byte| (b'@'..=b'~').contains(byte));
@@ -97,15 +97,17 @@ impl Viewpoint {
                 b"b" | b"\x1b[5~" => *row = row.saturating_sub(room(size)),
                 b"g" | b"\x1b[H" | b"\x1b[1~" => *row = 0,
                 b"G" | b"\x1b[F" | b"\x1b[4~" => *row = frame.body.len(),
-                b"n" if frame.detail == Detail::Dense => self.detail = Some(Detail::Numbered),
-                b"n" => self.detail = Some(Detail::Dense),
+                b"n" if frame.detail == GridDetail::Dense => {
+                    self.detail = Some(GridDetail::Numbered)
+                }
+                b"n" => self.detail = Some(GridDetail::Dense),
                 _ => {}
             }
         }
     }
 }
 
-fn table(scene: &Scene) -> Vec<Line> {
+fn table(scene: &Scene) -> Vec<ScreenLine> {
     let row = |letter: char, name: &str, cpus: &CpuSet, throttled: Share| {
         let [load, irqs] =
             if cpus.is_empty() { ["-", "-"].map(String::from) } else { scene.totals(cpus) };
@@ -113,8 +115,9 @@ fn table(scene: &Scene) -> Vec<Line> {
             if throttled > Share::NONE { throttled.to_string() } else { "-".to_owned() };
         [letter.into(), listed(cpus), load, irqs, throttled, name.to_owned()]
     };
-    let of = |(letter, one): (char, &Tenant)| row(letter, &one.name, &one.cpus, one.throttled);
-    let sharers = scene.tenants.iter().filter(|one| one.cpus.is_empty()).map(|one| ('.', one));
+    let of =
+        |(letter, one): (char, &ContainerRow)| row(letter, &one.name, &one.cpus, one.throttled);
+    let sharers = scene.containers.iter().filter(|one| one.cpus.is_empty()).map(|one| ('.', one));
     let pool =
         scene.pools.shared.iter().map(|cpus| row('.', "(the shared pool)", cpus, Share::NONE));
     let unknown = Some(&scene.pools.unknown).filter(|cpus| !cpus.is_empty());
@@ -124,8 +127,11 @@ fn table(scene: &Scene) -> Vec<Line> {
         .chain(sharers.map(of));
     let table = output::table(["", "CPUS", "LOAD", "IRQS", "THROTTLED", "WORKLOAD"], rows);
     let mut lines = table.lines().map(str::to_owned);
-    let header = lines.next().map(|text| Line { text, style: |_| Style::Bold });
-    header.into_iter().chain(lines.map(|text| Line { text, style: |_| Style::Plain })).collect()
+    let header = lines.next().map(|text| ScreenLine { text, style: |_| Style::Bold });
+    header
+        .into_iter()
+        .chain(lines.map(|text| ScreenLine { text, style: |_| Style::Plain }))
+        .collect()
 }
 
 fn listed(cpus: &CpuSet) -> String {
@@ -170,7 +176,7 @@ mod tests {
                 reserved: "0".parse().ok(),
                 ..Pools::default()
             },
-            tenants: vec![Tenant { name: "db".to_owned(), cpus, throttled: Share::NONE }],
+            containers: vec![ContainerRow { name: "db".to_owned(), cpus, throttled: Share::NONE }],
             activity: [(CpuId(1), busy), (CpuId(2), stormy)].into(),
             trouble: None,
             machine,
@@ -178,16 +184,21 @@ mod tests {
     }
 
     fn shown(scene: &Scene, keys: &[u8]) -> Vec<String> {
-        let (frame, mut viewpoint) = (Frame::new(scene, Size::USUAL, None), Viewpoint::default());
-        viewpoint.follow(keys, &frame, Size::USUAL);
-        let frame = Frame::new(scene, Size::USUAL, viewpoint.detail);
-        frame.on_screen(&mut viewpoint, Size::USUAL).into_iter().map(|line| line.text).collect()
+        let (frame, mut viewpoint) =
+            (Frame::new(scene, ScreenSize::USUAL, None), Viewpoint::default());
+        viewpoint.follow(keys, &frame, ScreenSize::USUAL);
+        let frame = Frame::new(scene, ScreenSize::USUAL, viewpoint.detail);
+        frame
+            .on_screen(&mut viewpoint, ScreenSize::USUAL)
+            .into_iter()
+            .map(|line| line.text)
+            .collect()
     }
 
     #[test]
     fn a_small_machine_has_numbers_and_each_mark_is_a_character() {
         let mut scene = scene(4, 2);
-        scene.tenants[0].throttled = Share(0.25);
+        scene.containers[0].throttled = Share(0.25);
         assert_eq!(
             shown(&scene, b"")[..12].join("\n"),
             "socket 0, node 0, CPUs 0-1,4-5: load 24%, IRQs 0/s

@@ -7,7 +7,7 @@ use cpuherd_model::{Cpu, CpuId, CpuSet};
 
 use super::scene::Scene;
 use crate::map::{self, Core, Section};
-use crate::screen::{Line, Style};
+use crate::screen::{ScreenLine, Style};
 
 /// Device interrupts are marked from this rate on.
 pub const MANY_IRQS: Rate = Rate(1000.0);
@@ -15,7 +15,7 @@ const LONGEST_LIST: usize = 32;
 const GAP: &str = "   ";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Detail {
+pub enum GridDetail {
     /// A cell such as `12:A9!` for each CPU.
     Numbered,
     /// For each cache, a character for each CPU's owner and, beside those, one for what it does.
@@ -24,52 +24,52 @@ pub enum Detail {
 
 /// What is drawn for one CPU.
 #[derive(Clone, Copy)]
-struct Marks {
+struct CpuMarks {
     owner: char,
     load: char,
     alarm: Option<char>,
 }
 
-pub fn draw(scene: &Scene, detail: Detail, width: usize) -> Vec<Line> {
+pub fn draw(scene: &Scene, detail: GridDetail, width: usize) -> Vec<ScreenLine> {
     let marks = marks(scene);
     let last = scene.machine.cpus.last().map_or(0, |cpu| cpu.id.0);
     let cell_width = format!("{last}:A9!").len();
     let room = width.saturating_sub(map::INDENT.len());
     let most_cores = match detail {
-        Detail::Numbered => (room + 1) / (cell_width + 1),
-        Detail::Dense => room.saturating_sub(1) / 2,
+        GridDetail::Numbered => (room + 1) / (cell_width + 1),
+        GridDetail::Dense => room.saturating_sub(1) / 2,
     };
     let part = |title: &str, cores: &[Core]| match detail {
-        Detail::Numbered => {
+        GridDetail::Numbered => {
             let cell = |cpu: &Cpu| {
-                let Marks { owner, load, alarm } = marks[&cpu.id];
+                let CpuMarks { owner, load, alarm } = marks[&cpu.id];
                 format!("{}:{owner}{load}{}", cpu.id, alarm.unwrap_or(' '))
             };
             map::titled(title, map::rows(cores, cell_width, " ", cell))
         }
-        Detail::Dense => dense(title, cores, &marks),
+        GridDetail::Dense => dense(title, cores, &marks),
     };
 
     let mut lines = Vec::new();
     for section in map::sections(&scene.machine).iter().filter(|one| !one.blocks.is_empty()) {
-        lines.push(Line { text: heading(scene, section), style: |_| Style::Bold });
+        lines.push(ScreenLine { text: heading(scene, section), style: |_| Style::Bold });
         let blocks = section.blocks.iter();
         let parts =
             blocks.flat_map(|one| one.parts(most_cores).map(|cores| part(&one.title, cores)));
         for band in map::side_by_side(&parts.collect::<Vec<_>>(), width, GAP) {
             let mut band = band.into_iter();
             let title = band.next().filter(|title| !title.is_empty());
-            lines.extend(title.map(|text| Line { text, style: |_| Style::Faint }));
-            lines.extend(band.map(|text| Line { text, style }));
+            lines.extend(title.map(|text| ScreenLine { text, style: |_| Style::Faint }));
+            lines.extend(band.map(|text| ScreenLine { text, style }));
         }
     }
     lines
 }
 
-fn marks(scene: &Scene) -> BTreeMap<CpuId, Marks> {
+fn marks(scene: &Scene) -> BTreeMap<CpuId, CpuMarks> {
     let mut holders = BTreeMap::new();
-    for (letter, tenant) in scene.holders() {
-        holders.extend(tenant.cpus.iter().map(|cpu| (cpu, (letter, tenant.throttled))));
+    for (letter, container) in scene.holders() {
+        holders.extend(container.cpus.iter().map(|cpu| (cpu, (letter, container.throttled))));
     }
     let marks = |cpu: CpuId| {
         let unheld = scene.pools.mark(cpu);
@@ -77,7 +77,7 @@ fn marks(scene: &Scene) -> BTreeMap<CpuId, Marks> {
         let activity = scene.activity.get(&cpu).copied().unwrap_or_default();
         let reached = |&(_, tenth): &(char, u8)| activity.busy().0 * 10.0 + 0.5 >= f64::from(tenth);
         let alarms = [('#', throttled > Share::NONE), ('!', activity.from_devices >= MANY_IRQS)];
-        Marks {
+        CpuMarks {
             owner,
             load: ('1'..='9')
                 .rev()
@@ -90,8 +90,9 @@ fn marks(scene: &Scene) -> BTreeMap<CpuId, Marks> {
     scene.machine.cpus.iter().map(|cpu| (cpu.id, marks(cpu.id))).collect()
 }
 
-fn dense(title: &str, cores: &[Core], marks: &BTreeMap<CpuId, Marks>) -> Vec<String> {
-    let half = |mark: fn(Marks) -> char| map::rows(cores, 1, "", |cpu| mark(marks[&cpu.id]).into());
+fn dense(title: &str, cores: &[Core], marks: &BTreeMap<CpuId, CpuMarks>) -> Vec<String> {
+    let half =
+        |mark: fn(CpuMarks) -> char| map::rows(cores, 1, "", |cpu| mark(marks[&cpu.id]).into());
     let halves = half(|of| of.owner).into_iter().zip(half(|of| of.alarm.unwrap_or(of.load)));
     let rows = halves.map(|(owners, doings)| format!("{owners} {doings}")).collect();
     // With no numbers in the cells, the title says which CPUs the first row has, if there is room.

@@ -13,7 +13,7 @@ use self::scene::{Camera, Scene};
 use super::arguments::Arguments;
 use crate::options::{Common, Format, Status};
 use crate::output;
-use crate::screen::{Event, Screen, Size};
+use crate::screen::{Screen, ScreenEvent, ScreenSize};
 use cpuherd_host::signals;
 
 /// Load is a difference, so the first map needs a short wait.
@@ -41,7 +41,7 @@ fn print(camera: &mut Camera, arguments: &Arguments) -> anyhow::Result<()> {
     for _ in 0..arguments.count.map_or(usize::MAX, usize::from) {
         std::thread::sleep(arguments.interval);
         let scene = camera.next()?;
-        let frame = Frame::new(&scene, Size::of_terminal(), None);
+        let frame = Frame::new(&scene, ScreenSize::of_terminal(), None);
         if !output::instalment(&frame.in_full())? {
             break;
         }
@@ -58,14 +58,14 @@ fn show(
     let screen = Screen::enter()?;
     let (mut scene, mut due): (Scene, _) = (camera.next()?, Instant::now() + interval);
     loop {
-        let size = Size::of_terminal();
+        let size = ScreenSize::of_terminal();
         let frame = Frame::new(&scene, size, viewpoint.detail);
         screen.draw(&frame.on_screen(viewpoint, size), size)?;
         match screen.wait(due)? {
-            Event::Signal(signal) => return Ok(Some(signal)),
-            Event::Keys(keys) if is_farewell(&keys) => return Ok(None),
-            Event::Keys(keys) => viewpoint.follow(&keys, &frame, size),
-            Event::TimeUp | Event::Redraw => {}
+            ScreenEvent::Signal(signal) => return Ok(Some(signal)),
+            ScreenEvent::Keys(keys) if is_farewell(&keys) => return Ok(None),
+            ScreenEvent::Keys(keys) => viewpoint.follow(&keys, &frame, size),
+            ScreenEvent::TimeUp | ScreenEvent::Redraw => {}
         }
         if Instant::now() >= due {
             (scene, due) = (camera.next()?, Instant::now() + interval);

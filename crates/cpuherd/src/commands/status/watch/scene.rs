@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use cpuherd_audit::sample::{Counters, Quota};
+use cpuherd_audit::sample::{Counters, QuotaUsage};
 use cpuherd_audit::{Activity, Rate, Share};
 use cpuherd_host::{CgroupMounts, Root, noise};
 use cpuherd_model::{CpuId, CpuSet, ForeignPin, Machine};
 use cpuherd_node::foreign_pins;
 
-use crate::commands::status::kubelet::Kubelet;
+use crate::commands::status::kubelet::KubeletPins;
 use crate::commands::status::owners::{Owners, Pools, kubelet_decides};
 use crate::commands::status::report::as_granted;
 use crate::live::Live;
@@ -24,13 +24,13 @@ pub struct Scene {
     pub machine: Machine,
     pub pools: Pools,
     /// Those with exclusive CPUs, and the others while they are throttled.
-    pub tenants: Vec<Tenant>,
+    pub containers: Vec<ContainerRow>,
     pub activity: BTreeMap<CpuId, Activity>,
     /// Why none of cpuherd's workloads can be shown.
     pub trouble: Option<String>,
 }
 
-pub struct Tenant {
+pub struct ContainerRow {
     pub name: String,
     /// Empty in the shared pool.
     pub cpus: CpuSet,
@@ -43,9 +43,9 @@ pub struct Camera<'a> {
     live: Live,
     counters: Counters,
     /// By cgroup.
-    quotas: BTreeMap<String, Quota>,
+    quotas: BTreeMap<String, QuotaUsage>,
     /// With the time at which it was read.
-    kubelet: Option<(Instant, Kubelet)>,
+    kubelet: Option<(Instant, KubeletPins)>,
     foreign_pins: Option<(Instant, Vec<ForeignPin>)>,
 }
 
@@ -74,7 +74,7 @@ impl<'a> Camera<'a> {
         let activity = Activity::between(&self.counters, &now);
         let is_used = |cpu: &CpuId| activity.get(cpu).is_some_and(|one| one.threads > Share::NONE);
         let mounts = CgroupMounts::read(&self.root).unwrap_or_default();
-        let (mut tenants, mut quotas) = (Vec::new(), BTreeMap::new());
+        let (mut containers, mut quotas) = (Vec::new(), BTreeMap::new());
         for workload in &workloads {
             for (name, container) in &workload.containers {
                 let own = container.exclusive.then(|| container.cpus.clone());
@@ -89,12 +89,12 @@ impl<'a> Camera<'a> {
                 let throttled = held.fold(Share::NONE, Share::at_least);
                 quotas.extend(over);
                 if container.exclusive || throttled > Share::NONE {
-                    tenants.push(Tenant { name: workload.title(name), cpus, throttled });
+                    containers.push(ContainerRow { name: workload.title(name), cpus, throttled });
                 }
             }
         }
         (self.counters, self.quotas) = (now, quotas);
-        Ok(Scene { machine, pools, tenants, activity, trouble })
+        Ok(Scene { machine, pools, containers, activity, trouble })
     }
 
     /// Also gives why the ledger could not be read, if it could not.
@@ -116,7 +116,7 @@ impl<'a> Camera<'a> {
         };
         self.kubelet.take_if(|(read_at, _)| read_at.elapsed() >= PINS_INTERVAL);
         if kubelet_decides(&self.root, ledger.as_ref().ok(), has_pods) {
-            let read = || (Instant::now(), Kubelet::read(&self.root, &machine));
+            let read = || (Instant::now(), KubeletPins::read(&self.root, &machine));
             let (_, kubelet) = self.kubelet.get_or_insert_with(read);
             owners.add(kubelet, &machine, ledger.as_ref().ok());
         }
@@ -131,8 +131,10 @@ fn counters(root: &Root, machine: &Machine) -> anyhow::Result<Counters> {
 
 impl Scene {
     /// The holders of exclusive CPUs, each with its letter. Past the 26th they come round again.
-    pub fn holders(&self) -> impl Iterator<Item = (char, &Tenant)> {
-        ('A'..='Z').cycle().zip(self.tenants.iter().filter(|tenant| !tenant.cpus.is_empty()))
+    pub fn holders(&self) -> impl Iterator<Item = (char, &ContainerRow)> {
+        ('A'..='Z')
+            .cycle()
+            .zip(self.containers.iter().filter(|container| !container.cpus.is_empty()))
     }
 
     /// The mean load of `cpus`, and their device interrupts together, for people.
