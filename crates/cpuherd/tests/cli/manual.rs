@@ -148,3 +148,16 @@ fn the_manual_lists_the_settings_that_are_acted_on_and_those_that_are_not_enforc
     let is_whole = |key: &&str| !acted_on.contains(key) && *key != "ephemeral-storage";
     assert_eq!(unenforced, spans(&section).filter(is_whole).collect());
 }
+
+#[test]
+fn the_architecture_names_only_files_that_exist() {
+    let crates = repository().join("crates");
+    let page = std::fs::read_to_string(repository().join("ARCHITECTURE.md")).unwrap();
+    let paths = page.split('`').filter_map(|span| span.split_once('/'));
+    let paths: Vec<_> =
+        paths.filter(|(name, _)| !name.is_empty() && crates.join(name).is_dir()).collect();
+    assert!(paths.len() > 50, "{paths:?}");
+    for (name, path) in paths {
+        assert!(crates.join(name).join("src").join(path).exists(), "{name}/{path}");
+    }
+}

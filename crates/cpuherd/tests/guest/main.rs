@@ -22,6 +22,7 @@ mod nested;
 mod observed;
 mod package;
 mod pin;
+mod previous_release;
 mod refusals;
 mod repair;
 mod run;
@@ -35,6 +36,7 @@ fn main() -> std::process::ExitCode {
         // The default level of isolation depends on there being no trace of a kubelet.
         isolation::tests(),
         pin::tests(),
+        previous_release::tests(),
         config::tests(),
         observed::tests(),
         run::tests(),

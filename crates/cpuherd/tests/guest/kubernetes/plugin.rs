@@ -11,6 +11,7 @@ use super::rig::{
 };
 use crate::harness::Test;
 use crate::lab::{assert_has, cpus};
+use crate::previous_release::{DOWNGRADE, UPGRADE};
 use crate::shell::{sh, try_sh};
 
 const ON_1: Kind = Kind::Standalone(Containerd::V1);
@@ -36,6 +37,7 @@ pub fn tests() -> Vec<Test> {
         node_test!(commands_know_that_it_is_a_kubernetes_node, ON_1),
         node_test!(without_nri_it_is_unready_and_gives_the_remedy, ON_1),
         devices(),
+        node_test!(the_previous_releases_pods_are_taken_over_and_unpinned, ON_1),
     ];
     let on_1 = core_tests!(ON_1).into_iter().chain(others).map(|test| test.variant("@containerd1"));
     let on_2 = core_tests!(ON_2).map(|test| test.variant("@containerd2"));
@@ -278,4 +280,29 @@ fn devices_draw_cpus_and_outlast_pool_changes(node: &Node) {
             .any(|word| line.to_lowercase().contains(word))
     };
     assert_eq!(logged.lines().filter(is_ours).collect::<Vec<_>>(), [""; 0]);
+}
+
+fn the_previous_releases_pods_are_taken_over_and_unpinned(node: &Node) {
+    node.afterwards(UPGRADE);
+    daemon::wipe();
+    sh(DOWNGRADE);
+    daemon::run_with(daemon::USUAL);
+    let [shared, pinned] = node.residents();
+    let (_, kept, own) = node.start_on_second_choice();
+    let rest = pool(&[&pinned.assert_pinned(2), &own]);
+    shared.assert_on(&rest);
+    let watch = Watch::start(&[&shared, &pinned, &kept]);
+
+    sh(UPGRADE);
+    daemon::kill();
+    daemon::run_with(daemon::USUAL);
+    daemon::assert_untroubled();
+    watch.assert_none_moved_or_ended();
+    assert_eq!(kept.assert_pinned(1), own);
+
+    daemon::run_with("kubernetes: {mode: unpin}\n");
+    for container in [&shared, &pinned, &kept] {
+        container.assert_on(&pool(&[]));
+    }
+    settles("its quotas", || kept.quotas(), &[Some(100_000); 2]);
 }
