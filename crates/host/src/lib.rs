@@ -17,6 +17,7 @@ mod state_dir;
 mod systemd;
 mod topology;
 
+pub use affinity::AffinityMask;
 pub use blocker::Blocker;
 pub use cgroup::{CgroupMount, CgroupMounts, CgroupOptions, Lock, Membership, memberships};
 pub use devices::{DeviceError, device_nodes};

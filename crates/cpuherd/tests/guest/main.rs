@@ -20,6 +20,7 @@ mod like_env;
 mod lived_in;
 mod nested;
 mod observed;
+mod other_systems;
 mod package;
 mod pin;
 mod previous_release;
@@ -37,6 +38,7 @@ fn main() -> std::process::ExitCode {
         isolation::tests(),
         pin::tests(),
         previous_release::tests(),
+        other_systems::tests(),
         config::tests(),
         observed::tests(),
         run::tests(),

@@ -89,10 +89,11 @@ fn take_over(setup: Setup, restart_daemon: fn(&Lab)) {
         });
     }
 
-    assert_has(&sh("cpuherd reset --yes"), &["stop pinning db.service at boot"]);
+    lab.stop_daemon();
+    assert_has(&sh("cpuherd reset"), &["stop pinning db.service at boot"]);
+    sh("cpuherd reset --yes");
     assert_eq!([quiet, main_process("db")].map(allowed), [cpus("0-7"), cpus("0-7")]);
     sh("cpuherd stop --all");
-    lab.stop_daemon();
     wait_until("every run has ended", || sh("pgrep -c ^cpuherd || true") == "0");
     assert_eq!(sh("find /etc/systemd/system -name '*cpuherd*'"), "");
     as_found.assert_same_limits();

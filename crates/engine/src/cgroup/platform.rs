@@ -38,6 +38,8 @@ pub struct Platform {
     pub has_systemd: bool,
     /// Only the kernel's own root may hold processes and enable controllers as well.
     pub root_is_real: bool,
+    /// Whether huge pages count towards a memory limit.
+    pub charges_huge_pages: bool,
     pub page_size: Bytes,
     pub swap: Bytes,
     /// How many tasks the kernel allows in all.

@@ -163,6 +163,7 @@ mod tests {
             controllers: Controller::ALL.into(),
             has_systemd: false,
             root_is_real: true,
+            charges_huge_pages: false,
             page_size: Bytes(4096),
             swap: Bytes(0),
             pids: 32_768,

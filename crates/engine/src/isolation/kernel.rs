@@ -7,10 +7,14 @@ use crate::MaskOverride;
 
 impl MaskPlanner<'_> {
     pub(super) fn kernel(&mut self) {
+        let kthreadd = self.survey.masks.keys().find(|mask| mask.is_kthreadd());
         for (mask, now) in &self.survey.masks {
             match mask {
                 Mask::Balancer(_) => self.balancer(mask, now),
                 Mask::Irq(_) => self.kernel_mask(mask, now, Some(&Mask::DefaultIrq)),
+                Mask::KernelThread(_) if !mask.is_kthreadd() => {
+                    self.kernel_mask(mask, now, kthreadd);
+                }
                 Mask::DefaultIrq | Mask::Workqueues | Mask::KernelThread(_) => {
                     self.kernel_mask(mask, now, None);
                 }
@@ -37,11 +41,36 @@ impl MaskPlanner<'_> {
         }
     }
 
+    /// From Linux 6.2 a new kernel thread inherits the affinity that `kthreadd` was given, and keeps
+    /// it when `kthreadd` is given another.
+    fn adopt_inherited(&self, mask: &Mask, now: &CpuSet, kthreadd: &Mask) -> Option<MaskOverride> {
+        let parent = self.known.get(kthreadd).filter(|_| !self.known.contains_key(mask))?;
+        let mut given = parent.earlier.iter().chain([&parent.wanted]);
+        let inherited = given.find(|value| self.is_same(mask, now, value))?.clone();
+        Some(MaskOverride {
+            wanted: inherited,
+            ..MaskOverride::new(mask.clone(), parent.original.clone())
+        })
+    }
+
+    /// `model` is the mask that a new one of this kind copies.
     fn kernel_mask(&mut self, mask: &Mask, now: &CpuSet, model: Option<&Mask>) {
-        let mut entry = self.recognise_or_adopt(mask, now, model);
+        let is_thread = matches!(mask, Mask::KernelThread(_));
+        let mut entry = if is_thread {
+            let inherited = model.and_then(|kthreadd| self.adopt_inherited(mask, now, kthreadd));
+            inherited.unwrap_or_else(|| self.recognise_or_adopt(mask, now, None))
+        } else {
+            self.recognise_or_adopt(mask, now, model)
+        };
+        // One that needs no change is noted too, for as long as it could pass for a copy.
+        let is_watched = model.is_some_and(|model| {
+            self.entries.contains_key(model) || !(is_thread || self.claims.from_kernel.is_empty())
+        });
         // A kernel thread with one CPU works for that CPU. And no mask takes only offline ones.
-        let is_bound = matches!(mask, Mask::KernelThread(_)) && entry.original.len() == 1;
-        if is_bound || entry.original.is_disjoint(&self.usable) {
+        if (is_thread && entry.original.len() == 1) || entry.original.is_disjoint(&self.usable) {
+            if is_thread && is_watched && entry.original.len() == 1 {
+                self.enter(entry);
+            }
             return;
         }
         let given = self.off_isolated_cpus(mask, &entry.original);
@@ -55,11 +84,6 @@ impl MaskPlanner<'_> {
         if !has_it && !entry.has_refused() {
             self.steps.take.push(mask.set(now, &entry.wanted));
         }
-        // An IRQ that needs no change is noted too, for as long as it could pass for a copy of the
-        // narrowed default.
-        let is_watched = model.is_some_and(|model| {
-            !self.claims.from_kernel.is_empty() || self.entries.contains_key(model)
-        });
         if !has_it || entry.wanted != entry.original || is_watched {
             self.enter(entry);
         }

@@ -10,6 +10,9 @@ pub const HOUSEKEEPING_CPUSET: &str = "cpuherd-host";
 /// systemd has no v1 cpusets, so there each pinned unit has an auxiliary cpuset too.
 const UNIT_CPUSET_PREFIX: &str = "cpuherd-unit-";
 
+/// The parent of every kernel thread.
+pub const KTHREADD: Pid = Pid(2);
+
 /// The paths start at the cgroup root. A mask sorts after those that it depends on.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mask {
@@ -60,6 +63,10 @@ impl Mask {
             Self::Unit(path) | Self::AuxCpuset(path) | Self::Cpuset(path) => Some(path),
             _ => None,
         }
+    }
+
+    pub fn is_kthreadd(&self) -> bool {
+        matches!(self, Self::KernelThread(thread) if thread.id == KTHREADD)
     }
 
     /// The kernel keeps some of these where they are, and tells only when asked to move them.

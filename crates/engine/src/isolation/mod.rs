@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::claims::Claims;
 pub use self::mask::{
-    HOUSEKEEPING_CPUSET, Mask, MaskChange, ThreadId, aux_cpuset_of, is_aux_cpuset,
+    HOUSEKEEPING_CPUSET, KTHREADD, Mask, MaskChange, ThreadId, aux_cpuset_of, is_aux_cpuset,
 };
 pub use self::shortfalls::shortfalls;
 use crate::cgroup::{Action, CgroupPath, CgroupVersion, Step};

@@ -277,6 +277,31 @@ fn a_kernel_thread_leaves_with_the_host_and_an_irq_does_not() {
 }
 
 #[test]
+fn a_kernel_thread_that_is_born_during_isolation_gets_what_kthreadd_had() {
+    let thread = |id| Mask::KernelThread(ThreadId { id: Pid(id), started: 1 });
+    let [kthreadd, old, newborn, late] = [2, 70, 900, 901].map(thread);
+    for (count, taken, left) in [(8, "4-7", "0-3"), (2, "1", "0")] {
+        let (mut bench, all) = (Bench::new(count), format!("0-{}", count - 1));
+        bench.set(&kthreadd, &all);
+        // It has those CPUs by its own choice, as `kswapd0` has its node's.
+        bench.set(&old, left);
+        bench.admit(cpus(taken).len(), taken, Isolation::Host);
+        assert_eq!(bench.pass(&kthreadd), [left]);
+        bench.pass(&kthreadd);
+
+        bench.set(&newborn, left);
+        bench.ledger.allocations.commands.clear();
+        assert_eq!(bench.pass(&newborn), [all.as_str()]);
+        // The steps of the release may themselves start one, before `kthreadd` has its turn.
+        bench.set(&late, left);
+        assert_eq!(bench.pass(&late), [all.as_str()]);
+        bench.pass(&late);
+        assert_eq!(bench.survey.masks[&old], cpus(left));
+        assert!(bench.ledger.is_empty());
+    }
+}
+
+#[test]
 fn an_affinity_is_set_again_if_a_cpuset_change_of_the_same_pass_erases_it() {
     let (mut bench, init) = (Bench::new(8), ThreadId { id: Pid(1), started: 1 });
     let thread = Mask::Thread(init);

@@ -17,6 +17,8 @@ use super::{CgroupMounts, Membership, memberships};
 use crate::Root;
 
 pub(super) const SYSTEMD: &str = "name=systemd";
+/// Where systemd mounts cgroup2 beside v1 controllers.
+const HYBRID: &str = "/sys/fs/cgroup/unified";
 
 /// What flags and settings say. What they leave open is detected.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -30,7 +32,9 @@ pub struct CgroupOptions {
 pub(crate) struct Surroundings {
     pub boot_id: String,
     pub mounts: CgroupMounts,
+    /// Under another root, those of its PID 1.
     pub caller: Vec<Membership>,
+    pub is_under_another_root: bool,
     /// PID 1's cgroups, if it is systemd.
     pub systemd: Option<Vec<Membership>>,
     pub swap: Bytes,
@@ -59,6 +63,7 @@ impl Surroundings {
             mounts: CgroupMounts::read(root).map_err(unreadable)?,
             systemd: systemd.filter(|init| !init.iter().any(|line| line.path.starts_with("/.."))),
             caller,
+            is_under_another_root: !root.is_host(),
         })
     }
 
@@ -75,9 +80,10 @@ impl Surroundings {
             names.extend(Controller::ALL.map(Controller::name));
             names.extend(self.systemd.is_some().then_some(SYSTEMD));
         }
-        names.extend(
-            (self.version() == CgroupVersion::V2 || self.systemd.is_some()).then_some(UNIFIED),
-        );
+        // On a v1 host, other programs mount cgroup2 for themselves, as Cilium does.
+        let is_hybrid = self.systemd.is_some()
+            && self.mounts.0.iter().any(|it| it.is_of(UNIFIED) && it.point == Path::new(HYBRID));
+        names.extend((self.version() == CgroupVersion::V2 || is_hybrid).then_some(UNIFIED));
         names.retain(|name| self.mounts.has(name));
         names
     }
@@ -137,9 +143,15 @@ pub(crate) fn choose_cgroup_config(
     let named = options.root.as_deref().map(|typed| around.normalise(typed)).transpose()?;
     let root_in = |hierarchy: &str| {
         named.clone().or_else(|| around.systemd_top(hierarchy)).unwrap_or_else(|| {
+            let own = path_in(&around.caller, hierarchy).unwrap_or("/");
+            // That node is wanted whole, and its PID 1 may be anywhere: Talos has it in `/init`.
+            if around.is_under_another_root
+                && let Some(mount) = around.mounts.showing(hierarchy, own)
+            {
+                return mount.top.clone();
+            }
             // A caller that cpuherd itself has placed belongs to the root that it was placed under.
-            let own =
-                parent_of(HOUSEKEEPING_CPUSET, path_in(&around.caller, hierarchy).unwrap_or("/"));
+            let own = parent_of(HOUSEKEEPING_CPUSET, own);
             parent_of(Layout::INIT_LEAF, parent_of(Layout::cgroupfs().top().name(), own)).to_owned()
         })
     };
@@ -182,17 +194,25 @@ mod tests {
         text.split(' ').map(line).collect()
     }
 
-    fn cgroup_config(mounts: &str, caller: &str, init: Option<&str>, root: Option<&str>) -> String {
-        let around = Surroundings {
+    fn surroundings(mounts: &str, caller: &str, init: Option<&str>) -> Surroundings {
+        Surroundings {
+            is_under_another_root: false,
             boot_id: String::new(),
             mounts: CgroupMounts::parse(mounts),
             caller: lines(caller),
             systemd: init.map(lines),
             swap: Bytes(0),
             most_tasks: 0,
-        };
+        }
+    }
+
+    fn cgroup_config(mounts: &str, caller: &str, init: Option<&str>, root: Option<&str>) -> String {
+        chosen(&surroundings(mounts, caller, init), root)
+    }
+
+    fn chosen(around: &Surroundings, root: Option<&str>) -> String {
         let cgroup_config = choose_cgroup_config(
-            &around,
+            around,
             &CgroupOptions { root: root.map(String::from), driver: None },
         )
         .unwrap();
@@ -233,6 +253,27 @@ mod tests {
         ];
         for (got, expected) in cases {
             assert_eq!(got, expected);
+        }
+    }
+
+    #[test]
+    fn another_roots_node_is_all_that_its_mount_shows() {
+        let in_docker = "1 0 0:2 /docker/a /sys/fs/cgroup rw - cgroup2 cgroup2 rw";
+        for (mounts, init, expected) in
+            [(V2, ":/init", "Cgroupfs /"), (in_docker, ":/docker/a/init", "Cgroupfs /docker/a")]
+        {
+            let around =
+                Surroundings { is_under_another_root: true, ..surroundings(mounts, init, None) };
+            assert_eq!(chosen(&around, None), expected);
+        }
+    }
+
+    #[test]
+    fn only_systemds_own_cgroup2_mount_makes_a_host_hybrid() {
+        for (point, expected) in [(HYBRID, true), ("/run/cilium/cgroupv2", false)] {
+            let mounts = format!("{V1}\n4 0 0:5 / {point} rw - cgroup2 none rw");
+            let around = surroundings(&mounts, ":/", Some("name=systemd:/init.scope :/"));
+            assert_eq!(around.hierarchies().contains(&UNIFIED), expected, "{point}");
         }
     }
 

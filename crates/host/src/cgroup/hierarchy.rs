@@ -177,6 +177,8 @@ impl Hierarchies {
             root_is_real: self.tracking().is_none_or(|one| {
                 one.version == CgroupVersion::V1 || one.is_kernels_root(&one.root)
             }),
+            charges_huge_pages: around.version() == CgroupVersion::V2
+                && around.mounts.0.iter().any(|mount| mount.charges_huge_pages),
             page_size: Bytes(rustix::param::page_size() as u64),
             swap: around.swap,
             pids: around.most_tasks,

@@ -16,6 +16,8 @@ pub struct CgroupMount {
     /// A v1 mount's options, which name its controllers. `None` for cgroup v2.
     pub options: Option<BTreeSet<String>>,
     pub is_read_only: bool,
+    /// Whether it has `memory_hugetlb_accounting`, as it does from systemd 259.
+    pub charges_huge_pages: bool,
 }
 
 /// In the order of mounting, less those that a later one covers.
@@ -68,6 +70,7 @@ impl CgroupMounts {
                 point,
                 top: unescape(&mount.root),
                 is_read_only: mount.mount_options.contains_key("ro"),
+                charges_huge_pages: mount.super_options.contains_key("memory_hugetlb_accounting"),
                 options: (mount.fs_type == "cgroup")
                     .then(|| mount.super_options.into_iter().map(option).collect()),
             });

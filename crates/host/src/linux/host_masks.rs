@@ -197,8 +197,12 @@ impl HostMasks for Linux {
         masks::list(&self.root)
     }
 
-    fn kernel_threads(&self) -> Vec<ThreadId> {
-        self.recent_kernel_threads()
+    fn balancer_without_socket(&self) -> Option<Pid> {
+        masks::irqbalance::without_socket(&self.root)
+    }
+
+    fn kernel_threads(&self, reserved: &CpuSet) -> Vec<ThreadId> {
+        self.recent_kernel_threads(reserved)
     }
 
     fn affinities(

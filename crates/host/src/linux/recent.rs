@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{MutexGuard, PoisonError};
 
 use cpuherd_engine::isolation::ThreadId;
-use cpuherd_model::{Machine, Pid};
+use cpuherd_model::{CpuSet, Machine, Pid};
 use cpuherd_node::Fault;
 
 use super::Linux;
@@ -40,14 +40,16 @@ impl Linux {
 
     /// The movable ones. They are listed every time, since a reconciliation's own steps can start one: systemd
     /// gets a new `psimon` whenever `init.scope` is changed.
-    pub(super) fn recent_kernel_threads(&self) -> Vec<ThreadId> {
+    pub(super) fn recent_kernel_threads(&self, reserved: &CpuSet) -> Vec<ThreadId> {
         if !self.root.has_our_processes() {
             return Vec::new();
         }
         let (ids, known) = (threads::kernel_threads(&self.root), &mut self.recent().kernel_threads);
         known.retain(|id, _| ids.contains(id));
         for id in ids {
-            known.entry(id).or_insert_with(|| threads::movable_kernel_thread(&self.root, id));
+            known
+                .entry(id)
+                .or_insert_with(|| threads::movable_kernel_thread(&self.root, id, reserved));
         }
         known.values().flatten().copied().collect()
     }

@@ -26,6 +26,17 @@ pub(super) fn running(root: &Root) -> Vec<Pid> {
     root.list(FOLDER).unwrap_or_default().iter().filter_map(pid).map(Pid).collect()
 }
 
+/// One that has no socket: it was built without its UI, or could not bind one.
+pub(crate) fn without_socket(root: &Root) -> Option<Pid> {
+    let listening = running(root);
+    let names = root.list("/proc").ok()?;
+    let mut processes = names.iter().filter_map(|name| name.parse().ok()).map(Pid);
+    processes.find(|pid| {
+        !listening.contains(pid)
+            && root.read_text(format!("/proc/{pid}/comm")).is_ok_and(|name| name == "irqbalance")
+    })
+}
+
 /// Its backlog is 1, so once it is stuck a blocking `connect` would wait for ever.
 fn connect(socket: &Path) -> io::Result<UnixStream> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
@@ -73,7 +84,8 @@ pub(super) fn allow(root: &Root, pid: Pid, cpus: &CpuSet) -> Result<(), Fault> {
     let banned = &possible_cpus(root)? - cpus;
     let is_lifted = cpus.is_empty() || banned.is_empty();
     let list = if is_lifted { "NULL".to_owned() } else { banned.to_string() };
-    ask(root, pid, &format!("settings cpus {list}")).map(drop)
+    // Before 1.9.0 it does not terminate the list, and parses on until it meets a space.
+    ask(root, pid, &format!("settings cpus {list} ")).map(drop)
 }
 
 #[cfg(test)]

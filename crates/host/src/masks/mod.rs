@@ -1,6 +1,6 @@
 //! The masks that are not cgroups: those of interrupts, workqueues and threads.
 
-mod irqbalance;
+pub(crate) mod irqbalance;
 pub(crate) mod threads;
 
 use std::path::{Path, PathBuf};

@@ -2,14 +2,16 @@
 
 use std::collections::BTreeSet;
 
-use cpuherd_engine::isolation::ThreadId;
-use cpuherd_model::Pid;
+use cpuherd_engine::isolation::{KTHREADD, ThreadId};
+use cpuherd_model::{CpuSet, Pid};
+use nix::libc;
 use procfs_core::FromRead;
 use procfs_core::process::{Stat, StatFlags};
 
 use crate::{Root, affinity};
 
-const KTHREADD: Pid = Pid(2);
+/// `KCMP_VM`, of `linux/kcmp.h`.
+const SAME_MEMORY: libc::c_long = 1;
 
 pub(crate) fn stat(root: &Root, id: Pid) -> Option<Stat> {
     Stat::from_read(&root.read(format!("/proc/{id}/task/{id}/stat")).ok()?[..]).ok()
@@ -38,6 +40,14 @@ pub(crate) fn is_kernels(root: &Root, id: Pid) -> bool {
     stat(root, id).is_some_and(|stat| has_flag(&stat, StatFlags::PF_KTHREAD))
 }
 
+/// True of nearly every kernel thread, and much cheaper to learn than its flags.
+#[expect(unsafe_code)]
+fn has_no_memory(id: Pid) -> bool {
+    let [first, second] = [KTHREADD, id].map(|id| libc::c_long::from(id.0.cast_signed()));
+    // SAFETY: this comparison takes only numbers.
+    unsafe { libc::syscall(libc::SYS_kcmp, first, second, SAME_MEMORY, 0, 0) == 0 }
+}
+
 /// A large machine has thousands, so they are listed in one read where the kernel can do that.
 pub(crate) fn kernel_threads(root: &Root) -> BTreeSet<Pid> {
     if !is_kernels(root, KTHREADD) {
@@ -46,16 +56,18 @@ pub(crate) fn kernel_threads(root: &Root) -> BTreeSet<Pid> {
     }
     let id = |text: &str| text.parse().ok().map(Pid);
     if let Ok(list) = root.read_text("/proc/2/task/2/children") {
-        return list.split(' ').filter_map(id).chain([KTHREADD]).collect();
+        // Programs that the kernel starts, such as core dump handlers, are its children too.
+        let is_thread = |&id: &Pid| has_no_memory(id) || is_kernels(root, id);
+        return list.split(' ').filter_map(id).filter(is_thread).chain([KTHREADD]).collect();
     }
     let all = root.list("/proc").unwrap_or_default();
     all.iter().filter_map(|name| id(name)).filter(|&id| is_kernels(root, id)).collect()
 }
 
 /// Workers follow their workqueue's mask, and an interrupt's thread follows its interrupt.
-pub(crate) fn movable_kernel_thread(root: &Root, id: Pid) -> Option<ThreadId> {
+pub(crate) fn movable_kernel_thread(root: &Root, id: Pid, reserved: &CpuSet) -> Option<ThreadId> {
     // Most are bound to one CPU, which is cheaper to learn than their flags.
-    affinity::of(id).filter(|cpus| cpus.len() > 1)?;
+    affinity::of(id).filter(|cpus| cpus.len() > 1 || cpus.is_subset(reserved))?;
     let stat = stat(root, id).filter(|stat| has_flag(stat, StatFlags::PF_KTHREAD))?;
     let is_fixed = has_flag(&stat, StatFlags::PF_NO_SETAFFINITY) || stat.comm.starts_with("irq/");
     (!is_fixed).then_some(ThreadId { id, started: stat.starttime })

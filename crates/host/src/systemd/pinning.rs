@@ -91,7 +91,7 @@ impl Services {
         let arguments: Vec<_> = command.iter().map(|word| word.replace('$', "$$")).collect();
         let properties = vec![
             ("Description", "Keeps cpuherd's pinned units on their CPUs".into()),
-            ("ExecStart", vec![(program, arguments, false)].into()),
+            ("ExecStart", vec![(program.clone(), arguments, false)].into()),
             // A persistent pin may be made before the system is up, and holds while it goes down.
             ("DefaultDependencies", false.into()),
             ("IgnoreOnIsolate", true.into()),
@@ -99,9 +99,24 @@ impl Services {
             ("RestartUSec", 5_000_000_u64.into()),
             ("CollectMode", "inactive-or-failed".into()),
         ];
-        match self.systemd.start_transient(WATCHER, properties) {
+        // A simple service counts as started even if it cannot be executed, as under SELinux.
+        let waits_for_exec = [&properties[..], &[("Type", "exec".into())]].concat();
+        let started = match self.systemd.start_transient(WATCHER, waits_for_exec) {
+            // systemd has that type from 240.
+            Err(error) if error.is("InvalidArgs") => {
+                self.systemd.start_transient(WATCHER, properties)
+            }
+            started => started,
+        };
+        match started {
             // Another `pin` has just started it.
-            Err(error) if !error.is("UnitExists") => Err(error.to_fault("start", WATCHER)),
+            Err(error) if !error.is("UnitExists") => {
+                self.stop_watcher()?;
+                Err(error.to_fault("start", WATCHER).with_remedy(format_args!(
+                    "Without it the pin holds only until the service restarts. If systemd may not \
+                     execute {program}, install it in /usr/bin and pin again."
+                )))
+            }
             _ => Ok(()),
         }
     }

@@ -35,8 +35,14 @@ pub trait HostMasks {
     /// The masks of interrupts and workqueues.
     fn kernel_masks(&self) -> Vec<Mask>;
 
-    /// Those that may be moved, and may run on more than one CPU.
-    fn kernel_threads(&self) -> Vec<ThreadId>;
+    /// An irqbalance that cannot be told to keep off some CPUs.
+    fn balancer_without_socket(&self) -> Option<Pid> {
+        None
+    }
+
+    /// Those that may be moved. One with a single CPU is left out, unless that is in `reserved`:
+    /// there it may only have inherited all that is left to `kthreadd`.
+    fn kernel_threads(&self, reserved: &CpuSet) -> Vec<ThreadId>;
 
     /// The threads in the cgroup root, and in or below `cgroups`, that are `known` or whose affinity
     /// the kernel could get wrong once `withheld` is taken from the host.
@@ -157,6 +163,15 @@ impl<H: Host> Reconciliation<'_, H> {
                 idle_cpus: self.ledger.idle_cpus.clone(),
             };
             outcome.warnings.extend(shortfalls((pod, &cpus), &self.ledger, survey, machine));
+            let moves_irqs =
+                outcome.isolated.level == Isolation::Full && survey.reach == Reach::Machine;
+            if moves_irqs && let Some(pid) = self.host.balancer_without_socket() {
+                outcome.warnings.push(format!(
+                    "irqbalance (PID {pid}) has no socket in /run/irqbalance, so it may move \
+                     interrupts back to {cpus:#}\n\
+                     Stop it, or restart it with IRQBALANCE_BANNED_CPULIST={cpus}."
+                ));
+            }
         }
     }
 }

@@ -149,8 +149,10 @@ impl<H: Host> Surveyor<'_, H> {
         if !self.claims.from_kernel.is_empty() || masks.contains(&Mask::DefaultIrq) {
             masks.extend(self.host.kernel_masks());
         }
-        if !self.claims.from_kernel_threads.is_empty() {
-            masks.extend(self.host.kernel_threads().into_iter().map(Mask::KernelThread));
+        // So does a new kernel thread, from `kthreadd`.
+        if !self.claims.from_kernel_threads.is_empty() || masks.iter().any(Mask::is_kthreadd) {
+            let threads = self.host.kernel_threads(&self.ledger.reserved_cpus);
+            masks.extend(threads.into_iter().map(Mask::KernelThread));
         }
         masks.retain(|mask| !matches!(mask, Mask::Thread(_)));
         masks.into_iter().try_for_each(|mask| self.read(mask).map(drop))

@@ -1,5 +1,6 @@
 //! The promises, judged by what the model kernel would let each process do.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 use cpuherd_engine::cgroup::{Action, CgroupVersion, Knob, Step, Value};
@@ -30,8 +31,19 @@ pub fn state_may_be_written(model: &Model, file: &str, content: &[u8]) {
 
 /// Whether a state file on the disk has a ledger that `holds`.
 fn is_recorded(model: &Model, holds: impl Fn(&Ledger) -> bool) -> bool {
-    let mut files = model.disk.values().filter_map(|file| recorded_ledger(|_| Some(file.clone())));
-    files.any(|(_, ledger)| holds(&ledger))
+    thread_local! {
+        /// The file last parsed. Each step asks, and most find it unchanged.
+        static PARSED: RefCell<(Vec<u8>, Option<Ledger>)> = RefCell::default();
+    }
+    model.disk.values().any(|file| {
+        PARSED.with_borrow_mut(|(bytes, ledger)| {
+            if bytes != file {
+                *ledger = recorded_ledger(|_| Some(file.clone())).map(|(_, ledger)| ledger);
+                bytes.clone_from(file);
+            }
+            ledger.as_ref().is_some_and(&holds)
+        })
+    })
 }
 
 pub fn step_is_allowed(model: &Model, step: &Step) {

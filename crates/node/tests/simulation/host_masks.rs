@@ -103,7 +103,7 @@ impl HostMasks for ModelHost {
         masks.keys().filter(|mask| !matches!(mask, Mask::KernelThread(_))).cloned().collect()
     }
 
-    fn kernel_threads(&self) -> Vec<ThreadId> {
+    fn kernel_threads(&self, _: &CpuSet) -> Vec<ThreadId> {
         vec![KERNEL_THREAD]
     }
 

@@ -79,7 +79,7 @@ impl Kernel {
                 self.check_v1_set(path, knob, cpus, Value::cpus)?;
             }
             (CgroupVersion::V1, Value::Mems(mems)) => {
-                self.check_v1_set(path, knob, mems, Value::mems)?
+                self.check_v1_set(path, knob, mems, Value::mems)?;
             }
             (CgroupVersion::V1, _) => self.check_v1_limit(path, knob, value)?,
             (CgroupVersion::V2, Value::Cpus(_) | Value::Mems(_)) => {

@@ -56,6 +56,7 @@ pub fn host(rng: &mut Rng, tells_history: bool) -> ModelHost {
         controllers: Controller::ALL.into_iter().filter(|&one| kernel.offers(one)).collect(),
         has_systemd,
         root_is_real: kernel.root_is_real,
+        charges_huge_pages: false,
         page_size: Bytes(4096),
         swap: gib(rng.u64(0..3)),
         pids: 32_768,

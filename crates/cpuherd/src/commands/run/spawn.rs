@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
+use cpuherd_host::AffinityMask;
 use cpuherd_model::{CpuSet, Entrypoint, Pid};
 use nix::libc;
 use nix::sys::signal::SigSet;
@@ -120,7 +121,7 @@ impl Spawner {
             .map(|folder| std::ffi::CString::new(folder.as_os_str().as_encoded_bytes()));
         let folder = folder.transpose()?;
         let (identity, mask) = (self.identity.clone(), self.callers_mask);
-        let affinity = confinement.affinity.as_ref().map(affinity_mask);
+        let affinity = confinement.affinity.as_ref().map(AffinityMask::new);
         let score = confinement.oom_score_adj.map(|score| score.to_string());
         let confine = move || {
             let step = |number: i32, result: io::Result<()>| {
@@ -132,7 +133,7 @@ impl Spawner {
                 1,
                 confinement.entrances.iter().try_for_each(|mut entrance| entrance.write_all(b"0")),
             )?;
-            step(2, affinity.as_deref().map_or(Ok(()), set_affinity))?;
+            step(2, affinity.as_ref().map_or(Ok(()), AffinityMask::apply_to_caller))?;
             if let Some(score) = &score {
                 // A user namespace has the capability and is still refused a lower score.
                 let file = rustix::fs::open(
@@ -162,22 +163,4 @@ fn may_set_oom_score(score: i16) -> bool {
     score >= 0
         || rustix::thread::capabilities(None)
             .is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_RESOURCE))
-}
-
-/// The libraries' own masks stop at 1,024 CPUs.
-fn affinity_mask(cpus: &CpuSet) -> Vec<libc::c_ulong> {
-    let mut words = Vec::new();
-    for cpu in cpus.iter() {
-        let word = (cpu.0 / libc::c_ulong::BITS) as usize;
-        words.resize(word + 1, 0);
-        words[word] |= 1 << (cpu.0 % libc::c_ulong::BITS);
-    }
-    words
-}
-
-#[expect(unsafe_code)]
-fn set_affinity(mask: &[libc::c_ulong]) -> io::Result<()> {
-    // SAFETY: the kernel reads no more than the size that it is given.
-    let result = unsafe { libc::sched_setaffinity(0, size_of_val(mask), mask.as_ptr().cast()) };
-    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }

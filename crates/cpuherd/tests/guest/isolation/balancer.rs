@@ -21,7 +21,11 @@ impl Balancer {
                 let length = stream.read(&mut buffer).unwrap();
                 match std::str::from_utf8(&buffer[..length]).unwrap() {
                     "setup" => stream.write_all(b"SLEEP 10 BANNED 00000000").unwrap(),
-                    order => heard.lock().unwrap().push(order.to_owned()),
+                    order => {
+                        // irqbalance 1.8 reads on past the message, up to a space.
+                        let order = order.strip_suffix(' ').unwrap_or("unterminated");
+                        heard.lock().unwrap().push(order.to_owned());
+                    }
                 }
             }
         });

@@ -21,6 +21,7 @@ impl TreeBuilder<'_> {
         let quota =
             cpu.map(|cpu| self.platform.pod_quota(cpu.to_millis().to_quota(period), period));
         let memory = pod.limit(&Resource::Memory).map(Quantity::to_bytes);
+        let memory = self.with_huge_pages(memory, &requests);
         let mut values = Values::from([
             (Knob::Weight, self.platform.weight(shares)),
             (Knob::Quota, quota.unwrap_or(Value::Max)),
@@ -50,10 +51,11 @@ impl TreeBuilder<'_> {
             CgroupVersion::V1 => limits.memory,
             CgroupVersion::V2 => Some(self.swap(pod, container)),
         };
+        let memory = self.with_huge_pages(limits.memory, &container.resources.limits);
         let mut values = Values::from([
             (Knob::Weight, self.platform.weight(limits.shares)),
             (Knob::Quota, quota),
-            (Knob::Memory, self.platform.pages(limits.memory)),
+            (Knob::Memory, self.platform.pages(memory)),
             (Knob::OomGroup, Value::Number((!self.settings.single_process_oom_kill).into())),
         ]);
         // A rebuilt workload's memory request, on which its share of swap depends, is not known.
@@ -78,6 +80,13 @@ impl TreeBuilder<'_> {
         let share = u128::from(request.0) * u128::from(self.platform.swap.0)
             / u128::from(self.node.capacity.memory().0.max(1));
         Bytes(if may_swap { share.try_into().unwrap_or(u64::MAX) } else { 0 })
+    }
+
+    /// Where huge pages count as memory, one that exceeded the limit would bring SIGBUS.
+    fn with_huge_pages(&self, memory: Option<Bytes>, amounts: &ResourceList) -> Option<Bytes> {
+        let sizes = self.huge_page_sizes.iter().filter(|_| self.platform.charges_huge_pages);
+        let pages = sizes.map(|&size| amounts.amount(&Resource::HugePages(size)).to_count());
+        Some(Bytes(pages.fold(memory?.0, u64::saturating_add)))
     }
 
     fn huge_pages(&self, amounts: &ResourceList) -> Values {

@@ -98,7 +98,7 @@ impl Viewpoint {
                 b"g" | b"\x1b[H" | b"\x1b[1~" => *row = 0,
                 b"G" | b"\x1b[F" | b"\x1b[4~" => *row = frame.body.len(),
                 b"n" if frame.detail == GridDetail::Dense => {
-                    self.detail = Some(GridDetail::Numbered)
+                    self.detail = Some(GridDetail::Numbered);
                 }
                 b"n" => self.detail = Some(GridDetail::Dense),
                 _ => {}
