@@ -20,6 +20,7 @@ pub enum Check {
     PodHasItsCpus,
     PodKeepsItsCpus,
     PodStartsAlone,
+    PodStartsOffOthersCpus,
     PodThatFitsStarts,
     PodUnderSystemd,
     LateSpec,

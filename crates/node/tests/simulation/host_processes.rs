@@ -21,9 +21,10 @@ const SERVICES: [(&str, Pid); 3] = [
     ("system.slice/system-b.slice/b@1.service", Pid(9002)),
     ("system.slice/system-b.slice/b@2.service", Pid(9003)),
 ];
-/// It has CPUs of its owner's choosing: as a unit on v2, and as a cpuset with a child on v1.
+/// It has CPUs of its owner's choosing: as a unit on v2, and as a cpuset with two more levels on v1.
 const TENANT: (&str, Pid) = ("tenant.slice", Pid(9004));
-const INNER: &str = "tenant.slice/inner";
+const MIDDLE: &str = "tenant.slice/middle";
+const INNER: &str = "tenant.slice/middle/inner";
 const IRQ: Mask = Mask::Irq(1);
 
 /// What the owners have set, and so must get back.
@@ -71,7 +72,7 @@ impl HostProcesses {
         let tenant = ((is_v1 || has_systemd) && rng.bool()).then(|| some_of(rng, &usable));
         if let Some(cpus) = tenant.clone().map(Value::Cpus) {
             if is_v1 {
-                for path in [TENANT.0, INNER] {
+                for path in [TENANT.0, MIDDLE, INNER] {
                     kernel.hierarchies[0].mkdir(path).unwrap();
                     kernel.write(path, Knob::Mems, &kernel.read("", Knob::Mems).unwrap()).unwrap();
                     kernel.write(path, Knob::Cpus, &cpus).unwrap();

@@ -51,9 +51,17 @@ impl Cluster {
     }
 
     /// Promise 2: whatever has failed, a container that may not share starts on CPUs of its own.
+    /// While nothing has, no container starts on another's.
     pub fn check_first_instruction(&mut self, pod: &KubePod, name: &str, pid: Pid, fits: bool) {
         let is_enforcing = self.daemon.as_ref().unwrap().env.ledger().enforces_pods();
         let must = self.own.settings.kubernetes.when_unplaceable == WhenUnplaceable::Fail;
+        if self.is_calm {
+            let allowed = self.allowed(pid);
+            for (owner, pin) in &self.pins {
+                assert!(allowed.is_disjoint(pin), "promise 1: {pid} starts on the CPUs of {owner}");
+                Check::PodStartsOffOthersCpus.ran();
+            }
+        }
         // One that was degraded, or could not grow, starts again with what it had.
         let is_first_start =
             pod.spec.containers.get(pod.begun).is_some_and(|next| next.name == name);
