@@ -40,7 +40,13 @@ impl Cluster {
         let amount = settings.system_reserved.cpu().0.div_ceil(1000);
         let reserved = settings.reserved_cpus.len().max(usize::try_from(amount).unwrap());
         // One more stays in the shared pool.
-        let needed = self.pods.iter().map(|pod| cpus_of(&pod.spec)).sum::<usize>() + reserved + 1;
+        let needed = self
+            .pods
+            .iter()
+            .map(|pod| cpus_of(&pod.spec) + pod.untold_sizes.values().sum::<usize>())
+            .sum::<usize>()
+            + reserved
+            + 1;
         let is_hybrid = machine.cpus.iter().any(|cpu| cpu.core_type != machine.cpus[0].core_type);
         let is_plain = pod.annotation.is_none_or(|(key, _)| key == "exclusive");
         only_counts_cpus(&settings)
@@ -64,7 +70,8 @@ impl Cluster {
         }
         // One that was degraded, or could not grow, starts again with what it had.
         let is_first_start =
-            pod.spec.containers.get(pod.begun).is_some_and(|next| next.name == name);
+            pod.spec.containers.get(pod.begun).is_some_and(|next| next.name == name)
+                && !pod.may_have_lost_next;
         let fits = fits && self.is_calm && is_first_start;
         if pod.due(name) > 0 && ((is_enforcing && must && is_first_start) || fits) {
             let own = self.own_cpus(pid);
@@ -152,11 +159,22 @@ impl Cluster {
         for pod in &self.pods {
             let Some(entry) = ledger.pod(&pod.sandbox().uid) else { continue };
             let booked = entry.exclusive_cpus();
-            assert!(booked.len() <= cpus_of(&pod.spec), "{} has booked {booked}", pod.spec.name);
+            // Only the runtime tells a container's size, and only while it runs.
+            let untold =
+                pod.untold_sizes.iter().filter(|(name, _)| !pod.running.contains_key(*name));
+            let excess: usize = untold.map(|(name, size)| size.saturating_sub(pod.due(name))).sum();
+            assert!(
+                booked.len() <= cpus_of(&pod.spec) + excess,
+                "{} has booked {booked}",
+                pod.spec.name
+            );
             assert!(entry.owner.has_spec || !pod.is_known, "{} lacks its spec", pod.spec.name);
             (pod.is_known && !pod.running.is_empty()).then(|| Check::LateSpec.ran());
         }
         self.pins = pins;
+        for pod in &mut self.pods {
+            pod.untold_sizes.retain(|name, _| !pod.running.contains_key(name));
+        }
         self.check_that_nothing_is_read_twice();
     }
 

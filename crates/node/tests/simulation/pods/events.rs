@@ -91,6 +91,10 @@ impl Cluster {
         self.sweep();
     }
 
+    fn note_loss_of_cpus(&mut self) {
+        self.pods.iter_mut().for_each(|pod| pod.may_have_lost_next |= pod.has_tried_next);
+    }
+
     fn hotplug(&mut self) {
         self.settle();
         let cpu = self.rng.choice(&self.host.model.borrow().kernel.machine.cpus).unwrap().id;
@@ -98,6 +102,7 @@ impl Cluster {
         self.model_mut().kernel.toggle(cpu);
         // The pool must not be empty, so even one who did not own it may lose a CPU.
         self.pins.clear();
+        self.note_loss_of_cpus();
         self.sweep();
     }
 
@@ -106,6 +111,7 @@ impl Cluster {
         let reserved: CpuSet = self.rng.choice(usable).into_iter().collect();
         self.tell(format_args!("the kubelet restarts, and reserves {reserved}"));
         self.pins.retain(|_, pin| pin.is_disjoint(&reserved));
+        self.note_loss_of_cpus();
         self.kubelet.settings.as_mut().unwrap().reserved_cpus = reserved;
         let kubelet = self.kubelet.clone();
         self.tempt_fate();
@@ -142,6 +148,9 @@ impl Cluster {
             annotation,
             is_known: false,
             is_forgotten: false,
+            untold_sizes: BTreeMap::new(),
+            has_tried_next: false,
+            may_have_lost_next: false,
             driver,
             begun: 0,
             running,
@@ -170,7 +179,13 @@ impl Cluster {
         let has_crashed =
             |one: &&Container| one.role.stays() && !pod.running.contains_key(&one.name);
         match pod.spec.containers.get(pod.begun) {
-            Some(next) => self.pods[at].begun += usize::from(self.start(at, &next.name)),
+            Some(next) => {
+                let has_started = self.start(at, &next.name);
+                let pod = &mut self.pods[at];
+                pod.begun += usize::from(has_started);
+                pod.has_tried_next = !has_started;
+                pod.may_have_lost_next &= !has_started;
+            }
             None => drop(
                 pod.spec.containers.iter().find(has_crashed).map(|one| self.start(at, &one.name)),
             ),
@@ -245,11 +260,10 @@ impl Cluster {
             let has_started = self.start(at, &name);
             if let Some(held) = held.filter(|_| self.is_calm) {
                 assert!(has_started, "it had {held}, and may not start again");
-                assert_eq!(
-                    self.own_cpus(self.pods[at].running[&name].pid),
-                    held,
-                    "after a restart"
-                );
+                let own = self.own_cpus(self.pods[at].running[&name].pid);
+                // One that could not grow may get the rest of what it is due.
+                let has_grown = held.is_subset(&own) && own.len() == self.pods[at].due(&name);
+                assert!(own == held || has_grown, "it had {held}, and restarts on {own}");
             }
         }
     }
@@ -271,7 +285,12 @@ impl Cluster {
         if answer.as_ref().is_none_or(Result::is_ok) || !self.is_calm {
             self.pins.remove(&pid);
         }
+        let is_untold = answer.is_none();
         let Ok(adjustment) = answer.transpose() else { return };
+        if is_untold {
+            let size = pod.untold_sizes.entry(name.clone()).or_default();
+            *size = self.pods[at].due(&name).max(*size);
+        }
         let (cgroup, limit) = (pod.cgroup(), quota(pod.spec.limit(&Resource::Cpu)));
         pod.running.get_mut(&name).unwrap().spec.resources.update(&new);
         self.pods[at] = pod;

@@ -23,6 +23,12 @@ pub struct KubePod {
     pub is_known: bool,
     /// The state was lost when neither its spec nor its class could tell its limits.
     pub is_forgotten: bool,
+    /// The CPUs that a container may have booked, from before a resize that cpuherd was not told of.
+    pub untold_sizes: BTreeMap<String, usize>,
+    /// Whether its next container has been created once, and refused at its start.
+    pub has_tried_next: bool,
+    /// Whether CPUs have gone or been reserved since, which may have degraded that container.
+    pub may_have_lost_next: bool,
     pub driver: Driver,
     /// How many of its containers have been started.
     pub begun: usize,
