@@ -89,7 +89,8 @@ fn users_come_from_every_source_and_no_nss_module_is_loaded(setup: Setup) {
          clusters: [{name: a, cluster: {server: 'http://absent.invalid'}}]\n\
          users: [{name: a, user: {token: a}}]\n",
     );
-    sh("strace -fo /tmp/trace -e trace=openat cpuherd daemon --nri --kubeconfig /tmp/kubeconfig 2>/tmp/said &
+    // Its threads are traced, and not the `journalctl` that it may start.
+    sh("strace -b execve -fo /tmp/trace -e trace=openat cpuherd daemon --nri --kubeconfig /tmp/kubeconfig 2>/tmp/said &
         for _ in $(seq 600); do grep -q 'ready (' /tmp/said && grep -q 'API server' /tmp/said && break; sleep 0.1; done
         pkill -P $!; wait $!");
     let trace = read("/tmp/trace");
