@@ -114,6 +114,14 @@ impl<'a> Adjuster<'a> {
         }
     }
 
+    /// Whether `change` gives a shared container the quota of a size that it no longer has.
+    pub fn is_outdated(&self, id: &ContainerId, change: &Adjustment) -> bool {
+        let Some(QuotaChange::PerPeriod(given)) = change.quota else { return false };
+        let shared = self.get(id).filter(|(.., grant)| !grant.is_exclusive());
+        let due = shared.and_then(|(pod, container, _)| pod.quota_of(container));
+        due.is_some_and(|(quota, _)| quota != given)
+    }
+
     /// What is wrong with a spec, once pods are not to be pinned. An empty set means no change, so
     /// a spec is cleared by naming everything.
     pub fn undoing(&self, container: &nri::Container) -> Adjustment {

@@ -168,13 +168,16 @@ impl Plugin {
             self.follow_kubelet(env);
         }
         // containerd also updates a container that has exited, which must not get its CPUs back.
-        if !env.ledger().enforces_pods() || self.pod_cache.container(&container.id).is_none() {
+        if self.pod_cache.container(&container.id).is_none() {
             return Ok(Adjustment::default());
         }
         container.resources.update(new);
-        self.ask_for_cpus(PodEvent::Resizing, sandbox, &container, env)?;
-        self.resync.spare(&container.id, env.now());
-        let adjustment = self.adjuster(env).at_update(&container);
+        let mut adjustment = Adjustment::default();
+        if env.ledger().enforces_pods() {
+            self.ask_for_cpus(PodEvent::Resizing, sandbox, &container, env)?;
+            self.resync.spare(&container.id, env.now());
+            adjustment = self.adjuster(env).at_update(&container);
+        }
         // Or the ledger would be taken back to the old size before the runtime confirms the new.
         container.adjust(&adjustment);
         self.pod_cache.revise(&container.id, |cached| cached.resources = container.resources);

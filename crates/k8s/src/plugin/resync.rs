@@ -10,7 +10,7 @@ use cpuherd_model::ContainerId;
 use cpuherd_node::SWEEP;
 
 use super::Plugin;
-use crate::nri::{Adjustment, Container, ContainerState, RuntimeState};
+use crate::nri::{Adjustment, Container, ContainerState, QuotaChange, RuntimeState};
 use crate::pod_cache::CachedPod;
 use crate::{Effect, Environment};
 
@@ -125,8 +125,12 @@ impl Plugin {
             }
         }
         // Each is tried once. The cgroup is right whatever the runtime made of it.
-        for (id, change) in changes {
-            pod_cache.revise(&id, |container| container.adjust(&change));
+        for (id, mut change) in changes {
+            // The runtime may have made it after a resize, so the quota has to be given again.
+            if self.adjuster(env).is_outdated(&id, &change) {
+                change.quota = Some(QuotaChange::Lifted);
+            }
+            self.pod_cache.revise(&id, |container| container.adjust(&change));
         }
     }
 }

@@ -80,6 +80,13 @@ fn the_promises_hold_for_the_kubelets_pods() {
     for_each_seed(0..1000, &floors, pods::live);
 }
 
+#[test]
+fn a_resize_is_not_lost_to_a_correction_under_way_or_to_a_lost_confirmation() {
+    for seed in [20_905, 26_269, 29_798] {
+        pods::live(seed, false);
+    }
+}
+
 /// `life` takes a seed, and whether to tell its history.
 fn for_each_seed(usual: Range<u64>, floors: &[Floor], life: fn(u64, bool)) {
     let coverage = Mutex::new(Coverage::default());
