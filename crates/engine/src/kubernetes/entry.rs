@@ -172,10 +172,18 @@ fn cpu_differs(one: &Container, other: &Container) -> bool {
 /// Gives `known` the CPU and memory of `new`. Nothing else can be resized, and the runtime may not
 /// tell of devices and huge pages.
 fn resize(known: &mut Container, new: &Container) {
+    let (old_request, old_limit) =
+        (known.resources.requests.cpu(), known.resources.limit(&Resource::Cpu));
     let Requirements { requests, limits } = &mut known.resources;
     for (old, new) in [(requests, &new.resources.requests), (limits, &new.resources.limits)] {
         let fixed =
             old.iter().filter(|(kind, _)| !matches!(kind, Resource::Cpu | Resource::Memory));
         *old = fixed.chain(new.iter()).map(|(kind, amount)| (kind.clone(), amount)).collect();
+    }
+    // A resize cannot remove a limit. The runtime has none because the quota was lifted.
+    if let Some(old) = old_limit.filter(|_| new.resources.limit(&Resource::Cpu).is_none()) {
+        let (old, request) = (old.to_millis(), new.resources.requests.cpu());
+        let limits = &mut known.resources.limits;
+        limits.set(Resource::Cpu, if old == old_request { request } else { old.max(request) });
     }
 }

@@ -132,8 +132,8 @@ impl Transaction<'_> {
         let is_free = grant.cpus.is_disjoint(&self.ledger.granted_cpus())
             && grant.cpus.is_disjoint(&self.ledger.settings.reserved_cpus)
             && grant.cpus.is_subset(&self.machine.usable_cpus())
-            // A pool may happen to be of just that size.
-            && (count == 0 || grant.cpus != pool);
+            // The pool may happen to be of just that size, alone or with a smaller pin.
+            && (count == 0 || !pool.is_subset(&grant.cpus));
         if grant.cpus.len() != count
             || !is_confined
             || !is_free

@@ -1,6 +1,7 @@
 //! Finds the recent part of the kubelet's log.
 
 use std::io::{Read, Seek, SeekFrom};
+use std::os::unix::fs::MetadataExt;
 use std::process::Command;
 
 use cpuherd_doctor::excerpt;
@@ -19,6 +20,8 @@ const SYSTEM_LOGS: [&str; 2] = ["/var/log/syslog", "/var/log/messages"];
 const TAGS: [&str; 5] = ["kubelet[", "kubelet:", "kubenswrapper[", "k3s[", "kubelite["];
 
 const RECENT_BYTES: u64 = 4 << 20;
+/// In seconds. A file that syslog copies from the journal is written a little after it.
+const SAME_MOMENT: i64 = 2;
 const RECENT_LINES: &str = "--lines=5000";
 
 /// Only what is known to be safe, since findings quote it and get pasted into tickets. The log in
@@ -32,7 +35,14 @@ pub(crate) fn unredacted(root: &Root, configuration: Option<&Configuration>) -> 
     // RKE2's journal has only its supervisor's lines.
     let in_journal = configuration.filter(|found| found.distribution != Distribution::Rke2);
     let unit = in_journal.map(|found| found.unit.as_deref().unwrap_or("kubelet.service"));
-    unit.and_then(|unit| journal(root, unit)).or_else(|| newest(root, &FILES)).or_else(|| {
+    // A unit that logs to a file may still have left a few lines in the journal.
+    let written = FILES.iter().filter_map(|path| root.open(path).ok()?.metadata().ok());
+    let written = written.map(|about| about.mtime()).max();
+    let is_current = |unit: &&str| {
+        written.is_none_or(|time| journal(root, unit, Some(time - SAME_MOMENT)).is_some())
+    };
+    let in_journal = unit.filter(is_current).and_then(|unit| journal(root, unit, None));
+    in_journal.or_else(|| newest(root, &FILES)).or_else(|| {
         let all = newest(root, &SYSTEM_LOGS)?;
         let own: String = all
             .split_inclusive('\n')
@@ -42,12 +52,14 @@ pub(crate) fn unredacted(root: &Root, configuration: Option<&Configuration>) -> 
     })
 }
 
-fn journal(root: &Root, unit: &str) -> Option<String> {
+/// `since` is in seconds from 1970.
+fn journal(root: &Root, unit: &str, since: Option<i64>) -> Option<String> {
     ["/run/log/journal", "/var/log/journal"].iter().find(|folder| root.exists(folder))?;
     let mut command = Command::new("journalctl");
     command
         .args(["--quiet", "--no-pager", "--all", "--reverse", RECENT_LINES])
-        .arg(format!("--unit={unit}"));
+        .arg(format!("--unit={unit}"))
+        .args(since.map(|time| format!("--since=@{time}")));
     if !root.is_host() {
         command.arg("--root").arg(root.shown("/"));
     }

@@ -81,8 +81,15 @@ fn the_promises_hold_for_the_kubelets_pods() {
 }
 
 #[test]
-fn a_resize_is_not_lost_to_a_correction_under_way_or_to_a_lost_confirmation() {
-    for seed in [20_905, 26_269, 29_798] {
+fn resizes_hold_through_rare_orders_of_events() {
+    let (overtakes_a_correction, is_unconfirmed) = (20_905, 26_269);
+    let (falls_short_and_is_forgotten, fails_and_is_unpinned) = (62_709, 62_777);
+    for seed in [
+        overtakes_a_correction,
+        is_unconfirmed,
+        falls_short_and_is_forgotten,
+        fails_and_is_unpinned,
+    ] {
         pods::live(seed, false);
     }
 }

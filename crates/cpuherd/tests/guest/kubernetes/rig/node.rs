@@ -79,8 +79,6 @@ impl Node {
     fn bring_up(&self) {
         daemon::wipe();
         sh("[ ! -e /sys/class/net/lab0 ] || node down; rm -f /var/log/plugin.log");
-        // Earlier tests' isolation has left units listing every CPU, until a reload like this one.
-        sh("systemctl daemon-reload");
         let more = if self.kind == Kind::Aligned { [ALIGNMENT, WHOLE_CORES] } else { [""; 2] };
         write("/tmp/kubelet.yaml", &[KUBELET_SETTINGS, &more.concat()].concat());
         let script = match self.kind {
