@@ -64,6 +64,8 @@ fn a_core_dump_handler_is_no_kernel_thread(setup: Setup) {
     wait_until("the handler runs", || try_sh("test -s /tmp/handler.pid").status == Some(0));
     let handler = read("/tmp/handler.pid").parse().unwrap();
     assert_eq!(sh(&format!("ps -o ppid= {handler}")).trim(), "2");
+    // Some kernels start it on one NUMA node.
+    sh(&format!("taskset -cp 0-7 {handler}"));
     lab.start("owner", "--cpuset 2-3");
     assert_eq!(allowed(handler), cpus("0-1,4-7"));
 }

@@ -8,7 +8,7 @@ use cpuherd_k8s::nri::Adjustment;
 use cpuherd_model::{CpuSet, Driver, Pid, QosClass, Resource, Settings, WhenUnplaceable};
 use cpuherd_node::Request;
 
-use super::runtime::{KubePod, Running, quota};
+use super::runtime::{KubePod, NextStart, Running, quota};
 use super::{Cluster, SHARER};
 use crate::capacity::{cpus_of, only_counts_cpus};
 use crate::coverage::Check;
@@ -71,7 +71,7 @@ impl Cluster {
         // One that was degraded, or could not grow, starts again with what it had.
         let is_first_start =
             pod.spec.containers.get(pod.begun).is_some_and(|next| next.name == name)
-                && !pod.may_have_lost_next;
+                && pod.next_start != NextStart::MayBeDegraded;
         let fits = fits && self.is_calm && is_first_start;
         if pod.due(name) > 0 && ((is_enforcing && must && is_first_start) || fits) {
             let own = self.own_cpus(pid);

@@ -10,7 +10,7 @@ use cpuherd_k8s::nri::{Adjustment, Call, ContainerState};
 use cpuherd_model::{Container, CpuSet, MilliCpu, Pid, PlacementHints, Pod, Resource, Role};
 use cpuherd_node::Fault;
 
-use super::runtime::{KubePod, Running, quota};
+use super::runtime::{KubePod, NextStart, Running, quota};
 use super::{Cluster, SHARER};
 
 const ANNOTATIONS: [(&str, &str); 4] = [
@@ -92,7 +92,9 @@ impl Cluster {
     }
 
     fn note_loss_of_cpus(&mut self) {
-        self.pods.iter_mut().for_each(|pod| pod.may_have_lost_next |= pod.has_tried_next);
+        for pod in self.pods.iter_mut().filter(|pod| pod.next_start == NextStart::Refused) {
+            pod.next_start = NextStart::MayBeDegraded;
+        }
     }
 
     fn hotplug(&mut self) {
@@ -149,8 +151,7 @@ impl Cluster {
             is_known: false,
             is_forgotten: false,
             untold_sizes: BTreeMap::new(),
-            has_tried_next: false,
-            may_have_lost_next: false,
+            next_start: NextStart::Untried,
             driver,
             begun: 0,
             running,
@@ -183,8 +184,11 @@ impl Cluster {
                 let has_started = self.start(at, &next.name);
                 let pod = &mut self.pods[at];
                 pod.begun += usize::from(has_started);
-                pod.has_tried_next = !has_started;
-                pod.may_have_lost_next &= !has_started;
+                pod.next_start = if has_started {
+                    NextStart::Untried
+                } else {
+                    pod.next_start.max(NextStart::Refused)
+                };
             }
             None => drop(
                 pod.spec.containers.iter().find(has_crashed).map(|one| self.start(at, &one.name)),

@@ -25,15 +25,21 @@ pub struct KubePod {
     pub is_forgotten: bool,
     /// The CPUs that a container may have booked, from before a resize that cpuherd was not told of.
     pub untold_sizes: BTreeMap<String, usize>,
-    /// Whether its next container has been created once, and refused at its start.
-    pub has_tried_next: bool,
-    /// Whether CPUs have gone or been reserved since, which may have degraded that container.
-    pub may_have_lost_next: bool,
+    pub next_start: NextStart,
     pub driver: Driver,
     /// How many of its containers have been started.
     pub begun: usize,
     /// By name.
     pub running: BTreeMap<String, Running>,
+}
+
+/// What has happened to the first of a pod's containers that has yet to run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum NextStart {
+    Untried,
+    Refused,
+    /// It may have been granted CPUs before it was refused, and have lost them since.
+    MayBeDegraded,
 }
 
 #[derive(Clone, Debug)]
