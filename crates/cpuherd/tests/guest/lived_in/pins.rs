@@ -75,7 +75,9 @@ fn a_container_and_a_process_keep_theirs_and_a_program_on_every_cpu_has_none(set
     let before = HostRecord::take();
     let db = lab.start("db", "--cpus 2");
     assert_eq!([db, contained, bound].map(allowed), ["6-7", "2-3", "4"].map(cpus));
-    let owners = [format!("container {}", &id[..12]), format!("sleep, process {bound}")];
+    // On v1 crun gives the container's CPUs to the parent cpuset that it has to make.
+    let container = lab.by_version("machine.slice".to_owned(), format!("container {}", &id[..12]));
+    let owners = [container, format!("sleep, process {bound}")];
     let pins = lab.status()["foreignPins"].as_array().unwrap().clone();
     assert_eq!(pins.iter().map(|pin| pin["owner"].as_str().unwrap()).collect::<Vec<_>>(), owners);
     let refused = lab.cpuherd("run --cpus 5 -- true").stderr;

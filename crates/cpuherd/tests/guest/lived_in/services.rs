@@ -42,7 +42,10 @@ pub fn docker(lab: &Lab) {
 }
 
 pub fn podman(lab: &Lab) {
-    lab.afterwards("podman rm -aft 0; systemctl stop machine.slice");
+    lab.afterwards(
+        "podman rm -aft 0; systemctl stop machine.slice
+         find /sys/fs/cgroup/cpuset/machine.slice -depth -type d -delete",
+    );
     sh("podman load -qi /opt/images/busybox.tar");
     assert_eq!(sh("podman info -f '{{.Host.OCIRuntime.Name}}'"), "crun");
 }

@@ -289,7 +289,7 @@ impl Cluster {
         if answer.as_ref().is_none_or(Result::is_ok) || !self.is_calm {
             self.pins.remove(&pid);
         }
-        let is_untold = answer.is_none();
+        let is_untold = answer.is_none() || self.model().trace.has_failed_a_write;
         let Ok(adjustment) = answer.transpose() else { return };
         if is_untold {
             let size = pod.untold_sizes.entry(name.clone()).or_default();

@@ -23,7 +23,8 @@ pub struct KubePod {
     pub is_known: bool,
     /// The state was lost when neither its spec nor its class could tell its limits.
     pub is_forgotten: bool,
-    /// The CPUs that a container may have booked, from before a resize that cpuherd was not told of.
+    /// The CPUs that a container may have booked, from before a resize that cpuherd missed or
+    /// could not record.
     pub untold_sizes: BTreeMap<String, usize>,
     pub next_start: NextStart,
     pub driver: Driver,
