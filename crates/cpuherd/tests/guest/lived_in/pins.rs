@@ -76,8 +76,8 @@ fn a_container_and_a_process_keep_theirs_and_a_program_on_every_cpu_has_none(set
     let db = lab.start("db", "--cpus 2");
     assert_eq!([db, contained, bound].map(allowed), ["6-7", "2-3", "4"].map(cpus));
     // On v1 crun gives the container's CPUs to the parent cpuset that it has to make.
-    let container = lab.by_version("machine.slice".to_owned(), format!("container {}", &id[..12]));
-    let owners = [container, format!("sleep, process {bound}")];
+    let holder = lab.by_version("machine.slice".to_owned(), format!("container {}", &id[..12]));
+    let owners = [holder, format!("sleep, process {bound}")];
     let pins = lab.status()["foreignPins"].as_array().unwrap().clone();
     assert_eq!(pins.iter().map(|pin| pin["owner"].as_str().unwrap()).collect::<Vec<_>>(), owners);
     let refused = lab.cpuherd("run --cpus 5 -- true").stderr;
