@@ -75,14 +75,16 @@ impl MaskPlanner<'_> {
         }
         let given = self.off_isolated_cpus(mask, &entry.original);
         let unseen = self.unseen_difference(&entry, &given);
-        let has_it = self.give(&mut entry, now, given) && unseen.is_none();
+        let looks_right = self.give(&mut entry, now, given);
+        let has_it = looks_right && unseen.is_none();
         if let Some(value) = &unseen {
             entry.may_hold(value);
         }
         let given = &entry.wanted;
         entry.requested = entry.requested.filter(|asked| !has_it && asked == given);
         if !has_it && !entry.has_refused() {
-            self.steps.take.push(mask.set(now, &entry.wanted));
+            let from = if looks_right { given } else { now };
+            self.steps.take.push(mask.set(from, given));
         }
         if !has_it || entry.wanted != entry.original || is_watched {
             self.enter(entry);

@@ -62,7 +62,7 @@ impl Overrides {
             let threads = self.masks.iter_mut().filter(|it| matches!(it.target, Mask::Thread(_)));
             threads.for_each(|entry| entry.requested = None);
         }
-        let Action::Isolate(change @ MaskChange::Set { mask, to, .. }) = &step.action else {
+        let Action::Isolate(change @ MaskChange::Set { mask, from, to }) = &step.action else {
             return false;
         };
         let is_final = match mask {
@@ -77,7 +77,8 @@ impl Overrides {
             }
             // Reading it back does not show offline CPUs.
             if !has_failed && matches!(mask, Mask::KernelThread(_)) {
-                entry.earlier.clear();
+                // A thread that was born meanwhile has inherited what `kthreadd` had.
+                entry.earlier.retain(|value| mask.is_kthreadd() && value == from && from != to);
             }
         }
         is_final
