@@ -2,8 +2,8 @@
 
 use std::sync::PoisonError;
 
-use cpuherd_engine::cgroup::{Action, CgroupPath, Knob, Step};
-use cpuherd_node::Fault;
+use cpuherd_engine::cgroup::{Action, CgroupPath, CgroupVersion, Knob, Step, Value};
+use cpuherd_node::{Fault, Host};
 
 use super::Linux;
 use crate::systemd::{Systemd, SystemdError, forget_value};
@@ -23,7 +23,13 @@ impl Linux {
             }
             Action::Create { values, first: None } => systemd.start_slice(unit, values, platform),
             Action::Remove => systemd.stop(unit),
-            Action::Set { knob, to, .. } => systemd.set_value(unit, *knob, to, platform.version),
+            Action::Set { knob, to, .. } => {
+                let mut values = vec![(*knob, to.clone())];
+                if *knob != Knob::Cpus {
+                    values.extend(self.cpus_to_restate(&step.cgroup));
+                }
+                systemd.set_values(unit, &values, platform.version)
+            }
             Action::EnableControllers(_)
             | Action::DisableControllers(_)
             | Action::Attach(_)
@@ -39,6 +45,16 @@ impl Linux {
             forget_value(&self.root, unit, *knob, platform.version);
         }
         Ok(())
+    }
+
+    /// Any change makes systemd write all of a unit's values, and it may have other CPUs than
+    /// someone has since written to the file.
+    fn cpus_to_restate(&self, unit: &CgroupPath) -> Option<(Knob, Value)> {
+        if self.platform.version == CgroupVersion::V1 || unit.is_outside() {
+            return None;
+        }
+        let listed = self.read(unit, Knob::Cpus).ok()??;
+        (!listed.cpus()?.is_empty()).then_some((Knob::Cpus, listed))
     }
 
     /// `daemon-reexec` hangs up on everyone, so `talk` may be called a second time.

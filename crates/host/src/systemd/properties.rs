@@ -64,7 +64,7 @@ impl Systemd {
 
     /// A unit that is masked, or has gone meanwhile, starts nothing and is no error.
     pub fn set_allowed_cpus(&self, unit: &str, cpus: &CpuSet) -> Result<(), SystemdError> {
-        match self.set_value(unit, Knob::Cpus, &Value::Cpus(cpus.clone()), CgroupVersion::V2) {
+        match self.set_values(unit, &[(Knob::Cpus, Value::Cpus(cpus.clone()))], CgroupVersion::V2) {
             Err(error) if error.is("NoSuchUnit") || error.is("UnitMasked") => Ok(()),
             result => result,
         }

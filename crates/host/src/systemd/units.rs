@@ -62,14 +62,14 @@ pub(super) fn properties(knob: Knob, value: &Value, version: CgroupVersion) -> V
 }
 
 impl Systemd {
-    pub fn set_value(
+    pub fn set_values(
         &self,
         unit: &str,
-        knob: Knob,
-        value: &Value,
+        values: &[(Knob, Value)],
         version: CgroupVersion,
     ) -> Result<(), SystemdError> {
-        self.call("SetUnitProperties", &(unit, true, properties(knob, value, version))).map(drop)
+        let all = values.iter().flat_map(|(knob, value)| properties(*knob, value, version));
+        self.call("SetUnitProperties", &(unit, true, all.collect::<Vec<_>>())).map(drop)
     }
 
     pub fn start_slice(

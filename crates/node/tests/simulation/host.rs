@@ -200,7 +200,13 @@ impl Model {
     ) -> Result<(), Fault> {
         let is_broken = self.faults.broken == Some((path.to_owned(), knob));
         if by_systemd {
-            let values = [(knob, to.clone())];
+            let mut values = vec![(knob, to.clone())];
+            let restates = self.kernel.version == CgroupVersion::V2
+                && knob != Knob::Cpus
+                && path.starts_with("cpuherd");
+            let listed = self.kernel.read(path, Knob::Cpus).filter(|_| restates);
+            let listed = listed.filter(|it| it.cpus().is_some_and(|cpus| !cpus.is_empty()));
+            values.extend(listed.map(|cpus| (Knob::Cpus, cpus)));
             return self.call(what, is_broken, |m| m.systemd.set(&mut m.kernel, path, &values));
         }
         if let (

@@ -6,7 +6,7 @@
 use cpuherd_model::{Id, IdSet};
 
 use super::{Action, CPUS, MEMS, SetKnob, StepPlanner};
-use crate::cgroup::tree::Wanted;
+use crate::cgroup::tree::{CgroupKind, Wanted};
 use crate::cgroup::{CgroupPath, Knob, Value};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -23,6 +23,41 @@ type WantedCgroups<'a> = Vec<(&'a CgroupPath, &'a Wanted)>;
 impl<'a> StepPlanner<'a> {
     pub(super) fn let_go_v1(&mut self) {
         self.cpusets(Phase::LetGo, &self.misplaced());
+        if self.move_within_parents() {
+            self.cpusets(Phase::LetGo, &self.misplaced());
+        }
+    }
+
+    /// Moves those whose processes may use the whole parent already: a container's own cpusets, and
+    /// a container that hotplug has thrown into its pod. Left for later, the first would keep its
+    /// parent from letting go, and the second would grow with its pod. Returns whether any moved.
+    fn move_within_parents(&mut self) -> bool {
+        let count = self.steps.len();
+        for (path, wanted) in self.misplaced() {
+            let (Some(parent), Some(observed)) = (path.parent(), self.snapshot.get(path)) else {
+                continue;
+            };
+            let Some((parent, above)) = self.tree.cgroups.get_key_value(&parent) else { continue };
+            let Some(want) = wanted.values.get(&Knob::Cpus).and_then(Value::cpus) else { continue };
+            let [has, room] = [path, parent]
+                .map(|one| self.current(one, Knob::Cpus).cpus().cloned().unwrap_or_default());
+            let fitting = want & &room;
+            let is_nested = wanted.kind == CgroupKind::Foreign
+                && matches!(above.kind, CgroupKind::Leaf | CgroupKind::Container { .. })
+                && self.snapshot.children(path).next().is_none();
+            let is_thrown_out = has.is_empty() && !observed.misplaced_tasks.is_empty();
+            if (is_nested || is_thrown_out) && has.is_disjoint(want) && !fitting.is_empty() {
+                self.set(path, wanted, Knob::Cpus, &Value::Cpus(fitting));
+                let mems = self.current(path, Knob::Mems);
+                if is_thrown_out
+                    && !observed.is_partial
+                    && mems.mems().is_some_and(|it| !it.is_empty())
+                {
+                    self.attach_to(path, observed.misplaced_tasks.clone());
+                }
+            }
+        }
+        self.steps.len() > count
     }
 
     pub(super) fn take_v1(&mut self) {
@@ -42,7 +77,7 @@ impl<'a> StepPlanner<'a> {
         self.tree.cgroups.iter().filter(differs).collect()
     }
 
-    /// Those of `cgroups` that keep none of their CPUs, and their ancestors.
+    /// Those of `cgroups` that keep none of their CPUs, and those above and below them.
     fn leapers(&self, cgroups: &WantedCgroups<'a>) -> WantedCgroups<'a> {
         let leaps = |path: &&CgroupPath| {
             let want = self.tree.value(path, Knob::Cpus).and_then(Value::cpus);
@@ -50,8 +85,10 @@ impl<'a> StepPlanner<'a> {
             both.is_some_and(|(has, want)| !has.is_empty() && has.is_disjoint(want))
         };
         let leapers: Vec<_> = cgroups.iter().map(|&(path, _)| path).filter(leaps).collect();
-        let cgroups = cgroups.iter().copied();
-        cgroups.filter(|(path, _)| leapers.iter().any(|leaper| leaper.is_within(path))).collect()
+        let is_kin = |path: &CgroupPath| {
+            leapers.iter().any(|leaper| leaper.is_within(path) || path.is_within(leaper))
+        };
+        cgroups.iter().copied().filter(|(path, _)| is_kin(path)).collect()
     }
 
     fn cpusets(&mut self, phase: Phase, cgroups: &WantedCgroups<'a>) {

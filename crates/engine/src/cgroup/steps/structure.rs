@@ -1,6 +1,6 @@
 //! The steps that make and remove cgroups, place processes and enable controllers.
 
-use cpuherd_model::Driver;
+use cpuherd_model::{Driver, Pid};
 
 use super::{Action, Step, StepPlanner};
 use crate::cgroup::tree::{CgroupKind, Wanted};
@@ -83,8 +83,15 @@ impl StepPlanner<'_> {
                 }
                 _ => continue,
             };
-            if !misplaced_tasks.is_empty() {
-                self.steps.push(Step::direct(&home, Action::Attach(misplaced_tasks)));
+            self.attach_to(&home, misplaced_tasks);
+        }
+    }
+
+    pub(super) fn attach_to(&mut self, home: &CgroupPath, tasks: Vec<Pid>) {
+        if !tasks.is_empty() {
+            let step = Step::direct(home, Action::Attach(tasks));
+            if !self.steps.contains(&step) {
+                self.steps.push(step);
             }
         }
     }
