@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use cpuherd_engine::cgroup::CgroupPath;
+use cpuherd_engine::cgroup::{CgroupPath, Knob, PartitionState, Value};
 use cpuherd_engine::kubernetes::Kubernetes;
 use cpuherd_engine::{ClusterPod, Grant, Instance, Ledger, Move, Pinning, Workload};
 use cpuherd_host::Linux;
 use cpuherd_model::{
     Bytes, Container, CpuSet, Isolation, NodeSet, Pod, QosClass, Quantity, Resource, Settings,
 };
-use cpuherd_node::{Failure, Host, Outcome};
+use cpuherd_node::{Failure, Host, Leftovers, Outcome};
 use serde::Serialize;
 
 use crate::options::{Common, Status};
@@ -23,7 +23,36 @@ pub struct WorkloadReport {
     pub degraded: bool,
     /// `None` if it has no exclusive CPUs.
     pub isolation: Option<Isolation>,
+    /// `None` if the host is not kept off.
+    pub isolated_by: Option<Mechanism>,
     pub containers: BTreeMap<String, ContainerReport>,
+}
+
+/// What keeps the host off.
+#[derive(Clone, Copy, Debug, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mechanism {
+    Partition,
+    Masks,
+}
+
+impl Mechanism {
+    pub fn of(level: Isolation, has_partition: bool) -> Option<Self> {
+        (level >= Isolation::Host).then_some(if has_partition {
+            Self::Partition
+        } else {
+            Self::Masks
+        })
+    }
+}
+
+/// A level and its mechanism, for a table.
+pub fn isolation_in_words(level: Isolation, mechanism: Option<Mechanism>) -> String {
+    match mechanism {
+        Some(Mechanism::Partition) => format!("{level} (partition)"),
+        Some(Mechanism::Masks) => format!("{level} (masks)"),
+        None => level.to_string(),
+    }
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -34,6 +63,8 @@ pub struct ContainerReport {
     pub cpus: CpuSet,
     pub mems: NodeSet,
     pub cgroup: Option<String>,
+    /// What the kernel says of its cpuset partition, if it has one.
+    pub partition: Option<PartitionState>,
     pub cpu_limit: Option<Quantity>,
     pub memory_limit: Option<Bytes>,
     /// A stable word for `why`.
@@ -63,6 +94,7 @@ impl WorkloadReport {
             qos_class: workload.request.qos_class(),
             degraded: containers.values().any(|container| container.degraded),
             isolation: None,
+            isolated_by: None,
             containers,
         }
     }
@@ -80,6 +112,7 @@ impl WorkloadReport {
                 qos_class: pod.owner.qos,
                 degraded: containers.values().any(|container| container.degraded),
                 isolation: None,
+                isolated_by: None,
                 containers,
             }
             .under(ledger.isolation_of(&pod.request))
@@ -97,7 +130,9 @@ impl WorkloadReport {
 
     pub fn under(self, level: Isolation) -> Self {
         let is_pinned = self.containers.values().any(|container| container.exclusive);
-        Self { isolation: is_pinned.then_some(level), ..self }
+        let has_partition = self.containers.values().any(|container| container.partition.is_some());
+        let isolated_by = Mechanism::of(level, has_partition).filter(|_| is_pinned);
+        Self { isolation: is_pinned.then_some(level), isolated_by, ..self }
     }
 }
 
@@ -177,7 +212,15 @@ impl ContainerReport {
             }
             pinning => (pinning.code(), pinning.to_string()),
         };
+        let pinned = cgroup.as_ref().filter(|_| setting.is_live && grant.is_exclusive());
+        let partition = match pinned.map(|(linux, cgroup)| linux.read(cgroup, Knob::Partition)) {
+            Some(Ok(Some(Value::Partition(state)))) if state != PartitionState::Member => {
+                Some(state)
+            }
+            _ => None,
+        };
         Self {
+            partition,
             exclusive: grant.is_exclusive(),
             degraded: pinning == Pinning::Degraded(0).code(),
             cpus,
@@ -198,6 +241,16 @@ struct ChangeReport<'a> {
     changes: &'a [String],
     #[serde(rename = "sharedCPUs")]
     shared_cpus: &'a CpuSet,
+    #[serde(rename = "leftBehind", skip_serializing_if = "Option::is_none")]
+    left_behind: Option<LeftoverReport<'a>>,
+}
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct LeftoverReport<'a> {
+    #[serde(rename = "listingEveryCPU")]
+    listing_every_cpu: &'a [CgroupPath],
+    awaiting_reload: &'a [CgroupPath],
 }
 
 /// An empty list of CPUs stands for the shared pool, and one of nodes for any.
@@ -223,7 +276,7 @@ impl<'a> ChangeReport<'a> {
             from_mems: &from.mems,
             to_mems: &to.mems,
         });
-        Self { applied, moves: moves.collect(), changes, shared_cpus }
+        Self { applied, moves: moves.collect(), changes, shared_cpus, left_behind: None }
     }
 }
 
@@ -240,6 +293,17 @@ pub fn change(
     applied: bool,
     closing: &str,
 ) -> anyhow::Result<Status> {
+    undoing(common, result, applied, closing, None)
+}
+
+/// The same, with what could not be undone.
+pub fn undoing(
+    common: &Common,
+    result: Result<Outcome, Failure>,
+    applied: bool,
+    closing: &str,
+    left: Option<&Leftovers>,
+) -> anyhow::Result<Status> {
     let outcome = match result {
         Err(Failure::Refused(refusal)) => {
             output::notice(refusal);
@@ -247,7 +311,12 @@ pub fn change(
         }
         result => result?,
     };
-    output::answer(common.output, &ChangeReport::new(&outcome, applied), || {
+    let left_behind = left.map(|Leftovers { listing_every_cpu, awaiting_reload }| LeftoverReport {
+        listing_every_cpu,
+        awaiting_reload,
+    });
+    let report = ChangeReport { left_behind, ..ChangeReport::new(&outcome, applied) };
+    output::answer(common.output, &report, || {
         let mut lines: Vec<_> = outcome.moves.iter().map(output::line).collect();
         if lines.is_empty() {
             lines.push("No running workload moves.".to_owned());
@@ -258,6 +327,9 @@ pub fn change(
             );
         }
         lines.push(closing.to_owned());
+        if let Some(left) = left.filter(|left| !left.is_empty()) {
+            lines.extend(format!("Earlier {left}").lines().map(crate::map::wrap));
+        }
         lines.join("\n")
     })?;
     Ok(if applied && !outcome.is_settled { Status::NO } else { Status::YES })

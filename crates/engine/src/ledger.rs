@@ -30,6 +30,9 @@ pub struct Ledger {
     /// A digest of the settings and the hardware under which the shared workloads' own cgroups
     /// were last found right. While it matches, a `run` does not read them.
     pub found_right: Option<u64>,
+    /// A `run` or a watcher of release 0.1.0 may still be alive. It would take a partition's CPUs
+    /// for lost and move their owner, and it cannot read the record of PID 1's affinity.
+    pub has_older_writers: bool,
 }
 
 impl Ledger {

@@ -7,7 +7,7 @@
 use cpuherd_model::{ContainerId, CpuSet, PodUid};
 
 use crate::cgroup::{CgroupPath, Controller, Controllers, Knob, Value};
-use crate::isolation::Mask;
+use crate::isolation::{AsFound, Mask};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Override<T = Target, V = Value> {
@@ -45,6 +45,8 @@ pub struct Overrides {
     pub values: Vec<Override>,
     /// In the order of their masks.
     pub masks: Vec<MaskOverride>,
+    /// The v2 cgroups that have been narrowed, until the last is restored.
+    pub found: Vec<AsFound>,
 }
 
 impl<T, V: Clone + PartialEq> Override<T, V> {
@@ -86,7 +88,7 @@ impl Override {
 
 impl Overrides {
     pub fn is_empty(&self) -> bool {
-        self.values.is_empty() && self.masks.is_empty()
+        self.values.is_empty() && self.masks.is_empty() && self.found.is_empty()
     }
 
     pub fn get(&self, target: &Target) -> Option<&Override> {

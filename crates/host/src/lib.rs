@@ -5,6 +5,7 @@ mod blocker;
 mod cgroup;
 mod devices;
 mod evidence;
+mod kernel;
 mod kubelet;
 mod linux;
 mod masks;

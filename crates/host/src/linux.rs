@@ -4,8 +4,10 @@ mod affinities;
 mod caller;
 mod erasure;
 mod host_masks;
+mod inheritance;
 mod open;
 mod recent;
+mod traces;
 mod units;
 
 use std::collections::BTreeSet;

@@ -243,8 +243,11 @@ impl<'a> Repairs<'a> {
         if let Some((unit, systemd)) =
             unit.and_then(|unit| Some((unit, Systemd::connect(self.root).ok()?)))
         {
-            match systemd.set_value(unit, Knob::Cpus, &Value::Cpus(cpus.clone()), CgroupVersion::V2)
-            {
+            match systemd.set_values(
+                unit,
+                &[(Knob::Cpus, Value::Cpus(cpus.clone()))],
+                CgroupVersion::V2,
+            ) {
                 Err(error) if !error.is("NoSuchUnit") => {
                     return Err(self.root.error(
                         "have systemd write",

@@ -24,7 +24,9 @@ pub(crate) use self::answers::Answers;
 pub use self::boot_units::persistent_pins;
 use self::connection::{BusConnection, BusMessage};
 pub use self::pinning::{Lookup, Services};
-pub(crate) use self::properties::{forget_value, saved_allowed_cpus};
+pub(crate) use self::properties::{
+    forget_overruling, forget_value, has_filtered_scopes, keep_through_reloads, saved_allowed_cpus,
+};
 pub use self::service::{Service, ServiceState};
 pub(crate) use self::unit_files::UnitFiles;
 use crate::Root;

@@ -38,7 +38,20 @@ pub(crate) fn apply(
 fn depends_on(step: &Step, earlier: &Step) -> bool {
     let is_below = step.cgroup.is_within(&earlier.cgroup);
     let is_above = earlier.cgroup.is_within(&step.cgroup);
+    let are_siblings =
+        step.cgroup != earlier.cgroup && step.cgroup.parent() == earlier.cgroup.parent();
     match (&earlier.action, &step.action) {
+        (Action::Set { knob, .. }, action) if knob.is_of_partitions() => match action {
+            Action::Set { knob: Knob::Cpus, .. } => are_siblings || is_below,
+            Action::Set { knob, .. } => knob.is_of_partitions(),
+            Action::Remove => is_above,
+            // Masks may be what holds until the partition does, or what the partition is in the way of.
+            Action::Isolate(change) => !change.confines_a_process(),
+            _ => false,
+        },
+        (Action::Set { knob: Knob::Cpus, .. }, _) if step.builds_a_partition() => {
+            are_siblings || step.cgroup == earlier.cgroup
+        }
         (Action::Create { .. }, _)
         | (Action::EnableControllers(_), Action::Set { .. } | Action::EnableControllers(_))
         | (Action::Set { knob: Knob::Cpus | Knob::Mems, .. }, Action::Attach(_)) => is_below,

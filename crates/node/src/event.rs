@@ -6,7 +6,7 @@ use cpuherd_engine::Move;
 use cpuherd_engine::kubernetes::Notice;
 use serde::{Deserialize, Serialize};
 
-use crate::Fault;
+use crate::{Fault, Leftovers};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Event {
@@ -51,6 +51,7 @@ pub enum Event {
         found: String,
         wanted: String,
     },
+    LeftBehind(Leftovers),
     Failed(Fault),
     Recovered {
         subject: String,
@@ -77,6 +78,7 @@ impl Event {
             Self::Rebuilt { .. }
             | Self::Moved(_)
             | Self::Repaired { .. }
+            | Self::LeftBehind(_)
             | Self::Recovered { .. } => LogLevel::Notice,
             Self::Degraded(_)
             | Self::SettingsWithheld { .. }
@@ -102,6 +104,7 @@ impl Event {
             Self::StateIsNewer { .. } => "state-is-newer",
             Self::Repaired { .. } => "repaired",
             Self::Contested { .. } => "contested",
+            Self::LeftBehind(_) => "left-behind",
             Self::Failed(_) => "failed",
             Self::Recovered { .. } => "recovered",
         }
@@ -170,6 +173,7 @@ impl fmt::Display for Event {
                 "another writer keeps setting {file} to {found} in place of {wanted}; backing off\n\
                  Find it with `auditctl -w {file} -p w`, and leave the file to one of the two."
             ),
+            Self::LeftBehind(left) => left.fmt(f),
             Self::Failed(fault) => fault.fmt(f),
             Self::Recovered { subject } => write!(f, "{subject} is in order again"),
         }

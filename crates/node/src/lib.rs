@@ -25,7 +25,7 @@ pub use event::{Event, LogLevel};
 pub use fault::{Cause, Fault, Syscall};
 pub use foreign_pins::foreign_pins;
 pub use host::{CgroupConfig, Host, Presence};
-pub use isolation::{Affinity, HostMasks, Isolated};
+pub use isolation::{Affinity, HostMasks, Isolated, Leftovers};
 pub use node::{Node, RunMode, SWEEP, View};
 pub use request::{
     Admit, Failure, NodeSettings, Outcome, PinRequest, Reply, Request, Resize, SettingsOffer,

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use cpuherd_engine::Ledger;
 use cpuherd_engine::cgroup::{
-    CgroupPath, CgroupVersion, Controllers, Knob, Layout, Observed, Snapshot, Values,
+    CgroupPath, CgroupVersion, Controllers, Knob, Layout, Observed, Snapshot, Value, Values,
     huge_page_sizes, outside_cgroups,
 };
 use cpuherd_model::Machine;
@@ -88,6 +88,7 @@ impl<'a, H: Host> CgroupReader<'a, H> {
         unaffected: &BTreeSet<CgroupPath>,
     ) -> Result<bool, Fault> {
         let Some(mut observed) = self.start(cgroup, &self.knobs)? else { return Ok(false) };
+        observed.values.extend(self.values(cgroup, &[Knob::Exclusive])?);
         observed.subtree_control = self.subtree_control(cgroup)?;
         let layout = &self.host.platform().layout;
         for name in self.host.children(cgroup)? {
@@ -111,12 +112,13 @@ impl<'a, H: Host> CgroupReader<'a, H> {
     fn pod(&mut self, cgroup: &CgroupPath) -> Result<(), Fault> {
         let Some(mut observed) = self.start(cgroup, &self.knobs)? else { return Ok(()) };
         observed.subtree_control = self.subtree_control(cgroup)?;
+        observed.values.extend(self.values(cgroup, &[Knob::Exclusive])?);
         // The pause process outlives the start of each container, so it has to be looked for first.
         let mut names = self.host.children(cgroup)?;
         names.sort_by_key(|name| name != Layout::PAUSE);
         for name in names {
             let child = cgroup.join(&name);
-            self.leaf(&child)?;
+            self.leaf(&child, observed.exclusive_cpus().is_some())?;
             observed.is_populated |= self.snapshot.is_populated(&child);
         }
         observed.is_populated = observed.is_populated || self.host.is_populated(cgroup)?;
@@ -127,14 +129,19 @@ impl<'a, H: Host> CgroupReader<'a, H> {
         Ok(())
     }
 
-    fn leaf(&mut self, cgroup: &CgroupPath) -> Result<(), Fault> {
-        let knobs = if cgroup.name() == Layout::PAUSE {
+    fn leaf(&mut self, cgroup: &CgroupPath, is_below_a_list: bool) -> Result<(), Fault> {
+        let knobs = if [Layout::PAUSE, Layout::IDLE].contains(&cgroup.name()) {
             &[Knob::Cpus, Knob::Mems]
         } else {
             &self.knobs[..]
         };
         let Some(mut observed) = self.start(cgroup, knobs)? else { return Ok(()) };
         observed.is_populated = self.host.is_populated(cgroup)?;
+        let lists_cpus = observed.values.get(&Knob::Cpus).and_then(Value::cpus);
+        let may_be_partition = is_below_a_list || lists_cpus.is_some_and(|cpus| !cpus.is_empty());
+        if may_be_partition && cgroup.name() != Layout::PAUSE {
+            observed.values.extend(self.values(cgroup, &[Knob::Exclusive, Knob::Partition])?);
+        }
         if self.version == CgroupVersion::V1 {
             observed.misplaced_tasks = self.host.misplaced_tasks(cgroup)?;
             self.nested(cgroup)?;

@@ -18,8 +18,8 @@ use crate::retries::{RetryKey, RetryTracker, subject};
 use crate::store::{Backup, Store};
 use crate::{Event, Fault, Host, RunMode};
 
-/// Taking a node down needs the most: its cgroups, then the root's controllers, then the record.
-const MOST_PASSES: usize = 5;
+/// Taking a node down needs the most: its cgroups, the masks' traces, the root's controllers, the record.
+const MOST_PASSES: usize = 6;
 
 pub(crate) struct Reconciliation<'a, H> {
     pub host: &'a mut H,
@@ -73,6 +73,10 @@ impl<H: Host> Reconciliation<'_, H> {
         );
         self.ledger.allocations.commands.extend(unknown);
 
+        let allocations = &self.ledger.allocations;
+        self.ledger.has_older_writers &=
+            !(allocations.commands.is_empty() && allocations.units.is_empty());
+
         if self.ledger.lacks_cpus(&machine) {
             self.read_foreign_pins(&mut machine, None);
         }
@@ -81,7 +85,7 @@ impl<H: Host> Reconciliation<'_, H> {
         if self.affects_everyone(&machine) {
             return self.refresh();
         }
-        let survey = survey(self.host, &mut self.ledger, &machine, &placement)?;
+        let survey = survey(self.host, &mut self.ledger, &machine, &snapshot, &placement)?;
         Ok(Observation { machine, snapshot, survey, placement })
     }
 
@@ -183,13 +187,7 @@ impl<H: Host> Reconciliation<'_, H> {
                     && (insist || self.retries.is_due(step, &tree, self.now))
             };
             for (step, obstacle) in steps.iter().zip(apply(self.host, &steps, is_due)) {
-                let is_final = match &obstacle {
-                    None => true,
-                    Some(NotTaken::Failed(fault)) => !fault.is_transient(),
-                    Some(NotTaken::Waiting) => false,
-                };
-                let is_excused =
-                    is_final && self.ledger.overrides.note_attempt(step, obstacle.is_some());
+                let is_excused = self.note_attempt(step, obstacle.as_ref(), &observed.machine);
                 match obstacle {
                     None => taken.push(step.clone()),
                     Some(_) if is_excused => {}
@@ -201,6 +199,29 @@ impl<H: Host> Reconciliation<'_, H> {
             passes += 1;
             observed = self.refresh()?;
             (tree, steps) = self.decide(&observed);
+        }
+    }
+
+    /// Enters what came of a step. Returns true if its failure is expected, and so is no fault.
+    fn note_attempt(
+        &mut self,
+        step: &Step,
+        obstacle: Option<&NotTaken>,
+        machine: &Machine,
+    ) -> bool {
+        match obstacle {
+            Some(NotTaken::Failed(_)) if step.builds_a_partition() => {
+                self.ledger.note_refused_partition(step, machine, &self.host.platform().layout);
+                true
+            }
+            Some(NotTaken::Failed(fault)) if !fault.is_transient() => {
+                self.ledger.overrides.note_attempt(step, true)
+            }
+            Some(_) => false,
+            None => {
+                self.report_leftovers(step);
+                self.ledger.overrides.note_attempt(step, false)
+            }
         }
     }
 

@@ -69,7 +69,8 @@ impl<H: Host> Reconciliation<'_, H> {
         if self.affects_everyone(&observed.machine) {
             observed.snapshot = self.observe(&observed.machine)?;
         }
-        observed.survey = survey(self.host, &mut self.ledger, &observed.machine, &placement)?;
+        observed.survey =
+            survey(self.host, &mut self.ledger, &observed.machine, &observed.snapshot, &placement)?;
         observed.placement = placement;
         outcome.moves.extend(moves);
         Ok(outcome)
@@ -124,6 +125,10 @@ impl<H: Host> Reconciliation<'_, H> {
         let mut workload = Workload::new(pod, origin, admission.grants, &self.ledger.settings);
         workload.owner =
             CommandOwner { grace_seconds, ticket: Some(ticket), caller, ..workload.owner };
+        if self.ledger.kubernetes.is_some() || self.host.has_kubelet() {
+            // A partition would take CPUs from the kubelet's pods behind its back.
+            workload.owner.cpus_without_partition = observed.machine.cpus_where(|_| true);
+        }
         workload.check_names().map_err(|error| Failure::Invalid(Fault::new(error)))?;
         outcome.warnings = admission.warnings;
         outcome.warnings.extend(self.check_controllers(&workload)?);

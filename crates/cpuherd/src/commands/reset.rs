@@ -2,7 +2,7 @@
 
 use anyhow::bail;
 use clap::Args;
-use cpuherd_node::{Host, Request};
+use cpuherd_node::{Host, HostMasks, Request};
 
 use super::{pin, unpin};
 use crate::live::{Access, Live, require_this_host};
@@ -44,13 +44,19 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
         let services = pin::services(&live, common)?;
         unpin::release(&mut live, &services, &units, &Request::Reset)?
     };
+    let left = live.open()?.leftovers(None);
     let closing = match (&result, arguments.yes, live.view()?.1.ledger.allocations.commands.len()) {
-        (Ok(outcome), false, _) if outcome.changes.is_empty() => "There is nothing to undo.",
+        (Ok(outcome), false, _) if outcome.changes.is_empty() && left.is_empty() => {
+            "There is nothing to undo."
+        }
+        (Ok(outcome), false, _) if outcome.changes.is_empty() => "cpuherd holds no CPU.",
         (_, false, _) => "Nothing was changed. Add --yes to apply this.",
-        (_, true, 0) => "cpuherd's changes are undone.",
+        (Ok(outcome), true, _) if !outcome.is_settled => "Not all could be undone.",
+        (_, true, 0) if left.is_empty() => "cpuherd's changes are undone.",
+        (_, true, 0) => "cpuherd holds no CPU.",
         (_, true, _) => {
             "Workloads run on, unpinned, within their limits. Their cgroups go when they end."
         }
     };
-    report::change(common, result, arguments.yes, closing)
+    report::undoing(common, result, arguments.yes, closing, Some(&left))
 }

@@ -50,7 +50,8 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
         return report::change(common, result, false, "Nothing was changed.");
     }
     let result = release(&mut live, &services, &[unit.clone()].into(), &request)?;
-    report::change(common, result, true, &format!("{unit} is unpinned."))
+    let left = live.open()?.leftovers(None);
+    report::undoing(common, result, true, &format!("{unit} is unpinned."), Some(&left))
 }
 
 /// The units that are pinned now, or will be in the next boot.

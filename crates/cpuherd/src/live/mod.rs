@@ -150,7 +150,12 @@ impl Live {
 
     /// Has a request served. From then on signals are held back, so none cuts it short.
     pub fn ask(&mut self, request: &Request) -> Result<Outcome, Failure> {
-        tell(self.exchange(request)?)
+        let mut reply = self.exchange(request)?;
+        // These commands have systemd reload afterwards, and then say what is left.
+        if matches!(request, Request::Unpin { .. } | Request::Reset) {
+            reply.events.retain(|event| !matches!(event, Event::LeftBehind(_)));
+        }
+        tell(reply)
     }
 
     /// The same for a `run` that comes or goes: see [`Node::handle_in_passing`]. Finding the node

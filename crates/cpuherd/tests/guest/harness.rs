@@ -36,6 +36,8 @@ pub struct Test {
     long: bool,
     is_core: bool,
     needs_isolcpus: bool,
+    /// What else it needs of the guest.
+    condition: fn() -> bool,
 }
 
 impl Test {
@@ -50,6 +52,7 @@ impl Test {
             long: false,
             is_core: false,
             needs_isolcpus: false,
+            condition: || true,
         }
     }
 
@@ -59,6 +62,11 @@ impl Test {
 
     pub fn with(self, drivers: &'static [Driver]) -> Self {
         Self { drivers, ..self }
+    }
+
+    /// For what only some of the guests have.
+    pub fn only_if(self, condition: fn() -> bool) -> Self {
+        Self { condition, ..self }
     }
 
     /// Tells apart several tests of one function, by a suffix to the name.
@@ -127,7 +135,9 @@ pub fn booted_hierarchy() -> Option<Hierarchy> {
 
 fn trials(test: &Test, hierarchy: Hierarchy) -> Vec<Trial> {
     let has_isolcpus = !read("/sys/devices/system/cpu/isolated").is_empty();
-    let applies = test.hierarchies.contains(&hierarchy) && test.needs_isolcpus == has_isolcpus;
+    let applies = test.hierarchies.contains(&hierarchy)
+        && test.needs_isolcpus == has_isolcpus
+        && (test.condition)();
     let drivers = test.drivers.iter().filter(|_| applies);
     let is_long = test.long || (hierarchy != Hierarchy::V2 && !test.is_core);
     let trial = |&driver: &Driver| {

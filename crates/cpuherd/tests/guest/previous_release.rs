@@ -96,7 +96,7 @@ fn take_over(setup: Setup, restart_daemon: fn(&Lab)) {
     sh("cpuherd stop --all");
     wait_until("every run has ended", || sh("pgrep -c ^cpuherd || true") == "0");
     assert_eq!(sh("find /etc/systemd/system -name '*cpuherd*'"), "");
-    as_found.assert_same_limits();
+    as_found.assert_same();
 }
 
 fn its_repair_records_and_snapshots_open(setup: Setup) {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use cpuherd_model::{Bytes, Launch, Pod, QosClass, Settings};
+use cpuherd_model::{Bytes, CpuSet, Launch, Pod, QosClass, Settings};
 use serde::{Deserialize, Serialize};
 
 use crate::cgroup::{CgroupPath, Nested};
@@ -28,6 +28,8 @@ pub struct CommandOwner {
     /// Cpusets that its containers made for themselves, on cgroup v1.
     pub nested: BTreeMap<CgroupPath, Nested>,
     pub caller: CallerLimits,
+    /// While its CPUs are among these, masks isolate it and no partition is tried.
+    pub cpus_without_partition: CpuSet,
 }
 
 /// The limits of the cgroups that a foreground `run` was started in. Its workload leaves those
@@ -110,6 +112,7 @@ impl Workload {
             let_go: false,
             nested: BTreeMap::new(),
             caller: CallerLimits::default(),
+            cpus_without_partition: CpuSet::new(),
         };
         Self { request, grants, owner }
     }

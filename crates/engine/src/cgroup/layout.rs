@@ -35,6 +35,8 @@ impl Layout {
     pub const INIT_LEAF: &str = "cpuherd-residents";
     /// A workload's sleeping process, which keeps its cgroups in being between containers.
     pub const PAUSE: &str = "pause";
+    /// An empty partition, which holds the siblings that a workload's full isolation keeps idle.
+    pub const IDLE: &str = "idle";
 
     pub fn cgroupfs() -> Self {
         let top = CgroupPath::ROOT.join("cpuherd");

@@ -28,6 +28,15 @@ pub enum Controller {
 
 pub type Controllers = BTreeSet<Controller>;
 
+/// Whether cpuherd may make cpuset partitions here, and what they do to kernel threads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PartitionSupport {
+    None,
+    MovesKernelThreads,
+    /// From Linux 7.0 only an isolated partition moves them.
+    LeavesKernelThreads,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Platform {
     pub version: CgroupVersion,
@@ -36,6 +45,9 @@ pub struct Platform {
     pub controllers: Controllers,
     /// Whether systemd is PID 1, and so owns its units' cgroups under either driver.
     pub has_systemd: bool,
+    /// The controllers whose values are asked of systemd, for its units.
+    pub systemd_controllers: Controllers,
+    pub partitions: PartitionSupport,
     /// Only the kernel's own root may hold processes and enable controllers as well.
     pub root_is_real: bool,
     /// Whether huge pages count towards a memory limit.
@@ -59,6 +71,13 @@ impl Controller {
         }
     }
 
+    /// `has_realtime_groups` stands for `CONFIG_RT_GROUP_SCHED` on v1. Asked for the cpu controller,
+    /// systemd would move every service to a cgroup of it, and none of those may run in real time.
+    pub fn to_ask_of_systemd(version: CgroupVersion, has_realtime_groups: bool) -> Controllers {
+        let known = Self::ALL.into_iter().filter(|one| one.is_known_to_systemd(version));
+        known.filter(|&one| one != Self::Cpu || !has_realtime_groups).collect()
+    }
+
     /// systemd knows nothing of huge pages, and leaves v1 cpusets alone.
     pub fn is_known_to_systemd(self, version: CgroupVersion) -> bool {
         !matches!((self, version), (Self::Hugetlb, _) | (Self::Cpuset, CgroupVersion::V1))
@@ -79,5 +98,11 @@ impl Platform {
     pub fn supports(&self, knob: Knob) -> bool {
         self.controllers.contains(&knob.controller())
             && (knob != Knob::OomGroup || self.version == CgroupVersion::V2)
+            && (!knob.is_of_partitions() || self.partitions != PartitionSupport::None)
+    }
+
+    /// Whether a unit has a property for the knob.
+    pub fn is_set_by_systemd(&self, knob: Knob) -> bool {
+        self.systemd_controllers.contains(&knob.controller()) && !knob.is_of_partitions()
     }
 }

@@ -162,6 +162,8 @@ mod tests {
             layout: Layout::cgroupfs(),
             controllers: Controller::ALL.into(),
             has_systemd: false,
+            systemd_controllers: Controller::ALL.into(),
+            partitions: crate::cgroup::PartitionSupport::None,
             root_is_real: true,
             charges_huge_pages: false,
             page_size: Bytes(4096),

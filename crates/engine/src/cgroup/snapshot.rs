@@ -5,7 +5,7 @@ use std::ops::Bound;
 
 use cpuherd_model::{CpuSet, Pid};
 
-use super::{CgroupPath, Controllers, Knob, Value, Values};
+use super::{CgroupPath, Controllers, Knob, PartitionState, Value, Values};
 
 /// The cgroups that exist, of those that concern cpuherd.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -28,7 +28,27 @@ pub struct Observed {
     pub misplaced_tasks: Vec<Pid>,
 }
 
+impl Observed {
+    pub fn partition(&self) -> PartitionState {
+        match self.values.get(&Knob::Partition) {
+            Some(&Value::Partition(state)) => state,
+            _ => PartitionState::Member,
+        }
+    }
+
+    /// `None` if its exclusive list is empty.
+    pub fn exclusive_cpus(&self) -> Option<&CpuSet> {
+        self.values.get(&Knob::Exclusive)?.cpus().filter(|cpus| !cpus.is_empty())
+    }
+}
+
 impl Snapshot {
+    /// The CPUs that cpuherd's partitions keep from everyone else.
+    pub fn partitioned_cpus(&self) -> CpuSet {
+        let valid = self.0.values().filter(|observed| observed.partition().is_valid());
+        valid.filter_map(Observed::exclusive_cpus).collect()
+    }
+
     pub fn get(&self, cgroup: &CgroupPath) -> Option<&Observed> {
         self.0.get(cgroup)
     }

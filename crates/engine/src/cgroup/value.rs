@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use cpuherd_model::{Bytes, CpuSet, Driver, Micros, NodeSet, Shares};
+use serde::{Deserialize, Serialize};
 
 use super::{CgroupVersion, Controller, Platform};
 
@@ -21,6 +22,20 @@ pub enum Knob {
     OomGroup,
     Pids,
     HugePages(Bytes),
+    /// The CPUs that a partition at or below the cgroup may take.
+    Exclusive,
+    Partition,
+}
+
+/// What `cpuset.cpus.partition` says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum PartitionState {
+    Member,
+    Root,
+    /// Without load balancing, and without the kernel's deferred work.
+    Isolated,
+    Invalid,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -32,6 +47,7 @@ pub enum Value {
         quota: Micros,
         period: Micros,
     },
+    Partition(PartitionState),
     /// No limit.
     Max,
 }
@@ -39,7 +55,7 @@ pub enum Value {
 pub type Values = BTreeMap<Knob, Value>;
 
 impl Knob {
-    /// All but `HugePages`, which depends on the machine.
+    /// All but `HugePages`, which depends on the machine, and those of partitions.
     pub const FIXED: [Self; 8] = [
         Self::Cpus,
         Self::Mems,
@@ -53,7 +69,7 @@ impl Knob {
 
     pub fn controller(self) -> Controller {
         match self {
-            Self::Cpus | Self::Mems => Controller::Cpuset,
+            Self::Cpus | Self::Mems | Self::Exclusive | Self::Partition => Controller::Cpuset,
             Self::Weight | Self::Quota => Controller::Cpu,
             Self::Swap | Self::Memory | Self::OomGroup => Controller::Memory,
             Self::Pids => Controller::Pids,
@@ -61,10 +77,15 @@ impl Knob {
         }
     }
 
+    pub fn is_of_partitions(self) -> bool {
+        matches!(self, Self::Exclusive | Self::Partition)
+    }
+
     /// What a new cgroup has.
     pub fn initial(self, version: CgroupVersion) -> Value {
         match (self, version) {
-            (Self::Cpus, _) => Value::Cpus(CpuSet::new()),
+            (Self::Cpus | Self::Exclusive, _) => Value::Cpus(CpuSet::new()),
+            (Self::Partition, _) => Value::Partition(PartitionState::Member),
             (Self::Mems, _) => Value::Mems(NodeSet::new()),
             (Self::Weight, CgroupVersion::V1) => Value::Number(1024),
             (Self::Weight, CgroupVersion::V2) => Value::Number(100),
@@ -84,6 +105,8 @@ impl Knob {
             Self::Memory | Self::HugePages(_) => ("limit_in_bytes", "max"),
             Self::OomGroup => ("oom.group", "oom.group"),
             Self::Pids => ("max", "max"),
+            Self::Exclusive => ("", "cpus.exclusive"),
+            Self::Partition => ("", "cpus.partition"),
         };
         let name = if version == CgroupVersion::V1 { v1 } else { v2 };
         match self {
@@ -169,8 +192,26 @@ impl fmt::Display for Value {
             Self::Mems(mems) => mems.fmt(f),
             Self::Number(number) => number.fmt(f),
             Self::Bandwidth { quota, period } => write!(f, "{} {}", quota.0, period.0),
+            Self::Partition(state) => state.fmt(f),
             Self::Max => f.write_str("max"),
         }
+    }
+}
+
+impl PartitionState {
+    pub fn is_valid(self) -> bool {
+        matches!(self, Self::Root | Self::Isolated)
+    }
+}
+
+impl fmt::Display for PartitionState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Member => "member",
+            Self::Root => "root",
+            Self::Isolated => "isolated",
+            Self::Invalid => "invalid",
+        })
     }
 }
 

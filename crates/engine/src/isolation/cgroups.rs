@@ -75,7 +75,7 @@ impl MaskPlanner<'_> {
         }
         for (path, cpus) in &given {
             let mask = Mask::AuxCpuset(path.clone());
-            let is_open = self.claims.is_empty()
+            let is_open = self.claims.leave_cpusets()
                 && !cpus.is_empty()
                 && self.survey.masks.get(&mask) == Some(cpus);
             if !is_open {
@@ -99,7 +99,7 @@ impl MaskPlanner<'_> {
             if runs_nothing { CpuSet::new() } else { self.within(&entry.original, &above.common) };
         let has_it = self.give(&mut entry, now, given.clone());
         // Even one that needs no change is noted, or it could later pass for a copy of its parent.
-        if !has_it || !self.claims.is_empty() {
+        if !has_it || !self.claims.leave_cpusets() {
             self.enter(entry);
         }
         Allowance { mask: Some(mask.clone()), common: given.clone(), in_all: given }

@@ -4,46 +4,57 @@ use std::collections::BTreeMap;
 
 use cpuherd_model::{CpuSet, Isolation, Machine, Pod};
 
-use super::Reach;
+use super::{Mask, Reach, Survey};
 use crate::cgroup::CgroupPath;
 use crate::{Ledger, Native};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Claims {
     /// No process but an owner's may run on these.
+    pub withheld: CpuSet,
+    /// What the host's cpusets give up. With all of those CPUs in partitions, that is nothing.
+    /// Otherwise it is all of them: a cpuset left with only a partition's would get its parent's.
     pub from_host: CpuSet,
-    /// Nor may the kernel's threads that can be moved, such as `kcompactd`, on these.
+    /// The same for the kernel's threads that can be moved, such as `kcompactd`.
     pub from_kernel_threads: CpuSet,
-    /// Nor may interrupts and unbound workqueues on these.
+    /// What interrupts and unbound workqueues give up.
     pub from_kernel: CpuSet,
     /// The CPUs of each pinned unit that has any, by its cgroup.
     pub units: BTreeMap<CgroupPath, CpuSet>,
 }
 
 impl Claims {
-    pub fn of(ledger: &Ledger, reach: Reach) -> Self {
+    pub fn of(ledger: &Ledger, survey: &Survey) -> Self {
         let idle = &ledger.idle_cpus;
-        let (mut from_host, mut from_kernel) = (idle.clone(), idle.clone());
+        let (mut withheld, mut from_kernel) = (idle.clone(), idle.clone());
         for (pod, cpus) in ledger.owners() {
             let level = ledger.isolation_of(pod);
             if level >= Isolation::Host {
-                from_host |= &cpus;
+                withheld |= &cpus;
             }
             if level == Isolation::Full {
                 from_kernel |= &cpus;
             }
         }
+        let needs_masks = !withheld.is_subset(&survey.partitions.cpus());
+        // Once narrowed, they stay so: the kernel refuses them the CPUs of a partition that stands.
+        let moves_kernel_threads = needs_masks
+            || (survey.leaves_kernel_threads && survey.partitions.has_root())
+            || ledger.overrides.masks.iter().any(|it| matches!(it.target, Mask::KernelThread(_)));
+        let is_machine = survey.reach == Reach::Machine;
+        let only_if = |holds, cpus: &CpuSet| if holds { cpus.clone() } else { CpuSet::new() };
         let pinned = ledger.allocations.in_host_cgroups().filter(|(_, one)| one.is_pinned());
-        let within_reach = |cpus| if reach == Reach::Machine { cpus } else { CpuSet::new() };
         Self {
-            from_kernel_threads: within_reach(from_host.clone()),
-            from_host,
-            from_kernel: within_reach(from_kernel),
+            from_host: only_if(needs_masks, &withheld),
+            from_kernel_threads: only_if(is_machine && moves_kernel_threads, &withheld),
+            from_kernel: only_if(is_machine, &from_kernel),
+            withheld,
             units: pinned.map(|(cgroup, one)| (cgroup.clone(), one.exclusive_cpus())).collect(),
         }
     }
 
-    pub fn is_empty(&self) -> bool {
+    /// Whether none of the host's cpusets has to change.
+    pub fn leave_cpusets(&self) -> bool {
         self.from_host.is_empty() && self.units.is_empty()
     }
 

@@ -18,7 +18,7 @@ impl MaskPlanner<'_> {
                 Mask::DefaultIrq | Mask::Workqueues | Mask::KernelThread(_) => {
                     self.kernel_mask(mask, now, None);
                 }
-                Mask::Unit(_) | Mask::AuxCpuset(_) | Mask::Cpuset(_) | Mask::Thread(_) => {}
+                _ => {}
             }
         }
     }
@@ -35,7 +35,7 @@ impl MaskPlanner<'_> {
             _ => own - &self.claims.from_kernel,
         };
         if rest != *own && rest.is_disjoint(&self.usable) {
-            self.housekeeping(&(&self.usable - &self.claims.from_host))
+            self.housekeeping(&(&self.usable - &self.claims.withheld))
         } else {
             rest
         }
@@ -53,12 +53,27 @@ impl MaskPlanner<'_> {
         })
     }
 
+    /// What a kernel thread had before cpuherd's partitions took CPUs from it. Nearly all start with
+    /// every CPU, and the rest with those of a NUMA node.
+    fn before_partitions(&self, mask: &Mask, now: &CpuSet) -> CpuSet {
+        let taken = &self.survey.partitioned;
+        let of_node = mask.thread().and_then(|thread| self.survey.bounds.get(&thread));
+        let own = of_node.unwrap_or(&self.every_cpu);
+        let explains = |own: &CpuSet| {
+            let left = Some(own - taken).filter(|left| !left.is_disjoint(&self.usable));
+            self.is_same(mask, now, &left.unwrap_or_else(|| &self.every_cpu - taken))
+        };
+        let candidates = [own.clone(), self.housekeeping(own)].into_iter();
+        candidates.filter(|_| !taken.is_empty()).find(explains).unwrap_or_else(|| now.clone())
+    }
+
     /// `model` is the mask that a new one of this kind copies.
     fn kernel_mask(&mut self, mask: &Mask, now: &CpuSet, model: Option<&Mask>) {
         let is_thread = matches!(mask, Mask::KernelThread(_));
         let mut entry = if is_thread {
             let inherited = model.and_then(|kthreadd| self.adopt_inherited(mask, now, kthreadd));
-            inherited.unwrap_or_else(|| self.recognise_or_adopt(mask, now, None))
+            let adopted = || MaskOverride::new(mask.clone(), self.before_partitions(mask, now));
+            inherited.or_else(|| self.recognise(mask, now)).unwrap_or_else(adopted)
         } else {
             self.recognise_or_adopt(mask, now, model)
         };
@@ -74,12 +89,10 @@ impl MaskPlanner<'_> {
             return;
         }
         let given = self.off_isolated_cpus(mask, &entry.original);
-        let unseen = self.unseen_difference(&entry, &given);
+        let unseen = self.unseen_differences(&entry, now, &given);
         let looks_right = self.give(&mut entry, now, given);
-        let has_it = looks_right && unseen.is_none();
-        if let Some(value) = &unseen {
-            entry.may_hold(value);
-        }
+        let has_it = looks_right && unseen.is_empty();
+        unseen.iter().for_each(|value| entry.may_hold(value));
         let given = &entry.wanted;
         entry.requested = entry.requested.filter(|asked| !has_it && asked == given);
         if !has_it && !entry.has_refused() {
@@ -91,11 +104,18 @@ impl MaskPlanner<'_> {
         }
     }
 
-    /// An earlier value that differs from `given` only in offline CPUs, which a thread's affinity
-    /// does not show. Unless `given` is written, the thread lacks them when they come back.
-    fn unseen_difference(&self, entry: &MaskOverride, given: &CpuSet) -> Option<CpuSet> {
-        let mut earlier = entry.earlier.iter().chain([&entry.wanted]);
-        earlier.find(|&value| value != given && self.is_same(&entry.target, value, given)).cloned()
+    /// The earlier values that a thread may still have, since its affinity shows neither offline CPUs
+    /// nor those of partitions. Unless `given` is written, the difference shows when they come back.
+    fn unseen_differences(
+        &self,
+        entry: &MaskOverride,
+        now: &CpuSet,
+        given: &CpuSet,
+    ) -> Vec<CpuSet> {
+        let earlier = entry.earlier.iter().chain([&entry.wanted]);
+        let may_have =
+            |value: &&CpuSet| *value != given && self.may_show_as(&entry.target, value, now);
+        earlier.filter(may_have).cloned().collect()
     }
 
     /// irqbalance reports a ban only after its next round, so it is read once and then believed.

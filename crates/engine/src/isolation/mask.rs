@@ -2,6 +2,7 @@
 
 use cpuherd_model::{CpuSet, Pid};
 
+use super::AsFound;
 use crate::cgroup::{Action, CgroupPath, Step};
 
 /// An *auxiliary cpuset* is a cpuset of cpuherd's for other people's processes. This one takes
@@ -30,6 +31,8 @@ pub enum Mask {
     KernelThread(ThreadId),
     /// A thread's own affinity, which Linux before 6.2 erases whenever its cpuset changes.
     Thread(ThreadId),
+    /// The affinity that PID 1 passes on, to processes that start from this clock tick.
+    Init(u64),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -45,6 +48,10 @@ pub enum MaskChange {
     Set { mask: Mask, from: CpuSet, to: CpuSet },
     /// Moves tasks to the step's cpuset, and leaves them where they are in other hierarchies.
     Move(Vec<Pid>),
+    /// Sets [`Mask::Init`], also in the processes that have inherited one of its `earlier` values.
+    PassOn { since: u64, earlier: Vec<CpuSet>, to: CpuSet },
+    /// Removes cpuherd's drop-ins from cgroups that have their own CPUs again.
+    ClearTraces(Vec<AsFound>),
 }
 
 /// The auxiliary cpuset of the unit that has this cgroup.
@@ -63,6 +70,17 @@ impl Mask {
             Self::Unit(path) | Self::AuxCpuset(path) | Self::Cpuset(path) => Some(path),
             _ => None,
         }
+    }
+
+    pub fn thread(&self) -> Option<ThreadId> {
+        match *self {
+            Self::Thread(thread) | Self::KernelThread(thread) => Some(thread),
+            _ => None,
+        }
+    }
+
+    pub fn is_init(&self) -> bool {
+        matches!(self, Self::Init(_))
     }
 
     pub fn is_kthreadd(&self) -> bool {
@@ -90,6 +108,7 @@ impl MaskChange {
         match self {
             Self::Set { mask, .. } => mask.cgroup().is_some(),
             Self::Move(_) => true,
+            Self::PassOn { .. } | Self::ClearTraces(_) => false,
         }
     }
 
@@ -102,6 +121,7 @@ impl MaskChange {
                     && (from.is_empty() || !from.is_subset(to))
             }
             Self::Move(_) => true,
+            Self::PassOn { .. } | Self::ClearTraces(_) => false,
         }
     }
 }

@@ -1,19 +1,25 @@
 //! Keeps the rest of the machine off exclusive CPUs.
 //!
+//! Where it is safe, a grant becomes a cpuset partition, and the kernel does that. Elsewhere the
+//! host's masks are narrowed.
+//!
 //! Whatever says where something may run is a [`Mask`]: a unit's `AllowedCPUs`, a cpuset, an IRQ's
 //! affinity. Each belongs to someone else, so the ledger has an override for it. A mask always gets
 //! its original value minus the isolated CPUs, so with none isolated the same rule restores it.
 
 mod cgroups;
 mod claims;
+mod init;
 mod kernel;
 mod mask;
 mod order;
+mod partitions;
 mod record;
 mod shortfalls;
 #[cfg(test)]
 mod tests;
 mod threads;
+mod traces;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -24,7 +30,9 @@ pub use self::claims::Claims;
 pub use self::mask::{
     HOUSEKEEPING_CPUSET, KTHREADD, Mask, MaskChange, ThreadId, aux_cpuset_of, is_aux_cpuset,
 };
+pub use self::partitions::{Partition, Partitions};
 pub use self::shortfalls::shortfalls;
+pub use self::traces::AsFound;
 use crate::cgroup::{Action, CgroupPath, CgroupVersion, Step};
 use crate::{Ledger, MaskOverride};
 
@@ -44,12 +52,29 @@ pub enum Reach {
 pub struct Survey {
     pub reach: Reach,
     pub has_kubelet: bool,
+    /// Those that the ledger calls for.
+    pub partitions: Partitions,
+    /// The CPUs of cpuherd's partitions that stand.
+    pub partitioned: CpuSet,
+    /// Whether a `root` partition leaves kernel threads on its CPUs.
+    pub leaves_kernel_threads: bool,
     /// One that is on record and is not here no longer exists.
     pub masks: BTreeMap<Mask, CpuSet>,
-    /// The CPUs of each thread's cpuset.
+    /// The CPUs of each thread's cpuset, and of a kernel thread's NUMA node if it has one.
     pub bounds: BTreeMap<ThreadId, CpuSet>,
+    pub origins: BTreeMap<ThreadId, AffinityOrigin>,
+    /// The v2 cgroups among the masks that are not yet on record.
+    pub as_found: BTreeMap<CgroupPath, AsFound>,
     /// The tasks that are in the wrong cpuset, by the one that they belong in.
     pub misplaced_tasks: BTreeMap<CgroupPath, BTreeSet<Pid>>,
+}
+
+/// Where a thread may have its affinity from.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct AffinityOrigin {
+    /// The nearest of its own and its ancestors' main threads that is on record.
+    pub parent: Option<ThreadId>,
+    pub unit_affinity: Option<CpuSet>,
 }
 
 #[derive(Debug, Default)]
@@ -77,11 +102,12 @@ pub fn plan(
     machine: &Machine,
     version: CgroupVersion,
 ) -> Steps {
-    if survey.masks.is_empty() && survey.misplaced_tasks.is_empty() {
+    let is_idle = survey.masks.is_empty() && survey.misplaced_tasks.is_empty();
+    if is_idle && ledger.overrides.found.is_empty() {
         ledger.overrides.masks.clear();
         return Steps::default();
     }
-    let claims = Claims::of(ledger, survey.reach);
+    let claims = Claims::of(ledger, survey);
     let known = std::mem::take(&mut ledger.overrides.masks);
     let usable = machine.usable_cpus();
     let may_have_partitions = version == CgroupVersion::V2 && survey.reach == Reach::Machine;
@@ -103,6 +129,8 @@ pub fn plan(
     plan.order_cgroups();
     plan.threads();
     plan.kernel();
+    plan.init();
+    plan.traces(&mut ledger.overrides.found);
     ledger.overrides.masks = plan.entries.into_values().collect();
     plan.steps
 }
@@ -141,7 +169,15 @@ impl MaskPlanner<'_> {
         let mut values = [&known.original, &known.wanted].into_iter().chain(&known.earlier);
         // When systemd reloads, it adds a later drop-in's CPUs to those of cpuherd's.
         let is_merged = matches!(mask, Mask::Unit(_)) && *now == &known.original | &known.wanted;
-        (is_merged || values.any(|value| self.is_same(mask, now, value))).then(|| known.clone())
+        (is_merged || values.any(|value| self.may_show_as(mask, value, now))).then(|| known.clone())
+    }
+
+    /// Whether a mask that was given `value` may read as `now`. A partition takes its CPUs from
+    /// threads by itself, and gives them back when it ends.
+    fn may_show_as(&self, mask: &Mask, value: &CpuSet, now: &CpuSet) -> bool {
+        let with_taken = || now | &(value & &self.survey.partitioned);
+        self.is_same(mask, now, value)
+            || (mask.thread().is_some() && self.is_same(mask, &with_taken(), value))
     }
 
     /// The record of a mask whose value may be a copy of `model`'s. A copy of what cpuherd wrote

@@ -18,7 +18,10 @@ impl MaskOverride {
 impl Overrides {
     /// What each mask is to keep. A thread's is left out: it is the kernel that changes that one.
     pub(crate) fn wanted_masks(&self) -> BTreeMap<Mask, Value> {
-        let kept = self.masks.iter().filter(|entry| !matches!(entry.target, Mask::Thread(_)));
+        let kept = self
+            .masks
+            .iter()
+            .filter(|entry| !matches!(entry.target, Mask::Thread(_) | Mask::Init(_)));
         kept.map(|entry| (entry.target.clone(), Value::Cpus(entry.wanted.clone()))).collect()
     }
 
@@ -50,6 +53,10 @@ impl Overrides {
             MaskChange::Set { mask, to, .. } => {
                 self.position(mask).is_some_and(|at| self.masks[at].original == *to)
             }
+            &MaskChange::PassOn { since, ref to, .. } => {
+                self.position(&Mask::Init(since)).is_some_and(|at| self.masks[at].original == *to)
+            }
+            MaskChange::ClearTraces(_) => true,
             MaskChange::Move(_) => false,
         }
     }
@@ -57,7 +64,15 @@ impl Overrides {
     /// Notes that a step was tried, where trying again would be useless. Returns true if its
     /// failure is expected, and so is no fault. It is not called for a transient failure.
     pub fn note_attempt(&mut self, step: &Step, has_failed: bool) -> bool {
-        if matches!(&step.action, Action::Isolate(change) if change.changes_a_cpuset()) {
+        match &step.action {
+            Action::Isolate(MaskChange::ClearTraces(_)) if !has_failed => self.found.clear(),
+            Action::Isolate(MaskChange::PassOn { to, .. }) if !has_failed => {
+                let init = self.masks.iter_mut().filter(|entry| entry.target.is_init());
+                init.for_each(|entry| entry.requested = Some(to.clone()));
+            }
+            _ => {}
+        }
+        if step.changes_host_cpusets() {
             // This may have erased an affinity that was set earlier in the same pass.
             let threads = self.masks.iter_mut().filter(|it| matches!(it.target, Mask::Thread(_)));
             threads.for_each(|entry| entry.requested = None);

@@ -18,7 +18,8 @@ pub fn shortfalls(
     }
     let (is_full, name) = (level == Isolation::Full, &pod.name);
     let mut lines = Vec::new();
-    let has_free_pods = survey.has_kubelet && !ledger.enforces_pods();
+    let has_free_pods =
+        survey.has_kubelet && !ledger.enforces_pods() && !cpus.is_subset(&survey.partitioned);
     if survey.reach == Reach::Subtree {
         lines.push(format!("processes outside the cgroup root can still run beside {name}"));
     }

@@ -13,8 +13,10 @@ const INIT: Pid = Pid(1);
 
 impl MaskPlanner<'_> {
     pub(super) fn threads(&mut self) {
-        let has_cpusets = !self.entries.is_empty();
-        let cpusets_change = !self.steps.let_go.is_empty() || !self.steps.take.is_empty();
+        let (wanted, standing) = (self.survey.partitions.cpus(), &self.survey.partitioned);
+        let has_cpusets = !self.entries.is_empty() || !wanted.is_empty() || !standing.is_empty();
+        let cpusets_change =
+            !self.steps.let_go.is_empty() || !self.steps.take.is_empty() || wanted != *standing;
         let (mut steps, mut entries) = (Vec::new(), Vec::new());
         for (mask, now) in &self.survey.masks {
             let Mask::Thread(thread) = mask else { continue };
@@ -51,12 +53,19 @@ impl MaskPlanner<'_> {
                 first.id == INIT && *of_init == bound && known.is_none()
             });
         let init = init.and_then(|(&thread, _)| self.known.get(&Mask::Thread(thread)));
+        let origin = mask.thread().and_then(|thread| self.survey.origins.get(&thread));
+        let of_unit = origin.and_then(|origin| origin.unit_affinity.as_ref());
+        // The kernel gave a unit that started meanwhile only the part of its `CPUAffinity=` that fits.
+        let as_its_unit =
+            of_unit.filter(|&cpus| known.is_none() && self.is_same(mask, now, &(cpus & bound)));
         if !self.is_same(mask, now, bound) {
-            let parent = init.filter(|init| self.is_same(mask, now, &init.wanted));
-            let own = || parent.map_or(now, |init| &init.original).clone();
+            let parent = origin.and_then(|origin| self.known.get(&Mask::Thread(origin.parent?)));
+            let mut models = parent.into_iter().chain(init).filter(|_| known.is_none());
+            let model = models.find(|model| self.is_same(mask, now, &model.wanted));
+            let own = as_its_unit.or(model.map(|model| &model.original)).unwrap_or(now);
             return self
                 .recognise(mask, now)
-                .or_else(|| Some(MaskOverride::new(mask.clone(), own())));
+                .or_else(|| Some(MaskOverride::new(mask.clone(), own.clone())));
         }
         // It has no affinity, unless it was cpuherd's change that erased it.
         let is_erased = |known: &&MaskOverride| {
@@ -66,12 +75,15 @@ impl MaskPlanner<'_> {
         if let Some(erased) = known.filter(is_erased) {
             return Some(erased.clone());
         }
-        if self.isolated.is_empty() {
+        if let Some(own) = as_its_unit {
+            return Some(MaskOverride::new(mask.clone(), own.clone()));
+        }
+        if self.isolated.is_empty() && of_unit.is_none() {
             return None;
         }
         let own = match init.filter(|init| init.is_exposed) {
             Some(init) => init.original.clone(),
-            None if now.is_subset(&self.claims.from_host) => {
+            None if now.is_subset(&self.claims.withheld) => {
                 &self.housekeeping(&self.every_cpu) | now
             }
             // Noted so that it is not later taken for a new one.

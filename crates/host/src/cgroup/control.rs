@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
 
-use cpuherd_engine::cgroup::{CgroupPath, CgroupVersion, Controller, Knob, Value};
+use cpuherd_engine::cgroup::{CgroupPath, CgroupVersion, Controller, Knob, PartitionState, Value};
 use cpuherd_model::{Bounds, Bytes, Id, IdSet, Micros};
 use cpuherd_node::Fault;
 use rustix::io::Errno;
@@ -85,7 +85,13 @@ pub(super) fn field(text: &str, key: &str) -> Option<u64> {
 fn parse(knob: Knob, text: &str) -> Option<Value> {
     let mut words = text.split_whitespace();
     Some(match (knob, words.next()) {
-        (Knob::Cpus, _) => Value::Cpus(text.parse().ok()?),
+        (Knob::Cpus | Knob::Exclusive, _) => Value::Cpus(text.parse().ok()?),
+        (Knob::Partition, _) => Value::Partition(match text.trim() {
+            "member" => PartitionState::Member,
+            "root" => PartitionState::Root,
+            "isolated" => PartitionState::Isolated,
+            _ => PartitionState::Invalid,
+        }),
         (Knob::Mems, _) => Value::Mems(text.parse().ok()?),
         (_, Some("max" | "-1")) => Value::Max,
         (Knob::Quota, quota) => Value::Bandwidth {
@@ -94,6 +100,18 @@ fn parse(knob: Knob, text: &str) -> Option<Value> {
         },
         (_, number) => Value::limit(number?.parse().ok()?),
     })
+}
+
+/// A cgroup that has gone has taken its partition with it.
+fn write_for_partition(path: &Path, value: &Value) -> Result<(), Fault> {
+    write_if_present(path, &format!("{value}\n"))?;
+    // The write succeeds even if the partition is invalid.
+    if matches!(value, Value::Partition(state) if state.is_valid())
+        && let Some(text) = read_file(path)?.filter(|text| text.trim() != value.to_string())
+    {
+        return Err(Fault::new(format_args!("{} has {:?}", path.display(), text.trim())));
+    }
+    Ok(())
 }
 
 impl Hierarchy {
@@ -116,6 +134,9 @@ impl Hierarchy {
 
     pub fn write(&self, cgroup: &CgroupPath, knob: Knob, value: &Value) -> Result<(), Fault> {
         let path = self.file(cgroup, knob);
+        if knob.is_of_partitions() {
+            return write_for_partition(&path, value);
+        }
         let text = match (value, self.version) {
             (Value::Max, CgroupVersion::V1) if knob != Knob::Pids => "-1".to_owned(),
             (Value::Bandwidth { quota, period }, CgroupVersion::V1) => {
@@ -175,7 +196,7 @@ impl Hierarchies {
             hierarchy.root_and_ancestors().filter_map(limit_at).min()
         });
         Bounds {
-            cpus: with(Controller::Cpuset).and_then(|cpuset| cpuset.effective(&root, Knob::Cpus)),
+            cpus: with(Controller::Cpuset).and_then(Hierarchy::cpus_of_root),
             nodes: with(Controller::Cpuset).and_then(|cpuset| cpuset.effective(&root, Knob::Mems)),
             memory: memory.map(Bytes),
         }

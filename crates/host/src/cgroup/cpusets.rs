@@ -7,6 +7,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use cpuherd_engine::cgroup::{CgroupPath, CgroupVersion, Knob, Value};
+use cpuherd_engine::isolation::AffinityOrigin;
 use cpuherd_model::{CpuSet, Pid};
 use cpuherd_node::{Affinity, Fault};
 use rustix::io::Errno;
@@ -15,6 +16,7 @@ use super::Hierarchy;
 use super::control::{is_gone, read_file, write_file, write_if_present};
 use super::folders::{make_folder, subfolders, subtree};
 use super::processes::{attach, ids};
+use crate::kernel::Kernel;
 use crate::masks::{online_cpus, possible_cpus, threads};
 use crate::{Root, affinity};
 
@@ -77,12 +79,25 @@ impl Hierarchy {
         refusals.into_iter().next().map_or(Ok(()), Err)
     }
 
-    /// What a cpuset lists to limit nothing: every possible CPU but those of partitions, which a
-    /// sibling invalidates by listing one.
+    /// The CPUs of the cgroup root, with those that cpuherd's own partitions have taken from it.
+    pub fn cpus_of_root(&self) -> Option<CpuSet> {
+        let taken = || {
+            let listed =
+                self.own_top.as_ref().and_then(|top| self.read(top, Knob::Exclusive).ok()?);
+            listed.as_ref().and_then(Value::cpus).cloned().unwrap_or_default()
+        };
+        // A partition may come or go between two readings, so its list is read on both sides.
+        let before = taken();
+        let left: CpuSet = self.effective(&CgroupPath::ROOT, Knob::Cpus)?;
+        Some([before, left, taken()].iter().collect())
+    }
+
+    /// What a cpuset lists to limit nothing: every possible CPU but those of other people's
+    /// partitions, which a sibling invalidates by listing one.
     pub fn open_cpus(&self, root: &Root) -> Result<CpuSet, Fault> {
         // Earlier kernels refuse a CPU that was not there at boot.
         let takes_absent_cpus =
-            self.version == CgroupVersion::V1 || !threads::kernel_is_before([5, 18]);
+            self.version == CgroupVersion::V1 || Kernel::running().lists_absent_cpus();
         let online = online_cpus(root);
         let possible = match &online {
             Some(online) if !takes_absent_cpus => online.clone(),
@@ -92,7 +107,7 @@ impl Hierarchy {
         if self.version == CgroupVersion::V1 || !self.is_kernels_root(&self.root) {
             return Ok(possible);
         }
-        let left = self.effective(&CgroupPath::ROOT, Knob::Cpus).filter(|cpus| !cpus.is_empty());
+        let left = self.cpus_of_root().filter(|cpus| !cpus.is_empty());
         let partitioned = online.zip(left).map(|(online, left)| &online - &left);
         Ok(&possible - &partitioned.unwrap_or_default())
     }
@@ -184,7 +199,8 @@ impl Hierarchy {
                     cpus.is_subset(&bound) && wanted(id, cpus, &bound)
                 };
                 let cpus = affinity::of(id).filter(is_of_note)?;
-                Some(Affinity { thread: threads::identify(root, id)?, cpus, bound: bound.clone() })
+                let (thread, origin) = (threads::identify(root, id)?, AffinityOrigin::default());
+                Some(Affinity { thread, cpus, bound: bound.clone(), origin })
             }));
         }
         found

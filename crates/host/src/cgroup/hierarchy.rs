@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use cpuherd_engine::cgroup::{
-    CgroupPath, CgroupVersion, Controller, Controllers, Layout, Platform,
+    CgroupPath, CgroupVersion, Controller, Controllers, Layout, PartitionSupport, Platform,
 };
 use cpuherd_model::{Bytes, Driver};
 use cpuherd_node::{CgroupConfig, Fault};
@@ -12,6 +12,7 @@ use super::cgroup_config::SYSTEMD;
 use super::mounts::UNIFIED;
 use super::{Surroundings, memberships};
 use crate::Root;
+use crate::kernel::Kernel;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Hierarchy {
@@ -27,6 +28,8 @@ pub(crate) struct Hierarchy {
     pub root: PathBuf,
     /// The top of the node, where outside paths start.
     pub top: PathBuf,
+    /// cpuherd's top cgroup, if partitions can be below it: on v2, in the kernel's own root.
+    pub own_top: Option<CgroupPath>,
 }
 
 /// The one that tracks membership comes last, so a process that is in it is in all of them.
@@ -79,6 +82,16 @@ pub(super) fn controllers_in(file: &Path) -> Controllers {
     Controller::ALL.into_iter().filter(is_listed).collect()
 }
 
+fn layout(around: &Surroundings, cgroup_config: &CgroupConfig) -> Layout {
+    match cgroup_config.driver {
+        Driver::Cgroupfs => Layout::cgroupfs(),
+        Driver::Systemd => {
+            let own = cgroup_config.roots.get(SYSTEMD).or(cgroup_config.roots.get(UNIFIED));
+            own.and_then(|root| around.systemd_layout(root)).unwrap_or(Layout::systemd(None))
+        }
+    }
+}
+
 impl Hierarchies {
     pub fn new(
         root: &Root,
@@ -110,8 +123,11 @@ impl Hierarchies {
                 root_name: cgroup.clone(),
                 root: root.shown(folder),
                 top: root.shown(top.as_ref().unwrap_or(&mount.point)),
+                own_top: None,
             };
             if around.version() == CgroupVersion::V2 {
+                let is_real = hierarchy.is_kernels_root(&hierarchy.root);
+                hierarchy.own_top = is_real.then(|| layout(around, cgroup_config).top());
                 hierarchy.controllers = controllers_in(&hierarchy.root.join("cgroup.controllers"));
                 if cgroup_config.driver == Driver::Systemd && hierarchy.top != hierarchy.root {
                     // systemd brings down any of its own controllers when a unit asks for it.
@@ -157,17 +173,29 @@ impl Hierarchies {
         self.all.iter().find(|hierarchy| hierarchy.controllers.is_empty()).or(self.tracking())
     }
 
-    pub fn platform(&self, around: &Surroundings, cgroup_config: &CgroupConfig) -> Platform {
-        let layout = match cgroup_config.driver {
-            Driver::Cgroupfs => Layout::cgroupfs(),
-            Driver::Systemd => {
-                let own = cgroup_config.roots.get(SYSTEMD).or(cgroup_config.roots.get(UNIFIED));
-                own.and_then(|root| around.systemd_layout(root)).unwrap_or(Layout::systemd(None))
-            }
-        };
+    pub fn platform(
+        &self,
+        root: &Root,
+        around: &Surroundings,
+        cgroup_config: &CgroupConfig,
+    ) -> Platform {
+        let cpu = self.of(Controller::Cpu).filter(|cpu| cpu.version == CgroupVersion::V1);
+        let has_realtime_groups =
+            cpu.is_some_and(|cpu| cpu.root.join("cpu.rt_runtime_us").exists());
+        let cpusets = self.of(Controller::Cpuset);
+        let may_partition = root.is_live() && cpusets.is_some_and(|one| one.own_top.is_some());
         Platform {
             version: around.version(),
-            layout,
+            layout: layout(around, cgroup_config),
+            systemd_controllers: Controller::to_ask_of_systemd(
+                around.version(),
+                has_realtime_groups,
+            ),
+            partitions: if may_partition {
+                Kernel::running().partitions()
+            } else {
+                PartitionSupport::None
+            },
             controllers: self
                 .all
                 .iter()

@@ -9,12 +9,12 @@ use cpuherd_model::{CpuSet, Pid};
 use cpuherd_node::HostMasks;
 
 use super::Linux;
+use super::inheritance::INIT;
 use crate::affinity;
 use crate::cgroup::Hierarchy;
 use crate::masks::{isolated_cpus, online_cpus, threads};
 use crate::systemd::UnitFiles;
 
-const INIT: Pid = Pid(1);
 const NOHZ_FULL: &str = "/sys/devices/system/cpu/nohz_full";
 
 /// A thread's affinity, and what its cpuset allows.
@@ -37,7 +37,7 @@ impl Linux {
             .inherited
             .extend(narrow.get(&INIT).map(|init| ("PID 1".to_owned(), init.cpus.clone())));
         if self.platform.has_systemd && self.reach() != Reach::Subtree {
-            let UnitFiles { units, of_every_service } = UnitFiles::read(&self.root);
+            let UnitFiles { units, of_every_service } = UnitFiles::clone(&self.recent_unit_files());
             found.units = units;
             if cpusets.version == CgroupVersion::V1 {
                 // systemd has no cpusets there, so the setting does nothing.
@@ -61,8 +61,10 @@ impl Linux {
         found: &mut HostAffinities,
     ) -> BTreeMap<Pid, Narrow> {
         let of_root = cpusets.effective(&CgroupPath::ROOT, Knob::Cpus).unwrap_or_default();
+        let online = online_cpus(&self.root).unwrap_or_default();
         let has_partitions = cpusets.version == CgroupVersion::V2
-            && online_cpus(&self.root).as_ref() != Some(&of_root);
+            && online != of_root
+            && !cpusets.cpus_of_root().is_some_and(|cpus| online.is_subset(&cpus));
         let isolated = isolated_cpus(&self.root);
         let (mut narrow, mut waiting) = (BTreeMap::new(), vec![(CgroupPath::ROOT, of_root)]);
         while let Some((cgroup, mut allowed)) = waiting.pop() {

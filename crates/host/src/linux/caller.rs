@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use cpuherd_engine::CallerLimits;
-use cpuherd_engine::cgroup::{Knob, Value};
+use cpuherd_engine::cgroup::{Knob, Layout, Value};
 use cpuherd_model::{Bytes, Pid};
 use cpuherd_node::Fault;
 
@@ -50,6 +50,21 @@ impl Linux {
             limits.min()
         };
         CallerLimits { memory: lowest(Knob::Memory).map(Bytes), tasks: lowest(Knob::Pids) }
+    }
+
+    /// Moves this process from a workload's cgroup to where it started, or failing that to where the
+    /// cgroup root's own processes are. Returns whether it did.
+    pub fn return_to_callers_cgroups(&self) -> bool {
+        self.cgroups.all.iter().all(|hierarchy| {
+            let own = self.around.caller.iter().find(|line| line.is_of(&hierarchy.name));
+            let own = own.and_then(|own| {
+                self.around.mounts.showing(&hierarchy.name, &own.path)?.folder(&own.path)
+            });
+            let others = [hierarchy.root.join(Layout::INIT_LEAF), hierarchy.root.clone()];
+            own.into_iter()
+                .chain(others)
+                .any(|folder| self.root.write(folder.join("cgroup.procs"), "0").is_ok())
+        })
     }
 
     /// The innermost service or scope that this process is in, a user's own included.

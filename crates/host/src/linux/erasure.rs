@@ -6,11 +6,14 @@
 
 use std::collections::BTreeSet;
 
-use cpuherd_engine::cgroup::{Action, CgroupPath, CgroupVersion, Controller, Step};
+use cpuherd_engine::cgroup::{
+    Action, CgroupPath, CgroupVersion, Controller, Knob, PartitionSupport, Step,
+};
 use cpuherd_node::{Affinity, Fault, Host};
 
 use super::Linux;
 use crate::affinity;
+use crate::kernel::Kernel;
 use crate::masks::{isolated_cpus, online_cpus, possible_cpus, threads};
 
 /// A thread that forks before it is reached leaves a child for the next round.
@@ -23,15 +26,20 @@ impl Linux {
         apply: impl FnOnce() -> Result<(), Fault>,
     ) -> Result<(), Fault> {
         let toggles_cpusets = self.may_toggle_cpusets(step);
-        if !threads::kernel_forgets_affinities() {
-            if (toggles_cpusets || changes_host_cpuset(step)) && self.is_first_cpuset_change() {
+        if !Kernel::running().forgets_affinities() {
+            if (toggles_cpusets || step.changes_host_cpusets()) && self.is_first_cpuset_change() {
                 self.make_isolcpus_explicit();
+            }
+            if matches!(step.action, Action::Set { knob: Knob::Partition, .. })
+                && step.builds_a_partition()
+            {
+                self.make_kernel_threads_explicit();
             }
             return apply();
         }
         let saved = if toggles_cpusets { self.narrow_affinities() } else { Vec::new() };
         let result = apply();
-        for Affinity { thread, cpus, bound } in saved {
+        for Affinity { thread, cpus, bound, .. } in saved {
             if affinity::of(thread.id) == Some(bound) && threads::is_alive(&self.root, thread) {
                 // It can only have ended since.
                 let _ = affinity::set(thread.id, &cpus);
@@ -88,8 +96,26 @@ impl Linux {
         }
         Some(())
     }
-}
 
-fn changes_host_cpuset(step: &Step) -> bool {
-    matches!(&step.action, Action::Isolate(change) if change.changes_a_cpuset())
+    /// Before Linux 7.0, a partition gives every kernel thread all the other CPUs, and at its end all
+    /// CPUs. `kswapd` would lose its node, and an interrupt's thread its interrupt. Set explicitly,
+    /// their affinities hold, even if the partition ends while no process of cpuherd's is alive.
+    fn make_kernel_threads_explicit(&self) -> Option<()> {
+        let online = online_cpus(&self.root)?;
+        // Beside another partition it has been done, or is too late.
+        let is_first = self.effective_cpus(&CgroupPath::ROOT)? == online;
+        let moves_them = self.platform.partitions == PartitionSupport::MovesKernelThreads;
+        if !(is_first && moves_them && self.root.has_our_processes()) {
+            return None;
+        }
+        let has_offline = possible_cpus(&self.root).ok()? != online;
+        for id in threads::started_by_the_kernel(&self.root) {
+            let Some(cpus) = affinity::of(id).filter(|cpus| *cpus != online) else { continue };
+            let whole =
+                (has_offline && cpus.len() > 1).then(|| threads::whole_affinity(&self.root, id));
+            // Most are bound to their CPUs and refuse, and a partition leaves those alone.
+            let _ = affinity::set(id, &whole.flatten().unwrap_or(cpus));
+        }
+        Some(())
+    }
 }

@@ -4,17 +4,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use cpuherd_engine::cgroup::{CgroupPath, CgroupVersion, Controller, Knob};
-use cpuherd_engine::isolation::{Mask, MaskChange, Reach, ThreadId};
+use cpuherd_engine::isolation::{AsFound, Mask, MaskChange, Reach, ThreadId};
 use cpuherd_engine::{HostAffinities, Ledger};
 use cpuherd_model::{Bytes, CpuSet, NodeId, Pid};
-use cpuherd_node::{Affinity, Fault, Host, HostMasks};
+use cpuherd_node::{Affinity, Fault, Host, HostMasks, Leftovers};
 
 use super::Linux;
 use crate::affinity;
 use crate::cgroup::Hierarchy;
+use crate::kernel::Kernel;
 use crate::masks::{self, threads};
 use crate::noise::add_node_counts;
-use crate::systemd::{forget_value, saved_allowed_cpus};
+use crate::systemd::{forget_value, keep_through_reloads, saved_allowed_cpus};
 
 /// systemd keeps this link while the unit runs, which covers a kubelet with its cgroups elsewhere.
 const KUBELETS_UNIT: &str = "/run/systemd/units/invocation:kubelet.service";
@@ -30,6 +31,8 @@ impl Linux {
             MaskChange::Move(tasks) => {
                 return self.cpusets()?.move_tasks(&self.root, cgroup, tasks);
             }
+            MaskChange::PassOn { since, earlier, to } => return self.pass_on(*since, earlier, to),
+            MaskChange::ClearTraces(found) => return self.clear_traces(found),
             MaskChange::Set { mask, to, .. } => (mask, to),
         };
         match mask {
@@ -55,9 +58,10 @@ impl Linux {
                 return Ok(());
             }
         }
-        // A cpuset that has tasks cannot be emptied, and systemd would only log that. So it lists
+        // Where a cpuset that has tasks cannot be emptied, systemd would only log that. So it lists
         // every CPU, until systemd next reads its files.
-        let listed = if cpus.is_empty() && is_running {
+        let cannot_be_empty = is_running && !Kernel::running().empties_populated_cpusets();
+        let listed = if cpus.is_empty() && cannot_be_empty {
             self.cpusets()?.open_cpus(&self.root)?
         } else {
             cpus.clone()
@@ -72,6 +76,8 @@ impl Linux {
         }
         if cpus.is_empty() {
             forget_value(&self.root, name, Knob::Cpus, CgroupVersion::V2);
+        } else {
+            keep_through_reloads(&self.root, name, cpus)?;
         }
         if !is_running {
             self.allowed_cpus.note(&self.root, name, Some(listed));
@@ -189,8 +195,25 @@ impl HostMasks for Linux {
             Mask::KernelThread(thread) if self.has_just_listed(*thread) => {
                 Ok(affinity::of(thread.id))
             }
+            Mask::Init(_) => Ok(self.affinity_of_init()),
             _ => masks::read(&self.root, mask),
         }
+    }
+
+    fn as_found(&self, mask: &Mask, own: &CpuSet) -> Option<AsFound> {
+        self.read_as_found(mask, own)
+    }
+
+    fn leftovers(&self, cgroups: Option<&[CgroupPath]>) -> Leftovers {
+        self.find_leftovers(cgroups)
+    }
+
+    fn init_mask(&self) -> Option<Mask> {
+        self.new_init_mask()
+    }
+
+    fn node_of_kernel_thread(&self, thread: ThreadId) -> Option<NodeId> {
+        threads::node_of(&self.root, thread.id)
     }
 
     fn kernel_masks(&self) -> Vec<Mask> {
@@ -211,15 +234,25 @@ impl HostMasks for Linux {
         known: &BTreeSet<ThreadId>,
         withheld: &CpuSet,
     ) -> Vec<Affinity> {
-        let forgets = threads::kernel_forgets_affinities();
+        let forgets = Kernel::running().forgets_affinities();
         let has_isolcpus = !masks::isolated_cpus(&self.root).is_empty();
         let is_needed = (forgets || has_isolcpus) && self.root.has_our_processes();
         let Some(cpusets) = self.cpusets().ok().filter(|_| is_needed) else { return Vec::new() };
-        let known: BTreeSet<_> = known.iter().map(|thread| thread.id).collect();
-        cpusets.affinities(&self.root, cgroups, |id, cpus, bound| {
-            known.contains(&id)
+        let ids: BTreeSet<_> = known.iter().map(|thread| thread.id).collect();
+        let mut of_units = if forgets { self.unit_affinities() } else { BTreeMap::new() };
+        let mut found = cpusets.affinities(&self.root, cgroups, |id, cpus, bound| {
+            ids.contains(&id)
+                || of_units.contains_key(&id)
                 || if forgets { has_isolcpus || cpus != bound } else { cpus.is_subset(withheld) }
-        })
+        });
+        for Affinity { thread, cpus, bound, origin } in &mut found {
+            origin.unit_affinity = of_units.remove(&thread.id);
+            if cpus != bound && !known.is_empty() && !known.contains(thread) {
+                origin.parent =
+                    threads::ancestors(&self.root, thread.id).find(|it| known.contains(it));
+            }
+        }
+        found
     }
 
     fn host_affinities(&self, skipped: &[CgroupPath]) -> HostAffinities {

@@ -37,7 +37,7 @@ impl Linux {
                 root: root.clone(),
                 around: Arc::clone(around),
                 state: state.clone(),
-                platform: cgroups.platform(around, &cgroup_config),
+                platform: cgroups.platform(root, around, &cgroup_config),
                 cgroup_config,
                 requested: None,
                 cgroups,

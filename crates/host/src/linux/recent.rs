@@ -1,7 +1,7 @@
 //! What is dear to read and seldom changes, kept until [`Linux::rest`].
 
 use std::collections::BTreeMap;
-use std::sync::{MutexGuard, PoisonError};
+use std::sync::{Arc, MutexGuard, PoisonError};
 
 use cpuherd_engine::isolation::ThreadId;
 use cpuherd_model::{CpuSet, Machine, Pid};
@@ -10,12 +10,14 @@ use cpuherd_node::Fault;
 use super::Linux;
 use crate::masks::{online_cpus, threads};
 use crate::read_machine;
+use crate::systemd::UnitFiles;
 
 #[derive(Debug, Default)]
 pub(super) struct Recent {
     machine: Option<Machine>,
     /// `None` for one that cannot be moved.
     kernel_threads: BTreeMap<Pid, Option<ThreadId>>,
+    unit_files: Option<Arc<UnitFiles>>,
     has_changed_a_cpuset: bool,
 }
 
@@ -44,7 +46,8 @@ impl Linux {
         if !self.root.has_our_processes() {
             return Vec::new();
         }
-        let (ids, known) = (threads::kernel_threads(&self.root), &mut self.recent().kernel_threads);
+        let (ids, known) =
+            (threads::started_by_the_kernel(&self.root), &mut self.recent().kernel_threads);
         known.retain(|id, _| ids.contains(id));
         for id in ids {
             known
@@ -52,6 +55,18 @@ impl Linux {
                 .or_insert_with(|| threads::movable_kernel_thread(&self.root, id, reserved));
         }
         known.values().flatten().copied().collect()
+    }
+
+    /// None unless systemd is PID 1.
+    pub(super) fn recent_unit_files(&self) -> Arc<UnitFiles> {
+        let read = || {
+            if self.platform.has_systemd {
+                UnitFiles::read(&self.root)
+            } else {
+                UnitFiles::default()
+            }
+        };
+        Arc::clone(self.recent().unit_files.get_or_insert_with(|| read().into()))
     }
 
     /// True once for each request.

@@ -66,6 +66,12 @@ pub(crate) fn read(root: &Root, mask: &Mask) -> Result<Option<CpuSet>, Fault> {
         Mask::KernelThread(thread) | Mask::Thread(thread) => {
             Ok(affinity::of(thread.id).filter(|_| threads::is_alive(root, thread)))
         }
+        // The other file lacks the CPUs of isolated partitions. Linux has this one from 6.8.
+        Mask::Workqueues
+            if let Ok(requested) = root.read_text(format!("{WORKQUEUES}_requested")) =>
+        {
+            Ok(parse_mask(&requested))
+        }
         // An IRQ can be freed at any moment, and a container may be shown none of these.
         _ => Ok(file(mask).and_then(|file| parse_mask(&root.read_text(file).ok()?))),
     }
@@ -105,6 +111,7 @@ pub(crate) fn locate(mask: &Mask) -> String {
     match mask {
         Mask::Balancer(_) => "irqbalance's CPUs".to_owned(),
         Mask::KernelThread(thread) => format!("the affinity of kernel thread {}", thread.id),
+        Mask::Init(_) => "the affinity of PID 1".to_owned(),
         Mask::Thread(thread) => format!("the affinity of thread {}", thread.id),
         _ => file(mask).unwrap_or_default().display().to_string(),
     }

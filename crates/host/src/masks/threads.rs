@@ -3,15 +3,15 @@
 use std::collections::BTreeSet;
 
 use cpuherd_engine::isolation::{KTHREADD, ThreadId};
-use cpuherd_model::{CpuSet, Pid};
+use cpuherd_model::{CpuSet, NodeId, Pid};
 use nix::libc;
 use procfs_core::FromRead;
 use procfs_core::process::{Stat, StatFlags};
 
 use crate::{Root, affinity};
 
-/// `KCMP_VM`, of `linux/kcmp.h`.
-const SAME_MEMORY: libc::c_long = 1;
+/// Of `linux/kcmp.h`.
+const KCMP_VM: libc::c_long = 1;
 
 pub(crate) fn stat(root: &Root, id: Pid) -> Option<Stat> {
     Stat::from_read(&root.read(format!("/proc/{id}/task/{id}/stat")).ok()?[..]).ok()
@@ -45,20 +45,25 @@ pub(crate) fn is_kernels(root: &Root, id: Pid) -> bool {
 fn has_no_memory(id: Pid) -> bool {
     let [first, second] = [KTHREADD, id].map(|id| libc::c_long::from(id.0.cast_signed()));
     // SAFETY: this comparison takes only numbers.
-    unsafe { libc::syscall(libc::SYS_kcmp, first, second, SAME_MEMORY, 0, 0) == 0 }
+    unsafe { libc::syscall(libc::SYS_kcmp, first, second, KCMP_VM, 0, 0) == 0 }
 }
 
 /// A large machine has thousands, so they are listed in one read where the kernel can do that.
 pub(crate) fn kernel_threads(root: &Root) -> BTreeSet<Pid> {
+    let mut all = started_by_the_kernel(root);
+    all.retain(|&id| has_no_memory(id) || is_kernels(root, id));
+    all
+}
+
+/// The kernel's threads, and the programs that it has started, such as core dump handlers.
+pub(crate) fn started_by_the_kernel(root: &Root) -> BTreeSet<Pid> {
     if !is_kernels(root, KTHREADD) {
         // This PID namespace has none.
         return BTreeSet::new();
     }
     let id = |text: &str| text.parse().ok().map(Pid);
     if let Ok(list) = root.read_text("/proc/2/task/2/children") {
-        // Programs that the kernel starts, such as core dump handlers, are its children too.
-        let is_thread = |&id: &Pid| has_no_memory(id) || is_kernels(root, id);
-        return list.split(' ').filter_map(id).filter(is_thread).chain([KTHREADD]).collect();
+        return list.split(' ').filter_map(id).chain([KTHREADD]).collect();
     }
     let all = root.list("/proc").unwrap_or_default();
     all.iter().filter_map(|name| id(name)).filter(|&id| is_kernels(root, id)).collect()
@@ -73,15 +78,24 @@ pub(crate) fn movable_kernel_thread(root: &Root, id: Pid, reserved: &CpuSet) -> 
     (!is_fixed).then_some(ThreadId { id, started: stat.starttime })
 }
 
-/// Whether a change of its cpuset erases a thread's affinity, as it does before Linux 6.2.
-pub(crate) fn kernel_forgets_affinities() -> bool {
-    kernel_is_before([6, 2])
+/// The node in the name of `kswapd0` or `kcompactd0`, which run on that node's CPUs.
+pub(crate) fn node_of(root: &Root, id: Pid) -> Option<NodeId> {
+    let name = stat(root, id)?.comm;
+    let number = ["kswapd", "kcompactd"].iter().find_map(|stem| name.strip_prefix(stem))?;
+    number.parse().ok().map(NodeId)
 }
 
-pub(crate) fn kernel_is_before(version: [u32; 2]) -> bool {
-    let system = rustix::system::uname();
-    let release = system.release().to_string_lossy();
-    let numbers =
-        release.split(|c: char| !c.is_ascii_digit()).map_while(|one| one.parse::<u32>().ok());
-    numbers.take(2).lt(version)
+/// A thread's affinity with its offline CPUs, which the system call leaves out.
+pub(crate) fn whole_affinity(root: &Root, id: Pid) -> Option<CpuSet> {
+    let status = root.read_text(format!("/proc/{id}/status")).ok()?;
+    status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?.parse().ok()
+}
+
+/// The main thread of a thread's process, then that of each parent, up to PID 1.
+pub(crate) fn ancestors(root: &Root, id: Pid) -> impl Iterator<Item = ThreadId> {
+    let own = name_and_process(root, id).and_then(|(_, process)| stat(root, process));
+    let parent = |child: &Stat| stat(root, Pid(child.ppid.cast_unsigned()));
+    let all = std::iter::successors(own, parent);
+    let all = all.map(|it| ThreadId { id: Pid(it.pid.cast_unsigned()), started: it.starttime });
+    all.filter(move |thread| thread.id != id)
 }

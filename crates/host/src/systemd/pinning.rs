@@ -121,11 +121,11 @@ impl Services {
         }
     }
 
-    /// Moves `process`, which watches `unit` for a `run` that was killed, to a scope of its own.
-    pub fn start_own_scope(&self, process: Pid, unit: &str) -> Result<(), Fault> {
+    /// Moves `process`, which stands in for a `run` that was killed, to a scope of its own.
+    pub fn start_own_scope(&self, process: Pid) -> Result<(), Fault> {
         let scope = format!("cpuherd-watcher-{process}.scope");
         let properties = vec![
-            ("Description", format!("Ends a workload of cpuherd's with {unit}").into()),
+            ("Description", "Gives back the CPUs of a workload of cpuherd's".into()),
             ("PIDs", vec![process.0].into()),
             ("CollectMode", "inactive-or-failed".into()),
         ];
@@ -140,10 +140,7 @@ impl Services {
 
     /// Has systemd read its files again.
     pub fn reload(&self) -> Result<(), Fault> {
-        self.systemd
-            .call("Reload", &())
-            .map(drop)
-            .map_err(|error| error.to_fault("reload", "its units"))
+        self.systemd.reload().map_err(|error| error.to_fault("reload", "its units"))
     }
 }
 

@@ -1,19 +1,23 @@
 //! Reads any unit's properties, and sets its `AllowedCPUs`, and forgets what was set.
 
 use std::fmt::Write;
+use std::path::PathBuf;
 use std::{fs, io};
 
 use cpuherd_engine::cgroup::{CgroupVersion, Knob, Value};
 use cpuherd_model::{CpuId, CpuSet};
+use cpuherd_node::Fault;
 use zbus::OwnedVariant;
 
 use super::units::properties;
-use super::{PATH, Systemd, SystemdError};
+use super::{PATH, Systemd, SystemdError, UnitFiles};
 use crate::Root;
 
 /// Where systemd saves a property that was set at run time, for a transient unit and any other.
 pub(super) const SAVED_IN: [&str; 2] = ["/run/systemd/transient", "/run/systemd/system.control"];
 pub(super) const DROP_IN: &str = "50-AllowedCPUs.conf";
+/// Drop-ins apply in the order of their names.
+const LAST_DROP_IN: &str = "zz-cpuherd.conf";
 
 /// D-Bus allows only letters and digits in a path, and no digit first.
 fn object_path(unit: &str) -> String {
@@ -48,6 +52,18 @@ impl Systemd {
 
     pub fn has_no_cgroup(&self, unit: &str) -> Result<bool, SystemdError> {
         Ok(self.property::<String>(unit, &kind_of(unit), "ControlGroup")?.is_empty())
+    }
+
+    /// Whether it still counts a drop-in for `AllowedCPUs` that has been removed.
+    pub fn misses_a_drop_in(&self, root: &Root, unit: &str) -> Result<bool, SystemdError> {
+        let counted: Vec<String> = self.property(unit, "Unit", "DropInPaths")?;
+        let is_ours = |path: &&String| path.ends_with(DROP_IN) || path.ends_with(LAST_DROP_IN);
+        Ok(counted.iter().filter(is_ours).any(|path| !root.exists(path)))
+    }
+
+    /// Has systemd read its files again.
+    pub fn reload(&self) -> Result<(), SystemdError> {
+        self.call("Reload", &()).map(drop)
     }
 
     /// `None` if there is no such unit.
@@ -86,9 +102,50 @@ pub(crate) fn saved_allowed_cpus(root: &Root, unit: &str) -> Option<CpuSet> {
     list.trim().replace(' ', ",").parse().ok()
 }
 
+fn last_drop_in(root: &Root, unit: &str) -> PathBuf {
+    root.shown(format!("{}/{unit}.d/{LAST_DROP_IN}", SAVED_IN[1]))
+}
+
+/// Makes `cpus` what the unit's files say. systemd's own run-time drop-in loses to one in `/etc`,
+/// and in older releases only adds to earlier lists.
+pub(crate) fn keep_through_reloads(root: &Root, unit: &str, cpus: &CpuSet) -> Result<(), Fault> {
+    let saved = saved_allowed_cpus(root, unit);
+    // Without that drop-in the unit is gone, or `/run` is full.
+    if saved.as_ref() != Some(cpus) || UnitFiles::allowed_cpus(root, unit) == *cpus {
+        return Ok(());
+    }
+    let file = last_drop_in(root, unit);
+    let text = format!("[{}]\nAllowedCPUs=\nAllowedCPUs={cpus}\n", kind_of(unit));
+    let folder = file.parent().map_or(Ok(()), fs::create_dir_all);
+    folder.and_then(|()| fs::write(&file, text)).map_err(|error| Fault::io("write", file, &error))
+}
+
+/// Undoes [`keep_through_reloads`].
+pub(crate) fn forget_overruling(root: &Root, unit: &str) {
+    let file = last_drop_in(root, unit);
+    if fs::remove_file(&file).is_ok() {
+        // It refuses to go if it has other drop-ins.
+        _ = file.parent().map(fs::remove_dir);
+    }
+}
+
+/// Whether any scope has a device filter, as a container's does.
+pub(crate) fn has_filtered_scopes(root: &Root) -> bool {
+    let [transient, _] = SAVED_IN;
+    let names = root.list(transient).unwrap_or_default();
+    names.iter().filter(|name| kind_of(name) == "Scope").any(|scope| {
+        let text = root.read_text(format!("{transient}/{scope}")).unwrap_or_default();
+        text.lines().any(|line| line.starts_with("Device"))
+            || root.exists(format!("{transient}/{scope}.d/50-DevicePolicy.conf"))
+    })
+}
+
 /// Removes the drop-ins in which systemd saved a value. They would overrule whatever the unit's own
 /// files come to say, until the next boot.
 pub(crate) fn forget_value(root: &Root, unit: &str, knob: Knob, version: CgroupVersion) {
+    if knob == Knob::Cpus {
+        forget_overruling(root, unit);
+    }
     for folder in SAVED_IN.map(|folder| root.shown(format!("{folder}/{unit}.d"))) {
         for (name, _) in properties(knob, &knob.initial(version), version) {
             if fs::remove_file(folder.join(format!("50-{name}.conf"))).is_ok() {

@@ -31,7 +31,7 @@ const FOLDERS: [&str; 12] = [
 /// Where `/usr` is not merged, packages put their units here.
 const UNMERGED: &str = "/lib/systemd/system";
 
-#[derive(Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct UnitFiles {
     /// Only those that have either setting.
     pub units: BTreeMap<CgroupPath, UnitCpus>,
@@ -71,6 +71,24 @@ impl UnitFiles {
         }
         files
     }
+
+    /// What a reload would give one unit of any type. Drop-ins under its aliases are not read.
+    pub fn allowed_cpus(root: &Root, unit: &str) -> CpuSet {
+        let mut index = Index::default();
+        let folders = drop_in_names(unit).chain(unit.rsplit('.').next().map(String::from));
+        let fragments = [unit.to_owned()].into_iter().chain(template_of(unit));
+        let names: Vec<_> = folders.map(|name| name + ".d").chain(fragments).collect();
+        for (place, folder) in search_path(root) {
+            let exists = |name: &&String| root.exists(Path::new(folder).join(name));
+            names.iter().filter(exists).for_each(|name| index.add(place, folder, name));
+        }
+        index.settings(root, unit).map(|settings| settings.cpus.allowed_cpus).unwrap_or_default()
+    }
+}
+
+fn search_path(root: &Root) -> impl Iterator<Item = (usize, &'static str)> {
+    let unmerged = root.read_link("/lib").is_err().then_some(UNMERGED);
+    FOLDERS.into_iter().chain(unmerged).enumerate()
 }
 
 fn cgroup(unit: &str, slice: Option<String>) -> CgroupPath {
@@ -106,16 +124,12 @@ fn drop_in_names(unit: &str) -> impl Iterator<Item = String> {
 impl Index {
     fn read(root: &Root) -> Self {
         let mut index = Self::default();
-        let unmerged = root.read_link("/lib").is_err().then_some(UNMERGED);
-        for (place, folder) in FOLDERS.into_iter().chain(unmerged).enumerate() {
-            for name in root.list(folder).unwrap_or_default() {
-                let path = Path::new(folder).join(&name);
-                if let Some(unit) = name.strip_suffix(".d") {
-                    index.drop_ins.entry(unit.to_owned()).or_default().push((place, path));
-                } else if is_service(&name) || is_slice(&name) {
-                    index.fragments.entry(name).or_insert(path);
-                }
-            }
+        for (place, folder) in search_path(root) {
+            let mut names = root.list(folder).unwrap_or_default();
+            names.retain(|name| {
+                name.strip_suffix(".d").is_some() || is_service(name) || is_slice(name)
+            });
+            names.iter().for_each(|name| index.add(place, folder, name));
         }
         let targets = index.fragments.iter().filter_map(|(name, path)| {
             let target = root.read_link(path).ok()?.file_name()?.to_str()?.to_owned();
@@ -128,6 +142,14 @@ impl Index {
             index.aliases.entry(unit).or_default().push(alias);
         }
         index
+    }
+
+    fn add(&mut self, place: usize, folder: &str, name: &str) {
+        let path = Path::new(folder).join(name);
+        match name.strip_suffix(".d") {
+            Some(unit) => self.drop_ins.entry(unit.to_owned()).or_default().push((place, path)),
+            None => drop(self.fragments.entry(name.to_owned()).or_insert(path)),
+        }
     }
 
     /// A slice or an instance needs no file of its own.
@@ -143,7 +165,7 @@ impl Index {
         let mut settings = UnitSettings::default();
         match self.fragments.get(unit).or_else(|| self.fragments.get(&template_of(unit)?)) {
             Some(file) => settings.add(&root.read_text(file).ok().filter(|it| !it.is_empty())?),
-            None if is_slice(unit) => {}
+            None if !is_service(unit) => {}
             None => return None,
         }
         let aliases = self.aliases.get(unit).into_iter().flatten().map(String::as_str);
@@ -189,7 +211,7 @@ impl UnitSettings {
             }
             line.push_str(part);
             if line.starts_with('[') {
-                applies = line == "[Service]" || line == "[Slice]";
+                applies = !["[Unit]", "[Install]"].contains(&&*line) && !line.starts_with("[X-");
             } else if let Some((key, value)) = line.split_once('=').filter(|_| applies) {
                 self.set(key.trim(), value.trim());
             }

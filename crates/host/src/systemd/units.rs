@@ -34,14 +34,16 @@ pub(super) fn properties(knob: Knob, value: &Value, version: CgroupVersion) -> V
         (Knob::Memory, CgroupVersion::V2) => "MemoryMax",
         (Knob::Swap, _) => "MemorySwapMax",
         (Knob::Pids, _) => "TasksMax",
-        (Knob::OomGroup | Knob::HugePages(_), _) => return Vec::new(),
+        (Knob::OomGroup | Knob::HugePages(_) | Knob::Exclusive | Knob::Partition, _) => {
+            return Vec::new();
+        }
     };
     let mut properties = match *value {
         Value::Cpus(ref cpus) => vec![(name, mask(cpus))],
         Value::Mems(ref mems) => vec![(name, mask(mems))],
         // Naming the default would keep the controller on for a unit that is being given back.
         _ if *value == knob.initial(version) => vec![(name, UNSET.into())],
-        Value::Max => vec![(name, UNSET.into())],
+        Value::Max | Value::Partition(_) => vec![(name, UNSET.into())],
         Value::Number(number) => vec![(name, number.into())],
         Value::Bandwidth { quota, period } => {
             vec![
@@ -78,7 +80,7 @@ impl Systemd {
         values: &[(Knob, Value)],
         platform: &Platform,
     ) -> Result<(), SystemdError> {
-        let limits = limits(values, platform.version);
+        let limits = limits(values, platform);
         let description = [("Description", "Workloads of cpuherd".into())];
         match self.start_transient(unit, [&limits[..], &description].concat()) {
             // A slice is loaded as soon as anything names it.
@@ -100,10 +102,9 @@ impl Systemd {
         values: &[(Knob, Value)],
         platform: &Platform,
     ) -> Result<(), SystemdError> {
-        let known =
-            Controller::ALL.into_iter().filter(|one| one.is_known_to_systemd(platform.version));
+        let known = platform.systemd_controllers.iter().copied();
         let name = platform.layout.workload_in(unit).unwrap_or(unit);
-        let mut properties = limits(values, platform.version);
+        let mut properties = limits(values, platform);
         properties.extend([
             ("Description", format!("cpuherd workload {name}").into()),
             ("Slice", slice.to_owned().into()),
@@ -138,9 +139,12 @@ impl Systemd {
 
 /// A new unit's values. Accounting gives it a cgroup in each v1 hierarchy, and without `TasksMax`
 /// a scope would get systemd's default.
-fn limits(values: &[(Knob, Value)], version: CgroupVersion) -> Vec<Property> {
-    let accounting = ["CPUAccounting", "MemoryAccounting", "TasksAccounting"]
+fn limits(values: &[(Knob, Value)], platform: &Platform) -> Vec<Property> {
+    let version = platform.version;
+    let of_cpu = platform.systemd_controllers.contains(&Controller::Cpu).then_some("CPUAccounting");
+    let accounting = of_cpu
         .into_iter()
+        .chain(["MemoryAccounting", "TasksAccounting"])
         .filter(|_| version == CgroupVersion::V1);
     let defaults = accounting.map(|name| (name, true.into())).chain([("TasksMax", UNSET.into())]);
     defaults

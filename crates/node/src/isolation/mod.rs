@@ -1,15 +1,19 @@
 //! Reconciliation's part in isolation: reading other people's masks, and confirming that they yielded.
 
+mod leftovers;
 mod survey;
 
 use std::collections::BTreeSet;
 
 use cpuherd_engine::cgroup::{Action, CgroupPath, Step};
-use cpuherd_engine::isolation::{Mask, MaskChange, Reach, ThreadId, shortfalls};
+use cpuherd_engine::isolation::{
+    AffinityOrigin, AsFound, Mask, MaskChange, Reach, ThreadId, shortfalls,
+};
 use cpuherd_engine::{Allocation, HostAffinities, Ledger, Workload};
-use cpuherd_model::{CpuSet, Isolation, Pid, Pod};
+use cpuherd_model::{CpuSet, Isolation, NodeId, Pid, Pod};
 use serde::{Deserialize, Serialize};
 
+pub use self::leftovers::Leftovers;
 pub(crate) use self::survey::survey;
 use crate::reconciliation::{Observation, Reconciliation};
 use crate::store::Backup;
@@ -32,6 +36,15 @@ pub trait HostMasks {
     /// `None` if there is no such thing. A v2 cpuset that limits nothing reads as empty.
     fn read_mask(&self, mask: &Mask) -> Result<Option<CpuSet>, Fault>;
 
+    /// What is to be put back in a v2 cgroup beside `own`, its owner's value.
+    fn as_found(&self, mask: &Mask, own: &CpuSet) -> Option<AsFound>;
+
+    /// What isolation has left in these cgroups, or with `None` in any unit.
+    fn leftovers(&self, cgroups: Option<&[CgroupPath]>) -> Leftovers;
+
+    /// A [`Mask::Init`] that starts now, if processes keep what they inherit from PID 1.
+    fn init_mask(&self) -> Option<Mask>;
+
     /// The masks of interrupts and workqueues.
     fn kernel_masks(&self) -> Vec<Mask>;
 
@@ -43,6 +56,11 @@ pub trait HostMasks {
     /// Those that may be moved. One with a single CPU is left out, unless that is in `reserved`:
     /// there it may only have inherited all that is left to `kthreadd`.
     fn kernel_threads(&self, reserved: &CpuSet) -> Vec<ThreadId>;
+
+    /// The node that a kernel thread such as `kswapd` works for.
+    fn node_of_kernel_thread(&self, _thread: ThreadId) -> Option<NodeId> {
+        None
+    }
 
     /// The threads in the cgroup root, and in or below `cgroups`, that are `known` or whose affinity
     /// the kernel could get wrong once `withheld` is taken from the host.
@@ -78,6 +96,7 @@ pub struct Affinity {
     pub cpus: CpuSet,
     /// What its cpuset allows.
     pub bound: CpuSet,
+    pub origin: AffinityOrigin,
 }
 
 /// What holds for the workload or the unit of an outcome.
@@ -102,6 +121,8 @@ pub(crate) fn describe(host: &impl Host, cgroup: &CgroupPath, change: &MaskChang
             format!("move task {} to {cgroup}", tasks[0])
         }
         MaskChange::Move(tasks) => format!("move {} tasks to {cgroup}", tasks.len()),
+        MaskChange::PassOn { to, .. } => format!("set the affinity that PID 1 passes on to {to}"),
+        MaskChange::ClearTraces(_) => "remove cpuherd's drop-ins from the host's units".to_owned(),
     }
 }
 
@@ -128,6 +149,7 @@ pub(crate) fn restore_levels(host: &impl Host, ledger: &Ledger, rebuilt: &mut [W
 
 fn leaves_a_process(step: &Step) -> bool {
     matches!(&step.action, Action::Isolate(change) if change.confines_a_process())
+        || step.builds_a_partition()
 }
 
 impl<H: Host> Reconciliation<'_, H> {

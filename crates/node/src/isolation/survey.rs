@@ -2,13 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use cpuherd_engine::cgroup::{CgroupPath, CgroupVersion, Controller, Knob};
+use cpuherd_engine::cgroup::{
+    CgroupPath, CgroupVersion, Controller, Knob, PartitionSupport, Snapshot,
+};
 use cpuherd_engine::isolation::{
-    Claims, HOUSEKEEPING_CPUSET, Mask, Reach, Survey, aux_cpuset_of, is_aux_cpuset,
+    Claims, HOUSEKEEPING_CPUSET, Mask, Partitions, Reach, Survey, aux_cpuset_of, is_aux_cpuset,
 };
 use cpuherd_engine::kubernetes::KUBELETS_TOPS;
 use cpuherd_engine::{Ledger, Native};
-use cpuherd_model::{Driver, Machine};
+use cpuherd_model::{CpuSet, Driver, Machine};
 
 use crate::{Affinity, Fault, Host};
 
@@ -20,6 +22,7 @@ pub(crate) fn survey(
     host: &impl Host,
     ledger: &mut Ledger,
     machine: &Machine,
+    snapshot: &Snapshot,
     placement: &Native,
 ) -> Result<Survey, Fault> {
     let mut survey = Survey::default();
@@ -30,21 +33,32 @@ pub(crate) fn survey(
     }
     ledger.note_idle_cpus(placement, machine);
 
-    let claims = Claims::of(ledger, survey.reach);
-    if (claims.is_empty() && ledger.overrides.masks.is_empty())
-        || !host.platform().supports(Knob::Cpus)
-    {
+    let platform = host.platform();
+    survey.partitions = Partitions::of(ledger, machine, platform);
+    survey.partitioned = snapshot.partitioned_cpus();
+    survey.leaves_kernel_threads = platform.partitions == PartitionSupport::LeavesKernelThreads;
+
+    let claims = Claims::of(ledger, &survey);
+    let is_idle = claims.withheld.is_empty() && claims.leave_cpusets();
+    if (is_idle && ledger.overrides.masks.is_empty()) || !platform.supports(Knob::Cpus) {
         return Ok(survey);
     }
+    let has_cpusets = !claims.leave_cpusets()
+        || ledger.overrides.masks.iter().any(|entry| entry.target.cgroup().is_some());
+    let has_threads = has_cpusets || !machine.isolated_cpus().is_empty();
     let mut surveyor = Surveyor { host, ledger, claims, survey };
-    let cgroups = surveyor.host_cgroups()?;
-    match host.platform().version {
+    let cgroups = if has_threads { surveyor.host_cgroups()? } else { Vec::new() };
+    match platform.version {
         CgroupVersion::V1 => surveyor.cpusets_v1(cgroups.clone())?,
         CgroupVersion::V2 => surveyor.cpusets_v2(&cgroups)?,
     }
-    surveyor.the_rest()?;
-    surveyor.misplaced_tasks()?;
-    surveyor.threads(&cgroups)?;
+    surveyor.the_rest(machine)?;
+    if has_cpusets {
+        surveyor.misplaced_tasks()?;
+    }
+    if has_threads {
+        surveyor.threads(&cgroups)?;
+    }
     Ok(surveyor.survey)
 }
 
@@ -136,13 +150,31 @@ impl<H: Host> Surveyor<'_, H> {
                 }
                 _ => direct(cgroup),
             };
-            self.read(mask)?;
+            let is_new = |cgroup: &&CgroupPath| {
+                self.ledger.overrides.found.iter().all(|found| found.cgroup != **cgroup)
+            };
+            if self.read(mask.clone())?
+                && let Some(cgroup) = mask.cgroup().filter(is_new)
+            {
+                let mut known = self.ledger.overrides.masks.iter();
+                let known = known.find(|entry| entry.target == mask).map(|entry| &entry.original);
+                let found = self.host.as_found(&mask, known.unwrap_or(&self.survey.masks[&mask]));
+                self.survey.as_found.extend(found.map(|found| (cgroup.clone(), found)));
+            }
+        }
+        let pins: CpuSet = self.claims.units.values().collect();
+        let is_on_record = self.ledger.overrides.masks.iter().any(|entry| entry.target.is_init());
+        if !pins.is_disjoint(&self.claims.from_host)
+            && !is_on_record
+            && !self.ledger.has_older_writers
+        {
+            self.host.init_mask().map(|mask| self.read(mask)).transpose()?;
         }
         Ok(())
     }
 
     /// The kernel's own masks, and all that are on record.
-    fn the_rest(&mut self) -> Result<(), Fault> {
+    fn the_rest(&mut self, machine: &Machine) -> Result<(), Fault> {
         let mut masks: Vec<_> =
             self.ledger.overrides.masks.iter().map(|entry| entry.target.clone()).collect();
         // A new IRQ copies a narrowed default, so it has to be looked for on release as well.
@@ -152,6 +184,11 @@ impl<H: Host> Surveyor<'_, H> {
         // So does a new kernel thread, from `kthreadd`.
         if !self.claims.from_kernel_threads.is_empty() || masks.iter().any(Mask::is_kthreadd) {
             let threads = self.host.kernel_threads(&self.ledger.reserved_cpus);
+            for &thread in threads.iter().filter(|_| !self.survey.partitioned.is_empty()) {
+                let node = self.host.node_of_kernel_thread(thread);
+                let cpus = node.map(|node| machine.cpus_where(|cpu| cpu.numa == Some(node)));
+                self.survey.bounds.extend(cpus.map(|cpus| (thread, cpus)));
+            }
             masks.extend(threads.into_iter().map(Mask::KernelThread));
         }
         masks.retain(|mask| !matches!(mask, Mask::Thread(_)));
@@ -210,7 +247,7 @@ impl<H: Host> Surveyor<'_, H> {
             _ => None,
         });
         let mut threads =
-            self.host.affinities(host_cgroups, &known.collect(), &self.claims.from_host);
+            self.host.affinities(host_cgroups, &known.collect(), &self.claims.withheld);
         for unit in self.claims.units.keys() {
             // These are on withheld CPUs by right, and are not about to lose them.
             let is_unbound = |found: &Affinity| found.cpus == found.bound;
@@ -225,6 +262,7 @@ impl<H: Host> Surveyor<'_, H> {
         for found in threads {
             self.survey.masks.insert(Mask::Thread(found.thread), found.cpus);
             self.survey.bounds.insert(found.thread, found.bound);
+            self.survey.origins.insert(found.thread, found.origin);
         }
         Ok(())
     }

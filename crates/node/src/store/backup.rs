@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use cpuherd_engine::isolation::Mask;
+use cpuherd_engine::isolation::{AsFound, Mask};
 use cpuherd_engine::{Ledger, MaskOverride, PinnedUnit, Workload};
 use cpuherd_model::Isolation;
 
@@ -19,6 +19,7 @@ const LARGEST: usize = 64 << 10;
 #[derive(Default, PartialEq)]
 pub struct Backup {
     pub masks: Vec<MaskOverride>,
+    pub found: Vec<AsFound>,
     pub units: Vec<PinnedUnit>,
     /// The isolation that each workload asked for.
     pub levels: BTreeMap<String, Isolation>,
@@ -42,6 +43,7 @@ impl Backup {
         let level = |one: &Workload| Some((one.name().to_owned(), one.request.hints.isolation?));
         let mut backup = Self {
             masks: ledger.overrides.masks.clone(),
+            found: ledger.overrides.found.clone(),
             units: ledger.allocations.units.clone(),
             levels: ledger.allocations.commands.iter().filter_map(level).collect(),
         };
@@ -59,8 +61,12 @@ impl Backup {
     /// Completes a ledger that did not come from a state file.
     pub(crate) fn restore(host: &impl Host, ledger: &mut Ledger) {
         if ledger.overrides.masks.is_empty() && ledger.allocations.units.is_empty() {
-            Self { masks: ledger.overrides.masks, units: ledger.allocations.units, .. } =
-                Self::read(host);
+            Self {
+                masks: ledger.overrides.masks,
+                found: ledger.overrides.found,
+                units: ledger.allocations.units,
+                ..
+            } = Self::read(host);
         }
     }
 }

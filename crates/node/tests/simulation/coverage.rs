@@ -12,6 +12,8 @@ pub enum Check {
     NoPassingOverlap,
     PinStays,
     HostKeepsOff,
+    Partitioned,
+    PartitionMended,
     IrqMoved,
     KernelMaskRestored,
     CgroupsRestored,

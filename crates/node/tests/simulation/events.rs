@@ -8,7 +8,8 @@ use cpuherd_model::Micros;
 use cpuherd_node::{Request, Resize};
 
 use crate::clients::{OWN_CPUSET, Process};
-use crate::hierarchy::is_within;
+use crate::coverage::Check;
+use crate::hierarchy::{is_within, parent};
 use crate::world::World;
 use crate::{capacity, setup};
 
@@ -61,6 +62,11 @@ impl World {
             }
             (78..82, ..) => self.pin_or_unpin(),
             (82, ..) => self.owner_sets_a_mask(),
+            (83..87, _, Some(process))
+                if self.model().kernel.partition(&process.leaf).is_valid() =>
+            {
+                self.break_partition(&process.leaf);
+            }
             _ => self.start_workload(),
         }
     }
@@ -122,11 +128,38 @@ impl World {
         };
         let result = self.model_mut().kernel.write(&path, knob, &value);
         self.tell(format_args!("someone sets {knob:?} of {path} to {value}: {result:?}"));
+        self.note_drift();
+    }
+
+    fn note_drift(&mut self) {
         self.has_drifted = true;
         if self.is_unrecorded {
             self.pins.clear();
         }
         self.is_settled = false;
+    }
+
+    /// Someone ends a partition, or makes it invalid from above or from beside it.
+    fn break_partition(&mut self, leaf: &str) {
+        let pod = parent(leaf).unwrap();
+        let (top, pause) = (self.host.platform.layout.top(), format!("{pod}/pause"));
+        let [member, none] =
+            [Knob::Partition, Knob::Exclusive].map(|it| it.initial(self.host.platform.version));
+        let every_cpu = Value::Cpus(self.model().every_cpu());
+        let (path, knob, value) = any_of(
+            &mut self.rng,
+            &[
+                (leaf, Knob::Partition, &member),
+                (leaf, Knob::Exclusive, &none),
+                (pod, Knob::Exclusive, &none),
+                (top.as_str(), Knob::Exclusive, &none),
+                (&pause, Knob::Cpus, &every_cpu),
+            ],
+        );
+        let result = self.model_mut().kernel.write(path, knob, value);
+        self.tell(format_args!("someone sets {knob:?} of {path} to {value}: {result:?}"));
+        Check::PartitionMended.ran();
+        self.note_drift();
     }
 
     fn reload_systemd(&mut self) {

@@ -6,7 +6,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use cpuherd_engine::cgroup::{
-    Action, CgroupPath, CgroupVersion, Controller, Controllers, Knob, Platform, Step, Value,
+    Action, CgroupPath, CgroupVersion, Controller, Controllers, Knob, PartitionState, Platform,
+    Step, Value,
 };
 use cpuherd_engine::isolation::MaskChange;
 use cpuherd_fixtures::{Rng, one_in};
@@ -15,7 +16,7 @@ use cpuherd_node::{CgroupConfig, Fault, Host, HostMasks, Presence};
 
 use crate::checks;
 use crate::clients::OWN_CPUSET;
-use crate::hierarchy::Errno;
+use crate::hierarchy::{Errno, is_within};
 use crate::host_masks::Outside;
 use crate::kernel::Kernel;
 use crate::systemd::Systemd;
@@ -158,6 +159,11 @@ impl Model {
     }
 
     fn remove(&mut self, path: &str, by_systemd: bool, what: &str) -> Result<(), Fault> {
+        let mut leaking = self.kernel.leaking.iter();
+        let is_lost = leaking.any(|one| {
+            is_within(one, path) && self.kernel.partition(one) == PartitionState::Invalid
+        });
+        assert!(!is_lost, "removing {path} takes CPUs from the host for good");
         if self.kernel.version == CgroupVersion::V1 {
             for pid in self.kernel.hierarchies[0].processes_within(path).collect::<Vec<_>>() {
                 self.call(what, false, |m| m.kernel.attach(0, "", pid))?;
@@ -199,6 +205,9 @@ impl Model {
         what: &str,
     ) -> Result<(), Fault> {
         let is_broken = self.faults.broken == Some((path.to_owned(), knob));
+        if knob.is_of_partitions() {
+            return self.set_for_partition(path, knob, to, what);
+        }
         if by_systemd {
             let mut values = vec![(knob, to.clone())];
             let restates = self.kernel.version == CgroupVersion::V2
@@ -219,6 +228,28 @@ impl Model {
             self.call(what, is_broken, |m| m.kernel.write(path, knob, &Value::Max))?;
         }
         self.call(what, is_broken, |m| m.kernel.write(path, knob, to))
+    }
+
+    fn set_for_partition(
+        &mut self,
+        path: &str,
+        knob: Knob,
+        to: &Value,
+        what: &str,
+    ) -> Result<(), Fault> {
+        // The one refusal that cpuherd cannot foresee, since it does not read the host's cpusets.
+        if !path.contains('/')
+            && to.cpus().is_some_and(|it| self.kernel.would_strand_a_sibling(path, it))
+        {
+            self.outside.has_refused_a_partition = true;
+            return Err(Fault::write(what, to, &rustix::io::Errno::INVAL.into()));
+        }
+        self.call(what, false, |m| m.kernel.write(path, knob, to))?;
+        if self.kernel.read(path, knob).as_ref() == Some(to) {
+            return Ok(());
+        }
+        self.trace.refusals.push(format!("{what} is invalid"));
+        Err(Fault::new(format_args!("{what} is invalid")))
     }
 
     fn change_disk(
@@ -246,8 +277,10 @@ impl Host for ModelHost {
     }
 
     fn machine(&self) -> Result<Machine, Fault> {
-        let mut machine = self.model.borrow().kernel.machine.clone();
-        machine.bounds.cpus = Some(machine.usable_cpus());
+        let kernel = &self.model.borrow().kernel;
+        let mut machine = kernel.machine.clone();
+        let listed = kernel.exclusive_cpus(self.platform.layout.top().as_str());
+        machine.bounds.cpus = Some(&kernel.effective_cpus("") | &listed);
         Ok(machine)
     }
 
@@ -315,7 +348,9 @@ impl Host for ModelHost {
         }
         model.tell(format_args!("      {what}: {:?}", step.action));
         checks::step_is_allowed(model, step);
+        let warnings = model.kernel.warnings;
         let result = model.apply(step, &what);
+        assert_eq!(model.kernel.warnings, warnings, "{step:?} makes a partition leak");
         match &result {
             Ok(()) => checks::nothing_is_killed_for_memory(&model.kernel),
             Err(fault) => model.tell(format_args!("        {fault}")),

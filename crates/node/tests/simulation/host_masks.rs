@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use cpuherd_engine::HostAffinities;
-use cpuherd_engine::cgroup::{CgroupPath, CgroupVersion, Knob, Value};
-use cpuherd_engine::isolation::{Mask, MaskChange, Reach, ThreadId};
+use cpuherd_engine::cgroup::{
+    CgroupPath, CgroupVersion, Knob, PartitionState, PartitionSupport, Value,
+};
+use cpuherd_engine::isolation::{AsFound, Mask, MaskChange, Reach, ThreadId};
 use cpuherd_model::{CpuSet, Pid};
-use cpuherd_node::{Affinity, Fault, Host, HostMasks};
+use cpuherd_node::{Affinity, Fault, Host, HostMasks, Leftovers};
 
 use crate::host::{Model, ModelHost};
 
@@ -21,6 +23,7 @@ pub struct Outside {
     pub note: Option<Vec<u8>>,
     /// A running unit has been given back, so it lists every CPU and keeps the controller on.
     pub has_lifted: bool,
+    pub has_refused_a_partition: bool,
 }
 
 impl Model {
@@ -37,6 +40,8 @@ impl Model {
     pub fn isolate(&mut self, path: &str, change: &MaskChange, what: &str) -> Result<(), Fault> {
         let (mask, to) = match change {
             MaskChange::Move(tasks) => return self.gather(path, tasks, what),
+            MaskChange::ClearTraces(_) => return self.call(what, false, |_| Ok(())),
+            MaskChange::PassOn { .. } => panic!("the model's processes have no affinities"),
             MaskChange::Set { mask, to, .. } => (mask, to),
         };
         let value = self.lifted(path, to);
@@ -72,7 +77,33 @@ impl Model {
     }
 }
 
+impl ModelHost {
+    /// A kernel thread lacks the CPUs of partitions, whatever it has asked for.
+    pub fn kernel_mask(&self, mask: &Mask) -> Option<CpuSet> {
+        let model = self.model.borrow();
+        let moves_all = self.platform.partitions == PartitionSupport::MovesKernelThreads;
+        let taken = model.kernel.withheld(|state| {
+            matches!(mask, Mask::KernelThread(_))
+                && (moves_all || state == PartitionState::Isolated)
+        });
+        Some(model.outside.kernel_masks.get(mask)? - &taken)
+    }
+}
+
 impl HostMasks for ModelHost {
+    fn as_found(&self, mask: &Mask, own: &CpuSet) -> Option<AsFound> {
+        let (cgroup, from_files) = (mask.cgroup()?.clone(), Some(own.clone()));
+        Some(AsFound { cgroup, from_files, listed_cpus: !own.is_empty() })
+    }
+
+    fn leftovers(&self, _: Option<&[CgroupPath]>) -> Leftovers {
+        Leftovers::default()
+    }
+
+    fn init_mask(&self) -> Option<Mask> {
+        None
+    }
+
     fn reach(&self) -> Reach {
         if self.platform.root_is_real { Reach::Machine } else { Reach::Container }
     }
@@ -88,7 +119,7 @@ impl HostMasks for ModelHost {
     fn read_mask(&self, mask: &Mask) -> Result<Option<CpuSet>, Fault> {
         let model = self.model.borrow();
         let Some(path) = mask.cgroup().map(CgroupPath::as_str) else {
-            return Ok(model.outside.kernel_masks.get(mask).cloned());
+            return Ok(self.kernel_mask(mask));
         };
         let is_unlimited =
             |cpus: &CpuSet| model.kernel.version == CgroupVersion::V2 && *cpus == model.every_cpu();

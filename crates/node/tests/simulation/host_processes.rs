@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use cpuherd_engine::PinnedUnit;
-use cpuherd_engine::cgroup::{CgroupPath, CgroupVersion, Controller, Knob, Value};
+use cpuherd_engine::cgroup::{
+    CgroupPath, CgroupVersion, Controller, Knob, PartitionState, PartitionSupport, Value,
+};
 use cpuherd_engine::isolation::Mask;
+use cpuherd_engine::{PinnedUnit, Workload};
 use cpuherd_fixtures::{Rng, any_of, one_in};
 use cpuherd_model::{CpuSet, Isolation, Pid, PlacementHints};
 use cpuherd_node::{PinRequest, Request};
@@ -164,7 +166,7 @@ impl World {
                 self.check_host_keeps_off(&own, unit);
                 rest -= &own;
             }
-            let has_moved = |mask: &Mask| model.outside.kernel_masks[mask].is_disjoint(&own);
+            let has_moved = |mask: &Mask| self.host.kernel_mask(mask).unwrap().is_disjoint(&own);
             let is_thread_moved = level >= Isolation::Host && self.host.platform.root_is_real;
             assert!(
                 !is_thread_moved || has_moved(&Mask::KernelThread(KERNEL_THREAD)),
@@ -190,6 +192,39 @@ impl World {
             assert_eq!(model.kernel.cpus_of(pid), pin.or(Some(rest.clone())), "{service}");
         }
         self.check_tenant(&rest);
+        self.check_partitions();
+    }
+
+    /// Where nothing stands in their way, partitions do all the work, and no unit is changed.
+    fn check_partitions(&self) {
+        let (model, ledger) = (self.model(), &self.ledger);
+        let isolated: Vec<_> = (ledger.allocations.commands.iter())
+            .filter(|one| one.is_pinned() && ledger.isolation_of(&one.request) >= Isolation::Host)
+            .collect();
+        let is_plain = |one: &&Workload| {
+            one.request.containers.len() == 1
+                && one.exclusive_cpus().is_disjoint(&model.kernel.machine.isolated_cpus())
+        };
+        if self.host.platform.partitions == PartitionSupport::None
+            || model.outside.has_kubelet
+            || model.outside.has_refused_a_partition
+            || self.has_met_a_mishap
+            || !ledger.allocations.units.is_empty()
+            || !ledger.idle_cpus.is_disjoint(&model.kernel.machine.isolated_cpus())
+            || !isolated.iter().all(is_plain)
+        {
+            return;
+        }
+        let masks = &ledger.overrides.masks;
+        assert!(masks.iter().all(|entry| entry.target.cgroup().is_none()), "{masks:?}");
+        for workload in isolated {
+            let leaf =
+                self.host.platform.layout.container(workload, &workload.request.containers[0]);
+            let is_alone = workload.exclusive_cpus().len() == 1;
+            let state = if is_alone { PartitionState::Isolated } else { PartitionState::Root };
+            assert_eq!(model.kernel.partition(leaf.as_str()), state, "{leaf}");
+            Check::Partitioned.ran();
+        }
     }
 
     /// It has the part of its own CPUs that is left, or with none of them all that is left.

@@ -1,6 +1,6 @@
 //! A kernel that refuses what Linux refuses. The guest's `refusals` tests confirm each rule.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use cpuherd_engine::cgroup::{CgroupVersion, Controller, Controllers, Knob, Value};
 use cpuherd_model::{CpuId, CpuSet, Id, IdSet, Machine, NodeSet, Pid};
@@ -20,6 +20,9 @@ pub struct Kernel {
     pub hierarchies: Vec<Hierarchy>,
     /// Every live process, and the memory that it cannot give back.
     pub processes: BTreeMap<Pid, u64>,
+    /// The invalid partitions that still withhold their CPUs, and how often that has come about.
+    pub leaking: BTreeSet<String>,
+    pub warnings: usize,
 }
 
 /// Whether `limit` allows more than `other` does.
@@ -82,6 +85,9 @@ impl Kernel {
                 self.check_v1_set(path, knob, mems, Value::mems)?;
             }
             (CgroupVersion::V1, _) => self.check_v1_limit(path, knob, value)?,
+            (CgroupVersion::V2, Value::Cpus(cpus)) if knob == Knob::Exclusive => {
+                self.check_exclusive_list(path, cpus)?;
+            }
             (CgroupVersion::V2, Value::Cpus(_) | Value::Mems(_)) => {
                 let empties = *value == knob.initial(CgroupVersion::V2) && *value != old;
                 refuse_if(empties && self.tracking().is_populated(path), Errno::NoSpace)?;
@@ -93,6 +99,9 @@ impl Kernel {
         let values = &mut self.hierarchies[index].cgroups.get_mut(path).unwrap().values;
         values.remove(&knob);
         values.extend((!is_initial).then(|| (knob, value.clone())));
+        if self.version == CgroupVersion::V2 && !path.is_empty() && old != *value {
+            self.update_partitions(path, knob);
+        }
         Ok(())
     }
 
@@ -210,6 +219,7 @@ impl Kernel {
         cpu.online ^= true;
         let is_online = cpu.online;
         self.hotplugs.push(self.machine.usable_cpus());
+        self.end_partitions_without_cpus();
         if is_online || self.version == CgroupVersion::V2 {
             return;
         }
@@ -233,12 +243,13 @@ impl Kernel {
     fn effective<T: Id>(
         &self,
         path: &str,
+        top: &str,
         knob: Knob,
         members: fn(&Value) -> Option<&IdSet<T>>,
         all: IdSet<T>,
     ) -> IdSet<T> {
-        let Some(parent) = parent(path) else { return all };
-        let room = self.effective(parent, knob, members, all);
+        let Some(parent) = parent(path).filter(|_| path != top) else { return all };
+        let room = self.effective(parent, top, knob, members, all);
         let cgroup = self.hierarchies[0].cgroups.get(path);
         let own = cgroup.and_then(|cgroup| members(cgroup.values.get(&knob)?));
         let within = own.map(|own| own & &room).unwrap_or_default();
@@ -247,11 +258,28 @@ impl Kernel {
     }
 
     pub fn effective_cpus(&self, path: &str) -> CpuSet {
-        self.effective(path, Knob::Cpus, Value::cpus, self.machine.usable_cpus())
+        let (online, withheld) = (self.machine.usable_cpus(), self.withheld(|_| true));
+        let mut lineage = lineage(path).filter(|_| !withheld.is_empty());
+        match lineage.find(|one| self.partition(one).is_valid()) {
+            Some(top) => self.effective(
+                path,
+                top,
+                Knob::Cpus,
+                Value::cpus,
+                &self.exclusive_cpus(top) & &online,
+            ),
+            None => self.effective(path, "", Knob::Cpus, Value::cpus, &online - &withheld),
+        }
     }
 
     pub fn effective_mems(&self, path: &str) -> NodeSet {
-        self.effective(path, Knob::Mems, Value::mems, self.machine.bounds.nodes.clone().unwrap())
+        self.effective(
+            path,
+            "",
+            Knob::Mems,
+            Value::mems,
+            self.machine.bounds.nodes.clone().unwrap(),
+        )
     }
 
     /// Where a process may run, if it is below the cgroup root.

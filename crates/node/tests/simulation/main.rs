@@ -13,6 +13,7 @@ mod host;
 mod host_masks;
 mod host_processes;
 mod kernel;
+mod partitions;
 mod pods;
 mod quarrels;
 mod setup;
@@ -49,17 +50,36 @@ fn the_promises_hold_and_the_node_converges() {
         (Check::NoPassingOverlap, 50),
         (Check::PinStays, 50),
         (Check::HostKeepsOff, 30),
+        (Check::Partitioned, 5),
+        (Check::PartitionMended, 1),
         (Check::IrqMoved, 10),
         (Check::KernelMaskRestored, 95),
         (Check::CgroupsRestored, 100),
         (Check::WhatFitsIsAdmitted, 10),
         (Check::Backoff, 5),
     ];
-    for_each_seed(0..3000, &floors, |seed, tells_history| {
-        let mut world = World::new(seed, tells_history);
-        (0..EVENTS_IN_A_LIFE).for_each(|_| world.something_happens());
-        world.wind_up();
-    });
+    for_each_seed(0..3000, &floors, live);
+}
+
+fn live(seed: u64, tells_history: bool) {
+    let mut world = World::new(seed, tells_history);
+    (0..EVENTS_IN_A_LIFE).for_each(|_| world.something_happens());
+    world.wind_up();
+}
+
+#[test]
+fn containers_stay_apart_through_rare_orders_of_events() {
+    let (is_thrown_into_its_pod, has_a_stale_property) = (47_973, 54_812);
+    let (leaps_above_an_empty_cpuset, nests_a_leaper, grows_around_it) = (62_263, 65_600, 82_396);
+    for seed in [
+        is_thrown_into_its_pod,
+        has_a_stale_property,
+        leaps_above_an_empty_cpuset,
+        nests_a_leaper,
+        grows_around_it,
+    ] {
+        live(seed, false);
+    }
 }
 
 #[test]

@@ -1,11 +1,11 @@
 //! Nodes, settings and pods at random.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use cpuherd_engine::cgroup::{
-    CgroupVersion, Controller, Controllers, Knob, Layout, Platform, Value,
+    CgroupVersion, Controller, Controllers, Knob, Layout, PartitionSupport, Platform, Value,
 };
 use cpuherd_engine::{Size, StartedFrom};
 use cpuherd_fixtures::{self as fixtures, Rng, any_of, gib, one_in};
@@ -50,7 +50,16 @@ pub fn host(rng: &mut Rng, tells_history: bool) -> ModelHost {
         roots: BTreeMap::new(),
         made: Vec::new(),
     };
+    // Without a draw, so that a seed's other choices stay what they are on a kernel that has none.
+    let partitions = match rng.get_seed() % 5 {
+        _ if kernel.version == CgroupVersion::V1 || !kernel.root_is_real => PartitionSupport::None,
+        0 => PartitionSupport::None,
+        1 => PartitionSupport::LeavesKernelThreads,
+        _ => PartitionSupport::MovesKernelThreads,
+    };
     let platform = Platform {
+        partitions,
+        systemd_controllers: Controller::to_ask_of_systemd(kernel.version, false),
         version: kernel.version,
         layout,
         controllers: Controller::ALL.into_iter().filter(|&one| kernel.offers(one)).collect(),
@@ -95,6 +104,8 @@ fn kernel(rng: &mut Rng) -> Kernel {
         hotplugs: Vec::new(),
         hierarchies,
         processes: BTreeMap::new(),
+        leaking: BTreeSet::new(),
+        warnings: 0,
     }
 }
 

@@ -44,7 +44,9 @@ impl Systemd {
     }
 
     pub fn owns(&self, kernel: &Kernel, path: &str, knob: Knob) -> bool {
-        self.has(path) && controllers(kernel).contains(&knob.controller())
+        self.has(path)
+            && controllers(kernel).contains(&knob.controller())
+            && !knob.is_of_partitions()
     }
 
     /// Starts a slice, or with a `first` process a scope.

@@ -43,6 +43,8 @@ pub struct World {
     pub is_unrecorded: bool,
     /// Since then someone else has written to a cpuset.
     pub has_drifted: bool,
+    /// A write has failed or met hotplug, so that masks may stand in for a partition.
+    pub has_met_a_mishap: bool,
     /// Nothing has disturbed the node since the kernel last had all that the ledger calls for.
     pub is_settled: bool,
     /// The outside changes whose record was lost, so that they cannot be undone.
@@ -76,6 +78,7 @@ impl World {
             claimed: CpuSet::new(),
             is_unrecorded: false,
             has_drifted: false,
+            has_met_a_mishap: false,
             is_settled: true,
             forgotten: Forgotten::default(),
             complaints: BTreeSet::new(),
@@ -158,6 +161,13 @@ impl World {
         checks::refusals_have_a_cause(&self.model().trace);
         let Trace { has_crashed, has_hotplugged, has_failed_a_write, .. } = self.model().trace;
         self.claimed |= &ledger.granted_cpus();
+        self.has_met_a_mishap |= !has_crashed
+            && (has_hotplugged || has_failed_a_write)
+            && ledger
+                .allocations
+                .commands
+                .iter()
+                .any(|it| !it.owner.cpus_without_partition.is_empty());
         if has_hotplugged {
             self.excuse_pins_after_hotplug();
         }

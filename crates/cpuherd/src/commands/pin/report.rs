@@ -5,7 +5,7 @@ use cpuherd_host::{Linux, persistent_pins};
 use cpuherd_model::{Bytes, CpuSet, Isolation, Machine, NodeSet, QosClass};
 use serde::Serialize;
 
-use crate::report::{ContainerReport, WorkloadReport};
+use crate::report::{ContainerReport, Mechanism, WorkloadReport};
 
 /// Less than this is not worth a restart.
 const NOTABLE: Bytes = Bytes(1 << 20);
@@ -21,6 +21,7 @@ pub struct UnitReport {
     pub nodes: NodeSet,
     pub degraded: bool,
     pub isolation: Isolation,
+    pub isolated_by: Option<Mechanism>,
     pub running: bool,
     pub persistent: bool,
     /// Its own memory on other nodes.
@@ -67,6 +68,7 @@ impl UnitReport {
             cpus: effective.map_or(granted, |(cpus, _)| cpus),
             nodes,
             isolation,
+            isolated_by: Mechanism::of(isolation, false),
             running: cpuset.is_some(),
             persistent: persistent_pins(linux.root()).contains(unit.name()),
             remote_memory_bytes: remote.iter().map(|&(_, bytes)| bytes).sum(),
@@ -114,6 +116,7 @@ impl From<UnitReport> for WorkloadReport {
     fn from(UnitReport { name, cgroup, cpus, nodes, degraded, isolation, .. }: UnitReport) -> Self {
         let pinning = if degraded { Pinning::Degraded(1) } else { Pinning::Pinned }.code();
         let container = ContainerReport {
+            partition: None,
             exclusive: !degraded,
             degraded,
             cpus,
@@ -125,7 +128,14 @@ impl From<UnitReport> for WorkloadReport {
             why: "`cpuherd pin` names it".to_owned(),
         };
         let containers = [(Size::CONTAINER.to_owned(), container)].into();
-        Self { name, qos_class: QosClass::Burstable, degraded, isolation: None, containers }
-            .under(isolation)
+        Self {
+            name,
+            qos_class: QosClass::Burstable,
+            degraded,
+            isolation: None,
+            isolated_by: None,
+            containers,
+        }
+        .under(isolation)
     }
 }

@@ -101,10 +101,8 @@ fn move_in(
     let caller = if arguments.detach { CallerLimits::default() } else { linux.caller_limits() };
     let unit = linux.caller_unit().filter(|_| !arguments.detach);
     let pause = Pause::start(|containers| {
-        if let Some(unit) = &unit {
-            // There is nobody left to tell.
-            let _ = orphan::watch(live.clone(), unit, containers);
-        }
+        // There is nobody left to tell.
+        let _ = orphan::watch(live.clone(), &linux, unit.as_ref(), containers);
     })?;
     let admission = job.admission(pause.pid(), offer, caller);
     let mut linux = Some(linux).filter(|linux| !live.is_overruled(linux));

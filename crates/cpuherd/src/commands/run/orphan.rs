@@ -1,14 +1,15 @@
-//! What the pause process does when a foreground `run` has been killed.
+//! What the pause process does when its `run` has been killed.
 //!
-//! The workload has left its caller's unit, so systemd does not end it with that unit. The pause
-//! process does, and gives its CPUs back. While the unit lives, so does the workload.
+//! It gives the CPUs back when the workload ends. And since a foreground workload has left its
+//! caller's unit, systemd does not end it with that unit, so the pause process does.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use cpuherd_engine::cgroup::CgroupPath;
-use cpuherd_host::{Invocation, Services};
+use cpuherd_host::{Invocation, Linux, Services};
 use cpuherd_model::Pid;
-use cpuherd_node::Fault;
+use cpuherd_node::{Fault, Host};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{PidfdFlags, pidfd_open};
 
@@ -20,36 +21,50 @@ use cpuherd_host::signals;
 /// For kernels without pidfds, and for a process that moves to another cgroup.
 const LONGEST_WAIT: Timespec = Timespec { tv_sec: 5, tv_nsec: 0 };
 
-pub fn watch(mut live: Live, caller: &Invocation, containers: &[CgroupPath]) -> Result<(), Fault> {
-    let linux = live.open()?;
-    let workload = KillSet::new(&linux, containers.iter().cloned());
-    // Outside, this process does not keep the workload's cgroup alive. If systemd refuses, as during
-    // a shutdown, the next command gives the CPUs back.
-    let own = Pid(std::process::id());
-    let has_left = Services::connect(linux.root())
-        .and_then(|services| services.start_own_scope(own, &caller.unit))
-        .is_ok();
+/// `linux` is the node as `run` found it, from its own cgroups.
+pub fn watch(
+    mut live: Live,
+    linux: &Linux,
+    caller: Option<&Invocation>,
+    containers: &[CgroupPath],
+) -> Result<(), Fault> {
+    let in_force = live.open()?;
+    let workload = KillSet::new(&in_force, containers.iter().cloned());
+    // Outside, this process does not keep the workload's cgroup alive.
+    let in_own_scope = || {
+        let services = Services::connect(linux.root());
+        services.and_then(|services| services.start_own_scope(Pid(std::process::id()))).is_ok()
+    };
+    let has_left = if linux.platform().has_systemd {
+        in_own_scope()
+    } else {
+        linux.return_to_callers_cgroups()
+    };
     signals::release();
     while let Some(&of_workload) = workload.processes()?.first() {
-        match caller.processes()?.first() {
-            Some(&of_caller) => wait_for_either([of_workload, of_caller]),
-            None => workload.terminate(LEFTOVER_GRACE)?,
+        match caller.map(Invocation::processes).transpose()?.as_ref().map(BTreeSet::first) {
+            None => wait_for_any(&[of_workload]),
+            Some(Some(&of_caller)) => wait_for_any(&[of_workload, of_caller]),
+            Some(None) => workload.terminate(LEFTOVER_GRACE)?,
         }
     }
-    if has_left {
+    // systemd refuses a scope during a shutdown, and while `/run` is full.
+    if has_left || linux.return_to_callers_cgroups() {
+        // A process that is exiting is no longer listed, and still counts as in its cgroup.
+        workload.wait_until_empty(LEFTOVER_GRACE)?;
         live.reclaim_quietly();
-        linux.state_dir().tidy();
+        in_force.state_dir().tidy();
     }
     Ok(())
 }
 
 /// Returns when one of them has ended, or after a while.
-fn wait_for_either(processes: [Pid; 2]) {
-    let open = |pid: Pid| {
+fn wait_for_any(processes: &[Pid]) {
+    let open = |pid: &Pid| {
         let pid = rustix::process::Pid::from_raw(pid.0.cast_signed());
         pidfd_open(pid.ok_or(rustix::io::Errno::SRCH)?, PidfdFlags::empty())
     };
-    let opened = processes.map(open);
+    let opened: Vec<_> = processes.iter().map(open).collect();
     if !opened.iter().any(|one| matches!(one, Err(rustix::io::Errno::SRCH))) {
         let ends = opened.iter().flatten().map(|pidfd| PollFd::new(pidfd, PollFlags::IN));
         // An interruption only means looking again.

@@ -11,7 +11,7 @@ use cpuherd_engine::cgroup::CgroupPath;
 use cpuherd_model::Pid;
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid, waitpid};
-use nix::unistd::{ForkResult, fork};
+use nix::unistd::{ForkResult, fork, setpgid};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 
 #[derive(Debug)]
@@ -23,13 +23,17 @@ pub struct Pause {
 
 impl Pause {
     /// The caller has no other thread yet. If it is killed, the process calls `if_orphaned` with the
-    /// cgroups that it was [told of](Self::tell).
+    /// cgroups that it was [told of](Self::tell), if any.
     #[expect(unsafe_code)]
     pub fn start(if_orphaned: impl FnOnce(&[CgroupPath])) -> anyhow::Result<Self> {
         let (end, lifeline) = io::pipe()?;
         // SAFETY: with one thread, the child may do whatever the parent could.
         match unsafe { fork() }.context("cannot start a process")? {
-            ForkResult::Parent { child } => Ok(Self { pid: child, lifeline }),
+            ForkResult::Parent { child } => {
+                // `timeout` and shells kill a whole process group.
+                let _ = setpgid(child, child);
+                Ok(Self { pid: child, lifeline })
+            }
             ForkResult::Child => {
                 let _ = SigSet::all().thread_block();
                 let _ = rustix::thread::set_name(c"cpuherd-pause");
@@ -41,9 +45,8 @@ impl Pause {
                 {
                     let _ = (dup2_stdin(&null), dup2_stdout(&null), dup2_stderr(&null));
                 }
-                if let Ok(containers) = serde_json::from_reader::<_, Vec<_>>(BufReader::new(end)) {
-                    if_orphaned(&containers);
-                }
+                let told = serde_json::from_reader::<_, Vec<_>>(BufReader::new(end));
+                if_orphaned(&told.unwrap_or_default());
                 // SAFETY: this skips the clean-up that belongs to the parent.
                 unsafe { nix::libc::_exit(0) }
             }

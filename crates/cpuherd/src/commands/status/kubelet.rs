@@ -47,6 +47,7 @@ impl KubeletPins {
             });
             let containers: std::collections::BTreeMap<_, _> = containers.collect();
             WorkloadReport {
+                isolated_by: None,
                 name: pod.title(),
                 qos_class: pod.qos,
                 degraded: containers.values().any(|container| container.degraded),
@@ -75,6 +76,7 @@ impl KubeletPins {
         let mems = mems.into_iter().flatten().find(|nodes: &NodeSet| !nodes.is_empty());
         let (pinning, why) = self.pinning(pod, container);
         Some(ContainerReport {
+            partition: None,
             exclusive: !own.is_empty(),
             degraded: pinning == Pinning::Degraded(0).code(),
             cpus: if own.is_empty() { pool().unwrap_or_default() } else { own },

@@ -6,6 +6,7 @@ use cpuherd_model::{CpuId, CpuSet, Machine};
 
 use super::owners::Pools;
 use super::report::StatusReport;
+use crate::report::isolation_in_words;
 use crate::{map, output};
 
 /// A, B… Z, AA, AB…, as a spreadsheet names its columns.
@@ -46,7 +47,10 @@ pub(super) fn report(report: &StatusReport<'_>, pools: &Pools, machine: &Machine
                 ),
                 or_dash(container.memory_limit.map(|limit| limit.to_string())),
                 or_dash(
-                    workload.isolation.filter(|_| container.exclusive).map(|it| it.to_string()),
+                    workload
+                        .isolation
+                        .filter(|_| container.exclusive)
+                        .map(|level| isolation_in_words(level, workload.isolated_by)),
                 ),
             ]);
         }
@@ -56,7 +60,8 @@ pub(super) fn report(report: &StatusReport<'_>, pools: &Pools, machine: &Machine
         holders.extend(own.iter().map(|cpu| (cpu, key.clone())));
         reasons.extend(unit.remarks().map(|remark| map::wrap(&remark)));
         let cpus = if unit.degraded { "shared".to_owned() } else { unit.cpus.to_string() };
-        let (nodes, level) = (unit.nodes.to_string(), unit.isolation.to_string());
+        let (nodes, level) =
+            (unit.nodes.to_string(), isolation_in_words(unit.isolation, unit.isolated_by));
         rows.push([&key, &unit.name, "unit", &cpus, &nodes, "-", "-", &level].map(String::from));
     }
     let drawing = map::draw(machine, |cpu| {

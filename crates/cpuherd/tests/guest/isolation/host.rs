@@ -4,11 +4,22 @@ use std::fs;
 
 use cpuherd_model::CpuSet;
 
+use crate::harness::{Hierarchy, booted_hierarchy};
 use crate::lab::{Lab, cpus};
 use crate::shell::{read, sh, wait_until, write};
 
 /// Stops itself, and spins once it is continued.
 pub const SPIN: &str = "kill -STOP $$; while :; do :; done";
+
+pub fn kernel_is_from(major: u32, minor: u32) -> bool {
+    let release = read("/proc/sys/kernel/osrelease");
+    release.split('.').take(2).map(|number| number.parse::<u32>().unwrap()).ge([major, minor])
+}
+
+/// Whether a command's CPUs become a partition in this guest.
+pub fn has_partitions() -> bool {
+    booted_hierarchy() == Some(Hierarchy::V2) && kernel_is_from(6, 12)
+}
 
 /// A host service with one process bound to each CPU. They start out stopped.
 pub struct Spinners(pub Vec<u32>);

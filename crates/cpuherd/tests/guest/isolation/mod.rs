@@ -2,6 +2,7 @@
 
 mod balancer;
 pub mod host;
+mod partitions;
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -9,7 +10,7 @@ use std::fs;
 use cpuherd_model::CpuSet;
 
 use self::balancer::Balancer;
-use self::host::{Spinners, intruders, service};
+use self::host::{Spinners, has_partitions, intruders, service};
 use crate::harness::{Driver, Hierarchy, Setup, Test, guest_test};
 use crate::lab::{Lab, STATE, allowed, assert_has, cpus};
 use crate::shell::{read, sh, wait_until, write};
@@ -17,7 +18,7 @@ use crate::shell::{read, sh, wait_until, write};
 const OWN_LIST: &str = "grep -h Cpus_allowed_list /proc/self/status";
 
 pub fn tests() -> Vec<Test> {
-    vec![
+    let mut tests = vec![
         guest_test!(the_host_keeps_off_by_default_and_so_do_newcomers)
             .core()
             .with(&[Driver::Systemd]),
@@ -31,7 +32,9 @@ pub fn tests() -> Vec<Test> {
             .with(&[Driver::Systemd]),
         guest_test!(the_daemon_confines_newcomers_and_follows_its_settings)
             .with(&[Driver::Systemd]),
-    ]
+    ];
+    tests.extend(partitions::tests());
+    tests
 }
 
 fn lists(text: &str) -> Vec<String> {
@@ -183,7 +186,8 @@ fn after_a_kill_and_a_reset_everything_is_allowed_what_it_was(setup: Setup) {
     if lab.is_v2() {
         let units = "system.slice init.scope machine.slice user.slice narrow.slice changing.slice";
         let properties = sh(&format!("systemctl show -p AllowedCPUs {units} | xargs"));
-        assert_eq!(properties.replace("AllowedCPUs", ""), "=0-7 =0-7 = = =1-3 =4-5");
+        let open = if has_partitions() { "" } else { "0-7" };
+        assert_eq!(properties.replace("AllowedCPUs", ""), format!("={open} ={open} = = =1-3 =4-5"));
     } else {
         assert_eq!(read("/proc/1/cpuset"), "/");
     }
@@ -205,7 +209,10 @@ fn the_daemon_sees_what_others_set_on_a_stopped_slice(setup: Setup) {
     lab.afterwards("systemctl stop machine.slice; systemctl revert machine.slice");
     sh("systemctl stop machine.slice");
     lab.start_daemon();
-    lab.start("db", "--cpuset 2-3");
+    // A pin has masks on every kernel.
+    lab.afterwards("cpuherd reset --yes");
+    service(&lab, "db", "", "sleep 9999");
+    sh("cpuherd pin --unit db --cpuset 2-3");
     let after = |change: &str| {
         cpus(
             &sh(&format!("{change} >/dev/null; systemctl show -P AllowedCPUs machine.slice"))
@@ -219,7 +226,7 @@ fn the_daemon_sees_what_others_set_on_a_stopped_slice(setup: Setup) {
     sh(&format!("{set} AllowedCPUs=1-4; cpuherd reload"));
     let guest = service(&lab, "guest", "--slice machine", "sleep 999");
     wait_until("the slice is confined", || allowed(guest) == cpus("1,4"));
-    assert_eq!(after("cpuherd stop db"), cpus("1-4"));
+    assert_eq!(after("cpuherd unpin --unit db"), cpus("1-4"));
 }
 
 fn the_daemon_confines_newcomers_and_follows_its_settings(setup: Setup) {

@@ -11,6 +11,7 @@ use super::rig::{
 };
 use crate::harness::Test;
 use crate::lab::{assert_has, cpus};
+use crate::lived_in::record::Leftovers;
 use crate::previous_release::{DOWNGRADE, UPGRADE};
 use crate::shell::{sh, try_sh};
 
@@ -273,11 +274,14 @@ fn devices_draw_cpus_and_outlast_pool_changes(node: &Node) {
             new.lines().filter(|line| line.contains("level=error") || line.starts_with('E'));
         logged.extend(errors.flat_map(|line| ["\n", line]));
     }
+    // An earlier test's isolation may have left what this kernel cannot undo.
+    let left = Leftovers::ask();
     // A node without a pod network logs errors all the time.
     let is_ours = |line: &&str| {
-        ["devices.", "cpuset", "nri", "failed to update"]
-            .iter()
-            .any(|word| line.to_lowercase().contains(word))
+        !left.is_about(line)
+            && ["devices.", "cpuset", "nri", "failed to update"]
+                .iter()
+                .any(|word| line.to_lowercase().contains(word))
     };
     assert_eq!(logged.lines().filter(is_ours).collect::<Vec<_>>(), [""; 0]);
 }

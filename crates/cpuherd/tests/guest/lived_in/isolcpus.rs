@@ -44,5 +44,5 @@ fn the_host_stays_off_the_cpus_of_isolcpus(setup: Setup) {
     sh("cpuherd stop --all");
     assert_eq!([late, started("later", "")].map(allowed), [housekeeping.clone(), housekeeping]);
     is_quiet(0);
-    before.assert_same_limits();
+    before.assert_same();
 }

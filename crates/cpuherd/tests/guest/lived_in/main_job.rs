@@ -48,7 +48,7 @@ fn a_user_runs_a_server_with_sudo_and_the_host_is_as_before(setup: Setup) {
     );
     let lines: Vec<_> = done.stdout.lines().collect();
     assert_eq!(lines, [&identity, "2-3", "0-1,4-7", "session", "268435456"]);
-    before.assert_same_limits();
+    before.assert_same();
     assert_eq!(sh("redis-cli ping"), "PONG");
 
     // The record does notice.

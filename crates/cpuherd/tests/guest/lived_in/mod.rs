@@ -8,11 +8,12 @@ mod main_job;
 mod pins;
 pub mod record;
 pub mod services;
+mod traces;
 
 use crate::harness::{Driver, Test};
 
 pub fn tests() -> Vec<Test> {
-    let families = [main_job::tests(), pins::tests(), clients::tests()];
+    let families = [main_job::tests(), pins::tests(), clients::tests(), traces::tests()];
     let by_default = families.into_iter().flatten().map(|test| test.with(&[Driver::Systemd]));
     by_default.chain(caller::tests()).chain(isolcpus::tests()).collect()
 }

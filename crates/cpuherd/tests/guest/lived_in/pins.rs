@@ -53,7 +53,7 @@ fn a_service_keeps_its_cpus_even_while_it_is_stopped(setup: Setup) {
     }
     sh("cpuherd stop db");
     assert_eq!(allowed(feed), cpus("2-3"));
-    before.assert_same_limits();
+    before.assert_same();
 
     // Its sibling would be the nearest.
     sh(&format!("taskset -pc 3 {feed}"));
@@ -83,7 +83,7 @@ fn a_container_and_a_process_keep_theirs_and_a_program_on_every_cpu_has_none(set
     let refused = lab.cpuherd("run --cpus 5 -- true").stderr;
     assert_has(&refused, &[&owners[0], &owners[1], "the largest that fits: 3 exclusive CPUs"]);
     sh("cpuherd stop db");
-    before.assert_same_limits();
+    before.assert_same();
 }
 
 fn the_cpus_that_the_hosts_slices_leave_come_first(setup: Setup) {

@@ -5,9 +5,11 @@ use std::fmt;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use serde_json::Value;
+
 use crate::shell::sh;
 
-const UNIT_PROPERTIES: &str = "AllowedCPUs,AllowedMemoryNodes,CPUAffinity";
+const UNIT_PROPERTIES: &str = "AllowedCPUs,AllowedMemoryNodes,CPUAffinity,NeedDaemonReload,MainPID";
 
 pub struct HostRecord {
     /// Of threads, cgroups and units, which come and go by themselves.
@@ -23,8 +25,48 @@ pub struct Difference {
     pub after: Option<String>,
 }
 
+/// The cgroups that `cpuherd reset` names.
+#[derive(Debug)]
+pub struct Leftovers {
+    pub listing_every_cpu: Vec<String>,
+    pub awaiting_reload: Vec<String>,
+}
+
+impl Leftovers {
+    pub fn ask() -> Self {
+        let answer: Value = serde_json::from_str(&sh("exec cpuherd reset -o json")).unwrap();
+        let list = |key| serde_json::from_value(answer["leftBehind"][key].clone()).unwrap();
+        Self { listing_every_cpu: list("listingEveryCPU"), awaiting_reload: list("awaitingReload") }
+    }
+
+    fn explain(&self, Difference { what, before, after }: &Difference) -> bool {
+        let is_property = |cgroup: &String, name| {
+            *what == format!("{}'s {name}", cgroup.rsplit('/').next().unwrap())
+        };
+        let lists = self.listing_every_cpu.iter().any(|cgroup| {
+            *what == format!("/sys/fs/cgroup/{cgroup}/cpuset.cpus")
+                || is_property(cgroup, "AllowedCPUs")
+        });
+        let values = (before.as_deref(), after.as_deref());
+        (lists && values == (Some(""), Some("0-7")))
+            || self.awaiting_reload.iter().any(|cgroup| is_property(cgroup, "NeedDaemonReload"))
+    }
+
+    /// Whether a line of systemd's log is about one of them.
+    pub fn is_about(&self, line: &str) -> bool {
+        let mut cgroups = self.listing_every_cpu.iter();
+        cgroups.any(|cgroup| line.contains(&format!("'cpuset.cpus' attribute on '/{cgroup}'")))
+    }
+}
+
 impl HostRecord {
+    /// What earlier tests have left for a reload to clear would go at a moment of its own.
     pub fn take() -> Self {
+        sh("systemctl daemon-reload");
+        Self::now()
+    }
+
+    fn now() -> Self {
         Self {
             transient: threads().chain(cpusets()).chain(units()).collect(),
             lasting: drop_ins().chain(kernel_masks()).collect(),
@@ -33,7 +75,7 @@ impl HostRecord {
 
     /// How the host now differs from the record.
     pub fn differences(&self) -> Vec<Difference> {
-        let now = Self::take();
+        let now = Self::now();
         let in_both = self.transient.keys().filter(|what| now.transient.contains_key(*what));
         let all: BTreeSet<_> =
             in_both.chain(self.lasting.keys()).chain(now.lasting.keys()).collect();
@@ -45,18 +87,12 @@ impl HostRecord {
         compared.filter(|one| one.before != one.after).collect()
     }
 
-    /// The kernel does not let a cpuset with processes be emptied, so one that was narrowed lists
-    /// every CPU afterwards. That limits nothing, and is the only difference let through.
+    /// Nothing may differ but what `cpuherd reset` says is left.
     #[track_caller]
-    pub fn assert_same_limits(&self) {
-        let mut differences = self.differences();
-        differences.retain(|one| {
-            let is_of_cpuset =
-                ["cpuset.cpus", "AllowedCPUs"].iter().any(|it| one.what.ends_with(it));
-            let values = (one.before.as_deref(), one.after.as_deref());
-            !(is_of_cpuset && matches!(values, (Some(""), Some("0-7")) | (Some("0-7"), Some(""))))
-        });
-        assert_eq!(differences, []);
+    pub fn assert_same(&self) {
+        let (left, mut differences) = (Leftovers::ask(), self.differences());
+        differences.retain(|one| !left.explain(one));
+        assert_eq!(differences, [], "beside {left:?}");
     }
 
     fn value(&self, what: &str) -> Option<String> {
@@ -112,6 +148,15 @@ fn units() -> impl Iterator<Item = (String, String)> {
     for unit in shown.split("\n\n") {
         let mut values: BTreeMap<_, _> = unit.lines().filter_map(|it| it.split_once('=')).collect();
         let id = values.remove("Id").unwrap();
+        // A service that has restarted has other threads.
+        let status = values
+            .remove("MainPID")
+            .and_then(|pid| content(format!("/proc/{pid}/status").as_ref()));
+        let cpus = status.and_then(|(_, text)| {
+            text.lines()
+                .find_map(|line| Some(line.strip_prefix("Cpus_allowed_list:\t")?.to_owned()))
+        });
+        found.extend(cpus.map(|cpus| (format!("the affinity of {id}'s main process"), cpus)));
         found
             .extend(values.iter().map(|(key, &value)| (format!("{id}'s {key}"), value.to_owned())));
     }

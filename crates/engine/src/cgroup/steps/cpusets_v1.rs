@@ -79,10 +79,10 @@ impl<'a> StepPlanner<'a> {
 
     /// Those of `cgroups` that keep none of their CPUs, and those above and below them.
     fn leapers(&self, cgroups: &WantedCgroups<'a>) -> WantedCgroups<'a> {
-        let leaps = |path: &&CgroupPath| {
+        let leaps = |path: &&'a CgroupPath| {
             let want = self.tree.value(path, Knob::Cpus).and_then(Value::cpus);
-            let both = self.snapshot.cpus(path).zip(want);
-            both.is_some_and(|(has, want)| !has.is_empty() && has.is_disjoint(want))
+            let has = self.current(path, Knob::Cpus);
+            has.cpus().zip(want).is_some_and(|(has, want)| !has.is_empty() && has.is_disjoint(want))
         };
         let leapers: Vec<_> = cgroups.iter().map(|&(path, _)| path).filter(leaps).collect();
         let is_kin = |path: &CgroupPath| {

@@ -82,7 +82,9 @@ impl<'a> StepPlanner<'a> {
             }
         }
 
-        let unbounded = Allowed { now: all.clone(), afterwards: all.clone(), at_most: all.clone() };
+        let partitioned = Value::Cpus(self.snapshot.partitioned_cpus());
+        let left = (set.members)(&partitioned).map_or_else(|| all.clone(), |taken| all - taken);
+        let unbounded = Allowed { now: left, afterwards: all.clone(), at_most: all.clone() };
         let mut rooms = BTreeMap::from([(CgroupPath::ROOT, unbounded)]);
         let mut widenings = BTreeMap::new();
         for (path, wanted, listed, want) in existing {
@@ -90,8 +92,11 @@ impl<'a> StepPlanner<'a> {
             let parent = path.parent().filter(|parent| self.tree.cgroups.contains_key(parent));
             let Some(room) = rooms.get(&parent.unwrap_or_default()) else { continue };
             let write = |members| (path, wanted, set.knob, (set.value)(members));
-            let (now, afterwards) =
-                (effective(listed, &room.now), effective(want, &room.afterwards));
+            // A partition has its CPUs though its parent lacks them.
+            let observed = self.snapshot.get(path).filter(|one| one.partition().is_valid());
+            let own = observed.and_then(|one| (set.members)(one.values.get(&Knob::Exclusive)?));
+            let now = own.map_or_else(|| effective(listed, &room.now), |own| own & all);
+            let afterwards = effective(want, &room.afterwards);
             if above_holders.contains(path) {
                 if !now.is_subset(listed) {
                     // It has its parent's only until its parent gains something that it lists.

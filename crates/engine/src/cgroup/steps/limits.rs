@@ -2,7 +2,7 @@
 
 use super::StepPlanner;
 use crate::cgroup::tree::{CgroupKind, Wanted};
-use crate::cgroup::{CgroupPath, Knob, Value};
+use crate::cgroup::{CgroupPath, Controller, Knob, Value};
 
 impl<'a> StepPlanner<'a> {
     /// Every value but the cpusets: raised from the top down, then lowered from the bottom up.
@@ -12,7 +12,7 @@ impl<'a> StepPlanner<'a> {
         for (path, wanted) in &self.tree.cgroups {
             self.make_room_for_quotas(path, wanted);
             for (&knob, value) in &wanted.values {
-                if matches!(knob, Knob::Cpus | Knob::Mems) || unseen.contains(&knob) {
+                if knob.controller() == Controller::Cpuset || unseen.contains(&knob) {
                     continue;
                 }
                 if value.is_below(&self.current(path, knob))

@@ -7,6 +7,7 @@
 mod cpusets_v1;
 mod cpusets_v2;
 mod limits;
+mod partitions;
 mod structure;
 
 use std::borrow::Cow;
@@ -63,8 +64,28 @@ impl Step {
     }
 
     fn cpus(&self) -> Option<(&CpuSet, &CpuSet)> {
-        let Action::Set { from, to, .. } = &self.action else { return None };
+        let Action::Set { knob: Knob::Cpus, from, to } = &self.action else { return None };
         from.cpus().zip(to.cpus())
+    }
+
+    /// Whether it may change the CPUs that the host's cpusets allow.
+    pub fn changes_host_cpusets(&self) -> bool {
+        match &self.action {
+            Action::Isolate(change) => change.changes_a_cpuset(),
+            Action::Set { knob, .. } => knob.is_of_partitions(),
+            _ => false,
+        }
+    }
+
+    /// Whether it is part of making a partition, or of making one larger.
+    pub fn builds_a_partition(&self) -> bool {
+        match &self.action {
+            Action::Set { to: Value::Partition(state), .. } => state.is_valid(),
+            Action::Set { knob: Knob::Exclusive, from: Value::Cpus(from), to: Value::Cpus(to) } => {
+                !to.is_subset(from)
+            }
+            _ => false,
+        }
     }
 }
 
@@ -91,6 +112,7 @@ pub fn steps(tree: &Tree, ledger: &Ledger, snapshot: &Snapshot, platform: &Platf
         CgroupVersion::V2 => {
             let detours = plan.detours();
             plan.let_go_v2(&detours);
+            let let_go = plan.steps.len();
             plan.create();
             // Only a cgroup without processes of its own can enable controllers for its children.
             plan.attach();
@@ -98,6 +120,7 @@ pub fn steps(tree: &Tree, ledger: &Ledger, snapshot: &Snapshot, platform: &Platf
             plan.restore_root(ledger);
             plan.take_v2(detours);
             plan.limits();
+            plan.partitions(let_go);
         }
     }
     plan.steps
@@ -133,7 +156,7 @@ impl<'a> StepPlanner<'a> {
         let value = value.map_or_else(|| Cow::Owned(knob.initial(version)), Cow::Borrowed);
         // On v2 an empty set inherits, which is as good as listing everything.
         match (version, &*value) {
-            (CgroupVersion::V2, Value::Cpus(cpus)) if cpus.is_empty() => {
+            (CgroupVersion::V2, Value::Cpus(cpus)) if cpus.is_empty() && knob == Knob::Cpus => {
                 Cow::Borrowed(&self.all_cpus)
             }
             (CgroupVersion::V2, Value::Mems(mems)) if mems.is_empty() => {
@@ -148,8 +171,7 @@ impl<'a> StepPlanner<'a> {
         if *from != *to {
             let (from, to) = (from.into_owned(), to.clone());
             self.changed.insert((path, knob), to.clone());
-            let by_systemd =
-                wanted.is_unit && knob.controller().is_known_to_systemd(self.platform.version);
+            let by_systemd = wanted.is_unit && self.platform.is_set_by_systemd(knob);
             self.steps.push(Step {
                 cgroup: path.clone(),
                 by_systemd,

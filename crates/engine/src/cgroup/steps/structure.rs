@@ -50,7 +50,7 @@ impl StepPlanner<'_> {
                         Knob::Mems => false,
                         _ => *value != *self.current(path, knob),
                     };
-                    if matters && knob.controller().is_known_to_systemd(self.platform.version) {
+                    if matters && self.platform.is_set_by_systemd(knob) {
                         values.push((knob, value.clone()));
                         self.changed.insert((path, knob), value.clone());
                     }

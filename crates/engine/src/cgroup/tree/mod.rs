@@ -17,7 +17,7 @@ use super::{
     CgroupPath, CgroupVersion, Controller, Controllers, Knob, Layout, Nested, Platform, Snapshot,
     Value, Values,
 };
-use crate::isolation::Mask;
+use crate::isolation::{Mask, Partition, Partitions};
 use crate::{Allocatable, Ledger, QosCgroup, Workload};
 
 /// What, beside the ledger, decides the tree.
@@ -77,6 +77,7 @@ impl Tree {
                     builder.workload(workload, &path);
                 }
             }
+            builder.partitions();
         }
         builder.pods(snapshot);
         builder.reserved_cgroups();
@@ -257,6 +258,25 @@ impl<'a> TreeBuilder<'a> {
             self.add(self.platform.layout.container(workload, container), CgroupKind::Leaf, values);
         }
         self.nested(&workload.owner.nested);
+    }
+
+    /// A partition's CPUs have to be in the exclusive list of every cgroup above it.
+    fn partitions(&mut self) {
+        let Partitions(all) = Partitions::of(self.ledger, self.inputs.machine, self.platform);
+        for (path, Partition { cpus, state }) in all {
+            if path.name() == Layout::IDLE {
+                let mut values = self.cpuset(false);
+                values.insert(Knob::Cpus, Value::Cpus(cpus.clone()));
+                self.add(path.clone(), CgroupKind::Leaf, values);
+            }
+            for one in path.ancestors().chain([path.clone()]) {
+                let Some(Wanted { values, .. }) = self.tree.cgroups.get_mut(&one) else { continue };
+                let listed = values.get(&Knob::Exclusive).and_then(Value::cpus);
+                let listed = listed.into_iter().chain([&cpus]).collect();
+                values.insert(Knob::Exclusive, Value::Cpus(listed));
+                values.extend((one == path).then_some((Knob::Partition, Value::Partition(state))));
+            }
+        }
     }
 
     fn nested(&mut self, cpusets: &BTreeMap<CgroupPath, Nested>) {

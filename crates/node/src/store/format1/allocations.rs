@@ -85,6 +85,8 @@ pub struct Workload {
     nested: BTreeMap<CgroupPath, Nested>,
     #[serde(default, skip_serializing_if = "is_default")]
     caller: CallerLimits,
+    #[serde(default, skip_serializing_if = "is_default")]
+    cpus_without_partition: CpuSet,
 }
 
 stored_enum!(Origin for engine::StartedFrom {
@@ -126,6 +128,7 @@ impl Stored for Workload {
             let_go: owner.let_go,
             nested: Stored::save(&owner.nested),
             caller: Stored::save(&owner.caller),
+            cpus_without_partition: owner.cpus_without_partition.clone(),
         }
     }
 
@@ -139,6 +142,7 @@ impl Stored for Workload {
             let_go: self.let_go,
             nested: self.nested.load(),
             caller: self.caller.load(),
+            cpus_without_partition: self.cpus_without_partition,
         };
         engine::Workload { request: self.pod.load(), grants: self.grants.load(), owner }
     }

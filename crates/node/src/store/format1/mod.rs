@@ -19,10 +19,10 @@ use cpuherd_model::{
 use serde::{Deserialize, Serialize};
 
 use self::allocations::{PinnedUnit, Workload};
-use self::overrides::{CgroupOverride, MaskOverride};
+use self::overrides::{AsFound, CgroupOverride, MaskOverride};
 use self::pods::Kubernetes;
 use self::settings::Settings;
-use super::stored::{Stored, stored_struct};
+use super::stored::{Stored, is_default, stored_struct};
 
 pub const FORMAT: u64 = 1;
 
@@ -67,6 +67,9 @@ pub struct Ledger {
     controllers: BTreeSet<Controller>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     found_right: Option<u64>,
+    /// Release 0.1.0 drops this, as it does every field that it does not know.
+    #[serde(default, skip_serializing_if = "is_default")]
+    is_past_first_release: bool,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -74,11 +77,13 @@ pub struct Ledger {
 struct IsolationState {
     idle_cpus: CpuSet,
     masks: Vec<MaskOverride>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    found: Vec<AsFound>,
 }
 
 impl IsolationState {
     fn is_empty(&self) -> bool {
-        self.idle_cpus.is_empty() && self.masks.is_empty()
+        self.idle_cpus.is_empty() && self.masks.is_empty() && self.found.is_empty()
     }
 }
 
@@ -109,8 +114,9 @@ impl Stored for Ledger {
             idle_cpus,
             places,
             found_right,
+            has_older_writers,
         } = ledger;
-        let masks = Stored::save(&overrides.masks);
+        let (masks, found) = (Stored::save(&overrides.masks), Stored::save(&overrides.found));
         Self {
             settings: Stored::save(settings),
             settings_file: settings_file.clone(),
@@ -120,9 +126,10 @@ impl Stored for Ledger {
             units: Stored::save(units),
             kubernetes: kubernetes.as_ref().map(|record| Kubernetes::save(record, pods, overrides)),
             cgroups: overrides.of_cgroups().map(CgroupOverride::save).collect(),
-            isolation: IsolationState { idle_cpus: idle_cpus.clone(), masks },
+            isolation: IsolationState { idle_cpus: idle_cpus.clone(), masks, found },
             controllers: overrides.controllers(),
             found_right: *found_right,
+            is_past_first_release: !has_older_writers,
         }
     }
 
@@ -138,18 +145,25 @@ impl Stored for Ledger {
                 units: self.units.load(),
                 pods: pods.unwrap_or_default(),
             },
-            overrides: Overrides { values, masks: self.isolation.masks.load() },
+            overrides: Overrides {
+                values,
+                masks: self.isolation.masks.load(),
+                found: self.isolation.found.load(),
+            },
             kubernetes,
             reserved_cpus: self.reserved_cpus,
             idle_cpus: self.isolation.idle_cpus,
             places: self.places.load(),
             found_right: self.found_right,
+            has_older_writers: !self.is_past_first_release,
         }
     }
 }
 
 stored_struct!(Backup for super::backup::Backup {
     masks: Vec<MaskOverride>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    found: Vec<AsFound>,
     units: Vec<PinnedUnit>,
     #[serde(rename = "wishes")]
     levels: BTreeMap<String, Isolation>,

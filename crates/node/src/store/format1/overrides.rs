@@ -17,6 +17,8 @@ stored_enum!(Knob for cgroup::Knob {
     OomGroup,
     Pids,
     HugePages(size: Bytes),
+    Exclusive,
+    Partition,
 });
 
 #[derive(Serialize, Deserialize)]
@@ -26,6 +28,7 @@ pub enum Value {
     Mems(NodeSet),
     Number(u64),
     Bandwidth { quota: Micros, period: Micros },
+    Partition(cgroup::PartitionState),
     Max,
 }
 
@@ -38,6 +41,7 @@ impl Stored for Value {
             cgroup::Value::Mems(mems) => Self::Mems(mems),
             cgroup::Value::Number(number) => Self::Number(number),
             cgroup::Value::Bandwidth { quota, period } => Self::Bandwidth { quota, period },
+            cgroup::Value::Partition(state) => Self::Partition(state),
             cgroup::Value::Max => Self::Max,
         }
     }
@@ -48,6 +52,7 @@ impl Stored for Value {
             Self::Mems(mems) => cgroup::Value::Mems(mems),
             Self::Number(number) => cgroup::Value::Number(number),
             Self::Bandwidth { quota, period } => cgroup::Value::Bandwidth { quota, period },
+            Self::Partition(state) => cgroup::Value::Partition(state),
             Self::Max => cgroup::Value::Max,
         }
     }
@@ -111,6 +116,13 @@ stored_enum!(Mask for isolation::Mask {
     Workqueues,
     KernelThread(thread: Thread),
     Thread(thread: Thread),
+    Init(since: u64),
+});
+
+stored_struct!(AsFound for isolation::AsFound {
+    cgroup: CgroupPath,
+    from_files: Option<CpuSet>,
+    listed_cpus: bool,
 });
 
 stored_struct!(Thread for isolation::ThreadId {
