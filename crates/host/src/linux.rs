@@ -155,7 +155,8 @@ impl Linux {
     /// Hangs up on systemd, which would otherwise go on sending signals for every unit, and forgets the
     /// machine. Whoever keeps a node calls this between requests.
     pub fn rest(&mut self) {
-        (self.systemd, self.recent) = Default::default();
+        self.systemd = Mutex::default();
+        self.forget_recent();
         self.loaded_units.prune(&self.root);
         self.allowed_cpus.prune(&self.root);
     }

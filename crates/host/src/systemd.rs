@@ -10,6 +10,7 @@ mod pinning;
 mod properties;
 mod service;
 mod unit_files;
+mod unit_scan;
 mod units;
 
 use std::io;
@@ -29,6 +30,7 @@ pub(crate) use self::properties::{
 };
 pub use self::service::{Service, ServiceState};
 pub(crate) use self::unit_files::UnitFiles;
+pub(crate) use self::unit_scan::UnitFilesStamp;
 use crate::Root;
 
 const SOCKET: &str = "/run/systemd/private";

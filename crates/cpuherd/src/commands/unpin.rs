@@ -92,6 +92,6 @@ pub fn release(
         services.stop_watcher()?;
     }
     // Files of theirs and of their neighbours are gone, and systemctl would warn of that.
-    services.reload()?;
+    live.open()?.reload_systemd()?;
     Ok(result)
 }

@@ -112,10 +112,11 @@ impl Live {
 
     /// Reaches the daemon, or waits for the lock.
     pub fn access(&mut self) -> Result<Access, Fault> {
-        self.access_from(None)
+        self.access_from(&mut None)
     }
 
-    fn access_from(&mut self, mut found: Option<Linux>) -> Result<Access, Fault> {
+    /// Takes what was `found` only to lock it.
+    fn access_from(&mut self, found: &mut Option<Linux>) -> Result<Access, Fault> {
         loop {
             self.state.check_owner()?;
             let daemon = || UnixStream::connect(self.state.socket()).ok().map(Access::Daemon);
@@ -180,7 +181,7 @@ impl Live {
     ) -> Result<Reply, Fault> {
         let mut attempts = 0;
         loop {
-            let access = self.access_from(found.take())?;
+            let access = self.access_from(found)?;
             signals::hold();
             attempts += 1;
             match access {

@@ -33,6 +33,12 @@ fn huge_pages_fit_where_they_count_as_memory(setup: Setup) {
     let shown = sh(&format!("cpuherd run --memory 32Mi --hugepages 2Mi=64Mi -- sh -ec '{script}'"));
     let mebibytes: Vec<_> = shown.lines().map(|it| it.parse::<u64>().unwrap() >> 20).collect();
     assert!(mebibytes[0] >= 64 && mebibytes[1] == 96, "{mebibytes:?}");
+
+    lab.start("db", "--memory 32Mi --hugepages 2Mi=64Mi");
+    sh("rm /run/cpuherd/state.json; cpuherd reload");
+    assert_eq!(lab.container("db")["memoryLimit"], 32 << 20);
+    assert_eq!(read(lab.memory_limit(&lab.cgroup("db"))), (96 << 20).to_string());
+    sh("cpuherd stop db");
 }
 
 fn kernel_threads_born_during_isolation_get_every_cpu(setup: Setup) {

@@ -138,12 +138,38 @@ fn resources(
     if let Some(limit) = cpu_limit {
         resources.limits.set(Resource::Cpu, limit);
     }
-    if let Some(limit) = number(Knob::Memory).map(Bytes) {
+    let mut memory = number(Knob::Memory);
+    for (size, bytes) in charged_huge_pages(leaf, snapshot, platform) {
+        resources.limits.set(Resource::HugePages(size), Bytes(bytes));
+        resources.requests.set(Resource::HugePages(size), Bytes(bytes));
+        memory = memory.map(|limit| limit.saturating_sub(bytes));
+    }
+    if let Some(limit) = memory.map(Bytes) {
         resources.limits.set(Resource::Memory, limit);
         let request = if level == QosCgroup::Top { limit.into() } else { Quantity::ZERO };
         resources.requests.set(Resource::Memory, request);
     }
     resources
+}
+
+/// The huge pages of each size that were added to a container's memory limit.
+fn charged_huge_pages(
+    leaf: &CgroupPath,
+    snapshot: &Snapshot,
+    platform: &Platform,
+) -> Vec<(Bytes, u64)> {
+    // An only container has its pod's limits.
+    let pod = leaf.parent().unwrap_or_default();
+    let containers =
+        snapshot.children(&pod).filter(|(one, _)| Layout::container_in(one.name()).is_some());
+    let limited = snapshot.get(if containers.count() == 1 { &pod } else { leaf });
+    let values =
+        limited.filter(|_| platform.charges_huge_pages).into_iter().flat_map(|it| &it.values);
+    let pages = values.filter_map(|pair| match pair {
+        (&Knob::HugePages(size), &Value::Number(bytes @ 1..)) => Some((size, bytes)),
+        _ => None,
+    });
+    pages.collect()
 }
 
 #[cfg(test)]

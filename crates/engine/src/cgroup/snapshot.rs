@@ -43,10 +43,10 @@ impl Observed {
 }
 
 impl Snapshot {
-    /// The CPUs that cpuherd's partitions keep from everyone else.
-    pub fn partitioned_cpus(&self) -> CpuSet {
-        let valid = self.0.values().filter(|observed| observed.partition().is_valid());
-        valid.filter_map(Observed::exclusive_cpus).collect()
+    /// The CPUs of cpuherd's partitions that are in a state that `is_meant`.
+    pub fn partitioned_cpus(&self, is_meant: fn(PartitionState) -> bool) -> CpuSet {
+        let meant = self.0.values().filter(|observed| is_meant(observed.partition()));
+        meant.filter_map(Observed::exclusive_cpus).collect()
     }
 
     pub fn get(&self, cgroup: &CgroupPath) -> Option<&Observed> {

@@ -92,7 +92,9 @@ impl MaskPlanner<'_> {
         let unseen = self.unseen_differences(&entry, now, &given);
         let looks_right = self.give(&mut entry, now, given);
         let has_it = looks_right && unseen.is_empty();
-        unseen.iter().for_each(|value| entry.may_hold(value));
+        for value in &unseen {
+            entry.may_hold(value);
+        }
         let given = &entry.wanted;
         entry.requested = entry.requested.filter(|asked| !has_it && asked == given);
         if !has_it && !entry.has_refused() {

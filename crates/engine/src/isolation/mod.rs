@@ -54,7 +54,7 @@ pub struct Survey {
     pub has_kubelet: bool,
     /// Those that the ledger calls for.
     pub partitions: Partitions,
-    /// The CPUs of cpuherd's partitions that stand.
+    /// The CPUs of cpuherd's partitions as they are. Even an invalid one may withhold them.
     pub partitioned: CpuSet,
     /// Whether a `root` partition leaves kernel threads on its CPUs.
     pub leaves_kernel_threads: bool,

@@ -172,8 +172,14 @@ impl Hierarchy {
         folders.filter_map(|folder| Some(cgroup.join(folder.file_name()?.to_str()?)))
     }
 
+    /// Like [`Self::user_threads`], less the programs that the kernel has started, and much cheaper.
+    pub fn threads_of_programs(&self, root: &Root, cgroup: &CgroupPath) -> BTreeSet<Pid> {
+        let ids = ids_in(&self.folder(cgroup).join(self.threads_file())).unwrap_or_default();
+        if *cgroup == CgroupPath::ROOT { &ids - &threads::started_by_the_kernel(root) } else { ids }
+    }
+
     /// The threads in a cgroup and not below it, other than the kernel's.
-    pub fn user_threads(&self, root: &Root, cgroup: &CgroupPath) -> BTreeSet<Pid> {
+    fn user_threads(&self, root: &Root, cgroup: &CgroupPath) -> BTreeSet<Pid> {
         self.user_ids(root, cgroup, self.threads_file()).unwrap_or_default()
     }
 

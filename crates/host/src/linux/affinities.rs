@@ -80,7 +80,7 @@ impl Linux {
             }
             // `isolcpus=` gives every process this one.
             let housekeeping = &allowed - &isolated;
-            for id in cpusets.user_threads(&self.root, &cgroup) {
+            for id in cpusets.threads_of_programs(&self.root, &cgroup) {
                 let is_narrow = |cpus: &CpuSet| !allowed.is_subset(cpus) && *cpus != housekeeping;
                 let cpus = affinity::of(id).filter(is_narrow);
                 narrow.extend(cpus.map(|cpus| (id, Narrow { cpus, allowed: allowed.clone() })));

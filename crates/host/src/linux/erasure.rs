@@ -109,13 +109,13 @@ impl Linux {
             return None;
         }
         let has_offline = possible_cpus(&self.root).ok()? != online;
-        for id in threads::started_by_the_kernel(&self.root) {
-            let Some(cpus) = affinity::of(id).filter(|cpus| *cpus != online) else { continue };
+        // Most are bound to their CPUs and refuse, and a partition leaves those alone.
+        self.for_unbound_kernel_threads(|id| {
+            let Some(cpus) = affinity::of(id).filter(|cpus| *cpus != online) else { return Ok(()) };
             let whole =
                 (has_offline && cpus.len() > 1).then(|| threads::whole_affinity(&self.root, id));
-            // Most are bound to their CPUs and refuse, and a partition leaves those alone.
-            let _ = affinity::set(id, &whole.flatten().unwrap_or(cpus));
-        }
+            affinity::set(id, &whole.flatten().unwrap_or(cpus))
+        });
         Some(())
     }
 }

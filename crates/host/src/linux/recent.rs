@@ -1,16 +1,17 @@
 //! What is dear to read and seldom changes, kept until [`Linux::rest`].
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, MutexGuard, PoisonError};
 
 use cpuherd_engine::isolation::ThreadId;
 use cpuherd_model::{CpuSet, Machine, Pid};
 use cpuherd_node::Fault;
+use rustix::io::Errno;
 
 use super::Linux;
 use crate::masks::{online_cpus, threads};
 use crate::read_machine;
-use crate::systemd::UnitFiles;
+use crate::systemd::{UnitFiles, UnitFilesStamp};
 
 #[derive(Debug, Default)]
 pub(super) struct Recent {
@@ -19,6 +20,16 @@ pub(super) struct Recent {
     kernel_threads: BTreeMap<Pid, Option<ThreadId>>,
     unit_files: Option<Arc<UnitFiles>>,
     has_changed_a_cpuset: bool,
+    lasting: Lasting,
+}
+
+/// What outlasts that too.
+#[derive(Debug, Default)]
+struct Lasting {
+    has_rested: bool,
+    unit_files: Option<(UnitFilesStamp, Arc<UnitFiles>)>,
+    /// The kernel threads that are bound to their CPUs.
+    bound: BTreeSet<Pid>,
 }
 
 impl Linux {
@@ -57,16 +68,35 @@ impl Linux {
         known.values().flatten().copied().collect()
     }
 
-    /// None unless systemd is PID 1.
+    /// None unless systemd is PID 1. From its second request on, a daemon reads only a stamp.
     pub(super) fn recent_unit_files(&self) -> Arc<UnitFiles> {
+        let Recent { unit_files, lasting, .. } = &mut *self.recent();
         let read = || {
-            if self.platform.has_systemd {
-                UnitFiles::read(&self.root)
-            } else {
-                UnitFiles::default()
+            if !self.platform.has_systemd {
+                return Arc::default();
             }
+            let stamp = lasting.has_rested.then(|| UnitFilesStamp::of(&self.root));
+            let kept = lasting.unit_files.take().filter(|(then, _)| Some(then) == stamp.as_ref());
+            let files = kept.map_or_else(|| UnitFiles::read(&self.root).into(), |(_, files)| files);
+            lasting.unit_files = stamp.map(|stamp| (stamp, Arc::clone(&files)));
+            files
         };
-        Arc::clone(self.recent().unit_files.get_or_insert_with(|| read().into()))
+        Arc::clone(unit_files.get_or_insert_with(read))
+    }
+
+    /// Calls `set` for each kernel thread that has not yet refused an affinity.
+    pub(super) fn for_unbound_kernel_threads(&self, mut set: impl FnMut(Pid) -> Result<(), Errno>) {
+        let (ids, bound) =
+            (threads::started_by_the_kernel(&self.root), &mut self.recent().lasting.bound);
+        *bound = ids
+            .into_iter()
+            .filter(|&id| bound.contains(&id) || set(id) == Err(Errno::INVAL))
+            .collect();
+    }
+
+    pub(super) fn forget_recent(&mut self) {
+        let lasting = Lasting { has_rested: true, ..std::mem::take(&mut self.recent().lasting) };
+        self.recent = Recent { lasting, ..Recent::default() }.into();
     }
 
     /// True once for each request.

@@ -1,5 +1,7 @@
 //! Finds and clears what narrowing a v2 cgroup leaves beside its value.
 
+use std::collections::BTreeSet;
+
 use cpuherd_engine::cgroup::{CgroupPath, CgroupVersion, Controller, Knob, Value};
 use cpuherd_engine::isolation::{AsFound, Mask};
 use cpuherd_model::CpuSet;
@@ -8,7 +10,7 @@ use cpuherd_node::{Fault, Host, Leftovers};
 use super::Linux;
 use crate::kernel::Kernel;
 use crate::systemd::{
-    UnitFiles, forget_overruling, forget_value, has_filtered_scopes, saved_allowed_cpus,
+    Systemd, UnitFiles, forget_overruling, forget_value, has_filtered_scopes, saved_allowed_cpus,
 };
 
 fn is_of_kind(cgroup: &CgroupPath, kinds: &[&str]) -> bool {
@@ -42,11 +44,25 @@ impl Linux {
         let left = self.find_leftovers(Some(&cgroups));
         // A reload rebuilds containers' device filters, without what a hook has injected.
         let is_harmless = || !has_filtered_scopes(&self.root);
-        if !left.awaiting_reload.is_empty() && self.reload_would_clear(&left) && is_harmless() {
-            self.with_systemd(|systemd| systemd.reload())
-                .map_err(|error| error.to_fault("reload", "its units"))?;
+        if left.awaiting_reload.is_empty() || !self.reload_would_clear(&left) || !is_harmless() {
+            return Ok(());
         }
-        Ok(())
+        self.reload_systemd_for(&left)
+    }
+
+    /// Has systemd read its files again, which clears what it can of isolation's traces.
+    pub fn reload_systemd(&self) -> Result<(), Fault> {
+        self.reload_systemd_for(&self.find_leftovers(None))
+    }
+
+    fn reload_systemd_for(&self, left: &Leftovers) -> Result<(), Fault> {
+        let slices: BTreeSet<_> =
+            left.listing_every_cpu.iter().filter_map(CgroupPath::parent).collect();
+        let reload = |systemd: &Systemd| {
+            systemd.reload()?;
+            slices.iter().try_for_each(|slice| systemd.review_controllers(slice.unit()))
+        };
+        self.with_systemd(reload).map_err(|error| error.to_fault("reload", "its units"))
     }
 
     /// A cpuset that cannot be emptied goes only with its controller. Otherwise a reload logs that.

@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::SystemdError;
@@ -11,11 +12,16 @@ use super::properties::{DROP_IN, SAVED_IN};
 use crate::Root;
 
 /// Touched whenever systemd has read its files. Old releases do not have it.
-const LOADED: &str = "/run/systemd/systemd-units-load";
+pub(super) const LOADED: &str = "/run/systemd/systemd-units-load";
 const SAVED_FOR_GOOD_IN: &str = "/etc/systemd/system.control";
 
 /// A file's inode and time. systemd replaces a file to change it.
-type Mark = (u64, i64, i64);
+pub(super) type Mark = (u64, i64, i64);
+
+pub(super) fn mark(root: &Root, path: impl AsRef<Path>) -> Option<Mark> {
+    let file = root.shown(path).metadata().ok()?;
+    Some((file.ino(), file.mtime(), file.mtime_nsec()))
+}
 
 /// The files that change whenever a unit comes or goes, or its `AllowedCPUs` do.
 #[derive(Debug, PartialEq, Eq)]
@@ -26,10 +32,7 @@ struct Stamp {
 
 impl Stamp {
     fn of(root: &Root, unit: &str) -> Self {
-        let mark = |path: &str| {
-            let file = root.shown(path).metadata().ok()?;
-            Some((file.ino(), file.mtime(), file.mtime_nsec()))
-        };
+        let mark = |path: &str| mark(root, path);
         let drop_in = |folder| mark(&format!("{folder}/{unit}.d/{DROP_IN}"));
         let [transient, control] = SAVED_IN;
         let own = [

@@ -63,7 +63,21 @@ impl Systemd {
 
     /// Has systemd read its files again.
     pub fn reload(&self) -> Result<(), SystemdError> {
-        self.call("Reload", &()).map(drop)
+        self.call("Reload", &())?;
+        self.wait_for_cgroups()
+    }
+
+    /// Has it disable the controllers that a slice and those above no longer need. A reload does not
+    /// do that, but collecting a unit does, and any name of a slice loads one. `""` is the root.
+    pub fn review_controllers(&self, slice: &str) -> Result<(), SystemdError> {
+        let stem = slice.strip_suffix(".slice").map(|stem| format!("{stem}-")).unwrap_or_default();
+        self.is_loaded(&format!("{stem}cpuherd_review.slice"))?;
+        self.wait_for_cgroups()
+    }
+
+    /// It writes the cgroups after it has answered, and before it takes the next call.
+    fn wait_for_cgroups(&self) -> Result<(), SystemdError> {
+        self.call_on(PATH, "org.freedesktop.DBus.Peer", "Ping", &()).map(drop)
     }
 
     /// `None` if there is no such unit.

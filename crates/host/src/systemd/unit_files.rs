@@ -11,25 +11,8 @@ use cpuherd_engine::cgroup::CgroupPath;
 use cpuherd_model::CpuSet;
 
 use super::pinning::{cgroup_of, is_service};
+use super::unit_scan::{is_slice, search_path, silent_files};
 use crate::Root;
-
-/// systemd's search path. Of files with one name, the first counts.
-const FOLDERS: [&str; 12] = [
-    "/etc/systemd/system.control",
-    "/run/systemd/system.control",
-    "/run/systemd/transient",
-    "/run/systemd/generator.early",
-    "/etc/systemd/system",
-    "/etc/systemd/system.attached",
-    "/run/systemd/system",
-    "/run/systemd/system.attached",
-    "/run/systemd/generator",
-    "/usr/local/lib/systemd/system",
-    "/usr/lib/systemd/system",
-    "/run/systemd/generator.late",
-];
-/// Where `/usr` is not merged, packages put their units here.
-const UNMERGED: &str = "/lib/systemd/system";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct UnitFiles {
@@ -54,6 +37,8 @@ struct Index {
     aliases: BTreeMap<String, Vec<String>>,
     /// For each name with a `.d` folder, those folders with their places in the search path.
     drop_ins: BTreeMap<String, Vec<(usize, PathBuf)>>,
+    /// The units whose fragments are plain files with neither setting, as nearly all are.
+    silent: BTreeSet<String>,
 }
 
 impl UnitFiles {
@@ -86,11 +71,6 @@ impl UnitFiles {
     }
 }
 
-fn search_path(root: &Root) -> impl Iterator<Item = (usize, &'static str)> {
-    let unmerged = root.read_link("/lib").is_err().then_some(UNMERGED);
-    FOLDERS.into_iter().chain(unmerged).enumerate()
-}
-
 fn cgroup(unit: &str, slice: Option<String>) -> CgroupPath {
     let slice = match unit.split_once('@') {
         _ if !is_service(unit) => {
@@ -101,10 +81,6 @@ fn cgroup(unit: &str, slice: Option<String>) -> CgroupPath {
         None => "system.slice".to_owned(),
     };
     cgroup_of(unit, &slice)
-}
-
-fn is_slice(name: &str) -> bool {
-    name.rsplit_once('.').is_some_and(|(_, kind)| kind == "slice")
 }
 
 /// `a@.service` for `a@b.service`.
@@ -129,9 +105,14 @@ impl Index {
             names.retain(|name| {
                 name.strip_suffix(".d").is_some() || is_service(name) || is_slice(name)
             });
-            names.iter().for_each(|name| index.add(place, folder, name));
+            let new = names.iter().filter(|name| !index.fragments.contains_key(*name));
+            index.silent.extend(silent_files(root, folder, new));
+            for name in &names {
+                index.add(place, folder, name);
+            }
         }
-        let targets = index.fragments.iter().filter_map(|(name, path)| {
+        let links = index.fragments.iter().filter(|(name, _)| !index.silent.contains(*name));
+        let targets = links.filter_map(|(name, path)| {
             let target = root.read_link(path).ok()?.file_name()?.to_str()?.to_owned();
             let is_instance = template_of(name).as_ref() == Some(&target);
             let is_alias = target != *name && !is_instance && index.fragments.contains_key(&target);
@@ -162,16 +143,20 @@ impl Index {
 
     /// `None` for a unit that is masked or has no file.
     fn settings(&self, root: &Root, unit: &str) -> Option<UnitSettings> {
+        let aliases = self.aliases.get(unit).into_iter().flatten().map(String::as_str);
+        let mut names: Vec<_> = [unit].into_iter().chain(aliases).flat_map(drop_in_names).collect();
+        names.extend(unit.rsplit('.').next().map(String::from));
+        let drop_ins: Vec<_> = self.drop_ins(root, &names).collect();
         let mut settings = UnitSettings::default();
         match self.fragments.get(unit).or_else(|| self.fragments.get(&template_of(unit)?)) {
+            Some(_) if drop_ins.is_empty() && self.silent.contains(unit) => {}
             Some(file) => settings.add(&root.read_text(file).ok().filter(|it| !it.is_empty())?),
             None if !is_service(unit) => {}
             None => return None,
         }
-        let aliases = self.aliases.get(unit).into_iter().flatten().map(String::as_str);
-        let mut names: Vec<_> = [unit].into_iter().chain(aliases).flat_map(drop_in_names).collect();
-        names.extend(unit.rsplit('.').next().map(String::from));
-        self.drop_ins(root, &names).for_each(|file| settings.read(root, &file));
+        for file in &drop_ins {
+            settings.read(root, file);
+        }
         Some(settings)
     }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use cpuherd_engine::cgroup::{
-    CgroupPath, CgroupVersion, Controller, Knob, PartitionSupport, Snapshot,
+    CgroupPath, CgroupVersion, Controller, Knob, PartitionState, PartitionSupport, Snapshot,
 };
 use cpuherd_engine::isolation::{
     Claims, HOUSEKEEPING_CPUSET, Mask, Partitions, Reach, Survey, aux_cpuset_of, is_aux_cpuset,
@@ -35,7 +35,7 @@ pub(crate) fn survey(
 
     let platform = host.platform();
     survey.partitions = Partitions::of(ledger, machine, platform);
-    survey.partitioned = snapshot.partitioned_cpus();
+    survey.partitioned = snapshot.partitioned_cpus(|state| state != PartitionState::Member);
     survey.leaves_kernel_threads = platform.partitions == PartitionSupport::LeavesKernelThreads;
 
     let claims = Claims::of(ledger, &survey);

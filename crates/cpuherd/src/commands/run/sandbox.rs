@@ -51,7 +51,13 @@ impl WorkloadSandbox {
         outcome: Outcome,
         pause: Pause,
     ) -> anyhow::Result<Self> {
+        // A daemon that was starting may have chosen another driver since the node was found.
+        let has_it = |linux: &Linux| {
+            let workload = outcome.workload.as_ref();
+            workload.is_some_and(|it| linux.identity(&linux.platform().layout.pod(it)).is_some())
+        };
         let found = linux
+            .filter(has_it)
             .map_or_else(|| live.open(), Ok)
             .and_then(|linux| Ok((linux.machine()?, linux)))
             .map_err(anyhow::Error::from);

@@ -1,8 +1,10 @@
 //! What a spinning workload loses to a host that spins on every CPU, under `taskset`, under the
-//! kubelet's static policy and under `--isolate host`.
+//! kubelet's static policy, under tuned's `cpu-partitioning` and under `--isolate host`.
 
 use std::thread::sleep;
 use std::time::Duration;
+
+use cpuherd_model::CpuId;
 
 use super::{Row, SETUP};
 use crate::isolation::host::{SPIN, Spinners, service};
@@ -60,6 +62,15 @@ pub fn run() -> Vec<Row> {
     let alone = lab.start_command("alone", "--cpus 1 --isolate full", command);
     measure("--isolate full", alone, &host);
 
+    // Only what it does without a reboot.
+    write("/etc/tuned/cpu-partitioning-variables.conf", "isolated_cores=1\nno_balance_cores=1\n");
+    sh("systemctl start tuned; tuned-adm profile cpu-partitioning");
+    assert!(!allowed(1).contains(CpuId(1)), "tuned has not isolated its CPU");
+    let shielded = service(&lab, "shielded", "", &format!("taskset -c 1 {command}"));
+    let tuned = measure("tuned", shielded, &host);
+    sh("tuned-adm off; systemctl stop tuned noise");
+    let host = Spinners::start(&lab);
+
     write("/tmp/kubelet.yaml", KUBELET);
     // A container's first process cannot stop itself.
     write("/tmp/spin.yaml", &POD.replace("SPIN", &SPIN.replace("$$", "$$$$")));
@@ -75,9 +86,14 @@ pub fn run() -> Vec<Row> {
     for (at, work, unit) in
         [(1, "--isolate host: run-queue wait", "ms"), (2, "  involuntary switches", "times")]
     {
-        for (peer, theirs) in [("taskset", taskset), ("static policy", kubelet)] {
+        let peers = [
+            ("taskset", taskset, Some(0.1)),
+            ("static policy", kubelet, Some(0.1)),
+            ("tuned", tuned, None),
+        ];
+        for (peer, theirs, limit) in peers {
             let (ours, theirs) = (ours[at], theirs[at]);
-            rows.push(Row { work, peer, unit, ours, theirs, limit: Some(0.1) });
+            rows.push(Row { work, peer, unit, ours, theirs, limit });
         }
     }
     rows

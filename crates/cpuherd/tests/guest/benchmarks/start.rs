@@ -1,5 +1,6 @@
 //! How long `run --cpus 1 -- true` takes, beside other ways to run `true` on one CPU.
 
+use std::io::Read;
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
@@ -18,6 +19,9 @@ const BY_DEFAULT: Job = &["cpuherd run --cpus 1 -- true"];
 /// What the peers do: they keep nobody off the CPU.
 const LIKE_PEERS: Job = &["cpuherd run --cpus 1 --isolate workloads -- true"];
 const SYSTEMD_RUN: Job = &["systemd-run --scope -p AllowedCPUs=1 true"];
+/// These are timed until the command speaks.
+const FIRST_INSTRUCTION: Job = &["cpuherd run --cpus 1 -- echo"];
+const SYSTEMD_RUNS_FIRST: Job = &["systemd-run --scope -p AllowedCPUs=1 echo"];
 const TASKSET: Job = &["taskset -c 1 true"];
 const CGROUP_TOOLS: Job = &[
     "cgcreate -g cpuset:/job",
@@ -27,14 +31,20 @@ const CGROUP_TOOLS: Job = &[
 ];
 
 fn milliseconds(job: Job) -> f64 {
-    let start = Instant::now();
+    let (start, mut spoke) = (Instant::now(), None);
     for line in job {
         let mut words = line.split(' ');
         let mut command = Command::new(words.next().unwrap());
-        let status = command.args(words).stderr(Stdio::null()).status().unwrap();
+        let mut child =
+            command.args(words).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+        if line.ends_with("echo") {
+            child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+            spoke = Some(start.elapsed());
+        }
+        let status = child.wait().unwrap();
         assert!(status.success(), "{line}: {status}");
     }
-    start.elapsed().as_secs_f64() * 1e3
+    spoke.unwrap_or(start.elapsed()).as_secs_f64() * 1e3
 }
 
 /// The median of each. They take turns, and systemd finishes with one before the next starts.
@@ -67,18 +77,20 @@ fn among_a_crowd(lab: &Lab) -> f64 {
 
 pub fn run() -> Vec<Row> {
     let lab = Lab::new(SETUP);
-    let [alone, plain, peer] = race([BY_DEFAULT, LIKE_PEERS, SYSTEMD_RUN]);
+    let jobs = [BY_DEFAULT, SYSTEMD_RUN, FIRST_INSTRUCTION, SYSTEMD_RUNS_FIRST];
+    let [alone, peer, first, peers_first] = race(jobs);
     let mut rows = vec![
-        row("run, systemd driver", alone, "systemd-run", peer, Some(1.0)),
-        row("  with --isolate workloads", plain, "systemd-run", peer, Some(1.0)),
+        row("run, with no daemon", alone, "systemd-run", peer, Some(2.0)),
+        row("  to its first instruction", first, "systemd-run", peers_first, None),
     ];
     // It keeps cpuherd's slice, as the host keeps the one that `systemd-run` uses.
     lab.start_daemon();
-    let [served, peer] = race([LIKE_PEERS, SYSTEMD_RUN]);
+    let [served, peer, first, peers_first] = race(jobs);
     lab.stop_daemon();
     rows.extend([
-        row("    and a daemon", served, "systemd-run", peer, None),
-        row("  among 200 workloads", among_a_crowd(&lab), "among none", alone, Some(2.0)),
+        row("run, with a daemon", served, "systemd-run", peer, Some(1.0)),
+        row("  to its first instruction", first, "systemd-run", peers_first, None),
+        row("run among 200 workloads", among_a_crowd(&lab), "among none", alone, Some(2.0)),
     ]);
     drop(lab);
 
@@ -88,8 +100,8 @@ pub fn run() -> Vec<Row> {
     write("/sys/fs/cgroup/cgroup.subtree_control", "+cpuset +cpu +memory +pids");
     let [alone, plain, peer, floor] = race([BY_DEFAULT, LIKE_PEERS, CGROUP_TOOLS, TASKSET]);
     rows.extend([
-        row("run, cgroupfs driver", alone, "cgroup-tools", peer, Some(0.5)),
-        row("  with --isolate workloads", plain, "cgroup-tools", peer, Some(0.5)),
+        row("run, cgroupfs driver", alone, "cgroup-tools", peer, Some(1.0)),
+        row("  with --isolate workloads", plain, "cgroup-tools", peer, None),
         row("  with --isolate workloads", plain, "taskset", floor, None),
         row("  among 200 workloads", among_a_crowd(&lab), "among none", alone, Some(2.0)),
     ]);

@@ -80,7 +80,9 @@ fn a_partition_follows_resizes_and_hotplug_and_is_mended(setup: Setup) {
             sh("cpuherd reload");
         }
         holds(2, "root");
-        gone.iter().for_each(|cpu| set_online(cpu, true));
+        for cpu in &gone {
+            set_online(cpu, true);
+        }
         holds(2, "root");
     }
     sh("cpuherd resize db --cpus 1");

@@ -62,7 +62,7 @@ impl Leftovers {
 impl HostRecord {
     /// What earlier tests have left for a reload to clear would go at a moment of its own.
     pub fn take() -> Self {
-        sh("systemctl daemon-reload");
+        super::services::reload();
         Self::now()
     }
 

@@ -96,6 +96,11 @@ pub fn directory(lab: &Lab) {
     wait_until("sssd knows the user", || try_sh("getent passwd remote").status == Some(0));
 }
 
+/// Returns once systemd has also written the cgroups, which it does after answering.
+pub fn reload() {
+    sh("systemctl daemon-reload; systemctl show -P Version");
+}
+
 /// Writes a unit's file, and has systemd read it.
 pub fn unit_file(lab: &Lab, name: &str, content: &str) {
     let file = format!("/etc/systemd/system/{name}");

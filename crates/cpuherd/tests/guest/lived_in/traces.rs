@@ -86,7 +86,9 @@ impl Host {
         );
         let hotplug = || {
             for is_online in [false, true] {
-                [3, 4, 6].into_iter().for_each(|cpu| set_online(cpu, is_online));
+                for cpu in [3, 4, 6] {
+                    set_online(cpu, is_online);
+                }
                 sh("cpuherd reload");
             }
         };
@@ -159,7 +161,8 @@ fn a_slices_own_cpus_hold_through_reloads_and_can_be_edited(setup: Setup) {
         ["edited", "saved"].map(|it| service(&lab, it, &format!("--slice {it}"), "sleep 9999"));
     service(&lab, "db", "", "sleep 9999");
     // With no watcher to mend it, the files alone decide what a reload does.
-    sh("cpuherd pin --unit db --cpuset 2; systemctl stop cpuherd-watcher; systemctl daemon-reload");
+    sh("cpuherd pin --unit db --cpuset 2; systemctl stop cpuherd-watcher");
+    services::reload();
     assert_eq!(
         [edited, saved, main_process("db")].map(allowed),
         ["0-1,3", "0-1,3-7", "2"].map(cpus)
@@ -167,7 +170,7 @@ fn a_slices_own_cpus_hold_through_reloads_and_can_be_edited(setup: Setup) {
     sh("cpuherd unpin --unit db");
     sh("cpuherd run --cpuset 2 -- true");
     write("/etc/systemd/system/edited.slice", "[Slice]\nAllowedCPUs=0-1");
-    sh("systemctl daemon-reload");
+    services::reload();
     assert_eq!([edited, saved].map(allowed), ["0-1", "0-7"].map(cpus));
     assert_eq!(sh("find /run/systemd -name '*AllowedCPUs*' -o -name '*cpuherd.conf'"), "");
     assert_eq!(Leftovers::ask().listing_every_cpu.is_empty(), kernel_is_from(7, 0));

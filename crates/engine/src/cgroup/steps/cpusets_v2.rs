@@ -11,7 +11,7 @@ use cpuherd_model::{Id, IdSet};
 
 use super::{CPUS, MEMS, SetKnob, StepPlanner};
 use crate::cgroup::tree::Wanted;
-use crate::cgroup::{CgroupPath, Knob, Value};
+use crate::cgroup::{CgroupPath, Knob, PartitionState, Value};
 
 /// The writes that come before each cgroup is simply given what is wanted, parents first.
 #[derive(Default)]
@@ -82,7 +82,7 @@ impl<'a> StepPlanner<'a> {
             }
         }
 
-        let partitioned = Value::Cpus(self.snapshot.partitioned_cpus());
+        let partitioned = Value::Cpus(self.snapshot.partitioned_cpus(PartitionState::is_valid));
         let left = (set.members)(&partitioned).map_or_else(|| all.clone(), |taken| all - taken);
         let unbounded = Allowed { now: left, afterwards: all.clone(), at_most: all.clone() };
         let mut rooms = BTreeMap::from([(CgroupPath::ROOT, unbounded)]);
