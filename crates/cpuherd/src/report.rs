@@ -51,6 +51,7 @@ pub fn isolation_in_words(level: Isolation, mechanism: Option<Mechanism>) -> Str
     match mechanism {
         Some(Mechanism::Partition) => format!("{level} (partition)"),
         Some(Mechanism::Masks) => format!("{level} (masks)"),
+        None if level >= Isolation::Host => format!("{level} (not in force)"),
         None => level.to_string(),
     }
 }

@@ -30,7 +30,7 @@ pub(crate) use self::properties::{
 };
 pub use self::service::{Service, ServiceState};
 pub(crate) use self::unit_files::UnitFiles;
-pub(crate) use self::unit_scan::UnitFilesStamp;
+pub(crate) use self::unit_scan::{UnitFilesStamp, manager_has_affinity};
 use crate::Root;
 
 const SOCKET: &str = "/run/systemd/private";

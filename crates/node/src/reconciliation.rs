@@ -67,7 +67,7 @@ impl<H: Host> Reconciliation<'_, H> {
 
         let mut unknown =
             unknown_workloads(&self.ledger, &snapshot, &machine, self.host.platform());
-        restore_levels(self.host, &self.ledger, &mut unknown);
+        restore_levels(self.host, &self.ledger, &machine, &mut unknown);
         self.events.extend(
             unknown.iter().map(|found| Event::Rebuilt { workload: found.name().to_owned() }),
         );

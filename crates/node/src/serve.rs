@@ -5,7 +5,7 @@ use cpuherd_engine::kubernetes::CurrentMode;
 use cpuherd_engine::{CommandOwner, Grant, Ledger, Move, Workload, exclusive_cpus};
 use cpuherd_model::{Container, Resource, Settings};
 
-use crate::isolation::{default_isolation, survey};
+use crate::isolation::{cpus_without_partition, default_isolation, survey};
 use crate::reconciliation::{Observation, Reconciliation};
 use crate::{
     Admit, Event, Failure, Fault, Host, NodeSettings, Outcome, Presence, Request, Resize, RunMode,
@@ -125,10 +125,8 @@ impl<H: Host> Reconciliation<'_, H> {
         let mut workload = Workload::new(pod, origin, admission.grants, &self.ledger.settings);
         workload.owner =
             CommandOwner { grace_seconds, ticket: Some(ticket), caller, ..workload.owner };
-        if self.ledger.kubernetes.is_some() || self.host.has_kubelet() {
-            // A partition would take CPUs from the kubelet's pods behind its back.
-            workload.owner.cpus_without_partition = observed.machine.cpus_where(|_| true);
-        }
+        workload.owner.cpus_without_partition =
+            cpus_without_partition(self.host, &self.ledger, &observed.machine);
         workload.check_names().map_err(|error| Failure::Invalid(Fault::new(error)))?;
         outcome.warnings = admission.warnings;
         outcome.warnings.extend(self.check_controllers(&workload)?);

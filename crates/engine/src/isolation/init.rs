@@ -16,7 +16,7 @@ impl MaskPlanner<'_> {
         let Some((mask @ &Mask::Init(since), own)) = masks.find(|(mask, _)| mask.is_init()) else {
             return;
         };
-        // The cpuset of PID 1 hides its affinity, so that is read once and then believed.
+        // The cpuset of PID 1 hides its affinity, so what was written is believed.
         let known = self.known.get(mask).cloned();
         let mut entry = known.unwrap_or_else(|| MaskOverride::new(mask.clone(), own.clone()));
         let pins: CpuSet = self.claims.units.values().collect();

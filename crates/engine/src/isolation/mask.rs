@@ -50,6 +50,8 @@ pub enum MaskChange {
     Move(Vec<Pid>),
     /// Sets [`Mask::Init`], also in the processes that have inherited one of its `earlier` values.
     PassOn { since: u64, earlier: Vec<CpuSet>, to: CpuSet },
+    /// The step's unit has been given a value by its owner, which no file of cpuherd's may overrule.
+    Yield,
     /// Removes cpuherd's drop-ins from cgroups that have their own CPUs again.
     ClearTraces(Vec<AsFound>),
 }
@@ -108,7 +110,7 @@ impl MaskChange {
         match self {
             Self::Set { mask, .. } => mask.cgroup().is_some(),
             Self::Move(_) => true,
-            Self::PassOn { .. } | Self::ClearTraces(_) => false,
+            Self::PassOn { .. } | Self::Yield | Self::ClearTraces(_) => false,
         }
     }
 
@@ -121,7 +123,7 @@ impl MaskChange {
                     && (from.is_empty() || !from.is_subset(to))
             }
             Self::Move(_) => true,
-            Self::PassOn { .. } | Self::ClearTraces(_) => false,
+            Self::PassOn { .. } | Self::Yield | Self::ClearTraces(_) => false,
         }
     }
 }

@@ -56,7 +56,7 @@ impl Overrides {
             &MaskChange::PassOn { since, ref to, .. } => {
                 self.position(&Mask::Init(since)).is_some_and(|at| self.masks[at].original == *to)
             }
-            MaskChange::ClearTraces(_) => true,
+            MaskChange::Yield | MaskChange::ClearTraces(_) => true,
             MaskChange::Move(_) => false,
         }
     }

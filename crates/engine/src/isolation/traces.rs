@@ -21,6 +21,16 @@ pub struct AsFound {
 impl MaskPlanner<'_> {
     /// Enters the cgroups that are about to be written. Once all are restored, it clears their traces.
     pub(super) fn traces(&mut self, found: &mut Vec<AsFound>) {
+        for (mask, now) in &self.survey.masks {
+            if let Mask::Unit(unit) = mask
+                && self.known.contains_key(mask)
+                && !self.entries.contains_key(mask)
+                && self.recognise(mask, now).is_none()
+            {
+                let action = Action::Isolate(MaskChange::Yield);
+                self.steps.take.push(Step { cgroup: unit.clone(), by_systemd: false, action });
+            }
+        }
         let is_narrowed = |mask: &Mask| matches!(mask, Mask::Unit(_) | Mask::Cpuset(_));
         let mut narrowed = self.entries.keys().filter(|mask| is_narrowed(mask)).peekable();
         if narrowed.peek().is_none() && !found.is_empty() {

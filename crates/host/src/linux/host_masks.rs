@@ -15,7 +15,7 @@ use crate::cgroup::Hierarchy;
 use crate::kernel::Kernel;
 use crate::masks::{self, threads};
 use crate::noise::add_node_counts;
-use crate::systemd::{forget_value, keep_through_reloads, saved_allowed_cpus};
+use crate::systemd::{forget_overruling, forget_value, keep_through_reloads, saved_allowed_cpus};
 
 /// systemd keeps this link while the unit runs, which covers a kubelet with its cgroups elsewhere.
 const KUBELETS_UNIT: &str = "/run/systemd/units/invocation:kubelet.service";
@@ -32,6 +32,10 @@ impl Linux {
                 return self.cpusets()?.move_tasks(&self.root, cgroup, tasks);
             }
             MaskChange::PassOn { since, earlier, to } => return self.pass_on(*since, earlier, to),
+            MaskChange::Yield => {
+                forget_overruling(&self.root, cgroup.unit());
+                return Ok(());
+            }
             MaskChange::ClearTraces(found) => return self.clear_traces(found),
             MaskChange::Set { mask, to, .. } => (mask, to),
         };

@@ -12,6 +12,7 @@ use super::Linux;
 use crate::affinity;
 use crate::kernel::Kernel;
 use crate::masks::{isolated_cpus, possible_cpus, threads};
+use crate::systemd::manager_has_affinity;
 
 pub(super) const INIT: Pid = Pid(1);
 /// A process that forks before it is reached leaves a child for the next round.
@@ -37,23 +38,33 @@ impl Linux {
         let ticks = Duration::try_from_secs_f64(uptime).ok()?.as_millis()
             * u128::from(rustix::param::clock_ticks_per_second())
             / 1000;
-        (is_kept && self.reach() == Reach::Machine && self.root.has_our_processes())
+        let is_ours = self.reach() == Reach::Machine && self.root.has_our_processes();
+        (is_kept && is_ours && !self.init_has_an_affinity()?)
             .then_some(Mask::Init(ticks.try_into().ok()?))
     }
 
-    /// What PID 1 would have if its cpuset did not narrow it.
-    pub(super) fn affinity_of_init(&self) -> Option<CpuSet> {
-        let cpusets = self.cpusets().ok().filter(|_| self.root.has_our_processes())?;
+    /// One that someone has chosen is left alone: its cpuset may hide part of it, which could then
+    /// not be put back.
+    fn init_has_an_affinity(&self) -> Option<bool> {
+        let cpusets = self.cpusets().ok()?;
         let bound: CpuSet = cpusets.effective(&cpusets.cgroup_of(&self.root, "1")?, Knob::Cpus)?;
-        let (shown, isolated) = (affinity::of(INIT)?, isolated_cpus(&self.root));
-        let has_none = shown == &bound - &isolated;
-        Some(if has_none { &possible_cpus(&self.root).ok()? - &isolated } else { shown })
+        Some(
+            affinity::of(INIT)? != &bound - &isolated_cpus(&self.root)
+                || manager_has_affinity(&self.root),
+        )
+    }
+
+    /// What the kernel gives PID 1.
+    pub(super) fn affinity_of_init(&self) -> Option<CpuSet> {
+        Some(&possible_cpus(&self.root).ok()? - &isolated_cpus(&self.root))
     }
 
     /// See [`cpuherd_engine::isolation::MaskChange::PassOn`].
     pub(super) fn pass_on(&self, since: u64, earlier: &[CpuSet], to: &CpuSet) -> Result<(), Fault> {
-        affinity::set(INIT, to)
-            .map_err(|errno| Fault::io("set the affinity of", "/proc/1", &errno.into()))?;
+        if !manager_has_affinity(&self.root) {
+            affinity::set(INIT, to)
+                .map_err(|errno| Fault::io("set the affinity of", "/proc/1", &errno.into()))?;
+        }
         let (cpusets, possible) = (self.cpusets()?, possible_cpus(&self.root)?);
         let top = self.platform.layout.top();
         let cgroups: Vec<_> = cpusets.children(&CgroupPath::ROOT).filter(|it| *it != top).collect();
@@ -76,10 +87,13 @@ impl Linux {
             if heirs.is_empty() {
                 break;
             }
-            for Affinity { thread, bound, .. } in heirs {
-                // It can only have ended since.
-                let _ =
-                    affinity::set(thread.id, if to.is_disjoint(&bound) { &possible } else { to });
+            for Affinity { thread, cpus, bound, .. } in heirs {
+                // The kernel refuses an affinity outside the cpuset. A thread can only have ended since.
+                if !to.is_disjoint(&bound) {
+                    let _ = affinity::set(thread.id, to);
+                } else if cpus != bound {
+                    let _ = affinity::set(thread.id, &possible);
+                }
             }
         }
         Ok(())

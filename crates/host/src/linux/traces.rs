@@ -42,9 +42,10 @@ impl Linux {
         }
         let cgroups: Vec<_> = found.iter().map(|one| one.cgroup.clone()).collect();
         let left = self.find_leftovers(Some(&cgroups));
-        // A reload rebuilds containers' device filters, without what a hook has injected.
-        let is_harmless = || !has_filtered_scopes(&self.root);
-        if left.awaiting_reload.is_empty() || !self.reload_would_clear(&left) || !is_harmless() {
+        if left.awaiting_reload.is_empty()
+            || !self.reload_would_clear(&left)
+            || !self.reload_is_harmless(&left)
+        {
             return Ok(());
         }
         self.reload_systemd_for(&left)
@@ -63,6 +64,16 @@ impl Linux {
             slices.iter().try_for_each(|slice| systemd.review_controllers(slice.unit()))
         };
         self.with_systemd(reload).map_err(|error| error.to_fault("reload", "its units"))
+    }
+
+    /// A reload rebuilds containers' device filters, without what a hook has injected. And it puts
+    /// into force whatever someone is editing.
+    fn reload_is_harmless(&self, left: &Leftovers) -> bool {
+        let is_edited = |unit: &CgroupPath| {
+            !left.awaiting_reload.contains(unit)
+                && self.with_systemd(|systemd| systemd.needs_reload(unit.unit())).unwrap_or(true)
+        };
+        !has_filtered_scopes(&self.root) && !self.host_units().iter().any(is_edited)
     }
 
     /// A cpuset that cannot be emptied goes only with its controller. Otherwise a reload logs that.

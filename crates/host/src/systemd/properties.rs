@@ -61,6 +61,10 @@ impl Systemd {
         Ok(counted.iter().filter(is_ours).any(|path| !root.exists(path)))
     }
 
+    pub fn needs_reload(&self, unit: &str) -> Result<bool, SystemdError> {
+        self.property(unit, "Unit", "NeedDaemonReload")
+    }
+
     /// Has systemd read its files again.
     pub fn reload(&self) -> Result<(), SystemdError> {
         self.call("Reload", &())?;

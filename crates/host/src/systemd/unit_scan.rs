@@ -32,6 +32,24 @@ pub(super) fn search_path(root: &Root) -> impl Iterator<Item = (usize, &'static 
     FOLDERS.into_iter().chain(unmerged).enumerate()
 }
 
+/// Whether systemd's own settings or the kernel's arguments give it a `CPUAffinity=`.
+pub(crate) fn manager_has_affinity(root: &Root) -> bool {
+    let files = ["/etc", "/run", "/usr/local/lib", "/usr/lib"].into_iter().flat_map(|top| {
+        let folder = format!("{top}/systemd/system.conf.d");
+        let drop_ins = root.list(&folder).unwrap_or_default().into_iter();
+        drop_ins
+            .map(move |name| format!("{folder}/{name}"))
+            .chain([format!("{top}/systemd/system.conf")])
+    });
+    let sets_it = |line: &str| {
+        line.split_once('=')
+            .is_some_and(|(key, cpus)| key.trim() == "CPUAffinity" && !cpus.trim().is_empty())
+    };
+    root.read_text("/proc/cmdline")
+        .is_ok_and(|arguments| arguments.contains("systemd.cpu_affinity="))
+        || files.filter_map(|file| root.read_text(file).ok()).any(|text| text.lines().any(sets_it))
+}
+
 pub(super) fn is_slice(name: &str) -> bool {
     name.rsplit_once('.').is_some_and(|(_, kind)| kind == "slice")
 }

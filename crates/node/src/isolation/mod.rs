@@ -10,7 +10,7 @@ use cpuherd_engine::isolation::{
     AffinityOrigin, AsFound, Mask, MaskChange, Reach, ThreadId, shortfalls,
 };
 use cpuherd_engine::{Allocation, HostAffinities, Ledger, Workload};
-use cpuherd_model::{CpuSet, Isolation, NodeId, Pid, Pod};
+use cpuherd_model::{CpuSet, Isolation, Machine, NodeId, Pid, Pod};
 use serde::{Deserialize, Serialize};
 
 pub use self::leftovers::Leftovers;
@@ -122,7 +122,10 @@ pub(crate) fn describe(host: &impl Host, cgroup: &CgroupPath, change: &MaskChang
         }
         MaskChange::Move(tasks) => format!("move {} tasks to {cgroup}", tasks.len()),
         MaskChange::PassOn { to, .. } => format!("set the affinity that PID 1 passes on to {to}"),
-        MaskChange::ClearTraces(_) => "remove cpuherd's drop-ins from the host's units".to_owned(),
+        MaskChange::Yield => format!("leave {} to its own settings", cgroup.unit()),
+        MaskChange::ClearTraces(_) => {
+            "remove cpuherd's drop-ins, and have systemd reload if that is harmless".to_owned()
+        }
     }
 }
 
@@ -136,13 +139,29 @@ pub(crate) fn default_isolation(host: &impl Host, ledger: &Ledger) -> Option<Iso
     is_plain_host.then_some(Isolation::Host)
 }
 
+/// Beside a kubelet that is all of them: a partition would take CPUs from its pods behind its back.
+pub(crate) fn cpus_without_partition(
+    host: &impl Host,
+    ledger: &Ledger,
+    machine: &Machine,
+) -> CpuSet {
+    let has_kubelet = ledger.kubernetes.is_some() || host.has_kubelet();
+    machine.cpus_where(|_| has_kubelet)
+}
+
 /// Gives workloads that were read back from their cgroups the levels that they had.
-pub(crate) fn restore_levels(host: &impl Host, ledger: &Ledger, rebuilt: &mut [Workload]) {
+pub(crate) fn restore_levels(
+    host: &impl Host,
+    ledger: &Ledger,
+    machine: &Machine,
+    rebuilt: &mut [Workload],
+) {
     if !rebuilt.is_empty() {
         let (levels, by_default) = (Backup::read(host).levels, default_isolation(host, ledger));
         for workload in rebuilt {
             workload.request.hints.isolation = levels.get(workload.name()).copied();
             workload.request.hints.default_isolation = by_default;
+            workload.owner.cpus_without_partition = cpus_without_partition(host, ledger, machine);
         }
     }
 }

@@ -11,7 +11,7 @@ mod exit;
 mod grant;
 mod job;
 mod kubernetes;
-mod new_cgroups;
+mod lapses;
 mod orphan;
 mod pause;
 mod sandbox;

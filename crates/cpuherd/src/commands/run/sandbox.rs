@@ -13,7 +13,7 @@ use cpuherd_host::Linux;
 use cpuherd_model::{Bytes, Container, CpuSet, Isolation, Machine, Pid, Settings};
 use cpuherd_node::{Host, Isolated, Outcome, Request};
 
-use super::new_cgroups;
+use super::lapses;
 use super::pause::Pause;
 use super::spawn::Confinement;
 use crate::live::Live;
@@ -40,8 +40,9 @@ pub struct SandboxCgroups {
     live: RefCell<Live>,
     linux: Linux,
     pause: Pause,
-    /// See [`new_cgroups`].
+    /// See [`lapses`].
     watches: RefCell<Vec<File>>,
+    partitions: RefCell<Vec<CgroupPath>>,
 }
 
 impl WorkloadSandbox {
@@ -72,12 +73,15 @@ impl WorkloadSandbox {
                     &containers.map(|one| layout.container(&workload, one)).collect::<Vec<_>>(),
                 );
                 let is_isolated = outcome.isolated.level >= Isolation::Host;
-                let watches = if is_isolated { new_cgroups::watch(&linux) } else { Vec::new() };
+                let partitions = lapses::partitions(&linux, &workload);
+                let watches =
+                    if is_isolated { lapses::watch(&linux, &partitions) } else { Vec::new() };
                 let cgroups = Some(SandboxCgroups {
                     live: live.into(),
                     linux,
                     pause,
                     watches: watches.into(),
+                    partitions: partitions.into(),
                 });
                 Ok(Self {
                     workload,
@@ -208,13 +212,25 @@ impl WorkloadSandbox {
         }
     }
 
-    /// Has a new top-level cgroup kept off the isolated CPUs.
-    pub fn confine_new_cgroups(&self) {
-        let Some(cgroups) = &self.cgroups else { return };
-        cgroups.watches.replace(new_cgroups::watch(&cgroups.linux));
-        if let Some(trouble) = cgroups.live.borrow_mut().trouble_with(&Request::Reconcile) {
+    /// Has the host kept off again, after a signal from [`lapses`].
+    pub fn keep_isolated(&self) {
+        let Some(SandboxCgroups { live, linux, watches, partitions, .. }) = &self.cgroups else {
+            return;
+        };
+        let standing = lapses::partitions(linux, &self.workload);
+        // Any event of a container's cgroup brings the signal.
+        if !standing.is_empty() && standing == *partitions.borrow() {
+            return;
+        }
+        watches.replace(lapses::watch(linux, &[]));
+        if let Some(trouble) = live.borrow_mut().trouble_with(&Request::Reconcile) {
             output::notice(trouble);
         }
+        let standing = lapses::partitions(linux, &self.workload);
+        if !standing.is_empty() {
+            watches.replace(lapses::watch(linux, &standing));
+        }
+        partitions.replace(standing);
     }
 
     /// Gives everything back.

@@ -189,7 +189,7 @@ impl Supervisor<'_> {
                 SIGCHLD => self.reap(),
                 // That is about a write of this process's own.
                 SIGPIPE => {}
-                SIGIO if arrival.is_from_kernel => self.sandbox.confine_new_cgroups(),
+                SIGIO if arrival.is_from_kernel => self.sandbox.keep_isolated(),
                 _ => self.pass_on(arrival),
             }
         }

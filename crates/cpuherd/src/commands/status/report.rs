@@ -1,9 +1,10 @@
 //! What `status` prints.
 
-use cpuherd_engine::cgroup::CgroupVersion;
+use cpuherd_engine::cgroup::{CgroupVersion, PartitionState};
+use cpuherd_engine::isolation::Partitions;
 use cpuherd_host::Linux;
-use cpuherd_model::{CpuSet, Driver, ForeignPin};
-use cpuherd_node::View;
+use cpuherd_model::{Container, CpuSet, Driver, ForeignPin};
+use cpuherd_node::{Host, View};
 use serde::Serialize;
 
 use super::owners::Owners;
@@ -65,8 +66,20 @@ pub fn as_granted(view: &View, linux: &Linux) -> Vec<WorkloadReport> {
 pub fn commands_and_pods(view: &View, linux: &Linux, is_live: bool) -> Vec<WorkloadReport> {
     let View { ledger, shared_cpus, .. } = view;
     let setting = Setting { settings: &ledger.settings, shared_cpus, linux: Some(linux), is_live };
+    let Partitions(wanted) = Partitions::of(ledger, &view.machine, linux.platform());
     let commands = ledger.allocations.commands.iter().map(|workload| {
-        WorkloadReport::new(workload, setting).under(ledger.isolation_of(&workload.request))
+        let mut report =
+            WorkloadReport::new(workload, setting).under(ledger.isolation_of(&workload.request));
+        let lacks_its_partition = |(container, _): (&Container, _)| {
+            wanted.contains_key(&linux.platform().layout.container(workload, container))
+                && !report.containers[&container.name]
+                    .partition
+                    .is_some_and(PartitionState::is_valid)
+        };
+        if workload.running().any(lacks_its_partition) {
+            report.isolated_by = None;
+        }
+        report
     });
     commands.chain(WorkloadReport::of_pods(ledger, setting)).collect()
 }

@@ -88,13 +88,18 @@ fn a_partition_follows_resizes_and_hotplug_and_is_mended(setup: Setup) {
     sh("cpuherd resize db --cpus 1");
     let only = allowed(pid);
     set_online(&only, false);
-    sh("cpuherd reload");
+    wait_until("`run` has moved it", || {
+        allowed(pid).len() == 1 && lab.container("db")["partition"] == "isolated"
+    });
     holds(1, "isolated");
     set_online(&only, true);
     sh("cpuherd resize db --cpus 2");
 
-    lab.start_daemon();
     let leaf = PathBuf::from(format!("/sys/fs/cgroup{}", lab.cgroup("db").display()));
+    sh("pkill -9 ^cpuherd");
+    write(leaf.join("cpuset.cpus.partition"), "member");
+    assert_has(&sh("cpuherd status"), &["host (not in force)"]);
+    lab.start_daemon();
     for (file, value) in
         [("cpuset.cpus.partition", "member"), ("../../cpuset.cpus.exclusive", "\n")]
     {

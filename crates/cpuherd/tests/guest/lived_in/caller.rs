@@ -72,8 +72,10 @@ fn a_workload_ends_with_its_callers_unit_and_not_with_its_run(setup: Setup) {
 
     let pid = start("--detach");
     sh("systemctl kill -s KILL job");
-    wait_until("cpuherd has ended", || try_sh("pgrep ^cpuherd").status == Some(1));
+    wait_until("`run` has ended", || try_sh("pgrep -x cpuherd").status == Some(1));
     assert_eq!(allowed(pid), cpus("2-3"));
+    sh(&format!("kill {pid}"));
+    ends(pid);
 }
 
 fn a_command_keeps_its_callers_oom_score(setup: Setup) {

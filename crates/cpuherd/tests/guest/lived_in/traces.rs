@@ -160,6 +160,7 @@ fn a_slices_own_cpus_hold_through_reloads_and_can_be_edited(setup: Setup) {
     let [edited, saved] =
         ["edited", "saved"].map(|it| service(&lab, it, &format!("--slice {it}"), "sleep 9999"));
     service(&lab, "db", "", "sleep 9999");
+    let properties = || sh("systemctl show -P AllowedCPUs edited.slice saved.slice | xargs");
     // With no watcher to mend it, the files alone decide what a reload does.
     sh("cpuherd pin --unit db --cpuset 2; systemctl stop cpuherd-watcher");
     services::reload();
@@ -167,11 +168,12 @@ fn a_slices_own_cpus_hold_through_reloads_and_can_be_edited(setup: Setup) {
         [edited, saved, main_process("db")].map(allowed),
         ["0-1,3", "0-1,3-7", "2"].map(cpus)
     );
+    assert_eq!(properties(), "0-1 3 0-1 3-7");
     sh("cpuherd unpin --unit db");
     sh("cpuherd run --cpuset 2 -- true");
     write("/etc/systemd/system/edited.slice", "[Slice]\nAllowedCPUs=0-1");
     services::reload();
-    assert_eq!([edited, saved].map(allowed), ["0-1", "0-7"].map(cpus));
+    assert_eq!(properties(), "0-1 0-7");
     assert_eq!(sh("find /run/systemd -name '*AllowedCPUs*' -o -name '*cpuherd.conf'"), "");
     assert_eq!(Leftovers::ask().listing_every_cpu.is_empty(), kernel_is_from(7, 0));
 }
