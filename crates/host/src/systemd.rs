@@ -22,6 +22,7 @@ use serde::Serialize;
 use zbus::{DynamicType, OwnedObjectPath};
 
 pub(crate) use self::answers::Answers;
+pub(crate) use self::boot_units::BOOT_UNIT;
 pub use self::boot_units::persistent_pins;
 use self::connection::{BusConnection, BusMessage};
 pub use self::pinning::{Lookup, Services};

@@ -88,7 +88,10 @@ impl MaskPlanner<'_> {
             }
             return;
         }
-        let given = self.off_isolated_cpus(mask, &entry.original);
+        let mut given = self.off_isolated_cpus(mask, &entry.original);
+        if is_thread && self.survey.drops_offline_cpus && given != entry.original {
+            given &= &self.usable;
+        }
         let unseen = self.unseen_differences(&entry, now, &given);
         let looks_right = self.give(&mut entry, now, given);
         let has_it = looks_right && unseen.is_empty();

@@ -58,6 +58,8 @@ pub struct Survey {
     pub partitioned: CpuSet,
     /// Whether a `root` partition leaves kernel threads on its CPUs.
     pub leaves_kernel_threads: bool,
+    /// Whether a kernel thread loses the CPUs that are offline when its affinity is set.
+    pub drops_offline_cpus: bool,
     /// One that is on record and is not here no longer exists.
     pub masks: BTreeMap<Mask, CpuSet>,
     /// The CPUs of each thread's cpuset, and of a kernel thread's NUMA node if it has one.

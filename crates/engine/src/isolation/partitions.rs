@@ -78,14 +78,11 @@ fn of_containers(
         .collect()
 }
 
-/// The kernel balances no load on the CPUs of `isolcpus=`, so they cannot be in a `root` partition.
+/// The CPUs of `isolcpus=` cannot be in a `root` partition. And when an `isolated` one ends, Linux 6.12
+/// forgets that they were isolated before.
 fn state_of(cpus: &CpuSet, machine: &Machine, prefers_isolated: bool) -> Option<PartitionState> {
-    let unbalanced = machine.isolated_cpus();
-    if prefers_isolated || cpus.is_subset(&unbalanced) {
-        Some(PartitionState::Isolated)
-    } else {
-        cpus.is_disjoint(&unbalanced).then_some(PartitionState::Root)
-    }
+    let state = if prefers_isolated { PartitionState::Isolated } else { PartitionState::Root };
+    cpus.is_disjoint(&machine.isolated_cpus()).then_some(state)
 }
 
 impl Ledger {

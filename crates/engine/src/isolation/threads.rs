@@ -17,11 +17,14 @@ impl MaskPlanner<'_> {
         let has_cpusets = !self.entries.is_empty() || !wanted.is_empty() || !standing.is_empty();
         let cpusets_change =
             !self.steps.let_go.is_empty() || !self.steps.take.is_empty() || wanted != *standing;
+        let are_all_erased = self.are_all_erased();
         let (mut steps, mut entries) = (Vec::new(), Vec::new());
         for (mask, now) in &self.survey.masks {
             let Mask::Thread(thread) = mask else { continue };
             let Some(bound) = self.survey.bounds.get(thread) else { continue };
-            let Some(mut entry) = self.thread_entry(mask, now, bound) else { continue };
+            let Some(mut entry) = self.thread_entry(mask, now, bound, are_all_erased) else {
+                continue;
+            };
             let fitting = &entry.original & bound;
             // The kernel takes the part that fits, and a newer one remembers all of it.
             let (asked, given) = if fitting.is_disjoint(&self.usable) {
@@ -44,8 +47,26 @@ impl MaskPlanner<'_> {
         self.steps.let_go.splice(..0, steps);
     }
 
+    /// Whether several threads have lost their affinities and none has kept one, as after a CPU has
+    /// gone and come back unseen.
+    fn are_all_erased(&self) -> bool {
+        let erased = self.survey.bounds.iter().filter_map(|(&thread, bound)| {
+            let mask = Mask::Thread(thread);
+            self.known.get(&mask).filter(|known| !bound.is_subset(&known.wanted))?;
+            Some(self.survey.masks.get(&mask)? == bound)
+        });
+        let erased: Vec<_> = erased.collect();
+        erased.len() > 1 && !erased.contains(&false)
+    }
+
     /// `None` for a thread that the kernel can be left to.
-    fn thread_entry(&self, mask: &Mask, now: &CpuSet, bound: &CpuSet) -> Option<MaskOverride> {
+    fn thread_entry(
+        &self,
+        mask: &Mask,
+        now: &CpuSet,
+        bound: &CpuSet,
+        are_all_erased: bool,
+    ) -> Option<MaskOverride> {
         let known = self.known.get(mask);
         // A new thread inherits what PID 1 has at that moment, and should have what PID 1 is owed.
         let init =
@@ -67,10 +88,15 @@ impl MaskPlanner<'_> {
                 .recognise(mask, now)
                 .or_else(|| Some(MaskOverride::new(mask.clone(), own.clone())));
         }
-        // It has no affinity, unless it was cpuherd's change that erased it.
+        // It has no affinity, unless that was erased: by cpuherd's change, or by hotplug, which
+        // leaves the threads alone that cpuherd has not put in a cpuset.
         let is_erased = |known: &&MaskOverride| {
             known.original != self.every_cpu
-                && (known.is_exposed || self.is_same(mask, now, &known.wanted))
+                && (known.is_exposed
+                    || self.is_same(mask, now, &known.wanted)
+                    || known.wanted != &known.original & bound
+                    || of_unit == Some(&known.original)
+                    || are_all_erased)
         };
         if let Some(erased) = known.filter(is_erased) {
             return Some(erased.clone());

@@ -15,7 +15,9 @@ use crate::cgroup::Hierarchy;
 use crate::kernel::Kernel;
 use crate::masks::{self, threads};
 use crate::noise::add_node_counts;
-use crate::systemd::{forget_overruling, forget_value, keep_through_reloads, saved_allowed_cpus};
+use crate::systemd::{
+    BOOT_UNIT, forget_overruling, forget_value, keep_through_reloads, saved_allowed_cpus,
+};
 
 /// systemd keeps this link while the unit runs, which covers a kubelet with its cgroups elsewhere.
 const KUBELETS_UNIT: &str = "/run/systemd/units/invocation:kubelet.service";
@@ -177,6 +179,8 @@ impl HostMasks for Linux {
 
     fn read_mask(&self, mask: &Mask) -> Result<Option<CpuSet>, Fault> {
         match mask {
+            // It ends at once, and systemd 252 would keep its cgroup for the sake of a property.
+            Mask::Unit(unit) if unit.unit().starts_with(BOOT_UNIT) => Ok(None),
             // Without the file, systemd has had no reason to enable the controller.
             Mask::Unit(unit) if self.is_populated(unit)? => {
                 Ok(Some(self.cpusets()?.cpus_listed(&self.root, unit)?.unwrap_or_default()))
@@ -197,7 +201,11 @@ impl HostMasks for Linux {
             }
             Mask::Cpuset(cpuset) => self.cpusets()?.cpus_listed(&self.root, cpuset),
             Mask::KernelThread(thread) if self.has_just_listed(*thread) => {
-                Ok(affinity::of(thread.id))
+                Ok(if self.were_all_cpus_online() {
+                    affinity::of(thread.id)
+                } else {
+                    threads::whole_affinity(&self.root, thread.id)
+                })
             }
             Mask::Init(_) => Ok(self.affinity_of_init()),
             _ => masks::read(&self.root, mask),
@@ -214,6 +222,10 @@ impl HostMasks for Linux {
 
     fn init_mask(&self) -> Option<Mask> {
         self.new_init_mask()
+    }
+
+    fn drops_offline_cpus(&self) -> bool {
+        Kernel::running().forgets_affinities()
     }
 
     fn node_of_kernel_thread(&self, thread: ThreadId) -> Option<NodeId> {

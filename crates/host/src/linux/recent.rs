@@ -99,6 +99,11 @@ impl Linux {
         self.recent = Recent { lasting, ..Recent::default() }.into();
     }
 
+    /// As the machine was last read.
+    pub(super) fn were_all_cpus_online(&self) -> bool {
+        self.recent().machine.iter().flat_map(|machine| &machine.cpus).all(|cpu| cpu.online)
+    }
+
     /// True once for each request.
     pub(super) fn is_first_cpuset_change(&self) -> bool {
         !std::mem::replace(&mut self.recent().has_changed_a_cpuset, true)

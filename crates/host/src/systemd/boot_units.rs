@@ -12,7 +12,7 @@ use super::pinning::{Services, is_service};
 use crate::Root;
 
 const UNITS: &str = "/etc/systemd/system";
-pub(super) const BOOT_UNIT: &str = "cpuherd-pin-";
+pub(crate) const BOOT_UNIT: &str = "cpuherd-pin-";
 
 /// One word of `ExecStart`, in which systemd expands nothing.
 fn quoted(word: &str) -> String {

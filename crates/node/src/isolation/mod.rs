@@ -57,6 +57,11 @@ pub trait HostMasks {
     /// there it may only have inherited all that is left to `kthreadd`.
     fn kernel_threads(&self, reserved: &CpuSet) -> Vec<ThreadId>;
 
+    /// See [`cpuherd_engine::isolation::Survey::drops_offline_cpus`].
+    fn drops_offline_cpus(&self) -> bool {
+        false
+    }
+
     /// The node that a kernel thread such as `kswapd` works for.
     fn node_of_kernel_thread(&self, _thread: ThreadId) -> Option<NodeId> {
         None

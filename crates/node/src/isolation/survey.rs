@@ -36,6 +36,7 @@ pub(crate) fn survey(
     let platform = host.platform();
     survey.partitions = Partitions::of(ledger, machine, platform);
     survey.partitioned = snapshot.partitioned_cpus(|state| state != PartitionState::Member);
+    survey.drops_offline_cpus = host.drops_offline_cpus();
     survey.leaves_kernel_threads = platform.partitions == PartitionSupport::LeavesKernelThreads;
 
     let claims = Claims::of(ledger, &survey);

@@ -34,6 +34,11 @@ fn the_host_stays_off_the_cpus_of_isolcpus(setup: Setup) {
         assert_eq!(allowed(1), housekeeping, "{flags}");
         is_quiet(0);
     }
+    let alone = lab.start("alone", "--cpuset 2-3");
+    assert_eq!([alone, 1, bound].map(allowed), ["2-3", "0-1,4-5", "0-1,4-5"].map(cpus));
+    is_quiet(0);
+    sh("cpuherd stop alone");
+    assert_eq!([1, bound].map(allowed), [housekeeping.clone(), cpus("3")]);
     let one = lab.start("one", "--cpus 1");
     assert_eq!([one, 1].map(allowed), [cpus("6"), housekeeping.clone()]);
     let db = lab.start("db", "--cpuset 2-3");
