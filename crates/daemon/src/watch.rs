@@ -8,19 +8,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use cpuherd_engine::cgroup::{CgroupPath, Layout};
-use cpuherd_host::Linux;
+use cpuherd_host::{Hotplug, Linux};
 use cpuherd_node::{Host, Node};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::inotify::WatchFlags;
 use rustix::io::Errno;
-use rustix::net::netlink::{KOBJECT_UEVENT, SocketAddrNetlink};
-use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use crate::folders::{ANY_CHANGE, Folders, is_counter};
-
-/// The multicast group on which the kernel itself announces devices.
-const KERNEL_UEVENTS: u32 = 1;
 
 const KEPT_IN_PODS: [&str; 3] = ["cpuset.", "cpu.max", "cpu.cfs_"];
 
@@ -44,37 +39,9 @@ pub struct Watch {
     pods: Folders,
     settings: Folders,
     /// Not every container may have one. The sweep then finds hotplug.
-    uevents: Option<OwnedFd>,
+    uevents: Option<Hotplug>,
     /// One process of each workload. When it ends, so may the workload have.
     processes: Vec<OwnedFd>,
-}
-
-fn listen_for_uevents() -> rustix::io::Result<OwnedFd> {
-    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    let socket = rustix::net::socket_with(
-        AddressFamily::NETLINK,
-        SocketType::DGRAM,
-        flags,
-        Some(KOBJECT_UEVENT),
-    )?;
-    rustix::net::bind(&socket, &SocketAddrNetlink::new(0, KERNEL_UEVENTS))?;
-    Ok(socket)
-}
-
-/// Drains the socket, and says whether a CPU, a NUMA node or memory has come or gone.
-fn has_hotplug(uevents: &OwnedFd) -> bool {
-    let (mut header, mut has_hotplug) = ([0; 64], false);
-    loop {
-        match rustix::net::recv(uevents, &mut header[..], RecvFlags::empty()) {
-            Ok((length, _)) => {
-                has_hotplug |=
-                    String::from_utf8_lossy(&header[..length]).contains("@/devices/system/");
-            }
-            // Some were lost, and any of them could have been one.
-            Err(Errno::NOBUFS) => has_hotplug = true,
-            Err(_) => return has_hotplug,
-        }
-    }
 }
 
 impl Watch {
@@ -87,7 +54,7 @@ impl Watch {
             cgroups: Folders::new()?,
             pods: Folders::new()?,
             settings: Folders::new()?,
-            uevents: listen_for_uevents().ok(),
+            uevents: Hotplug::listen(),
             processes: Vec::new(),
         })
     }
@@ -155,7 +122,12 @@ impl Watch {
     pub fn wait(&self, others: &[BorrowedFd<'_>], timeout: Duration) -> anyhow::Result<Wakeup> {
         let folders = [&self.cgroups, &self.pods, &self.settings].map(AsFd::as_fd);
         let others = folders.into_iter().chain(others.iter().copied());
-        let sources = self.processes.iter().chain(&self.uevents).map(AsFd::as_fd).chain(others);
+        let sources = self
+            .processes
+            .iter()
+            .map(AsFd::as_fd)
+            .chain(self.uevents.iter().map(AsFd::as_fd))
+            .chain(others);
         let mut sources: Vec<_> =
             sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN)).collect();
         match poll(&mut sources, Some(&Timespec::try_from(timeout)?)) {
@@ -166,7 +138,7 @@ impl Watch {
             exit: sources[..self.processes.len()]
                 .iter()
                 .any(|process| !process.revents().is_empty()),
-            hotplug: self.uevents.as_ref().is_some_and(has_hotplug),
+            hotplug: self.uevents.as_ref().is_some_and(Hotplug::has_happened),
             // A failed save leaves only a hidden file.
             cgroups: self.cgroups.has_changes(|name| !is_counter(name) && !name.starts_with('.'))
                 | self

@@ -60,8 +60,9 @@ impl MaskPlanner<'_> {
         let of_node = mask.thread().and_then(|thread| self.survey.bounds.get(&thread));
         let own = of_node.unwrap_or(&self.every_cpu);
         let explains = |own: &CpuSet| {
-            let left = Some(own - taken).filter(|left| !left.is_disjoint(&self.usable));
-            self.is_same(mask, now, &left.unwrap_or_else(|| &self.every_cpu - taken))
+            // One that is left with nothing gets what the host has.
+            let is_displaced = (own - taken).is_disjoint(&self.usable);
+            self.may_show_as(mask, if is_displaced { &self.every_cpu } else { own }, now)
         };
         let candidates = [own.clone(), self.housekeeping(own)].into_iter();
         candidates.filter(|_| !taken.is_empty()).find(explains).unwrap_or_else(|| now.clone())

@@ -64,16 +64,19 @@ impl Linux {
                 return Ok(());
             }
         }
-        // Where a cpuset that has tasks cannot be emptied, systemd would only log that. So it lists
-        // every CPU, until systemd next reads its files.
-        let cannot_be_empty = is_running && !Kernel::running().empties_populated_cpusets();
-        let listed = if cpus.is_empty() && cannot_be_empty {
+        // A running unit first lists every CPU. Where a cpuset that has tasks cannot be emptied, it
+        // stays so until systemd next reads its files. Elsewhere systemd might disable the controller
+        // in place of a write, and the kernel may then leave the threads where they are.
+        let listed = if cpus.is_empty() && is_running {
             self.cpusets()?.open_cpus(&self.root)?
         } else {
             cpus.clone()
         };
         let told = self.with_systemd(|systemd| {
             systemd.set_allowed_cpus(name, &listed)?;
+            if listed != *cpus && Kernel::running().empties_populated_cpusets() {
+                systemd.set_allowed_cpus(name, cpus)?;
+            }
             // systemd makes a stopped unit's cgroup to apply a property, and then forgets it.
             Ok(cpus.is_empty() && !is_running && systemd.has_no_cgroup(name)?)
         });

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::Context;
 use cpuherd_engine::cgroup::{CgroupPath, Knob, Value};
 use cpuherd_engine::{ContainerLimits, StartedFrom, Workload};
-use cpuherd_host::Linux;
+use cpuherd_host::{Hotplug, Linux};
 use cpuherd_model::{Bytes, Container, CpuSet, Isolation, Machine, Pid, Settings};
 use cpuherd_node::{Host, Isolated, Outcome, Request};
 
@@ -43,6 +43,8 @@ pub struct SandboxCgroups {
     /// See [`lapses`].
     watches: RefCell<Vec<File>>,
     partitions: RefCell<Vec<CgroupPath>>,
+    /// The kernel raises no event in a partition that hotplug ends.
+    hotplug: Option<Hotplug>,
 }
 
 impl WorkloadSandbox {
@@ -81,6 +83,7 @@ impl WorkloadSandbox {
                     linux,
                     pause,
                     watches: watches.into(),
+                    hotplug: partitions.first().and_then(|_| Hotplug::listen()),
                     partitions: partitions.into(),
                 });
                 Ok(Self {
@@ -212,7 +215,11 @@ impl WorkloadSandbox {
         }
     }
 
-    /// Has the host kept off again, after a signal from [`lapses`].
+    pub fn hotplug(&self) -> Option<&Hotplug> {
+        self.cgroups.as_ref()?.hotplug.as_ref()
+    }
+
+    /// Has the host kept off again, after hotplug or a signal from [`lapses`].
     pub fn keep_isolated(&self) {
         let Some(SandboxCgroups { live, linux, watches, partitions, .. }) = &self.cgroups else {
             return;

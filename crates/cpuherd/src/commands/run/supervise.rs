@@ -178,8 +178,14 @@ impl Supervisor<'_> {
                 .chain(until_look)
                 .min()
                 .and_then(|left| Timespec::try_from(left).ok());
+            let hotplug = self.sandbox.hotplug();
+            let mut sources = vec![PollFd::new(&self.signals, PollFlags::IN)];
+            sources.extend(hotplug.map(|hotplug| PollFd::new(hotplug, PollFlags::IN)));
             // An interruption only means looking again.
-            let _ = poll(&mut [PollFd::new(&self.signals, PollFlags::IN)], timeout.as_ref());
+            let _ = poll(&mut sources, timeout.as_ref());
+            if hotplug.is_some_and(cpuherd_host::Hotplug::has_happened) {
+                self.sandbox.keep_isolated();
+            }
         }
     }
 
