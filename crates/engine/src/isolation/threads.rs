@@ -101,7 +101,9 @@ impl MaskPlanner<'_> {
         if let Some(erased) = known.filter(is_erased) {
             return Some(erased.clone());
         }
-        if let Some(own) = as_its_unit {
+        // One that started meanwhile may have lost it to hotplug before it was first seen.
+        let is_newborn = known.is_none() && !self.known.is_empty();
+        if let Some(own) = as_its_unit.or(of_unit.filter(|_| is_newborn)) {
             return Some(MaskOverride::new(mask.clone(), own.clone()));
         }
         if self.isolated.is_empty() && of_unit.is_none() {

@@ -11,6 +11,8 @@ use crate::shell::sh;
 
 const UNIT_PROPERTIES: &str = "AllowedCPUs,AllowedMemoryNodes,CPUAffinity,NeedDaemonReload,MainPID";
 
+const PF_WQ_WORKER: u32 = 0x20;
+
 pub struct HostRecord {
     /// Of threads, cgroups and units, which come and go by themselves.
     transient: BTreeMap<String, String>,
@@ -122,7 +124,9 @@ fn threads() -> impl Iterator<Item = (String, String)> {
         let status = fs::read_to_string(thread.join("status")).ok()?;
         let field = |key| status.lines().find_map(|line| line.strip_prefix(key)).map(str::trim);
         let (name, id) = (field("Name:")?, field("Pid:")?);
-        let cpus = field("Cpus_allowed_list:").filter(|_| !name.starts_with("kworker/"))?;
+        let stat = fs::read_to_string(thread.join("stat")).ok()?;
+        let flags: u32 = stat.rsplit_once(") ")?.1.split(' ').nth(6)?.parse().ok()?;
+        let cpus = field("Cpus_allowed_list:").filter(|_| flags & PF_WQ_WORKER == 0)?;
         Some((format!("the affinity of {name} ({id})"), cpus.to_owned()))
     })
 }
