@@ -77,7 +77,7 @@ fn it_reclaims_what_a_killed_run_held(setup: Setup) {
     let lab = Lab::new(setup);
     lab.start_daemon();
     let (shared, pinned) = (lab.start("shared", ""), lab.start("pinned", "--cpuset 6-7"));
-    sh(&format!("kill -9 $(ps -o ppid= -p {pinned})"));
+    sh(&format!("run=$(ps -o ppid= -p {pinned}); kill -9 $(pgrep -x cpuherd-pause -P $run) $run"));
     wait_until("its pause process has gone", || sh("pgrep -cx cpuherd-pause") == "1");
     assert_eq!(allowed(shared), cpus("0-5"));
     sh(&format!("kill {pinned}"));
