@@ -1,6 +1,7 @@
 //! Running workloads under changing hardware, and `cpuherd resize`.
 
 use crate::harness::{Setup, Test, guest_test};
+use crate::isolation::host::has_partitions;
 use crate::lab::{Lab, allowed, assert_has, cpus, set_online};
 use crate::shell::{read, sh, wait_until};
 
@@ -33,10 +34,15 @@ fn an_owner_that_loses_a_cpu_gets_the_nearest_free_one(setup: Setup) {
     set_online(6, true);
     becomes(["0,3-6", "1-2", "7"]);
 
-    // With no daemon, the next command does the same.
+    // With no daemon, the next command does the same, or the `run` whose partition has ended.
     lab.stop_daemon();
     set_online(7, false);
-    assert_has(&lab.cpuherd("run -- true").stderr, &["single/main moves from CPU 7 to CPU 6"]);
+    let moved = "single/main moves from CPU 7 to CPU 6";
+    if has_partitions() {
+        wait_until("its `run` says so", || read("/var/log/cpuherd/single.log").contains(moved));
+    } else {
+        assert_has(&lab.cpuherd("run -- true").stderr, &[moved]);
+    }
     assert_eq!(pids.map(allowed), ["0,3-5", "1-2", "6"].map(cpus));
 }
 

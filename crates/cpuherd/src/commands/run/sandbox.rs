@@ -230,9 +230,13 @@ impl WorkloadSandbox {
             return;
         }
         watches.replace(lapses::watch(linux, &[]));
-        if let Some(trouble) = live.borrow_mut().trouble_with(&Request::Reconcile) {
-            output::notice(trouble);
-        }
+        let trouble = if partitions.borrow().is_empty() {
+            live.borrow_mut().trouble_with(&Request::Reconcile)
+        } else {
+            // Its user is to know of a move, or of a repair.
+            live.borrow_mut().ask(&Request::Reconcile).err().map(|failure| failure.to_string())
+        };
+        trouble.into_iter().for_each(output::notice);
         let standing = lapses::partitions(linux, &self.workload);
         if !standing.is_empty() {
             watches.replace(lapses::watch(linux, &standing));

@@ -74,7 +74,7 @@ fn a_workload_ends_with_its_callers_unit_and_not_with_its_run(setup: Setup) {
     sh("systemctl kill -s KILL job");
     wait_until("`run` has ended", || try_sh("pgrep -x cpuherd").status == Some(1));
     assert_eq!(allowed(pid), cpus("2-3"));
-    sh(&format!("kill {pid}"));
+    sh(&format!("kill -9 {pid}"));
     ends(pid);
 }
 
