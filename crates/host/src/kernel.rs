@@ -2,12 +2,19 @@
 
 use cpuherd_engine::cgroup::PartitionSupport;
 
+use crate::Root;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Kernel([u32; 3]);
 
 impl Kernel {
     pub fn running() -> Self {
         Self::parse(&rustix::system::uname().release().to_string_lossy())
+    }
+
+    /// That of a node, which may be a snapshot.
+    pub fn of(root: &Root) -> Self {
+        Self::parse(&root.read_text("/proc/sys/kernel/osrelease").unwrap_or_default())
     }
 
     /// What a distribution adds after the upstream version says nothing that can be relied on.

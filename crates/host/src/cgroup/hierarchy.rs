@@ -183,7 +183,7 @@ impl Hierarchies {
         let has_realtime_groups =
             cpu.is_some_and(|cpu| cpu.root.join("cpu.rt_runtime_us").exists());
         let cpusets = self.of(Controller::Cpuset);
-        let may_partition = root.is_live() && cpusets.is_some_and(|one| one.own_top.is_some());
+        let may_partition = cpusets.is_some_and(|one| one.own_top.is_some());
         Platform {
             version: around.version(),
             layout: layout(around, cgroup_config),
@@ -192,7 +192,7 @@ impl Hierarchies {
                 has_realtime_groups,
             ),
             partitions: if may_partition {
-                Kernel::running().partitions()
+                Kernel::of(root).partitions()
             } else {
                 PartitionSupport::None
             },
