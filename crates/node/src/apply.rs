@@ -1,6 +1,6 @@
 //! Carries out a list of steps. One that fails holds up only those that depend on it.
 
-use cpuherd_engine::cgroup::{Action, Knob, Step, Value};
+use cpuherd_engine::cgroup::{Action, Knob, Layout, Step, Value};
 use cpuherd_model::Bytes;
 
 use crate::{Fault, Host};
@@ -42,7 +42,11 @@ fn depends_on(step: &Step, earlier: &Step) -> bool {
         step.cgroup != earlier.cgroup && step.cgroup.parent() == earlier.cgroup.parent();
     match (&earlier.action, &step.action) {
         (Action::Set { knob, .. }, action) if knob.is_of_partitions() => match action {
-            Action::Set { knob: Knob::Cpus, .. } => are_siblings || is_below,
+            Action::Set { knob: Knob::Cpus, .. } => {
+                let name = earlier.cgroup.name();
+                let is_partition = name == Layout::IDLE || Layout::container_in(name).is_some();
+                is_partition && (are_siblings || is_below)
+            }
             Action::Set { knob, .. } => knob.is_of_partitions(),
             Action::Remove => is_above,
             // Masks may be what holds until the partition does, or what the partition is in the way of.

@@ -30,7 +30,11 @@ pub fn tests() -> Vec<Test> {
 fn the_pool_moves_under_child_cgroups_without_touching_devices(setup: Setup) {
     let lab = Lab::new(setup);
     let devices = Path::new("/sys/fs/cgroup/devices/caller");
-    lab.afterwards("rmdir /sys/fs/cgroup/devices/caller/child /sys/fs/cgroup/devices/caller");
+    // The workload's `run` is in it, and ends a moment after `stop`.
+    lab.afterwards(
+        "cd /sys/fs/cgroup/devices; rmdir caller/child
+        for _ in $(seq 600); do rmdir caller && break; sleep 0.1; done",
+    );
     sh(
         "cd /sys/fs/cgroup/devices; mkdir caller; echo a >caller/devices.deny; echo 'c 1:* rwm' >caller/devices.allow; mkdir caller/child",
     );

@@ -83,6 +83,11 @@ fn containers_stay_apart_through_rare_orders_of_events() {
 }
 
 #[test]
+fn a_partition_is_mended_though_a_sibling_lists_its_last_cpu() {
+    live(55_089, false);
+}
+
+#[test]
 fn the_promises_hold_for_the_kubelets_pods() {
     let floors = [
         (Check::PodHasItsCpus, 30),

@@ -53,6 +53,10 @@ impl<'a> StepPlanner<'a> {
         for (path, observed) in snapshot.0.iter().rev() {
             if let Some(listed) = observed.exclusive_cpus().filter(|_| !is_removed(path)) {
                 let kept = self.kept(path, listed);
+                // Beside an ended partition a sibling may list anything, and only emptying always works.
+                let has_ended = self.tree.value(path, Knob::Partition).is_some()
+                    && *self.current(path, Knob::Partition) == MEMBER;
+                let kept = if has_ended && kept != *listed { CpuSet::new() } else { kept };
                 self.write(path, Knob::Exclusive, Value::Cpus(kept));
             }
         }
