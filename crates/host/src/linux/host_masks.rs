@@ -183,7 +183,13 @@ impl HostMasks for Linux {
     fn read_mask(&self, mask: &Mask) -> Result<Option<CpuSet>, Fault> {
         match mask {
             // It ends at once, and systemd 252 would keep its cgroup for the sake of a property.
-            Mask::Unit(unit) if unit.unit().starts_with(BOOT_UNIT) => Ok(None),
+            // A drop-in that release 0.1.0 gave it still has to be removed.
+            Mask::Unit(unit)
+                if unit.unit().starts_with(BOOT_UNIT)
+                    && saved_allowed_cpus(&self.root, unit.unit()).is_none() =>
+            {
+                Ok(None)
+            }
             // Without the file, systemd has had no reason to enable the controller.
             Mask::Unit(unit) if self.is_populated(unit)? => {
                 Ok(Some(self.cpusets()?.cpus_listed(&self.root, unit)?.unwrap_or_default()))
