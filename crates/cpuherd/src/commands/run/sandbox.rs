@@ -247,10 +247,17 @@ impl WorkloadSandbox {
     /// Gives everything back.
     pub fn leave(self) {
         let Some(SandboxCgroups { live, linux, pause, .. }) = self.cgroups else { return };
+        let pod = KillSet::new(&linux, [linux.platform().layout.pod(&self.workload)]);
+        // The pause process has to go first, so another finishes the release if this one is killed.
+        let finish = |_: &[CgroupPath]| {
+            let _ = pod.wait_until_empty(LEFTOVER_GRACE);
+            live.borrow_mut().reclaim_quietly();
+            linux.state_dir().tidy();
+        };
+        let successor = (self.isolated.level >= Isolation::Host).then(|| Pause::start(finish));
         drop(pause);
         // The kernel may count a process a moment longer than its parent does.
-        let _ = KillSet::new(&linux, [linux.platform().layout.pod(&self.workload)])
-            .wait_until_empty(PARTING);
+        let _ = pod.wait_until_empty(PARTING);
         if let Err(failure) = live.into_inner().ask_in_passing(&Request::Reconcile, &mut None) {
             output::notice(format_args!(
                 "{failure}\nThe next command gives back what {} held.",
@@ -258,5 +265,6 @@ impl WorkloadSandbox {
             ));
         }
         linux.state_dir().tidy();
+        drop(successor);
     }
 }
