@@ -27,7 +27,8 @@ pub use self::boot_units::persistent_pins;
 use self::connection::{BusConnection, BusMessage};
 pub use self::pinning::{Lookup, Services};
 pub(crate) use self::properties::{
-    forget_overruling, forget_value, has_filtered_scopes, keep_through_reloads, saved_allowed_cpus,
+    forget_value, has_filtered_scopes, keep_through_reloads, remove_last_drop_in,
+    saved_allowed_cpus,
 };
 pub use self::service::{Service, ServiceState};
 pub(crate) use self::unit_files::UnitFiles;

@@ -20,6 +20,8 @@ pub struct Lab {
     daemon: RefCell<Option<Child>>,
     /// Undoes what a test did to the guest, even if it failed. The last comes first.
     undo: RefCell<Vec<String>>,
+    /// New kernel threads inherit it, so a test that narrowed it would fail a later one.
+    kthreadd: CpuSet,
 }
 
 pub fn cpus(list: &str) -> CpuSet {
@@ -57,7 +59,8 @@ impl Lab {
     }
 
     pub fn with_settings(setup: Setup, settings: &str) -> Self {
-        let lab = Self { setup, daemon: RefCell::default(), undo: RefCell::default() };
+        let (daemon, undo) = Default::default();
+        let lab = Self { setup, daemon, undo, kthreadd: allowed(2) };
         lab.configure(settings);
         lab
     }
@@ -231,6 +234,7 @@ impl Drop for Lab {
             wait_until("systemd has removed their scopes", || !own_cgroups().contains("-watcher-"));
             try_sh("rmdir /run/cpuherd");
             self.assert_nothing_is_left();
+            assert_eq!(allowed(2), self.kthreadd, "kthreadd's affinity");
         }
     }
 }

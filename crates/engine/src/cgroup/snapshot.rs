@@ -5,7 +5,7 @@ use std::ops::Bound;
 
 use cpuherd_model::{CpuSet, Pid};
 
-use super::{CgroupPath, Controllers, Knob, PartitionState, Value, Values};
+use super::{CgroupPath, Controllers, Knob, Layout, PartitionState, Value, Values};
 
 /// The cgroups that exist, of those that concern cpuherd.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -47,6 +47,15 @@ impl Snapshot {
     pub fn partitioned_cpus(&self, is_meant: fn(PartitionState) -> bool) -> CpuSet {
         let meant = self.0.values().filter(|observed| is_meant(observed.partition()));
         meant.filter_map(Observed::exclusive_cpus).collect()
+    }
+
+    /// The exclusive lists of workloads that have ended. systemd may be removing their partitions, and
+    /// those lose their files before the kernel has given the CPUs back.
+    pub fn cpus_of_ended_partitions(&self, layout: &Layout) -> CpuSet {
+        let ended = self.0.iter().filter(|(path, observed)| {
+            !observed.is_populated && layout.workload_in(path.name()).is_some()
+        });
+        ended.filter_map(|(_, observed)| observed.exclusive_cpus()).collect()
     }
 
     pub fn get(&self, cgroup: &CgroupPath) -> Option<&Observed> {

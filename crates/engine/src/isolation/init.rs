@@ -30,7 +30,7 @@ impl MaskPlanner<'_> {
         if !is_done {
             entry.requested = None;
             let (earlier, to) = (entry.earlier.clone(), entry.wanted.clone());
-            let action = Action::Isolate(MaskChange::PassOn { since, earlier, to });
+            let action = Action::Isolate(MaskChange::SetInherited { since, earlier, to });
             self.steps.take.push(Step { cgroup: CgroupPath::ROOT, by_systemd: false, action });
         }
         if !is_done || entry.wanted != entry.original {

@@ -53,19 +53,24 @@ impl MaskPlanner<'_> {
         })
     }
 
-    /// What a kernel thread had before cpuherd's partitions took CPUs from it. Nearly all start with
-    /// every CPU, and the rest with those of a NUMA node.
+    /// What a kernel thread had before partitions, cpuherd's or others', took CPUs from it. Nearly all
+    /// start with every CPU, and the rest with those of a NUMA node.
     fn before_partitions(&self, mask: &Mask, now: &CpuSet) -> CpuSet {
         let taken = &self.survey.partitioned;
-        let of_node = mask.thread().and_then(|thread| self.survey.bounds.get(&thread));
-        let own = of_node.unwrap_or(&self.every_cpu);
+        if taken.is_empty() && self.partitioned.is_empty() {
+            return now.clone();
+        }
         let explains = |own: &CpuSet| {
             // One that is left with nothing gets what the host has.
             let is_displaced = (own - taken).is_disjoint(&self.usable);
             self.may_show_as(mask, if is_displaced { &self.every_cpu } else { own }, now)
         };
-        let candidates = [own.clone(), self.housekeeping(own)].into_iter();
-        candidates.filter(|_| !taken.is_empty()).find(explains).unwrap_or_else(|| now.clone())
+        let of_node = mask.thread().and_then(|thread| self.survey.node_cpus.get(&thread));
+        let every_cpu = &self.every_cpu | &self.partitioned;
+        let starts = of_node.into_iter().chain([&every_cpu]);
+        let mut candidates = starts.flat_map(|own| [own.clone(), self.housekeeping(own)]);
+        let found = candidates.find(|own| !own.is_disjoint(&self.usable) && explains(own));
+        found.unwrap_or_else(|| now.clone())
     }
 
     /// `model` is the mask that a new one of this kind copies.

@@ -11,6 +11,7 @@ pub const HOUSEKEEPING_CPUSET: &str = "cpuherd-host";
 /// systemd has no v1 cpusets, so there each pinned unit has an auxiliary cpuset too.
 const UNIT_CPUSET_PREFIX: &str = "cpuherd-unit-";
 
+pub const INIT: Pid = Pid(1);
 /// The parent of every kernel thread.
 pub const KTHREADD: Pid = Pid(2);
 
@@ -49,9 +50,9 @@ pub enum MaskChange {
     /// Moves tasks to the step's cpuset, and leaves them where they are in other hierarchies.
     Move(Vec<Pid>),
     /// Sets [`Mask::Init`], also in the processes that have inherited one of its `earlier` values.
-    PassOn { since: u64, earlier: Vec<CpuSet>, to: CpuSet },
+    SetInherited { since: u64, earlier: Vec<CpuSet>, to: CpuSet },
     /// The step's unit has been given a value by its owner, which no file of cpuherd's may overrule.
-    Yield,
+    RemoveDropIn,
     /// Removes cpuherd's drop-ins from cgroups that have their own CPUs again.
     ClearTraces(Vec<AsFound>),
 }
@@ -110,7 +111,7 @@ impl MaskChange {
         match self {
             Self::Set { mask, .. } => mask.cgroup().is_some(),
             Self::Move(_) => true,
-            Self::PassOn { .. } | Self::Yield | Self::ClearTraces(_) => false,
+            Self::SetInherited { .. } | Self::RemoveDropIn | Self::ClearTraces(_) => false,
         }
     }
 
@@ -123,7 +124,7 @@ impl MaskChange {
                     && (from.is_empty() || !from.is_subset(to))
             }
             Self::Move(_) => true,
-            Self::PassOn { .. } | Self::Yield | Self::ClearTraces(_) => false,
+            Self::SetInherited { .. } | Self::RemoveDropIn | Self::ClearTraces(_) => false,
         }
     }
 }

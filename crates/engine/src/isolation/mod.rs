@@ -28,7 +28,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::claims::Claims;
 pub use self::mask::{
-    HOUSEKEEPING_CPUSET, KTHREADD, Mask, MaskChange, ThreadId, aux_cpuset_of, is_aux_cpuset,
+    HOUSEKEEPING_CPUSET, INIT, KTHREADD, Mask, MaskChange, ThreadId, aux_cpuset_of, is_aux_cpuset,
 };
 pub use self::partitions::{Partition, Partitions};
 pub use self::shortfalls::shortfalls;
@@ -54,7 +54,8 @@ pub struct Survey {
     pub has_kubelet: bool,
     /// Those that the ledger calls for.
     pub partitions: Partitions,
-    /// The CPUs of cpuherd's partitions as they are. Even an invalid one may withhold them.
+    /// The CPUs of cpuherd's partitions as they are. Even one that is invalid, or is being removed,
+    /// may withhold them.
     pub partitioned: CpuSet,
     /// Whether a `root` partition leaves kernel threads on its CPUs.
     pub leaves_kernel_threads: bool,
@@ -62,8 +63,10 @@ pub struct Survey {
     pub drops_offline_cpus: bool,
     /// One that is on record and is not here no longer exists.
     pub masks: BTreeMap<Mask, CpuSet>,
-    /// The CPUs of each thread's cpuset, and of a kernel thread's NUMA node if it has one.
+    /// The CPUs of each thread's cpuset.
     pub bounds: BTreeMap<ThreadId, CpuSet>,
+    /// For a kernel thread that works for a NUMA node, the node's CPUs.
+    pub node_cpus: BTreeMap<ThreadId, CpuSet>,
     pub origins: BTreeMap<ThreadId, AffinityOrigin>,
     /// The v2 cgroups among the masks that are not yet on record.
     pub as_found: BTreeMap<CgroupPath, AsFound>,

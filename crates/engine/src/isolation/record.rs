@@ -53,10 +53,10 @@ impl Overrides {
             MaskChange::Set { mask, to, .. } => {
                 self.position(mask).is_some_and(|at| self.masks[at].original == *to)
             }
-            &MaskChange::PassOn { since, ref to, .. } => {
+            &MaskChange::SetInherited { since, ref to, .. } => {
                 self.position(&Mask::Init(since)).is_some_and(|at| self.masks[at].original == *to)
             }
-            MaskChange::Yield | MaskChange::ClearTraces(_) => true,
+            MaskChange::RemoveDropIn | MaskChange::ClearTraces(_) => true,
             MaskChange::Move(_) => false,
         }
     }
@@ -66,7 +66,7 @@ impl Overrides {
     pub fn note_attempt(&mut self, step: &Step, has_failed: bool) -> bool {
         match &step.action {
             Action::Isolate(MaskChange::ClearTraces(_)) if !has_failed => self.found.clear(),
-            Action::Isolate(MaskChange::PassOn { to, .. }) if !has_failed => {
+            Action::Isolate(MaskChange::SetInherited { to, .. }) if !has_failed => {
                 let init = self.masks.iter_mut().filter(|entry| entry.target.is_init());
                 init.for_each(|entry| entry.requested = Some(to.clone()));
             }

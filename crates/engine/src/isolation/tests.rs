@@ -277,6 +277,28 @@ fn a_kernel_thread_leaves_with_the_host_and_an_irq_does_not() {
 }
 
 #[test]
+fn a_kernel_thread_is_owed_the_cpus_that_partitions_have_taken() {
+    let [kthreadd, kswapd] = [2, 70].map(|id| ThreadId { id: Pid(id), started: 1 });
+    for is_foreign in [false, true] {
+        for (thread, shown, owed) in [(kthreadd, "0-5", "0-7"), (kswapd, "4-5", "4-7")] {
+            let (mut bench, mask) = (Bench::new(8), Mask::KernelThread(thread));
+            bench.version = CgroupVersion::V2;
+            if is_foreign {
+                bench.machine.bounds.cpus = Some(cpus("0-5"));
+            } else {
+                bench.survey.partitioned = cpus("6-7");
+            }
+            bench.survey.node_cpus.insert(kswapd, cpus("4-7"));
+            bench.set(&mask, shown);
+            bench.admit(1, "4", Isolation::Host);
+            bench.pass(&mask);
+            bench.ledger.allocations.commands.clear();
+            assert_eq!(bench.pass(&mask), [owed]);
+        }
+    }
+}
+
+#[test]
 fn a_kernel_thread_that_is_born_during_isolation_gets_what_kthreadd_had() {
     let thread = |id| Mask::KernelThread(ThreadId { id: Pid(id), started: 1 });
     let [kthreadd, old, newborn, late] = [2, 70, 900, 901].map(thread);

@@ -4,12 +4,10 @@
 //! rest back when the cpuset grows. This does the same for earlier kernels. And on any kernel, a
 //! thread that loses all its CPUs gets its whole cpuset, with the CPUs of `isolcpus=`.
 
-use cpuherd_model::{CpuSet, Pid};
+use cpuherd_model::CpuSet;
 
-use super::{Mask, MaskPlanner};
+use super::{INIT, Mask, MaskPlanner};
 use crate::MaskOverride;
-
-const INIT: Pid = Pid(1);
 
 impl MaskPlanner<'_> {
     pub(super) fn threads(&mut self) {

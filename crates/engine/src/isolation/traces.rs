@@ -27,7 +27,7 @@ impl MaskPlanner<'_> {
                 && !self.entries.contains_key(mask)
                 && self.recognise(mask, now).is_none()
             {
-                let action = Action::Isolate(MaskChange::Yield);
+                let action = Action::Isolate(MaskChange::RemoveDropIn);
                 self.steps.take.push(Step { cgroup: unit.clone(), by_systemd: false, action });
             }
         }

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use cpuherd_engine::cgroup::{CgroupPath, CgroupVersion, Knob, Value};
+use cpuherd_engine::isolation::INIT;
 use cpuherd_engine::isolation::Reach;
 use cpuherd_engine::{HostAffinities, NarrowThread};
 use cpuherd_model::{CpuSet, Pid};
 use cpuherd_node::HostMasks;
 
 use super::Linux;
-use super::inheritance::INIT;
 use crate::affinity;
 use crate::cgroup::Hierarchy;
 use crate::masks::{isolated_cpus, online_cpus, threads};

@@ -7,8 +7,10 @@
 use std::collections::BTreeSet;
 
 use cpuherd_engine::cgroup::{
-    Action, CgroupPath, CgroupVersion, Controller, Knob, PartitionSupport, Step,
+    Action, CgroupPath, CgroupVersion, Controller, Knob, PartitionState, PartitionSupport, Step,
+    Value,
 };
+use cpuherd_engine::isolation::KTHREADD;
 use cpuherd_node::{Affinity, Fault, Host};
 
 use super::Linux;
@@ -17,7 +19,7 @@ use crate::kernel::Kernel;
 use crate::masks::{isolated_cpus, online_cpus, possible_cpus, threads};
 
 /// A thread that forks before it is reached leaves a child for the next round.
-const MOST_ROUNDS: usize = 4;
+pub(super) const MOST_ROUNDS: usize = 4;
 
 impl Linux {
     pub(super) fn keeping_affinities(
@@ -33,7 +35,7 @@ impl Linux {
             if matches!(step.action, Action::Set { knob: Knob::Partition, .. })
                 && step.builds_a_partition()
             {
-                self.make_kernel_threads_explicit();
+                self.make_kernel_threads_explicit(&step.cgroup);
             }
             return apply();
         }
@@ -100,7 +102,7 @@ impl Linux {
     /// Before Linux 7.0, a partition gives every kernel thread all the other CPUs, and at its end all
     /// CPUs. `kswapd` would lose its node, and an interrupt's thread its interrupt. Set explicitly,
     /// their affinities hold, even if the partition ends while no process of cpuherd's is alive.
-    fn make_kernel_threads_explicit(&self) -> Option<()> {
+    fn make_kernel_threads_explicit(&self, member: &CgroupPath) -> Option<()> {
         let online = online_cpus(&self.root)?;
         // Beside another partition it has been done, or is too late.
         let is_first = self.effective_cpus(&CgroupPath::ROOT)? == online;
@@ -108,13 +110,18 @@ impl Linux {
         if !(is_first && moves_them && self.root.has_our_processes()) {
             return None;
         }
-        let has_offline = possible_cpus(&self.root).ok()? != online;
+        // When a partition ends, the root has its CPUs back before the threads do. This write changes
+        // nothing, but waits for the kernel's cpuset lock, and so for them.
+        let as_it_is = Value::Partition(PartitionState::Member);
+        self.cpusets().ok()?.write(member, Knob::Partition, &as_it_is).ok()?;
+        // The system call leaves out a CPU that is offline, or is on its way there.
+        let shows_all = affinity::of(KTHREADD)? == possible_cpus(&self.root).ok()?;
         // Most are bound to their CPUs and refuse, and a partition leaves those alone.
         self.for_unbound_kernel_threads(|id| {
             let Some(cpus) = affinity::of(id).filter(|cpus| *cpus != online) else { return Ok(()) };
-            let whole =
-                (has_offline && cpus.len() > 1).then(|| threads::whole_affinity(&self.root, id));
-            affinity::set(id, &whole.flatten().unwrap_or(cpus))
+            let is_whole = shows_all && cpus.len() == 1;
+            let whole = if is_whole { Some(cpus) } else { threads::whole_affinity(&self.root, id) };
+            whole.map_or(Ok(()), |cpus| affinity::set(id, &cpus))
         });
         Some(())
     }

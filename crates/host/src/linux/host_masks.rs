@@ -16,7 +16,7 @@ use crate::kernel::Kernel;
 use crate::masks::{self, threads};
 use crate::noise::add_node_counts;
 use crate::systemd::{
-    BOOT_UNIT, forget_overruling, forget_value, keep_through_reloads, saved_allowed_cpus,
+    BOOT_UNIT, forget_value, keep_through_reloads, remove_last_drop_in, saved_allowed_cpus,
 };
 
 /// systemd keeps this link while the unit runs, which covers a kubelet with its cgroups elsewhere.
@@ -33,9 +33,11 @@ impl Linux {
             MaskChange::Move(tasks) => {
                 return self.cpusets()?.move_tasks(&self.root, cgroup, tasks);
             }
-            MaskChange::PassOn { since, earlier, to } => return self.pass_on(*since, earlier, to),
-            MaskChange::Yield => {
-                forget_overruling(&self.root, cgroup.unit());
+            MaskChange::SetInherited { since, earlier, to } => {
+                return self.set_inherited(*since, earlier, to);
+            }
+            MaskChange::RemoveDropIn => {
+                remove_last_drop_in(&self.root, cgroup.unit());
                 return Ok(());
             }
             MaskChange::ClearTraces(found) => return self.clear_traces(found),
@@ -210,11 +212,7 @@ impl HostMasks for Linux {
             }
             Mask::Cpuset(cpuset) => self.cpusets()?.cpus_listed(&self.root, cpuset),
             Mask::KernelThread(thread) if self.has_just_listed(*thread) => {
-                Ok(if self.were_all_cpus_online() {
-                    affinity::of(thread.id)
-                } else {
-                    threads::whole_affinity(&self.root, thread.id)
-                })
+                Ok(threads::whole_affinity(&self.root, thread.id))
             }
             Mask::Init(_) => Ok(self.affinity_of_init()),
             _ => masks::read(&self.root, mask),

@@ -4,19 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use cpuherd_engine::cgroup::{CgroupPath, Knob};
-use cpuherd_engine::isolation::{Mask, Reach};
+use cpuherd_engine::isolation::{INIT, Mask, Reach};
 use cpuherd_model::{CpuSet, Pid};
 use cpuherd_node::{Affinity, Fault, HostMasks};
 
 use super::Linux;
+use super::erasure::MOST_ROUNDS;
 use crate::affinity;
 use crate::kernel::Kernel;
 use crate::masks::{isolated_cpus, possible_cpus, threads};
 use crate::systemd::manager_has_affinity;
-
-pub(super) const INIT: Pid = Pid(1);
-/// A process that forks before it is reached leaves a child for the next round.
-const MOST_ROUNDS: usize = 4;
 
 impl Linux {
     /// The `CPUAffinity=` of each thread whose unit has one.
@@ -59,8 +56,13 @@ impl Linux {
         Some(&possible_cpus(&self.root).ok()? - &isolated_cpus(&self.root))
     }
 
-    /// See [`cpuherd_engine::isolation::MaskChange::PassOn`].
-    pub(super) fn pass_on(&self, since: u64, earlier: &[CpuSet], to: &CpuSet) -> Result<(), Fault> {
+    /// See [`cpuherd_engine::isolation::MaskChange::SetInherited`].
+    pub(super) fn set_inherited(
+        &self,
+        since: u64,
+        earlier: &[CpuSet],
+        to: &CpuSet,
+    ) -> Result<(), Fault> {
         if !manager_has_affinity(&self.root) {
             affinity::set(INIT, to)
                 .map_err(|errno| Fault::io("set the affinity of", "/proc/1", &errno.into()))?;
@@ -71,23 +73,23 @@ impl Linux {
         let mut seen = BTreeSet::new();
         for _ in 0..if earlier.is_empty() { 0 } else { MOST_ROUNDS } {
             seen.extend(self.unit_affinities().into_keys());
-            let mut heirs = cpusets.affinities(&self.root, &cgroups, |id, cpus, bound| {
+            let mut descendants = cpusets.affinities(&self.root, &cgroups, |id, cpus, bound| {
                 // One that shares no CPU with its cpuset has all of that.
                 let shows = |old: &CpuSet| {
                     if old.is_disjoint(bound) { cpus == bound } else { *cpus == old & bound }
                 };
                 !seen.contains(&id) && earlier.iter().any(shows)
             });
-            seen.extend(heirs.iter().map(|heir| heir.thread.id));
-            heirs.retain(|&Affinity { thread, .. }| {
+            seen.extend(descendants.iter().map(|one| one.thread.id));
+            descendants.retain(|&Affinity { thread, .. }| {
                 let mut line =
                     [thread].into_iter().chain(threads::ancestors(&self.root, thread.id));
                 line.all(|one| one.id == INIT || one.started >= since) && thread.id != INIT
             });
-            if heirs.is_empty() {
+            if descendants.is_empty() {
                 break;
             }
-            for Affinity { thread, cpus, bound, .. } in heirs {
+            for Affinity { thread, cpus, bound, .. } in descendants {
                 // The kernel refuses an affinity outside the cpuset. A thread can only have ended since.
                 if !to.is_disjoint(&bound) {
                     let _ = affinity::set(thread.id, to);

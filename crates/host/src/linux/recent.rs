@@ -20,12 +20,12 @@ pub(super) struct Recent {
     kernel_threads: BTreeMap<Pid, Option<ThreadId>>,
     unit_files: Option<Arc<UnitFiles>>,
     has_changed_a_cpuset: bool,
-    lasting: Lasting,
+    across_requests: AcrossRequests,
 }
 
 /// What outlasts that too.
 #[derive(Debug, Default)]
-struct Lasting {
+struct AcrossRequests {
     has_rested: bool,
     unit_files: Option<(UnitFilesStamp, Arc<UnitFiles>)>,
     /// The kernel threads that are bound to their CPUs.
@@ -70,15 +70,16 @@ impl Linux {
 
     /// None unless systemd is PID 1. From its second request on, a daemon reads only a stamp.
     pub(super) fn recent_unit_files(&self) -> Arc<UnitFiles> {
-        let Recent { unit_files, lasting, .. } = &mut *self.recent();
+        let Recent { unit_files, across_requests, .. } = &mut *self.recent();
         let read = || {
             if !self.platform.has_systemd {
                 return Arc::default();
             }
-            let stamp = lasting.has_rested.then(|| UnitFilesStamp::of(&self.root));
-            let kept = lasting.unit_files.take().filter(|(then, _)| Some(then) == stamp.as_ref());
+            let stamp = across_requests.has_rested.then(|| UnitFilesStamp::of(&self.root));
+            let kept =
+                across_requests.unit_files.take().filter(|(then, _)| Some(then) == stamp.as_ref());
             let files = kept.map_or_else(|| UnitFiles::read(&self.root).into(), |(_, files)| files);
-            lasting.unit_files = stamp.map(|stamp| (stamp, Arc::clone(&files)));
+            across_requests.unit_files = stamp.map(|stamp| (stamp, Arc::clone(&files)));
             files
         };
         Arc::clone(unit_files.get_or_insert_with(read))
@@ -87,7 +88,7 @@ impl Linux {
     /// Calls `set` for each kernel thread that has not yet refused an affinity.
     pub(super) fn for_unbound_kernel_threads(&self, mut set: impl FnMut(Pid) -> Result<(), Errno>) {
         let (ids, bound) =
-            (threads::started_by_the_kernel(&self.root), &mut self.recent().lasting.bound);
+            (threads::started_by_the_kernel(&self.root), &mut self.recent().across_requests.bound);
         *bound = ids
             .into_iter()
             .filter(|&id| bound.contains(&id) || set(id) == Err(Errno::INVAL))
@@ -95,13 +96,11 @@ impl Linux {
     }
 
     pub(super) fn forget_recent(&mut self) {
-        let lasting = Lasting { has_rested: true, ..std::mem::take(&mut self.recent().lasting) };
-        self.recent = Recent { lasting, ..Recent::default() }.into();
-    }
-
-    /// As the machine was last read.
-    pub(super) fn were_all_cpus_online(&self) -> bool {
-        self.recent().machine.iter().flat_map(|machine| &machine.cpus).all(|cpu| cpu.online)
+        let across_requests = AcrossRequests {
+            has_rested: true,
+            ..std::mem::take(&mut self.recent().across_requests)
+        };
+        self.recent = Recent { across_requests, ..Recent::default() }.into();
     }
 
     /// True once for each request.

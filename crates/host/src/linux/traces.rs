@@ -10,7 +10,7 @@ use cpuherd_node::{Fault, Host, Leftovers};
 use super::Linux;
 use crate::kernel::Kernel;
 use crate::systemd::{
-    Systemd, UnitFiles, forget_overruling, forget_value, has_filtered_scopes, saved_allowed_cpus,
+    Systemd, UnitFiles, forget_value, has_filtered_scopes, remove_last_drop_in, saved_allowed_cpus,
 };
 
 fn is_of_kind(cgroup: &CgroupPath, kinds: &[&str]) -> bool {
@@ -34,7 +34,7 @@ impl Linux {
     pub(super) fn clear_traces(&self, found: &[AsFound]) -> Result<(), Fault> {
         for AsFound { cgroup, from_files, .. } in found {
             let unit = cgroup.unit();
-            forget_overruling(&self.root, unit);
+            remove_last_drop_in(&self.root, unit);
             // With another value, the drop-in is its owner's by now.
             if from_files.is_some() && saved_allowed_cpus(&self.root, unit) == *from_files {
                 forget_value(&self.root, unit, Knob::Cpus, CgroupVersion::V2);

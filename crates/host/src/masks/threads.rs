@@ -85,7 +85,8 @@ pub(crate) fn node_of(root: &Root, id: Pid) -> Option<NodeId> {
     number.parse().ok().map(NodeId)
 }
 
-/// A thread's affinity with its offline CPUs, which the system call leaves out.
+/// A thread's affinity with the CPUs that are offline or on their way there, which the system call
+/// leaves out.
 pub(crate) fn whole_affinity(root: &Root, id: Pid) -> Option<CpuSet> {
     let status = root.read_text(format!("/proc/{id}/status")).ok()?;
     status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?.parse().ok()

@@ -139,7 +139,7 @@ pub(crate) fn keep_through_reloads(root: &Root, unit: &str, cpus: &CpuSet) -> Re
 }
 
 /// Undoes [`keep_through_reloads`].
-pub(crate) fn forget_overruling(root: &Root, unit: &str) {
+pub(crate) fn remove_last_drop_in(root: &Root, unit: &str) {
     let file = last_drop_in(root, unit);
     if fs::remove_file(&file).is_ok() {
         // It refuses to go if it has other drop-ins.
@@ -162,7 +162,7 @@ pub(crate) fn has_filtered_scopes(root: &Root) -> bool {
 /// files come to say, until the next boot.
 pub(crate) fn forget_value(root: &Root, unit: &str, knob: Knob, version: CgroupVersion) {
     if knob == Knob::Cpus {
-        forget_overruling(root, unit);
+        remove_last_drop_in(root, unit);
     }
     for folder in SAVED_IN.map(|folder| root.shown(format!("{folder}/{unit}.d"))) {
         for (name, _) in properties(knob, &knob.initial(version), version) {

@@ -11,7 +11,7 @@ use cpuherd_engine::cgroup::CgroupPath;
 use cpuherd_model::CpuSet;
 
 use super::pinning::{cgroup_of, is_service};
-use super::unit_scan::{is_slice, search_path, silent_files};
+use super::unit_scan::{files_without_cpus, is_slice, search_path};
 use crate::Root;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -38,7 +38,7 @@ struct Index {
     /// For each name with a `.d` folder, those folders with their places in the search path.
     drop_ins: BTreeMap<String, Vec<(usize, PathBuf)>>,
     /// The units whose fragments are plain files with neither setting, as nearly all are.
-    silent: BTreeSet<String>,
+    without_cpus: BTreeSet<String>,
 }
 
 impl UnitFiles {
@@ -106,12 +106,12 @@ impl Index {
                 name.strip_suffix(".d").is_some() || is_service(name) || is_slice(name)
             });
             let new = names.iter().filter(|name| !index.fragments.contains_key(*name));
-            index.silent.extend(silent_files(root, folder, new));
+            index.without_cpus.extend(files_without_cpus(root, folder, new));
             for name in &names {
                 index.add(place, folder, name);
             }
         }
-        let links = index.fragments.iter().filter(|(name, _)| !index.silent.contains(*name));
+        let links = index.fragments.iter().filter(|(name, _)| !index.without_cpus.contains(*name));
         let targets = links.filter_map(|(name, path)| {
             let target = root.read_link(path).ok()?.file_name()?.to_str()?.to_owned();
             let is_instance = template_of(name).as_ref() == Some(&target);
@@ -149,7 +149,7 @@ impl Index {
         let drop_ins: Vec<_> = self.drop_ins(root, &names).collect();
         let mut settings = UnitSettings::default();
         match self.fragments.get(unit).or_else(|| self.fragments.get(&template_of(unit)?)) {
-            Some(_) if drop_ins.is_empty() && self.silent.contains(unit) => {}
+            Some(_) if drop_ins.is_empty() && self.without_cpus.contains(unit) => {}
             Some(file) => settings.add(&root.read_text(file).ok().filter(|it| !it.is_empty())?),
             None if !is_service(unit) => {}
             None => return None,

@@ -88,7 +88,7 @@ impl UnitFilesStamp {
 
 /// Those of `names` that are plain files with neither setting. Every start looks at hundreds, so
 /// each gets the fewest system calls.
-pub(super) fn silent_files<'a>(
+pub(super) fn files_without_cpus<'a>(
     root: &Root,
     folder: &str,
     names: impl Iterator<Item = &'a String>,
@@ -98,12 +98,12 @@ pub(super) fn silent_files<'a>(
     };
     let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
     let mut bytes = vec![0; 16 << 10];
-    let is_silent = |name: &&String| {
+    let has_no_cpus = |name: &&String| {
         let file = rustix::fs::openat(&folder, *name, flags, Mode::empty());
         let length = file.and_then(|file| rustix::io::read(file, &mut bytes[..]));
         let whole = length.ok().filter(|&length| length < bytes.len());
         let text = whole.and_then(|length| str::from_utf8(&bytes[..length]).ok());
         text.is_some_and(|text| !text.contains("CPUAffinity") && !text.contains("AllowedCPUs"))
     };
-    names.filter(|name| name.strip_suffix(".d").is_none()).filter(is_silent).cloned().collect()
+    names.filter(|name| name.strip_suffix(".d").is_none()).filter(has_no_cpus).cloned().collect()
 }

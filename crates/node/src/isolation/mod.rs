@@ -126,8 +126,10 @@ pub(crate) fn describe(host: &impl Host, cgroup: &CgroupPath, change: &MaskChang
             format!("move task {} to {cgroup}", tasks[0])
         }
         MaskChange::Move(tasks) => format!("move {} tasks to {cgroup}", tasks.len()),
-        MaskChange::PassOn { to, .. } => format!("set the affinity that PID 1 passes on to {to}"),
-        MaskChange::Yield => format!("leave {} to its own settings", cgroup.unit()),
+        MaskChange::SetInherited { to, .. } => {
+            format!("set the affinity that PID 1 passes on to {to}")
+        }
+        MaskChange::RemoveDropIn => format!("leave {} to its own settings", cgroup.unit()),
         MaskChange::ClearTraces(_) => {
             "remove cpuherd's drop-ins, and have systemd reload if that is harmless".to_owned()
         }

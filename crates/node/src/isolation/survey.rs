@@ -36,6 +36,7 @@ pub(crate) fn survey(
     let platform = host.platform();
     survey.partitions = Partitions::of(ledger, machine, platform);
     survey.partitioned = snapshot.partitioned_cpus(|state| state != PartitionState::Member);
+    survey.partitioned |= &snapshot.cpus_of_ended_partitions(&platform.layout);
     survey.drops_offline_cpus = host.drops_offline_cpus();
     survey.leaves_kernel_threads = platform.partitions == PartitionSupport::LeavesKernelThreads;
 
@@ -185,10 +186,12 @@ impl<H: Host> Surveyor<'_, H> {
         // So does a new kernel thread, from `kthreadd`.
         if !self.claims.from_kernel_threads.is_empty() || masks.iter().any(Mask::is_kthreadd) {
             let threads = self.host.kernel_threads(&self.ledger.reserved_cpus);
-            for &thread in threads.iter().filter(|_| !self.survey.partitioned.is_empty()) {
+            let has_partitions = !self.survey.partitioned.is_empty()
+                || machine.usable_cpus() != machine.cpus_where(|cpu| cpu.online);
+            for &thread in threads.iter().filter(|_| has_partitions) {
                 let node = self.host.node_of_kernel_thread(thread);
                 let cpus = node.map(|node| machine.cpus_where(|cpu| cpu.numa == Some(node)));
-                self.survey.bounds.extend(cpus.map(|cpus| (thread, cpus)));
+                self.survey.node_cpus.extend(cpus.map(|cpus| (thread, cpus)));
             }
             masks.extend(threads.into_iter().map(Mask::KernelThread));
         }

@@ -40,10 +40,10 @@ impl Model {
     pub fn isolate(&mut self, path: &str, change: &MaskChange, what: &str) -> Result<(), Fault> {
         let (mask, to) = match change {
             MaskChange::Move(tasks) => return self.gather(path, tasks, what),
-            MaskChange::Yield | MaskChange::ClearTraces(_) => {
+            MaskChange::RemoveDropIn | MaskChange::ClearTraces(_) => {
                 return self.call(what, false, |_| Ok(()));
             }
-            MaskChange::PassOn { .. } => panic!("the model's processes have no affinities"),
+            MaskChange::SetInherited { .. } => panic!("the model's processes have no affinities"),
             MaskChange::Set { mask, to, .. } => (mask, to),
         };
         let value = self.lifted(path, to);

@@ -13,7 +13,7 @@ use cpuherd_host::{Hotplug, Linux};
 use cpuherd_model::{Bytes, Container, CpuSet, Isolation, Machine, Pid, Settings};
 use cpuherd_node::{Host, Isolated, Outcome, Request};
 
-use super::lapses;
+use super::dnotify;
 use super::pause::Pause;
 use super::spawn::Confinement;
 use crate::live::Live;
@@ -40,7 +40,7 @@ pub struct SandboxCgroups {
     live: RefCell<Live>,
     linux: Linux,
     pause: Pause,
-    /// See [`lapses`].
+    /// See [`dnotify`].
     watches: RefCell<Vec<File>>,
     partitions: RefCell<Vec<CgroupPath>>,
     /// The kernel raises no event in a partition that hotplug ends.
@@ -75,9 +75,9 @@ impl WorkloadSandbox {
                     &containers.map(|one| layout.container(&workload, one)).collect::<Vec<_>>(),
                 );
                 let is_isolated = outcome.isolated.level >= Isolation::Host;
-                let partitions = lapses::partitions(&linux, &workload);
+                let partitions = dnotify::partitions(&linux, &workload);
                 let watches =
-                    if is_isolated { lapses::watch(&linux, &partitions) } else { Vec::new() };
+                    if is_isolated { dnotify::watch(&linux, &partitions) } else { Vec::new() };
                 let cgroups = Some(SandboxCgroups {
                     live: live.into(),
                     linux,
@@ -219,17 +219,17 @@ impl WorkloadSandbox {
         self.cgroups.as_ref()?.hotplug.as_ref()
     }
 
-    /// Has the host kept off again, after hotplug or a signal from [`lapses`].
+    /// Has the host kept off again, after hotplug or a signal from [`dnotify`].
     pub fn keep_isolated(&self) {
         let Some(SandboxCgroups { live, linux, watches, partitions, .. }) = &self.cgroups else {
             return;
         };
-        let standing = lapses::partitions(linux, &self.workload);
+        let standing = dnotify::partitions(linux, &self.workload);
         // Any event of a container's cgroup brings the signal.
         if !standing.is_empty() && standing == *partitions.borrow() {
             return;
         }
-        watches.replace(lapses::watch(linux, &[]));
+        watches.replace(dnotify::watch(linux, &[]));
         let trouble = if partitions.borrow().is_empty() {
             live.borrow_mut().trouble_with(&Request::Reconcile)
         } else {
@@ -237,9 +237,9 @@ impl WorkloadSandbox {
             live.borrow_mut().ask(&Request::Reconcile).err().map(|failure| failure.to_string())
         };
         trouble.into_iter().for_each(output::notice);
-        let standing = lapses::partitions(linux, &self.workload);
+        let standing = dnotify::partitions(linux, &self.workload);
         if !standing.is_empty() {
-            watches.replace(lapses::watch(linux, &standing));
+            watches.replace(dnotify::watch(linux, &standing));
         }
         partitions.replace(standing);
     }

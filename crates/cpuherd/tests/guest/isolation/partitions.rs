@@ -1,10 +1,13 @@
 //! Cpuset partitions: no gap, no change to anyone's settings, and no CPU lost.
 
+use std::fs;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
+use std::time::Duration;
 
 use cpuherd_fixtures::{Rng, any_of};
+use cpuherd_model::CpuSet;
 
 use super::host::{has_partitions, intruders, main_process, service};
 use crate::harness::{Driver, Setup, Test, guest_test};
@@ -18,6 +21,7 @@ pub fn tests() -> Vec<Test> {
     let by_default = [
         guest_test!(a_partition_follows_resizes_and_hotplug_and_is_mended),
         guest_test!(masks_stand_in_for_a_partition_that_the_kernel_refuses),
+        guest_test!(one_that_ends_while_another_starts_narrows_no_kernel_thread),
         guest_test!(a_few_newcomers_never_see_an_exclusive_cpu),
         guest_test!(a_hundred_newcomers_never_see_an_exclusive_cpu).long(),
         guest_test!(a_thousand_raced_grants_lose_no_cpu).long(),
@@ -130,6 +134,35 @@ fn masks_stand_in_for_a_partition_that_the_kernel_refuses(setup: Setup) {
     assert_eq!(swappers.map(allowed), [cpus("0-3"), cpus("4-7")]);
 }
 
+fn kernel_threads() -> [CpuSet; 3] {
+    ["kthreadd", "kswapd0", "kswapd1"]
+        .map(|it| allowed(sh(&format!("pgrep -x {it}")).parse().unwrap()))
+}
+
+/// The kernel gives a partition's CPUs back to the root first, and to its threads a while later.
+fn one_that_ends_while_another_starts_narrows_no_kernel_thread(setup: Setup) {
+    let lab = Lab::new(setup);
+    lab.afterwards("rmdir /sys/fs/cgroup/rt{/leaf,}");
+    lab.start_daemon();
+    sh("cpuherd run --cpus 1 -- true; cd /sys/fs/cgroup; mkdir rt rt/leaf
+        echo +cpuset >rt/cgroup.subtree_control
+        for file in rt{,/leaf}/cpuset.cpus{,.exclusive}; do echo 1 >$file; done");
+    let before = kernel_threads();
+    let other = "/sys/fs/cgroup/rt/leaf/cpuset.cpus.partition";
+    let own = "/sys/fs/cgroup/cpuherd.slice/cpuherd-db.scope/app-main/cpuset.cpus.exclusive";
+    for round in 0..10 {
+        write(other, "isolated");
+        assert_eq!(left_to_the_host(), "0,2-7");
+        thread::scope(|scope| {
+            let run = scope.spawn(|| sh("cpuherd run -q --name db --cpuset 4 -- true"));
+            // The next step of `run` makes its partition.
+            while !run.is_finished() && fs::read_to_string(own).ok().as_deref() != Some("4\n") {}
+            write(other, "member");
+        });
+        assert_eq!(kernel_threads(), before, "in round {round}");
+    }
+}
+
 fn a_few_newcomers_never_see_an_exclusive_cpu(setup: Setup) {
     newcomers(setup, 4);
 }
@@ -179,7 +212,7 @@ fn a_thousand_raced_grants_lose_no_cpu(setup: Setup) {
     service(&lab, "rival", "--slice rival", "sleep 9999");
     sh(&format!("docker run -d --name rival --network none {IMAGE}"));
     let warnings = || sh("dmesg | grep -c -e WARNING: -e BUG: || true");
-    let (before, is_over) = (warnings(), AtomicBool::new(false));
+    let (before, threads, is_over) = (warnings(), kernel_threads(), AtomicBool::new(false));
     let race = |mut rng: Rng| {
         while !is_over.load(Ordering::Relaxed) {
             let (list, cpu) = (any_of(&mut rng, &["2", "2-3", "1-5", "0-7"]), rng.u32(1..8));
@@ -192,7 +225,7 @@ fn a_thousand_raced_grants_lose_no_cpu(setup: Setup) {
                 6 => "pkill -9 ^cpuherd".to_owned(),
                 _ => "echo 1 >/sys/fs/cgroup/cpuherd.slice/cgroup.kill".to_owned(),
             });
-            thread::sleep(std::time::Duration::from_millis(rng.u64(..1500)));
+            thread::sleep(Duration::from_millis(rng.u64(..1500)));
         }
     };
     let granted = thread::scope(|scope| {
@@ -212,5 +245,5 @@ fn a_thousand_raced_grants_lose_no_cpu(setup: Setup) {
     assert_eq!(left_to_the_host(), "0-7");
     assert_eq!(read("/sys/fs/cgroup/cpuset.cpus.isolated"), "");
     sh("cpuherd reset --yes");
-    assert_eq!((allowed(1), warnings()), (cpus("0-7"), before));
+    assert_eq!((allowed(1), kernel_threads(), warnings()), (cpus("0-7"), threads, before));
 }

@@ -12,7 +12,7 @@ use crate::cgroup::{CgroupPath, Knob, PartitionState, Value};
 const MEMBER: Value = Value::Partition(PartitionState::Member);
 
 /// Whether one of `steps` has a sibling of `partition` list any of `cpus`.
-fn is_met(partition: &CgroupPath, cpus: &CpuSet, steps: &[Step]) -> bool {
+fn conflicts_with_sibling(partition: &CgroupPath, cpus: &CpuSet, steps: &[Step]) -> bool {
     steps.iter().any(|step| {
         step.cpus().is_some_and(|(_, to)| !to.is_disjoint(cpus))
             && step.cgroup != *partition
@@ -35,7 +35,7 @@ impl<'a> StepPlanner<'a> {
             others.contains(&Step::direct(path, Action::Remove))
                 || observed
                     .exclusive_cpus()
-                    .is_some_and(|cpus| is_met(path, cpus, &others[..let_go]))
+                    .is_some_and(|cpus| conflicts_with_sibling(path, cpus, &others[..let_go]))
         });
         let (before, after) = others.split_at(if is_in_the_way { 0 } else { let_go });
         self.steps.extend_from_slice(before);
@@ -94,7 +94,7 @@ impl<'a> StepPlanner<'a> {
         !kept.is_empty()
             && self.tree.value(path, Knob::Partition).is_some()
             && above.all(|one| listed(&one).is_some_and(|cpus| kept.is_subset(cpus)))
-            && !is_met(path, &kept, others)
+            && !conflicts_with_sibling(path, &kept, others)
     }
 
     fn build(&mut self, path: &'a CgroupPath, cpus: &CpuSet, state: Option<&Value>) {
