@@ -37,6 +37,8 @@ struct Backoff {
     until: Duration,
     /// What was wanted then. Another value is tried at once.
     wanted: Option<Value>,
+    /// It is due, and is held up by something else that has a moment to be tried again.
+    is_waiting: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -70,7 +72,7 @@ impl Backoff {
     fn extend(&mut self, now: Duration, wanted: Option<Value>) {
         self.delay = (self.delay * 2).clamp(FIRST_DELAY, LONGEST_DELAY);
         self.until = now + self.delay;
-        self.wanted = wanted;
+        (self.wanted, self.is_waiting) = (wanted, false);
     }
 }
 
@@ -98,13 +100,17 @@ impl RetryTracker {
 
     /// When there is something to try again or to declare over.
     pub fn next_moment(&self) -> Option<Duration> {
-        let retries =
-            self.failing.values().chain(self.general.values()).map(|backoff| backoff.until);
+        let own_moment = |backoff: &Backoff| (!backoff.is_waiting).then_some(backoff.until);
+        let retries = self.failing.values().chain(self.general.values()).filter_map(own_moment);
         let fights = self.drifting.values().filter(|drift| drift.repairs >= REPAIRS_IN_A_FIGHT);
         let moment = |drift: &Drift| {
-            if drift.is_yielding { drift.backoff.until } else { drift.last_repair + TRUCE }
+            if drift.is_yielding {
+                own_moment(&drift.backoff)
+            } else {
+                Some(drift.last_repair + TRUCE)
+            }
         };
-        retries.chain(fights.map(moment)).min()
+        retries.chain(fights.filter_map(moment)).min()
     }
 
     /// Notes the result of something that is not a step.
@@ -177,19 +183,24 @@ impl RetryTracker {
                 .extend((is_over && drift.repairs >= REPAIRS_IN_A_FIGHT).then(|| locate(subject)));
             is_wanted && !is_over
         });
-        // A step that waits for another has no moment of its own, and must not look overdue.
-        let backoffs = self.failing.values_mut().chain(
-            self.drifting
-                .values_mut()
-                .filter(|drift| drift.is_yielding)
-                .map(|drift| &mut drift.backoff),
-        );
-        backoffs
-            .filter(|backoff| backoff.until <= now)
-            .for_each(|backoff| backoff.until = now + backoff.delay);
+        self.note_waiting(now);
         events.extend(recovered.into_iter().map(|subject| Event::Recovered { subject }));
         self.last_tree = tree;
         events
+    }
+
+    /// A step that is due and still left waits for another. It must not look overdue, nor wake the
+    /// daemon more often than that one does.
+    fn note_waiting(&mut self, now: Duration) {
+        let yielding = self.drifting.values_mut().filter(|drift| drift.is_yielding);
+        let backoffs = self.failing.values_mut().chain(yielding.map(|drift| &mut drift.backoff));
+        let (due, later): (Vec<_>, Vec<_>) = backoffs.partition(|backoff| backoff.until <= now);
+        for backoff in due {
+            backoff.is_waiting = !later.is_empty();
+            if !backoff.is_waiting {
+                backoff.until = now + backoff.delay;
+            }
+        }
     }
 
     fn note_repair(
