@@ -66,6 +66,11 @@ fn rebuild(
         let Some((role, name)) = Layout::container_in(leaf.name()) else { continue };
         let cpus =
             snapshot.cpus(leaf).filter(|cpus| pool.is_some_and(|pool| cpus.is_disjoint(pool)));
+        // A pin never has a smaller quota, so then someone else has written the cpuset.
+        let fits_its_quota = |cpus: &&CpuSet| {
+            cpu_limit(leaf, snapshot).is_none_or(|limit| limit >= MilliCpu::from_cpus(cpus.len()))
+        };
+        let cpus = cpus.filter(|cpus| observed.is_populated || fits_its_quota(cpus));
         let mems = snapshot
             .value(leaf, Knob::Mems)
             .and_then(Value::mems)
@@ -108,6 +113,13 @@ fn sort_by_start(containers: &mut [Container], grants: &Grants, running: &BTreeS
     });
 }
 
+fn cpu_limit(leaf: &CgroupPath, snapshot: &Snapshot) -> Option<MilliCpu> {
+    let &Value::Bandwidth { quota, period } = snapshot.value(leaf, Knob::Quota)? else {
+        return None;
+    };
+    Some(MilliCpu(quota.0.saturating_mul(1000).div_ceil(period.0.max(1))))
+}
+
 fn resources(
     leaf: &CgroupPath,
     pin: &CpuSet,
@@ -116,12 +128,10 @@ fn resources(
     platform: &Platform,
 ) -> Requirements {
     let number = |knob| snapshot.value(leaf, knob).and_then(Value::number);
-    let cpu_limit = match snapshot.value(leaf, Knob::Quota) {
-        _ if !pin.is_empty() => Some(MilliCpu::from_cpus(pin.len())),
-        Some(&Value::Bandwidth { quota, period }) => {
-            Some(MilliCpu(quota.0.saturating_mul(1000).div_ceil(period.0.max(1))))
-        }
-        _ => None,
+    let cpu_limit = if pin.is_empty() {
+        cpu_limit(leaf, snapshot)
+    } else {
+        Some(MilliCpu::from_cpus(pin.len()))
     };
     // A weight stands for a range of requests. The limit is taken if it is one of them.
     let weight = snapshot.value(leaf, Knob::Weight);

@@ -71,12 +71,17 @@ fn live(seed: u64, tells_history: bool) {
 fn containers_stay_apart_through_rare_orders_of_events() {
     let (is_thrown_into_its_pod, has_a_stale_property) = (47_973, 54_812);
     let (leaps_above_an_empty_cpuset, nests_a_leaper, grows_around_it) = (62_263, 65_600, 82_396);
+    let (lost_its_pool_above_partitions, lost_its_cpu_beside_a_removal) = (122_532, 136_728);
+    let was_overwritten_and_rebuilt = 115_086;
     for seed in [
         is_thrown_into_its_pod,
         has_a_stale_property,
         leaps_above_an_empty_cpuset,
         nests_a_leaper,
         grows_around_it,
+        lost_its_pool_above_partitions,
+        lost_its_cpu_beside_a_removal,
+        was_overwritten_and_rebuilt,
     ] {
         live(seed, false);
     }
@@ -85,6 +90,11 @@ fn containers_stay_apart_through_rare_orders_of_events() {
 #[test]
 fn a_partition_is_mended_though_a_sibling_lists_its_last_cpu() {
     live(55_089, false);
+}
+
+#[test]
+fn a_step_that_waits_for_another_does_not_wake_the_daemon() {
+    live(116_388, false);
 }
 
 #[test]

@@ -11,7 +11,7 @@ use cpuherd_model::{Id, IdSet};
 
 use super::{CPUS, MEMS, SetKnob, StepPlanner};
 use crate::cgroup::tree::Wanted;
-use crate::cgroup::{CgroupPath, Knob, PartitionState, Value};
+use crate::cgroup::{CgroupPath, Knob, Observed, PartitionState, Value};
 
 /// The writes that come before each cgroup is simply given what is wanted, parents first.
 #[derive(Default)]
@@ -84,6 +84,10 @@ impl<'a> StepPlanner<'a> {
 
         let partitioned = Value::Cpus(self.snapshot.partitioned_cpus(PartitionState::is_valid));
         let left = (set.members)(&partitioned).map_or_else(|| all.clone(), |taken| all - taken);
+        let of_partition = |observed: &'a Observed| {
+            let list = observed.values.get(&Knob::Exclusive);
+            (set.members)(list.filter(|_| observed.partition().is_valid())?)
+        };
         let unbounded = Allowed { now: left, afterwards: all.clone(), at_most: all.clone() };
         let mut rooms = BTreeMap::from([(CgroupPath::ROOT, unbounded)]);
         let mut widenings = BTreeMap::new();
@@ -93,14 +97,15 @@ impl<'a> StepPlanner<'a> {
             let Some(room) = rooms.get(&parent.unwrap_or_default()) else { continue };
             let write = |members| (path, wanted, set.knob, (set.value)(members));
             // A partition has its CPUs though its parent lacks them.
-            let observed = self.snapshot.get(path).filter(|one| one.partition().is_valid());
-            let own = observed.and_then(|one| (set.members)(one.values.get(&Knob::Exclusive)?));
+            let own = self.snapshot.get(path).and_then(of_partition);
             let now = own.map_or_else(|| effective(listed, &room.now), |own| own & all);
             let afterwards = effective(want, &room.afterwards);
             if above_holders.contains(path) {
                 if !now.is_subset(listed) {
                     // It has its parent's only until its parent gains something that it lists.
-                    detours.let_go.push(write(now.clone()));
+                    // The partitions below will need it to list their CPUs when they end.
+                    let below = self.snapshot.below(path).filter_map(|(_, one)| of_partition(one));
+                    detours.let_go.push(write(&now | &(&below.collect() & all)));
                 }
                 let both = &now | want;
                 let at_most = &(&both | listed) & &room.at_most;

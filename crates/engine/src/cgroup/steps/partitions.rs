@@ -11,13 +11,11 @@ use crate::cgroup::{CgroupPath, Knob, PartitionState, Value};
 
 const MEMBER: Value = Value::Partition(PartitionState::Member);
 
-/// Whether one of `steps` has a sibling of `partition` list any of `cpus`.
-fn conflicts_with_sibling(partition: &CgroupPath, cpus: &CpuSet, steps: &[Step]) -> bool {
-    steps.iter().any(|step| {
-        step.cpus().is_some_and(|(_, to)| !to.is_disjoint(cpus))
-            && step.cgroup != *partition
-            && step.cgroup.parent() == partition.parent()
-    })
+/// Whether `step` has a sibling of `partition` list any of `cpus`.
+fn conflicts(step: &Step, partition: &CgroupPath, cpus: &CpuSet) -> bool {
+    step.cpus().is_some_and(|(_, to)| !to.is_disjoint(cpus))
+        && step.cgroup != *partition
+        && step.cgroup.parent() == partition.parent()
 }
 
 impl<'a> StepPlanner<'a> {
@@ -30,15 +28,19 @@ impl<'a> StepPlanner<'a> {
         for (path, _) in in_state(|state| state == PartitionState::Invalid) {
             self.write(path, Knob::Partition, MEMBER);
         }
-        // A cpuset that has lost all its CPUs would spread over those that a partition gives up.
-        let is_in_the_way = in_state(PartitionState::is_valid).any(|(path, observed)| {
-            others.contains(&Step::direct(path, Action::Remove))
-                || observed
-                    .exclusive_cpus()
-                    .is_some_and(|cpus| conflicts_with_sibling(path, cpus, &others[..let_go]))
-        });
-        let (before, after) = others.split_at(if is_in_the_way { 0 } else { let_go });
-        self.steps.extend_from_slice(before);
+        // Others let go first, or a cpuset that has lost all its CPUs would spread over those that a
+        // partition gives up. Only what a partition is in the way of has to wait.
+        let standing: Vec<_> = in_state(PartitionState::is_valid).collect();
+        let removes_one =
+            standing.iter().any(|(path, _)| others.contains(&Step::direct(path, Action::Remove)));
+        let has_to_wait = |step: &&Step| {
+            (removes_one && step.action == Action::Remove)
+                || standing.iter().any(|(path, observed)| {
+                    observed.exclusive_cpus().is_some_and(|cpus| conflicts(step, path, cpus))
+                })
+        };
+        let (waiting, before): (Vec<_>, Vec<_>) = others[..let_go].iter().partition(has_to_wait);
+        self.steps.extend(before.into_iter().cloned());
 
         let is_removed = |path: &CgroupPath| {
             others.iter().any(|step| step.action == Action::Remove && path.is_within(&step.cgroup))
@@ -60,7 +62,7 @@ impl<'a> StepPlanner<'a> {
                 self.write(path, Knob::Exclusive, Value::Cpus(kept));
             }
         }
-        self.steps.extend_from_slice(after);
+        self.steps.extend(waiting.into_iter().chain(&others[let_go..]).cloned());
         for (path, wanted) in &self.tree.cgroups {
             if let Some(cpus) = wanted.values.get(&Knob::Exclusive).and_then(Value::cpus) {
                 self.build(path, cpus, wanted.values.get(&Knob::Partition));
@@ -94,7 +96,7 @@ impl<'a> StepPlanner<'a> {
         !kept.is_empty()
             && self.tree.value(path, Knob::Partition).is_some()
             && above.all(|one| listed(&one).is_some_and(|cpus| kept.is_subset(cpus)))
-            && !conflicts_with_sibling(path, &kept, others)
+            && !others.iter().any(|step| conflicts(step, path, &kept))
     }
 
     fn build(&mut self, path: &'a CgroupPath, cpus: &CpuSet, state: Option<&Value>) {
