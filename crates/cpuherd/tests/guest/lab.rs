@@ -13,6 +13,7 @@ use crate::shell::{Done, read, sh, try_sh, wait_until, write};
 
 pub const SETTINGS: &str = "/etc/cpuherd/config.yaml";
 pub const STATE: &str = "/run/cpuherd/state.json";
+const TAINT: &str = "/proc/sys/kernel/tainted";
 const DAEMON_LOG: &str = "/tmp/daemon.log";
 
 pub struct Lab {
@@ -22,6 +23,7 @@ pub struct Lab {
     undo: RefCell<Vec<String>>,
     /// New kernel threads inherit it, so a test that narrowed it would fail a later one.
     kthreadd: CpuSet,
+    taint: String,
 }
 
 pub fn cpus(list: &str) -> CpuSet {
@@ -60,7 +62,7 @@ impl Lab {
 
     pub fn with_settings(setup: Setup, settings: &str) -> Self {
         let (daemon, undo) = Default::default();
-        let lab = Self { setup, daemon, undo, kthreadd: allowed(2) };
+        let lab = Self { setup, daemon, undo, kthreadd: allowed(2), taint: read(TAINT) };
         lab.configure(settings);
         lab
     }
@@ -235,6 +237,7 @@ impl Drop for Lab {
             try_sh("rmdir /run/cpuherd");
             self.assert_nothing_is_left();
             assert_eq!(allowed(2), self.kthreadd, "kthreadd's affinity");
+            assert_eq!(read(TAINT), self.taint, "{}", sh("dmesg | tail -n 80"));
         }
     }
 }

@@ -33,7 +33,7 @@ pub type Controllers = BTreeSet<Controller>;
 pub enum PartitionSupport {
     None,
     MovesKernelThreads,
-    /// From Linux 7.0 only an isolated partition moves them.
+    /// From Linux 7.0 a `root` partition does not move them.
     LeavesKernelThreads,
 }
 

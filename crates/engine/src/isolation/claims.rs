@@ -39,7 +39,7 @@ impl Claims {
         let needs_masks = !withheld.is_subset(&survey.partitions.cpus());
         // Once narrowed, they stay so: the kernel refuses them the CPUs of a partition that stands.
         let moves_kernel_threads = needs_masks
-            || (survey.leaves_kernel_threads && survey.partitions.has_root())
+            || (survey.leaves_kernel_threads && !survey.partitions.0.is_empty())
             || ledger.overrides.masks.iter().any(|it| matches!(it.target, Mask::KernelThread(_)));
         let is_machine = survey.reach == Reach::Machine;
         let only_if = |holds, cpus: &CpuSet| if holds { cpus.clone() } else { CpuSet::new() };

@@ -30,7 +30,7 @@ pub use self::claims::Claims;
 pub use self::mask::{
     HOUSEKEEPING_CPUSET, INIT, KTHREADD, Mask, MaskChange, ThreadId, aux_cpuset_of, is_aux_cpuset,
 };
-pub use self::partitions::{Partition, Partitions};
+pub use self::partitions::Partitions;
 pub use self::shortfalls::shortfalls;
 pub use self::traces::AsFound;
 use crate::cgroup::{Action, CgroupPath, CgroupVersion, Step};
@@ -57,7 +57,7 @@ pub struct Survey {
     /// The CPUs of cpuherd's partitions as they are. Even one that is invalid, or is being removed,
     /// may withhold them.
     pub partitioned: CpuSet,
-    /// Whether a `root` partition leaves kernel threads on its CPUs.
+    /// Whether a partition leaves kernel threads on its CPUs.
     pub leaves_kernel_threads: bool,
     /// Whether a kernel thread loses the CPUs that are offline when its affinity is set.
     pub drops_offline_cpus: bool,

@@ -3,25 +3,21 @@
 //! Only a command's container is made one. Its siblings are cpuherd's own, so nobody else writes
 //! what would make it leak its CPUs. A service's siblings are written by systemd and by container
 //! runtimes, and its cgroup, and so the partition, would end at each restart.
+//!
+//! Each has the type `root`. An `isolated` one makes the kernel start workqueue threads within the
+//! write. Before Linux 7.0 that deadlocks with any process that changes its cgroup meanwhile, and on
+//! any kernel a SIGKILL cuts it short, with a warning.
 
 use std::collections::BTreeMap;
 
 use cpuherd_model::{CpuSet, Isolation, Machine};
 
-use crate::cgroup::{
-    Action, CgroupPath, Knob, Layout, PartitionState, PartitionSupport, Platform, Step, Value,
-};
+use crate::cgroup::{Action, CgroupPath, Knob, Layout, PartitionSupport, Platform, Step, Value};
 use crate::{Ledger, Workload};
 
-/// By their cgroups.
+/// The CPUs of each, by its cgroup.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Partitions(pub BTreeMap<CgroupPath, Partition>);
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Partition {
-    pub cpus: CpuSet,
-    pub state: PartitionState,
-}
+pub struct Partitions(pub BTreeMap<CgroupPath, CpuSet>);
 
 impl Partitions {
     /// Those that `ledger` calls for. A workload has them for all its CPUs, or has none.
@@ -39,21 +35,17 @@ impl Partitions {
             if level == Isolation::Full {
                 let cpus = &idle & &machine.with_siblings(&workload.exclusive_cpus());
                 idle -= &cpus;
-                // Isolated CPUs share one root domain, and a deadline task needs all of its own.
-                let state = state_of(&cpus, machine, false).filter(|_| !cpus.is_empty());
                 let path = platform.layout.pod(workload).join(Layout::IDLE);
-                all.extend(state.map(|state| (path, Partition { cpus, state })));
+                all.extend(
+                    (!cpus.is_empty() && may_be_root(&cpus, machine)).then_some((path, cpus)),
+                );
             }
         }
         Self(all)
     }
 
     pub fn cpus(&self) -> CpuSet {
-        self.0.values().map(|partition| &partition.cpus).collect()
-    }
-
-    pub(super) fn has_root(&self) -> bool {
-        self.0.values().any(|partition| partition.state == PartitionState::Root)
+        self.0.values().collect()
     }
 }
 
@@ -61,28 +53,21 @@ fn of_containers(
     workload: &Workload,
     machine: &Machine,
     layout: &Layout,
-) -> Option<Vec<(CgroupPath, Partition)>> {
+) -> Option<Vec<(CgroupPath, CpuSet)>> {
     let cpus = workload.exclusive_cpus();
     let pinned = || workload.running().filter(|(_, grant)| grant.is_exclusive());
     // An init container's CPUs are also those of the containers that follow it.
     let overlap = pinned().map(|(_, grant)| grant.cpus.len()).sum::<usize>() > cpus.len();
-    if overlap || cpus.is_subset(&workload.owner.cpus_without_partition) {
-        return None;
-    }
-    pinned()
-        .map(|(container, grant)| {
-            let state = state_of(&grant.cpus, machine, grant.cpus.len() == 1)?;
-            let partition = Partition { cpus: grant.cpus.clone(), state };
-            Some((layout.container(workload, container), partition))
-        })
-        .collect()
+    let is_ruled_out = overlap
+        || cpus.is_subset(&workload.owner.cpus_without_partition)
+        || !may_be_root(&cpus, machine);
+    let each = pinned().map(|(one, grant)| (layout.container(workload, one), grant.cpus.clone()));
+    (!is_ruled_out).then(|| each.collect())
 }
 
-/// The CPUs of `isolcpus=` cannot be in a `root` partition. And when an `isolated` one ends, Linux 6.12
-/// forgets that they were isolated before.
-fn state_of(cpus: &CpuSet, machine: &Machine, prefers_isolated: bool) -> Option<PartitionState> {
-    let state = if prefers_isolated { PartitionState::Isolated } else { PartitionState::Root };
-    cpus.is_disjoint(&machine.isolated_cpus()).then_some(state)
+/// The CPUs of `isolcpus=` cannot be in a `root` partition.
+fn may_be_root(cpus: &CpuSet, machine: &Machine) -> bool {
+    cpus.is_disjoint(&machine.isolated_cpus())
 }
 
 impl Ledger {

@@ -220,9 +220,7 @@ impl World {
         for workload in isolated {
             let leaf =
                 self.host.platform.layout.container(workload, &workload.request.containers[0]);
-            let is_alone = workload.exclusive_cpus().len() == 1;
-            let state = if is_alone { PartitionState::Isolated } else { PartitionState::Root };
-            assert_eq!(model.kernel.partition(leaf.as_str()), state, "{leaf}");
+            assert_eq!(model.kernel.partition(leaf.as_str()), PartitionState::Root, "{leaf}");
             Check::Partitioned.ran();
         }
     }

@@ -1,6 +1,5 @@
 //! Cpuset partitions: no gap, no change to anyone's settings, and no CPU lost.
 
-use std::fs;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
@@ -43,21 +42,19 @@ fn a_partition_changes_no_setting_and_ends_with_its_workload(setup: Setup) {
     let before = listed();
     let one = lab.start("one", "--cpuset 2 --isolate full");
     lab.start("two", "--cpuset 4-5");
-    assert_eq!(
-        ["one", "two"].map(|name| lab.container(name)["partition"].clone()),
-        ["isolated", "root"]
-    );
+    assert_eq!(["one", "two"].map(|name| lab.container(name)["partition"].clone()), ["root"; 2]);
     assert_eq!(lab.status()["workloads"][0]["isolatedBy"], "partition");
     assert_has(&sh("cpuherd status"), &["full (partition)", "host (partition)"]);
     assert_eq!((left_to_the_host(), listed()), ("0-1,6-7".to_owned(), before));
     assert_eq!(intruders(&cpus("2-3"), one), [""; 0]);
     assert_eq!(allowed(sh("pgrep -x kswapd1").parse().unwrap()), cpus("6-7"));
     sh(DEADLINE);
-    sh(&format!("cpuherd run --cpus 2 -- {DEADLINE}"));
+    for count in [1, 2] {
+        sh(&format!("cpuherd run --cpus {count} -- {DEADLINE}"));
+    }
 
     sh(&format!("kill -9 $(ps -o ppid= -p {one}); kill {one}"));
     wait_until("its CPUs are back", || left_to_the_host() == "0-3,6-7");
-    sh(&format!("cpuherd run --cpus 1 -- {DEADLINE}"));
     sh("cpuherd stop two");
     assert_eq!(left_to_the_host(), "0-7");
     assert_eq!(allowed(sh("pgrep -x kswapd1").parse().unwrap()), cpus("4-7"));
@@ -66,15 +63,15 @@ fn a_partition_changes_no_setting_and_ends_with_its_workload(setup: Setup) {
 fn a_partition_follows_resizes_and_hotplug_and_is_mended(setup: Setup) {
     let lab = Lab::new(setup);
     let pid = lab.start("db", "--cpus 2");
-    let holds = |count: usize, state: &str| {
-        assert_eq!(lab.container("db")["partition"], state);
+    let holds = |count: usize| {
+        assert_eq!(lab.container("db")["partition"], "root");
         assert_eq!(allowed(pid).len(), count);
         let online = cpus(&read("/sys/devices/system/cpu/online"));
         assert_eq!(cpus(&left_to_the_host()), &online - &allowed(pid));
     };
-    for (count, state) in [(3, "root"), (1, "isolated"), (2, "root")] {
+    for count in [3, 1, 2] {
         sh(&format!("cpuherd resize db --cpus {count}"));
-        holds(count, state);
+        holds(count);
     }
     for lost in [1, 2] {
         let gone: Vec<_> = allowed(pid).iter().take(lost).collect();
@@ -83,19 +80,19 @@ fn a_partition_follows_resizes_and_hotplug_and_is_mended(setup: Setup) {
             set_online(cpu, false);
             sh("cpuherd reload");
         }
-        holds(2, "root");
+        holds(2);
         for cpu in &gone {
             set_online(cpu, true);
         }
-        holds(2, "root");
+        holds(2);
     }
     sh("cpuherd resize db --cpus 1");
     let only = allowed(pid);
     set_online(&only, false);
     wait_until("`run` has moved it", || {
-        allowed(pid).len() == 1 && lab.container("db")["partition"] == "isolated"
+        allowed(pid).len() == 1 && lab.container("db")["partition"] == "root"
     });
-    holds(1, "isolated");
+    holds(1);
     set_online(&only, true);
     sh("cpuherd resize db --cpus 2");
 
@@ -109,7 +106,7 @@ fn a_partition_follows_resizes_and_hotplug_and_is_mended(setup: Setup) {
     {
         write(leaf.join(file), value);
         wait_until("it is mended", || read(leaf.join("cpuset.cpus.partition")) == "root");
-        holds(2, "root");
+        holds(2);
     }
     lab.await_log("cpuset.cpus.partition to member; it is root again");
 }
@@ -139,26 +136,30 @@ fn kernel_threads() -> [CpuSet; 3] {
         .map(|it| allowed(sh(&format!("pgrep -x {it}")).parse().unwrap()))
 }
 
-/// The kernel gives a partition's CPUs back to the root first, and to its threads a while later.
+/// The kernel gives an `isolated` partition's CPUs back to the root first, and to its threads a while
+/// later. No process changes its cgroup meanwhile, which could deadlock the kernel.
 fn one_that_ends_while_another_starts_narrows_no_kernel_thread(setup: Setup) {
     let lab = Lab::new(setup);
     lab.afterwards("rmdir /sys/fs/cgroup/rt{/leaf,}");
-    lab.start_daemon();
-    sh("cpuherd run --cpus 1 -- true; cd /sys/fs/cgroup; mkdir rt rt/leaf
+    lab.start("db", "--cpus 2");
+    sh("cd /sys/fs/cgroup; mkdir rt rt/leaf
         echo +cpuset >rt/cgroup.subtree_control
-        for file in rt{,/leaf}/cpuset.cpus{,.exclusive}; do echo 1 >$file; done");
-    let before = kernel_threads();
+        for file in rt{,/leaf}/cpuset.cpus{,.exclusive}; do echo 7 >$file; done");
     let other = "/sys/fs/cgroup/rt/leaf/cpuset.cpus.partition";
-    let own = "/sys/fs/cgroup/cpuherd.slice/cpuherd-db.scope/app-main/cpuset.cpus.exclusive";
+    let own = lab.control(&lab.cgroup("db"), "cpuset.cpus.exclusive");
+    sh("cpuherd resize db --cpus 0.5");
+    let before = kernel_threads();
     for round in 0..10 {
         write(other, "isolated");
-        assert_eq!(left_to_the_host(), "0,2-7");
+        assert_eq!(left_to_the_host(), "0-6");
         thread::scope(|scope| {
-            let run = scope.spawn(|| sh("cpuherd run -q --name db --cpuset 4 -- true"));
-            // The next step of `run` makes its partition.
-            while !run.is_finished() && fs::read_to_string(own).ok().as_deref() != Some("4\n") {}
+            let resize = scope.spawn(|| sh("cpuherd resize db --cpus 1"));
+            // Its next step makes the partition.
+            while !resize.is_finished() && read(&own).is_empty() {}
             write(other, "member");
         });
+        assert_eq!(lab.container("db")["partition"], "root");
+        sh("cpuherd resize db --cpus 0.5");
         assert_eq!(kernel_threads(), before, "in round {round}");
     }
 }
@@ -211,7 +212,7 @@ fn a_thousand_raced_grants_lose_no_cpu(setup: Setup) {
     );
     service(&lab, "rival", "--slice rival", "sleep 9999");
     sh(&format!("docker run -d --name rival --network none {IMAGE}"));
-    let warnings = || sh("dmesg | grep -c -e WARNING: -e BUG: || true");
+    let warnings = || sh("dmesg | grep -e WARNING: -e BUG: || true");
     let (before, threads, is_over) = (warnings(), kernel_threads(), AtomicBool::new(false));
     let race = |mut rng: Rng| {
         while !is_over.load(Ordering::Relaxed) {

@@ -14,10 +14,10 @@ use cpuherd_model::{
 };
 
 use super::{
-    CgroupPath, CgroupVersion, Controller, Controllers, Knob, Layout, Nested, Platform, Snapshot,
-    Value, Values,
+    CgroupPath, CgroupVersion, Controller, Controllers, Knob, Layout, Nested, PartitionState,
+    Platform, Snapshot, Value, Values,
 };
-use crate::isolation::{Mask, Partition, Partitions};
+use crate::isolation::{Mask, Partitions};
 use crate::{Allocatable, Ledger, QosCgroup, Workload};
 
 /// What, beside the ledger, decides the tree.
@@ -263,7 +263,7 @@ impl<'a> TreeBuilder<'a> {
     /// A partition's CPUs have to be in the exclusive list of every cgroup above it.
     fn partitions(&mut self) {
         let Partitions(all) = Partitions::of(self.ledger, self.inputs.machine, self.platform);
-        for (path, Partition { cpus, state }) in all {
+        for (path, cpus) in all {
             if path.name() == Layout::IDLE {
                 let mut values = self.cpuset(false);
                 values.insert(Knob::Cpus, Value::Cpus(cpus.clone()));
@@ -274,7 +274,8 @@ impl<'a> TreeBuilder<'a> {
                 let listed = values.get(&Knob::Exclusive).and_then(Value::cpus);
                 let listed = listed.into_iter().chain([&cpus]).collect();
                 values.insert(Knob::Exclusive, Value::Cpus(listed));
-                values.extend((one == path).then_some((Knob::Partition, Value::Partition(state))));
+                let root = Value::Partition(PartitionState::Root);
+                values.extend((one == path).then_some((Knob::Partition, root)));
             }
         }
     }
