@@ -12,6 +12,7 @@ impl<H: Host> Reconciliation<'_, H> {
     pub fn handle(&mut self, request: Request) -> Result<Outcome, Failure> {
         let mut observed = self.refresh()?;
         let is_sweep = request == Request::Reconcile;
+        let is_undoing = matches!(request, Request::Unpin { .. } | Request::Reset);
         if matches!(request, Request::Admit(_)) && self.has_remains(&observed) {
             // The new workload may take the name, and so the cgroup, of one that has ended.
             self.converge(observed, true)?;
@@ -51,6 +52,9 @@ impl<H: Host> Reconciliation<'_, H> {
         self.announce(&outcome.moves);
         let Standing { taken, left, observed } = self.carry_out(observed, decision, !is_sweep)?;
         let mut outcome = self.complete(outcome, &taken, &observed.placement, left.len());
+        if is_undoing {
+            outcome.left_behind = self.take_leftovers();
+        }
         self.vouch(&mut outcome, &observed, left.iter().map(|(step, _)| step));
         if let Some(workload) = &outcome.workload {
             self.confirm(workload, &left)?;

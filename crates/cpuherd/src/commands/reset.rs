@@ -2,7 +2,7 @@
 
 use anyhow::bail;
 use clap::Args;
-use cpuherd_node::{Host, HostMasks, Request};
+use cpuherd_node::{Host, Request};
 
 use super::{pin, unpin};
 use crate::live::{Access, Live, require_this_host};
@@ -44,7 +44,7 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
         let services = pin::services(&live, common)?;
         unpin::release(&mut live, &services, &units, &Request::Reset)?
     };
-    let left = live.open()?.leftovers(None);
+    let left = unpin::leftovers(&live, &result)?;
     let closing = match (&result, arguments.yes, live.view()?.1.ledger.allocations.commands.len()) {
         (Ok(outcome), false, _) if outcome.changes.is_empty() && left.is_empty() => {
             "There is nothing to undo."

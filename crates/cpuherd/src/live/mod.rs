@@ -151,12 +151,7 @@ impl Live {
 
     /// Has a request served. From then on signals are held back, so none cuts it short.
     pub fn ask(&mut self, request: &Request) -> Result<Outcome, Failure> {
-        let mut reply = self.exchange(request)?;
-        // These commands have systemd reload afterwards, and then say what is left.
-        if matches!(request, Request::Unpin { .. } | Request::Reset) {
-            reply.events.retain(|event| !matches!(event, Event::LeftBehind(_)));
-        }
-        tell(reply)
+        tell(self.exchange(request)?)
     }
 
     /// The same for a `run` that comes or goes: see [`Node::handle_in_passing`]. Finding the node

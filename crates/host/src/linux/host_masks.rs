@@ -219,11 +219,16 @@ impl HostMasks for Linux {
         }
     }
 
+    fn has_no_allowed_cpus(&self, unit: &CgroupPath) -> bool {
+        let told = self.with_systemd(|systemd| systemd.allowed_cpus(unit.unit()));
+        told.is_ok_and(|cpus| cpus.is_some_and(|cpus| cpus.is_empty()))
+    }
+
     fn as_found(&self, mask: &Mask, own: &CpuSet) -> Option<AsFound> {
         self.read_as_found(mask, own)
     }
 
-    fn leftovers(&self, cgroups: Option<&[CgroupPath]>) -> Leftovers {
+    fn leftovers(&self, cgroups: &[CgroupPath]) -> Leftovers {
         self.find_leftovers(cgroups)
     }
 

@@ -41,7 +41,7 @@ impl Linux {
             }
         }
         let cgroups: Vec<_> = found.iter().map(|one| one.cgroup.clone()).collect();
-        let left = self.find_leftovers(Some(&cgroups));
+        let left = self.find_leftovers(&cgroups);
         if left.awaiting_reload.is_empty()
             || !self.reload_would_clear(&left)
             || !self.reload_is_harmless(&left)
@@ -53,7 +53,7 @@ impl Linux {
 
     /// Has systemd read its files again, which clears what it can of isolation's traces.
     pub fn reload_systemd(&self) -> Result<(), Fault> {
-        self.reload_systemd_for(&self.find_leftovers(None))
+        self.reload_systemd_for(&self.all_leftovers(&[]))
     }
 
     fn reload_systemd_for(&self, left: &Leftovers) -> Result<(), Fault> {
@@ -87,25 +87,32 @@ impl Linux {
             || !self.cpusets().is_ok_and(|it| it.children(&CgroupPath::ROOT).any(keeps_controller))
     }
 
-    pub(super) fn find_leftovers(&self, cgroups: Option<&[CgroupPath]>) -> Leftovers {
+    /// Those in any unit, and in `others`. Elsewhere a list of every CPU may be its owner's choice.
+    pub fn all_leftovers(&self, others: &[CgroupPath]) -> Leftovers {
+        let all: BTreeSet<_> =
+            self.host_units().into_iter().chain(others.iter().cloned()).collect();
+        self.find_leftovers(&Vec::from_iter(all))
+    }
+
+    pub(super) fn find_leftovers(&self, cgroups: &[CgroupPath]) -> Leftovers {
         let mut left = Leftovers::default();
         let v2 = self.cpusets().ok().filter(|cpusets| cpusets.version == CgroupVersion::V2);
         let Some(cpusets) = v2 else { return left };
         let has_systemd = self.platform.has_systemd;
-        for cgroup in cgroups.map_or_else(|| self.host_units(), Vec::from) {
-            let is_open = self.lists_cpus(&cgroup)
-                && cpusets.cpus_listed(&self.root, &cgroup) == Ok(Some(CpuSet::new()));
+        for cgroup in cgroups {
+            let is_open = self.lists_cpus(cgroup)
+                && cpusets.cpus_listed(&self.root, cgroup) == Ok(Some(CpuSet::new()));
             if is_open && UnitFiles::allowed_cpus(&self.root, cgroup.unit()).is_empty() {
                 left.listing_every_cpu.push(cgroup.clone());
             }
             // systemd answers only root, and forgets a unit that does not run.
             if has_systemd
-                && self.is_populated(&cgroup) == Ok(true)
+                && self.is_populated(cgroup) == Ok(true)
                 && self
                     .with_systemd(|it| it.misses_a_drop_in(&self.root, cgroup.unit()))
                     .unwrap_or(false)
             {
-                left.awaiting_reload.push(cgroup);
+                left.awaiting_reload.push(cgroup.clone());
             }
         }
         left
@@ -116,12 +123,10 @@ impl Linux {
         let Some(cpusets) = self.cpusets().ok().filter(|_| self.platform.has_systemd) else {
             return Vec::new();
         };
-        let is_skipped = |one: &CgroupPath| {
-            *one == self.platform.layout.top() || one.name().starts_with("kubepods")
-        };
+        let skipped: Vec<_> = self.kubelets_tops().chain([self.platform.layout.top()]).collect();
         let (mut units, mut slices) = (Vec::new(), vec![CgroupPath::ROOT]);
         while let Some(slice) = slices.pop() {
-            for child in cpusets.children(&slice).filter(|child| !is_skipped(child)) {
+            for child in cpusets.children(&slice).filter(|child| !skipped.contains(child)) {
                 slices.extend(is_of_kind(&child, &["slice"]).then(|| child.clone()));
                 let kinds = ["slice", "service", "scope", "mount", "socket", "swap"];
                 units.extend(is_of_kind(&child, &kinds).then_some(child));

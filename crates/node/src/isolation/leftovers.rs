@@ -63,12 +63,23 @@ impl<H: Host> Reconciliation<'_, H> {
     pub fn report_leftovers(&mut self, step: &Step) {
         let Action::Isolate(MaskChange::ClearTraces(found)) = &step.action else { return };
         let cgroups: Vec<_> = found.iter().map(|one| one.cgroup.clone()).collect();
-        let mut left = self.host.leftovers(Some(&cgroups));
+        let mut left = self.host.leftovers(&cgroups);
         let listed =
             |cgroup: &CgroupPath| found.iter().any(|it| it.cgroup == *cgroup && it.listed_cpus);
         let is_old = left.awaiting_reload.iter().all(|it| left.listing_every_cpu.contains(it))
             && left.listing_every_cpu.iter().all(listed);
         left.listing_every_cpu.retain(|cgroup| !listed(cgroup));
         self.events.extend((!is_old).then_some(Event::LeftBehind(left)));
+    }
+
+    /// Takes back what [`Self::report_leftovers`] said, for a caller that will look again.
+    pub fn take_leftovers(&mut self) -> Vec<CgroupPath> {
+        let mut cgroups = Vec::new();
+        self.events.retain_mut(|event| {
+            let Event::LeftBehind(left) = event else { return true };
+            cgroups.append(&mut left.listing_every_cpu);
+            false
+        });
+        cgroups
     }
 }

@@ -36,11 +36,16 @@ pub trait HostMasks {
     /// `None` if there is no such thing. A v2 cpuset that limits nothing reads as empty.
     fn read_mask(&self, mask: &Mask) -> Result<Option<CpuSet>, Fault>;
 
+    /// Whether a unit's `AllowedCPUs` are empty. Before Linux 7.0 its cpuset may not show that.
+    fn has_no_allowed_cpus(&self, _unit: &CgroupPath) -> bool {
+        false
+    }
+
     /// What is to be put back in a v2 cgroup beside `own`, its owner's value.
     fn as_found(&self, mask: &Mask, own: &CpuSet) -> Option<AsFound>;
 
-    /// What isolation has left in these cgroups, or with `None` in any unit.
-    fn leftovers(&self, cgroups: Option<&[CgroupPath]>) -> Leftovers;
+    /// What isolation has left in these cgroups.
+    fn leftovers(&self, cgroups: &[CgroupPath]) -> Leftovers;
 
     /// A [`Mask::Init`] that starts now, if processes keep what they inherit from PID 1.
     fn init_mask(&self) -> Option<Mask>;

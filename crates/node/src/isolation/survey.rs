@@ -98,13 +98,19 @@ impl<H: Host> Surveyor<'_, H> {
         if self.survey.masks.contains_key(&mask) {
             return Ok(true);
         }
-        let cpus = match self.host.read_mask(&mask) {
+        let known = || self.ledger.overrides.masks.iter().find(|entry| entry.target == mask);
+        let cpus = match (self.host.read_mask(&mask), &mask) {
             // Another program has to be asked for these. If it does not tell, the record stands.
-            Err(_) if matches!(mask, Mask::Unit(_) | Mask::Balancer(_)) => {
-                let mut known = self.ledger.overrides.masks.iter();
-                known.find(|entry| entry.target == mask).map(|entry| entry.wanted.clone())
+            (Err(_), Mask::Unit(_) | Mask::Balancer(_)) => known().map(|it| it.wanted.clone()),
+            // Its owner has lifted the limit that would otherwise be put back.
+            (Ok(Some(cpus)), Mask::Unit(unit))
+                if known().is_some_and(|it| {
+                    !it.original.is_empty() && it.original != cpus && it.wanted == cpus
+                }) && self.host.has_no_allowed_cpus(unit) =>
+            {
+                Some(CpuSet::new())
             }
-            cpus => cpus?,
+            (cpus, _) => cpus?,
         };
         let exists = cpus.is_some();
         self.survey.masks.extend(cpus.map(|cpus| (mask, cpus)));

@@ -98,7 +98,7 @@ impl HostMasks for ModelHost {
         Some(AsFound { cgroup, from_files, listed_cpus: !own.is_empty() })
     }
 
-    fn leftovers(&self, _: Option<&[CgroupPath]>) -> Leftovers {
+    fn leftovers(&self, _: &[CgroupPath]) -> Leftovers {
         Leftovers::default()
     }
 

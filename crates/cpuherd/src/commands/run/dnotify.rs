@@ -9,7 +9,7 @@ use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 
 use cpuherd_engine::Workload;
-use cpuherd_engine::cgroup::{CgroupPath, Knob, Value};
+use cpuherd_engine::cgroup::{CgroupPath, Knob, Layout, Value};
 use cpuherd_host::Linux;
 use cpuherd_node::Host;
 use nix::libc::{F_NOTIFY, c_ulong, fcntl};
@@ -29,12 +29,15 @@ pub fn watch(linux: &Linux, partitions: &[CgroupPath]) -> Vec<File> {
     top.into_iter().chain(blank).collect()
 }
 
-/// The containers of `workload` that are valid partitions.
+/// The cgroups of `workload` that are valid partitions.
 pub fn partitions(linux: &Linux, workload: &Workload) -> Vec<CgroupPath> {
-    let containers = workload.request.containers.iter();
-    let cgroups = containers.map(|one| linux.platform().layout.container(workload, one));
-    let is_valid = |cgroup: &CgroupPath| matches!(linux.read(cgroup, Knob::Partition), Ok(Some(Value::Partition(state))) if state.is_valid());
-    cgroups.filter(is_valid).collect()
+    let layout = &linux.platform().layout;
+    let containers = workload.request.containers.iter().map(|one| layout.container(workload, one));
+    let is_valid = |cgroup: &CgroupPath| {
+        let state = linux.read(cgroup, Knob::Partition);
+        matches!(state, Ok(Some(Value::Partition(state))) if state.is_valid())
+    };
+    containers.chain([layout.pod(workload).join(Layout::IDLE)]).filter(is_valid).collect()
 }
 
 #[expect(unsafe_code)]

@@ -48,6 +48,11 @@ fn a_partition_changes_no_setting_and_ends_with_its_workload(setup: Setup) {
     assert_eq!((left_to_the_host(), listed()), ("0-1,6-7".to_owned(), before));
     assert_eq!(intruders(&cpus("2-3"), one), [""; 0]);
     assert_eq!(allowed(sh("pgrep -x kswapd1").parse().unwrap()), cpus("6-7"));
+    write(
+        lab.control(&lab.cgroup("one").with_file_name("idle"), "cpuset.cpus.partition"),
+        "member",
+    );
+    wait_until("its sibling is idle again", || left_to_the_host() == "0-1,6-7");
     sh(DEADLINE);
     for count in [1, 2] {
         sh(&format!("cpuherd run --cpus {count} -- {DEADLINE}"));

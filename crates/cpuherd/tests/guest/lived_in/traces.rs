@@ -12,12 +12,14 @@ use super::services::{self, IMAGE, unit_file};
 use crate::harness::{Hierarchy, Setup, Test, guest_test};
 use crate::isolation::host::{has_partitions, kernel_is_from, main_process, service};
 use crate::lab::{Lab, allowed, assert_has, cpus, set_online};
-use crate::shell::{sh, try_sh, wait_until, write};
+use crate::shell::{read, sh, try_sh, wait_until, write};
 
 pub fn tests() -> Vec<Test> {
     vec![
         guest_test!(runs_pins_hotplug_and_a_full_disk_leave_no_trace).core(),
         guest_test!(a_slices_own_cpus_hold_through_reloads_and_can_be_edited).on(&[Hierarchy::V2]),
+        guest_test!(a_limit_that_is_lifted_meanwhile_stays_lifted).on(&[Hierarchy::V2]),
+        guest_test!(unpin_names_a_cgroup_that_is_no_unit).on(&[Hierarchy::V2]),
         guest_test!(beside_containers_all_that_is_left_is_named).long(),
         guest_test!(a_hundred_kills_leave_no_trace).long(),
     ]
@@ -176,4 +178,36 @@ fn a_slices_own_cpus_hold_through_reloads_and_can_be_edited(setup: Setup) {
     assert_eq!(properties(), "0-1 0-7");
     assert_eq!(sh("find /run/systemd -name '*AllowedCPUs*' -o -name '*cpuherd.conf'"), "");
     assert_eq!(Leftovers::ask().listing_every_cpu.is_empty(), kernel_is_from(7, 0));
+}
+
+fn a_limit_that_is_lifted_meanwhile_stays_lifted(setup: Setup) {
+    let lab = Lab::new(setup);
+    lab.afterwards(
+        "cpuherd reset --yes; systemctl stop lifted.slice; systemctl revert lifted.slice",
+    );
+    sh("systemctl set-property --runtime lifted.slice AllowedCPUs=0-3");
+    let tenant = service(&lab, "tenant", "--slice lifted", "sleep 9999");
+    service(&lab, "db", "", "sleep 9999");
+    sh("cpuherd pin --unit db --cpuset 2");
+    assert_eq!(allowed(tenant), cpus("0-1,3"));
+    sh("systemctl set-property --runtime lifted.slice AllowedCPUs=; cpuherd unpin --unit db");
+    assert_eq!(allowed(tenant), cpus("0-7"));
+    assert_eq!(sh("systemctl show -P AllowedCPUs lifted.slice"), "");
+}
+
+fn unpin_names_a_cgroup_that_is_no_unit(setup: Setup) {
+    let lab = Lab::new(setup);
+    lab.afterwards(
+        "cpuherd reset --yes; cd /sys/fs/cgroup; echo 1 >tenant/cgroup.kill
+        while grep -q 'populated 1' tenant/cgroup.events; do sleep 0.1; done; rmdir tenant",
+    );
+    // Its delegation keeps the controller on.
+    service(&lab, "db", "-p Delegate=yes", "sleep 9999");
+    sh("cd /sys/fs/cgroup; mkdir tenant; sleep 9999 &>/dev/null & echo $! >tenant/cgroup.procs");
+    sh("cpuherd pin --unit db --cpuset 2");
+    let named = sh(
+        "cpuherd unpin --unit db -o json | jq '.leftBehind.listingEveryCPU | any(. == \"tenant\")'",
+    );
+    let lists = !read("/sys/fs/cgroup/tenant/cpuset.cpus").is_empty();
+    assert_eq!((named, lists), (lists.to_string(), !kernel_is_from(7, 0)));
 }
