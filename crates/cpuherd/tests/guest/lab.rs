@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::fs::{self, File};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
@@ -13,6 +14,7 @@ use crate::shell::{Done, read, sh, try_sh, wait_until, write};
 
 pub const SETTINGS: &str = "/etc/cpuherd/config.yaml";
 pub const STATE: &str = "/run/cpuherd/state.json";
+const RT_RUNTIME: &str = "/proc/sys/kernel/sched_rt_runtime_us";
 const TAINT: &str = "/proc/sys/kernel/tainted";
 const DAEMON_LOG: &str = "/tmp/daemon.log";
 
@@ -36,8 +38,19 @@ pub fn allowed(pid: u32) -> CpuSet {
     cpus(status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:")).unwrap())
 }
 
+/// Where the kernel keeps a partition's last CPU online, this does what the manual says.
 pub fn set_online(cpu: impl std::fmt::Display, online: bool) {
-    write(format!("/sys/devices/system/cpu/cpu{cpu}/online"), if online { "1" } else { "0" });
+    let file = format!("/sys/devices/system/cpu/cpu{cpu}/online");
+    let value = if online { "1" } else { "0" };
+    match fs::write(&file, value) {
+        Err(error) if error.kind() == ErrorKind::ResourceBusy && !online => {
+            let runtime = read(RT_RUNTIME);
+            write(RT_RUNTIME, "-1");
+            write(&file, value);
+            write(RT_RUNTIME, &runtime);
+        }
+        result => result.unwrap(),
+    }
 }
 
 #[track_caller]
