@@ -72,7 +72,7 @@ fn containers_stay_apart_through_rare_orders_of_events() {
     let (is_thrown_into_its_pod, has_a_stale_property) = (47_973, 54_812);
     let (leaps_above_an_empty_cpuset, nests_a_leaper, grows_around_it) = (62_263, 65_600, 82_396);
     let (lost_its_pool_above_partitions, lost_its_cpu_beside_a_removal) = (122_532, 136_728);
-    let was_overwritten_and_rebuilt = 115_086;
+    let (was_overwritten_and_rebuilt, nests_a_leaper_to_new_cpus) = (115_086, 154_226);
     for seed in [
         is_thrown_into_its_pod,
         has_a_stale_property,
@@ -82,6 +82,7 @@ fn containers_stay_apart_through_rare_orders_of_events() {
         lost_its_pool_above_partitions,
         lost_its_cpu_beside_a_removal,
         was_overwritten_and_rebuilt,
+        nests_a_leaper_to_new_cpus,
     ] {
         live(seed, false);
     }

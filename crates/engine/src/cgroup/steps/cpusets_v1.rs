@@ -41,11 +41,16 @@ impl<'a> StepPlanner<'a> {
             let Some(want) = wanted.values.get(&Knob::Cpus).and_then(Value::cpus) else { continue };
             let [has, room] = [path, parent]
                 .map(|one| self.current(one, Knob::Cpus).cpus().cloned().unwrap_or_default());
-            let fitting = want & &room;
             let is_nested = wanted.kind == CgroupKind::Foreign
                 && matches!(above.kind, CgroupKind::Leaf | CgroupKind::Container { .. })
                 && self.snapshot.children(path).next().is_none();
             let is_thrown_out = has.is_empty() && !observed.misplaced_tasks.is_empty();
+            let mut fitting = want & &room;
+            if is_nested && fitting.is_empty() {
+                // Until its parent has grown, it waits on the CPUs that its parent keeps.
+                let kept = above.values.get(&Knob::Cpus).and_then(Value::cpus);
+                fitting = kept.map(|kept| kept & &has).unwrap_or_default();
+            }
             if (is_nested || is_thrown_out) && has.is_disjoint(want) && !fitting.is_empty() {
                 self.set(path, wanted, Knob::Cpus, &Value::Cpus(fitting));
                 let mems = self.current(path, Knob::Mems);
