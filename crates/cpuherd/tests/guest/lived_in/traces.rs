@@ -18,8 +18,8 @@ pub fn tests() -> Vec<Test> {
     vec![
         guest_test!(runs_pins_hotplug_and_a_full_disk_leave_no_trace).core(),
         guest_test!(a_slices_own_cpus_hold_through_reloads_and_can_be_edited).on(&[Hierarchy::V2]),
-        guest_test!(a_limit_that_is_lifted_meanwhile_stays_lifted).on(&[Hierarchy::V2]),
-        guest_test!(unpin_names_a_cgroup_that_is_no_unit).on(&[Hierarchy::V2]),
+        guest_test!(a_limit_that_is_lifted_meanwhile_stays_lifted).on(&[Hierarchy::V2]).long(),
+        guest_test!(unpin_names_a_cgroup_that_is_no_unit).on(&[Hierarchy::V2]).long(),
         guest_test!(beside_containers_all_that_is_left_is_named).long(),
         guest_test!(a_hundred_kills_leave_no_trace).long(),
     ]
