@@ -22,6 +22,7 @@ pub enum Check {
     PodHasItsCpus,
     PodKeepsItsCpus,
     PodStartsAlone,
+    PodIsToldItsCpus,
     PodStartsOffOthersCpus,
     PodThatFitsStarts,
     PodUnderSystemd,

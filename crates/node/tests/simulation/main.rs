@@ -104,6 +104,7 @@ fn the_promises_hold_for_the_kubelets_pods() {
         (Check::PodHasItsCpus, 30),
         (Check::PodKeepsItsCpus, 30),
         (Check::PodStartsAlone, 30),
+        (Check::PodIsToldItsCpus, 30),
         (Check::PodStartsOffOthersCpus, 15),
         (Check::PodThatFitsStarts, 5),
         (Check::PodUnderSystemd, 10),

@@ -86,6 +86,15 @@ impl Cluster {
         }
     }
 
+    /// A container's environment is fixed at its creation, so it has to be placed by then.
+    pub fn check_variables(&self, pid: Pid, variables: &[(String, String)]) {
+        if let Some(pin) = self.pins.get(&pid) {
+            let expected = ("CPUHERD_EXCLUSIVE_CPUS".to_owned(), pin.to_string());
+            assert!(variables.contains(&expected), "{pid} has {pin}, and is told {variables:?}");
+            Check::PodIsToldItsCpus.ran();
+        }
+    }
+
     pub fn has_only_pins_that_a_kubelet_keeps(&self) -> bool {
         // A container that could not grow is mixed without any annotation.
         self.pods.iter().all(|pod| pod.annotation.is_none())

@@ -207,11 +207,13 @@ impl Cluster {
         self.is_calm &= missed_calls == 0;
         let fits = self.is_calm && self.daemon.is_some() && self.has_room_for(&pod, name);
 
+        let mut variables = Vec::new();
         let created =
             (missed_calls < 1).then(|| self.call(Call::Create(sandbox.clone(), spec.clone())));
         let created =
             created.flatten().unwrap_or(Ok(Adjustment::default())).and_then(|adjustment| {
                 spec.adjust(&adjustment);
+                variables = adjustment.env;
                 let mut model = self.model_mut();
                 model.make_cgroup(&leaf);
                 model
@@ -234,6 +236,7 @@ impl Cluster {
         self.pods[at].running.insert(name.to_owned(), Running { pid, spec: spec.clone() });
         if answer.is_some() {
             self.check_first_instruction(&pod, name, pid, fits);
+            self.check_variables(pid, &variables);
         }
         if missed_calls < 3 {
             self.notify(Call::Started(sandbox, spec));
