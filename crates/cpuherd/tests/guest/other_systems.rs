@@ -9,6 +9,9 @@ pub fn tests() -> Vec<Test> {
     let tests = [
         guest_test!(huge_pages_fit_where_they_count_as_memory).on(&[Hierarchy::V2]),
         guest_test!(kernel_threads_born_during_isolation_get_every_cpu).core(),
+        guest_test!(a_kernel_thread_that_is_bound_once_it_is_on_record_is_forgotten)
+            .on(&[Hierarchy::V1])
+            .core(),
         guest_test!(a_core_dump_handler_is_no_kernel_thread),
         guest_test!(an_irqbalance_without_a_socket_is_named),
         guest_test!(a_watcher_that_systemd_cannot_execute_is_a_failure),
@@ -57,6 +60,21 @@ fn kernel_threads_born_during_isolation_get_every_cpu(setup: Setup) {
         assert_eq!(allowed(kswapd), cpus("0-3"));
         sh("modprobe -r jfs");
     }
+}
+
+/// A worker is movable for a moment after its birth. That cannot be timed, so its record is planted.
+fn a_kernel_thread_that_is_bound_once_it_is_on_record_is_forgotten(setup: Setup) {
+    let lab = Lab::new(setup);
+    lab.start("owner", "--cpuset 1-7");
+    sh(r#"id=$(pgrep -x ksoftirqd/0); started=$(cut -d' ' -f22 /proc/$id/stat)
+          jq --argjson id $id --argjson started $started '.ledger.isolation.masks +=
+              [{mask: {kernelThread: {$id, $started}}, own: "0-7", given: "0"}]' \
+              /run/cpuherd/state.json >/tmp/state.json
+          mv /tmp/state.json /run/cpuherd/"#);
+    let stopped = lab.cpuherd("stop owner");
+    assert_eq!((stopped.status, stopped.stderr.as_str()), (Some(0), ""));
+    wait_until("its `run` has ended", || try_sh("pgrep ^cpuherd").status == Some(1));
+    lab.assert_nothing_is_left();
 }
 
 /// It is a child of `kthreadd`, in the root cgroup.

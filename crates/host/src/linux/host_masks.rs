@@ -50,6 +50,10 @@ impl Linux {
             }
             Mask::AuxCpuset(aux_cpuset) => self.cpusets()?.set_aux_cpuset(aux_cpuset, cpus),
             Mask::Cpuset(cpuset) => self.cpusets()?.list_cpus(&self.root, cpuset, cpus),
+            // It may have been bound since it was listed.
+            Mask::KernelThread(thread) => {
+                masks::write(&self.root, mask, cpus).inspect_err(|_| self.forget_listing(*thread))
+            }
             _ => masks::write(&self.root, mask, cpus),
         }
     }

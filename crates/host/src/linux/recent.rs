@@ -108,6 +108,10 @@ impl Linux {
         !std::mem::replace(&mut self.recent().has_changed_a_cpuset, true)
     }
 
+    pub(super) fn forget_listing(&self, thread: ThreadId) {
+        self.recent().kernel_threads.remove(&thread.id);
+    }
+
     pub(super) fn has_just_listed(&self, thread: ThreadId) -> bool {
         self.recent().kernel_threads.get(&thread.id) == Some(&Some(thread))
     }

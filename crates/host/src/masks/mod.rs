@@ -63,7 +63,10 @@ pub(crate) fn list(root: &Root) -> Vec<Mask> {
 pub(crate) fn read(root: &Root, mask: &Mask) -> Result<Option<CpuSet>, Fault> {
     match *mask {
         Mask::Balancer(pid) => irqbalance::allowed(root, pid),
-        Mask::KernelThread(thread) | Mask::Thread(thread) => {
+        // Once the kernel has bound it, nothing of cpuherd's is left in it to undo.
+        Mask::KernelThread(thread) => Ok(affinity::of(thread.id)
+            .filter(|_| threads::identify_movable(root, thread.id) == Some(thread))),
+        Mask::Thread(thread) => {
             Ok(affinity::of(thread.id).filter(|_| threads::is_alive(root, thread)))
         }
         // The other file lacks the CPUs of isolated partitions. Linux has this one from 6.8.

@@ -69,13 +69,18 @@ pub(crate) fn started_by_the_kernel(root: &Root) -> BTreeSet<Pid> {
     all.iter().filter_map(|name| id(name)).filter(|&id| is_kernels(root, id)).collect()
 }
 
-/// Workers follow their workqueue's mask, and an interrupt's thread follows its interrupt.
-pub(crate) fn movable_kernel_thread(root: &Root, id: Pid, reserved: &CpuSet) -> Option<ThreadId> {
-    // Most are bound to one CPU, which is cheaper to learn than their flags.
-    affinity::of(id).filter(|cpus| cpus.len() > 1 || cpus.is_subset(reserved))?;
+/// Workers follow their workqueue's mask, and an interrupt's thread follows its interrupt. A new
+/// thread passes for a movable one until its creator has bound it.
+pub(crate) fn identify_movable(root: &Root, id: Pid) -> Option<ThreadId> {
     let stat = stat(root, id).filter(|stat| has_flag(stat, StatFlags::PF_KTHREAD))?;
     let is_fixed = has_flag(&stat, StatFlags::PF_NO_SETAFFINITY) || stat.comm.starts_with("irq/");
     (!is_fixed).then_some(ThreadId { id, started: stat.starttime })
+}
+
+pub(crate) fn movable_kernel_thread(root: &Root, id: Pid, reserved: &CpuSet) -> Option<ThreadId> {
+    // Most are bound to one CPU, which is cheaper to learn than their flags.
+    affinity::of(id).filter(|cpus| cpus.len() > 1 || cpus.is_subset(reserved))?;
+    identify_movable(root, id)
 }
 
 /// The node in the name of `kswapd0` or `kcompactd0`, which run on that node's CPUs.
