@@ -178,11 +178,13 @@ fn a_settled_node_sees_no_write_and_no_fork_in_a_minute(setup: Setup) {
         let calls = "write|writev|pwrite64|send(to|msg)|mkdir(at)?|rmdir|unlink(at)?|rename(at2?)?|fsetxattr|clone3?|v?fork|execve";
         try_sh(&format!("grep -E '^[0-9]+ +({calls})\\(|O_WRONLY|O_RDWR' /tmp/calls")).stdout
     };
-    let mut strace = trace("10");
+    let mut strace = trace("600");
     wait_until("strace has attached", || {
         !read(format!("/proc/{daemon}/status")).contains("TracerPid:\t0")
     });
     write(file, wrong);
+    lab.await_log("event=\"repaired\"");
+    sh(&format!("kill -INT {}", strace.id()));
     strace.wait().unwrap();
     assert_ne!(changes(), "", "a repair does not show in the trace");
 

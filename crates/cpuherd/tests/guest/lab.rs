@@ -221,6 +221,17 @@ impl Lab {
     }
 }
 
+/// If one stays, this shows whether systemd still has the unit, or has left a cgroup behind.
+fn await_removal_of_watchers() {
+    let wait = || {
+        wait_until("systemd has removed their scopes", || !own_cgroups().contains("-watcher-"));
+    };
+    if std::panic::catch_unwind(wait).is_err() {
+        let units = "systemctl status 'cpuherd-watcher-*'; journalctl -n 20 -u 'cpuherd-watcher-*'";
+        panic!("{}\n{}", own_cgroups(), try_sh(&format!("set +e; {units}")).stdout);
+    }
+}
+
 impl Drop for Lab {
     fn drop(&mut self) {
         let has_failed = std::thread::panicking();
@@ -246,7 +257,7 @@ impl Drop for Lab {
         if !has_failed {
             assert_eq!(stopped.status, Some(0), "{}", stopped.stderr);
             wait_until("every run has ended", || try_sh("pgrep ^cpuherd").status == Some(1));
-            wait_until("systemd has removed their scopes", || !own_cgroups().contains("-watcher-"));
+            await_removal_of_watchers();
             try_sh("rmdir /run/cpuherd");
             self.assert_nothing_is_left();
             assert_eq!(allowed(2), self.kthreadd, "kthreadd's affinity");
