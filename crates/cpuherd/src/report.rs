@@ -251,6 +251,8 @@ struct ChangeReport<'a> {
 struct LeftoverReport<'a> {
     #[serde(rename = "listingEveryCPU")]
     listing_every_cpu: &'a [CgroupPath],
+    #[serde(rename = "lackingCPUs")]
+    lacking_cpus: &'a CpuSet,
     awaiting_reload: &'a [CgroupPath],
 }
 
@@ -312,9 +314,10 @@ pub fn undoing(
         }
         result => result?,
     };
-    let left_behind = left.map(|Leftovers { listing_every_cpu, awaiting_reload }| LeftoverReport {
-        listing_every_cpu,
-        awaiting_reload,
+    let left_behind = left.map(|left| LeftoverReport {
+        listing_every_cpu: &left.listing_every_cpu,
+        lacking_cpus: &left.lacking_cpus,
+        awaiting_reload: &left.awaiting_reload,
     });
     let report = ChangeReport { left_behind, ..ChangeReport::new(&outcome, applied) };
     output::answer(common.output, &report, || {

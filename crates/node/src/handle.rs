@@ -10,8 +10,11 @@ use crate::{Event, Failure, Fault, Host, Outcome, Request, RunMode};
 
 impl<H: Host> Reconciliation<'_, H> {
     pub fn handle(&mut self, request: Request) -> Result<Outcome, Failure> {
-        let mut observed = self.refresh()?;
         let is_sweep = request == Request::Reconcile;
+        if is_sweep && self.run_mode != RunMode::Command {
+            self.adopt_outdated_lists();
+        }
+        let mut observed = self.refresh()?;
         let is_undoing = matches!(request, Request::Unpin { .. } | Request::Reset);
         if matches!(request, Request::Admit(_)) && self.has_remains(&observed) {
             // The new workload may take the name, and so the cgroup, of one that has ended.
@@ -53,7 +56,8 @@ impl<H: Host> Reconciliation<'_, H> {
         let Standing { taken, left, observed } = self.carry_out(observed, decision, !is_sweep)?;
         let mut outcome = self.complete(outcome, &taken, &observed.placement, left.len());
         if is_undoing {
-            outcome.left_behind = self.take_leftovers();
+            // Their commands reload systemd, and then name what is still left.
+            self.events.retain(|event| !matches!(event, Event::LeftBehind(_)));
         }
         self.vouch(&mut outcome, &observed, left.iter().map(|(step, _)| step));
         if let Some(workload) = &outcome.workload {

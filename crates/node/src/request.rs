@@ -2,7 +2,6 @@
 
 use std::path::PathBuf;
 
-use cpuherd_engine::cgroup::CgroupPath;
 use cpuherd_engine::kubernetes::PodEvent;
 use cpuherd_engine::{
     CallerLimits, Move, PinnedUnit, Refusal, Room, Size, StartedFrom, Ticket, Workload,
@@ -105,8 +104,6 @@ pub struct Outcome {
     /// Each change to a cgroup, in words.
     pub changes: Vec<String>,
     pub warnings: Vec<String>,
-    /// The cgroups in which `unpin` or `reset` left traces, which a reload may yet clear.
-    pub left_behind: Vec<CgroupPath>,
     pub shared_cpus: CpuSet,
     pub room: Vec<Room>,
     pub settings: Settings,

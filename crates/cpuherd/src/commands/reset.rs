@@ -44,7 +44,7 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
         let services = pin::services(&live, common)?;
         unpin::release(&mut live, &services, &units, &Request::Reset)?
     };
-    let left = unpin::leftovers(&live, &result)?;
+    let left = live.open()?.all_leftovers();
     let closing = match (&result, arguments.yes, live.view()?.1.ledger.allocations.commands.len()) {
         (Ok(outcome), false, _) if outcome.changes.is_empty() && left.is_empty() => {
             "There is nothing to undo."

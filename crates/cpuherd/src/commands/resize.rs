@@ -1,8 +1,9 @@
 //! `cpuherd resize`: grows or shrinks a running workload around the CPUs that it has.
 
 use clap::Args;
-use cpuherd_node::{Request, Resize};
+use cpuherd_node::{Outcome, Request, Resize};
 
+use super::run::announce_resize;
 use crate::live::{Live, require_this_host};
 use crate::options::{Common, Status};
 use crate::report;
@@ -47,5 +48,9 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
         return report::change(common, live.rehearse(request), false, "Nothing was changed.");
     }
     live.require_write_access(common)?;
-    report::change(common, live.ask(&request), true, &format!("{} is resized.", arguments.name))
+    let result = live.ask(&request);
+    if let Ok(Outcome { workload: Some(workload), .. }) = &result {
+        announce_resize(&live.open()?, workload);
+    }
+    report::change(common, result, true, &format!("{} is resized.", arguments.name))
 }

@@ -6,7 +6,7 @@ use anyhow::bail;
 use clap::Args;
 use cpuherd_engine::isolation::Reach;
 use cpuherd_host::{Lookup, Root, Services, persistent_pins};
-use cpuherd_node::{Failure, HostMasks, Leftovers, Outcome, Request};
+use cpuherd_node::{Failure, HostMasks, Outcome, Request};
 
 use super::pin::{services, unit_name};
 use crate::live::Live;
@@ -50,14 +50,8 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
         return report::change(common, result, false, "Nothing was changed.");
     }
     let result = release(&mut live, &services, &[unit.clone()].into(), &request)?;
-    let left = leftovers(&live, &result)?;
+    let left = live.open()?.all_leftovers();
     report::undoing(common, result, true, &format!("{unit} is unpinned."), Some(&left))
-}
-
-/// What isolation has left on the host, after a request that gave `result`.
-pub fn leftovers(live: &Live, result: &Result<Outcome, Failure>) -> anyhow::Result<Leftovers> {
-    let just_now = result.as_ref().map_or(&[][..], |outcome| &outcome.left_behind);
-    Ok(live.open()?.all_leftovers(just_now))
 }
 
 /// The units that are pinned now, or will be in the next boot.

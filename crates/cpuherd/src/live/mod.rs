@@ -204,14 +204,18 @@ impl Live {
         }
     }
 
-    /// Has a request served with nothing shown, and returns what went wrong in it.
-    pub fn trouble_with(&mut self, request: &Request) -> Option<String> {
+    /// Has a request served with nothing shown, and returns its failure or the events that `are_told`.
+    pub fn trouble_with(
+        &mut self,
+        request: &Request,
+        are_told: impl Fn(&Event) -> bool,
+    ) -> Option<String> {
         let Reply { result, events } = match self.exchange(request) {
             Ok(reply) => reply,
             Err(fault) => return Some(fault.to_string()),
         };
-        let warnings = events.iter().filter(|event| event.severity() >= LogLevel::Warning);
-        let lines: Vec<_> = warnings.map(Event::to_string).collect();
+        let lines: Vec<_> =
+            events.iter().filter(|event| are_told(event)).map(Event::to_string).collect();
         (!lines.is_empty())
             .then(|| lines.join("\n"))
             .or(result.err().map(|error| error.to_string()))

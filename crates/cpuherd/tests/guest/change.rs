@@ -1,7 +1,6 @@
 //! Running workloads under changing hardware, and `cpuherd resize`.
 
 use crate::harness::{Setup, Test, guest_test};
-use crate::isolation::host::has_partitions;
 use crate::lab::{Lab, allowed, assert_has, cpus, set_online};
 use crate::shell::{read, sh, wait_until};
 
@@ -34,16 +33,15 @@ fn an_owner_that_loses_a_cpu_gets_the_nearest_free_one(setup: Setup) {
     set_online(6, true);
     becomes(["0,3-6", "1-2", "7"]);
 
-    // With no daemon, the next command does the same, or the `run` whose partition has ended.
+    // With no daemon, its `run` does the same.
     lab.stop_daemon();
     set_online(7, false);
-    let moved = "single/main moves from CPU 7 to CPU 6";
-    if has_partitions() {
-        wait_until("its `run` says so", || read("/var/log/cpuherd/single.log").contains(moved));
-    } else {
-        assert_has(&lab.cpuherd("run -- true").stderr, &[moved]);
-    }
+    let log = |name| read(format!("/var/log/cpuherd/{name}.log"));
+    wait_until("it says so", || log("single").contains("single/main moves from CPU 7 to CPU 6"));
+    assert!(!log("pair").contains("single"), "{}", log("pair"));
     assert_eq!(pids.map(allowed), ["0,3-5", "1-2", "6"].map(cpus));
+    set_online(2, false);
+    becomes(["0,4-5", "1,3", "6"]);
 }
 
 fn with_none_free_it_is_degraded_until_one_appears(setup: Setup) {

@@ -43,6 +43,10 @@ impl Overrides {
         self.position(&Mask::Thread(thread)).is_some()
     }
 
+    pub fn of_mask(&self, mask: &Mask) -> Option<&MaskOverride> {
+        self.masks.iter().find(|entry| entry.target == *mask)
+    }
+
     fn position(&self, mask: &Mask) -> Option<usize> {
         self.masks.iter().position(|entry| entry.target == *mask)
     }

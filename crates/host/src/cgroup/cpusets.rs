@@ -10,6 +10,7 @@ use cpuherd_engine::cgroup::{CgroupPath, CgroupVersion, Knob, Value};
 use cpuherd_engine::isolation::AffinityOrigin;
 use cpuherd_model::{CpuSet, Pid};
 use cpuherd_node::{Affinity, Fault};
+use rustix::fs::{XattrFlags, getxattr, removexattr, setxattr};
 use rustix::io::Errno;
 
 use super::Hierarchy;
@@ -24,6 +25,7 @@ use crate::{Root, affinity};
 /// next round.
 const MOST_ROUNDS: usize = 200;
 const EXIT_PAUSE: Duration = Duration::from_millis(5);
+const OPEN_LIST: &str = "trusted.cpuherd.open-list";
 
 fn ids_in(file: &Path) -> Result<BTreeSet<Pid>, Fault> {
     Ok(ids(&read_file(file)?.unwrap_or_default()))
@@ -127,9 +129,33 @@ impl Hierarchy {
         match write_if_present(&file, &format!("{cpus}\n")) {
             // A cpuset that has tasks cannot be emptied.
             Err(_) if cpus.is_empty() => {
-                write_if_present(&file, &self.open_cpus(root)?.to_string())
+                let open = self.open_cpus(root)?;
+                self.mark_open_list(cgroup, &open);
+                write_if_present(&file, &open.to_string())
             }
             written => written,
+        }
+    }
+
+    /// Notes on a cpuset that it lists `cpus` only because it could not be emptied. The note is
+    /// `trusted`, or the owner of a delegated cgroup could have its own limit lifted.
+    pub fn mark_open_list(&self, cgroup: &CgroupPath, cpus: &CpuSet) {
+        let list = cpus.to_string();
+        // A user namespace cannot set it.
+        let _ = setxattr(self.folder(cgroup), OPEN_LIST, list.as_bytes(), XattrFlags::empty());
+    }
+
+    /// What a cpuset lists, if that is still what [`Self::mark_open_list`] noted.
+    pub fn open_list(&self, cgroup: &CgroupPath) -> Option<CpuSet> {
+        let mut note = vec![0; 1 << 16];
+        let length = getxattr(self.folder(cgroup), OPEN_LIST, &mut note[..]).ok()?;
+        let noted: CpuSet = str::from_utf8(&note[..length]).ok()?.parse().ok()?;
+        (self.read(cgroup, Knob::Cpus).ok()??.cpus() == Some(&noted)).then_some(noted)
+    }
+
+    pub fn drop_outdated_mark(&self, cgroup: &CgroupPath) {
+        if self.open_list(cgroup).is_none() {
+            let _ = removexattr(self.folder(cgroup), OPEN_LIST);
         }
     }
 

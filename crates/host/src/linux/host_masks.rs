@@ -78,9 +78,14 @@ impl Linux {
         } else {
             cpus.clone()
         };
+        let can_empty = Kernel::running().empties_populated_cpusets();
+        // A unit's list of every CPU is known without a mark.
+        if listed != *cpus && !can_empty && !self.cpus_lacking_from(&listed).is_empty() {
+            self.cpusets()?.mark_open_list(unit, &listed);
+        }
         let told = self.with_systemd(|systemd| {
             systemd.set_allowed_cpus(name, &listed)?;
-            if listed != *cpus && Kernel::running().empties_populated_cpusets() {
+            if listed != *cpus && can_empty {
                 systemd.set_allowed_cpus(name, cpus)?;
             }
             // systemd makes a stopped unit's cgroup to apply a property, and then forgets it.
@@ -234,6 +239,10 @@ impl HostMasks for Linux {
 
     fn leftovers(&self, cgroups: &[CgroupPath]) -> Leftovers {
         self.find_leftovers(cgroups)
+    }
+
+    fn outdated_lists(&self) -> Vec<(CgroupPath, CpuSet)> {
+        self.find_outdated_lists()
     }
 
     fn init_mask(&self) -> Option<Mask> {

@@ -8,6 +8,7 @@ use cpuherd_model::CpuSet;
 use cpuherd_node::{Fault, Host, Leftovers};
 
 use super::Linux;
+use crate::cgroup::Hierarchy;
 use crate::kernel::Kernel;
 use crate::systemd::{
     Systemd, UnitFiles, forget_value, has_filtered_scopes, remove_last_drop_in, saved_allowed_cpus,
@@ -53,7 +54,7 @@ impl Linux {
 
     /// Has systemd read its files again, which clears what it can of isolation's traces.
     pub fn reload_systemd(&self) -> Result<(), Fault> {
-        self.reload_systemd_for(&self.all_leftovers(&[]))
+        self.reload_systemd_for(&self.all_leftovers())
     }
 
     fn reload_systemd_for(&self, left: &Leftovers) -> Result<(), Fault> {
@@ -63,7 +64,11 @@ impl Linux {
             systemd.reload()?;
             slices.iter().try_for_each(|slice| systemd.review_controllers(slice.unit()))
         };
-        self.with_systemd(reload).map_err(|error| error.to_fault("reload", "its units"))
+        self.with_systemd(reload).map_err(|error| error.to_fault("reload", "its units"))?;
+        if let Some(cpusets) = self.v2_cpusets() {
+            left.listing_every_cpu.iter().for_each(|cgroup| cpusets.drop_outdated_mark(cgroup));
+        }
+        Ok(())
     }
 
     /// A reload rebuilds containers' device filters, without what a hook has injected. And it puts
@@ -73,7 +78,8 @@ impl Linux {
             !left.awaiting_reload.contains(unit)
                 && self.with_systemd(|systemd| systemd.needs_reload(unit.unit())).unwrap_or(true)
         };
-        !has_filtered_scopes(&self.root) && !self.host_units().iter().any(is_edited)
+        !has_filtered_scopes(&self.root)
+            && !self.narrowable_cgroups().iter().filter(|it| self.is_unit(it)).any(is_edited)
     }
 
     /// A cpuset that cannot be emptied goes only with its controller. Otherwise a reload logs that.
@@ -87,23 +93,54 @@ impl Linux {
             || !self.cpusets().is_ok_and(|it| it.children(&CgroupPath::ROOT).any(keeps_controller))
     }
 
-    /// Those in any unit, and in `others`. Elsewhere a list of every CPU may be its owner's choice.
-    pub fn all_leftovers(&self, others: &[CgroupPath]) -> Leftovers {
-        let all: BTreeSet<_> =
-            self.host_units().into_iter().chain(others.iter().cloned()).collect();
-        self.find_leftovers(&Vec::from_iter(all))
+    /// In a cgroup that is no unit and has no mark, a list of every CPU is its owner's choice.
+    pub fn all_leftovers(&self) -> Leftovers {
+        let Some(cpusets) = self.v2_cpusets() else { return Leftovers::default() };
+        let mut cgroups = self.narrowable_cgroups();
+        cgroups.retain(|cgroup| self.is_unit(cgroup) || cpusets.open_list(cgroup).is_some());
+        cgroups.sort();
+        self.find_leftovers(&cgroups)
+    }
+
+    /// See [`cpuherd_node::HostMasks::outdated_lists`].
+    pub(super) fn find_outdated_lists(&self) -> Vec<(CgroupPath, CpuSet)> {
+        // Masks always reach the top level, so most hosts are spared the rest.
+        let has_marks = |cpusets: &&Hierarchy| {
+            cpusets.children(&CgroupPath::ROOT).any(|top| cpusets.open_list(&top).is_some())
+        };
+        let Some(cpusets) = self.v2_cpusets().filter(has_marks) else { return Vec::new() };
+        let open = cpusets.open_cpus(&self.root).unwrap_or_default();
+        let outdated = |cgroup: CgroupPath| {
+            let listed = cpusets.open_list(&cgroup).filter(|listed| !open.is_subset(listed))?;
+            self.has_no_cpus_in_files(&cgroup).then_some((cgroup, listed))
+        };
+        self.narrowable_cgroups().into_iter().filter_map(outdated).collect()
+    }
+
+    pub(super) fn cpus_lacking_from(&self, listed: &CpuSet) -> CpuSet {
+        self.machine().map(|machine| &machine.cpus_where(|_| true) - listed).unwrap_or_default()
+    }
+
+    fn v2_cpusets(&self) -> Option<&Hierarchy> {
+        self.cpusets().ok().filter(|cpusets| cpusets.version == CgroupVersion::V2)
+    }
+
+    fn has_no_cpus_in_files(&self, cgroup: &CgroupPath) -> bool {
+        UnitFiles::allowed_cpus(&self.root, cgroup.unit()).is_empty()
     }
 
     pub(super) fn find_leftovers(&self, cgroups: &[CgroupPath]) -> Leftovers {
         let mut left = Leftovers::default();
-        let v2 = self.cpusets().ok().filter(|cpusets| cpusets.version == CgroupVersion::V2);
-        let Some(cpusets) = v2 else { return left };
+        let Some(cpusets) = self.v2_cpusets() else { return left };
         let has_systemd = self.platform.has_systemd;
         for cgroup in cgroups {
+            let marked = cpusets.open_list(cgroup);
             let is_open = self.lists_cpus(cgroup)
                 && cpusets.cpus_listed(&self.root, cgroup) == Ok(Some(CpuSet::new()));
-            if is_open && UnitFiles::allowed_cpus(&self.root, cgroup.unit()).is_empty() {
+            if (is_open || marked.is_some()) && self.has_no_cpus_in_files(cgroup) {
                 left.listing_every_cpu.push(cgroup.clone());
+                left.lacking_cpus |=
+                    &marked.map(|it| self.cpus_lacking_from(&it)).unwrap_or_default();
             }
             // systemd answers only root, and forgets a unit that does not run.
             if has_systemd
@@ -118,20 +155,22 @@ impl Linux {
         left
     }
 
-    /// The cgroups of the system's units, less cpuherd's own and the kubelet's.
-    fn host_units(&self) -> Vec<CgroupPath> {
-        let Some(cpusets) = self.cpusets().ok().filter(|_| self.platform.has_systemd) else {
-            return Vec::new();
-        };
+    fn is_unit(&self, cgroup: &CgroupPath) -> bool {
+        self.platform.has_systemd
+            && is_of_kind(cgroup, &["slice", "service", "scope", "mount", "socket", "swap"])
+    }
+
+    /// The children of the root and of every slice, less cpuherd's own and the kubelet's.
+    fn narrowable_cgroups(&self) -> Vec<CgroupPath> {
+        let Ok(cpusets) = self.cpusets() else { return Vec::new() };
         let skipped: Vec<_> = self.kubelets_tops().chain([self.platform.layout.top()]).collect();
-        let (mut units, mut slices) = (Vec::new(), vec![CgroupPath::ROOT]);
+        let (mut cgroups, mut slices) = (Vec::new(), vec![CgroupPath::ROOT]);
         while let Some(slice) = slices.pop() {
             for child in cpusets.children(&slice).filter(|child| !skipped.contains(child)) {
                 slices.extend(is_of_kind(&child, &["slice"]).then(|| child.clone()));
-                let kinds = ["slice", "service", "scope", "mount", "socket", "swap"];
-                units.extend(is_of_kind(&child, &kinds).then_some(child));
+                cgroups.push(child);
             }
         }
-        units
+        cgroups
     }
 }

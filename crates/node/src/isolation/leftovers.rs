@@ -2,10 +2,13 @@
 
 use std::fmt;
 
+use cpuherd_engine::MaskOverride;
 use cpuherd_engine::cgroup::{Action, CgroupPath, Step};
 use cpuherd_engine::isolation::MaskChange;
+use cpuherd_model::CpuSet;
 use serde::{Deserialize, Serialize};
 
+use super::survey::v2_mask;
 use crate::reconciliation::Reconciliation;
 use crate::{Event, Host};
 
@@ -16,6 +19,8 @@ const MOST_NAMED: usize = 3;
 pub struct Leftovers {
     /// Their `cpuset.cpus` list every CPU, and were empty.
     pub listing_every_cpu: Vec<CgroupPath>,
+    /// Those that these lists lack all the same, as the kernel did not allow them at the time.
+    pub lacking_cpus: CpuSet,
     /// systemd has yet to notice that a drop-in of theirs is gone.
     pub awaiting_reload: Vec<CgroupPath>,
 }
@@ -36,11 +41,22 @@ fn names(cgroups: &[CgroupPath]) -> String {
 
 impl fmt::Display for Leftovers {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("isolation has left traces, which limit nothing")?;
-        if !self.listing_every_cpu.is_empty() {
+        f.write_str("isolation has left traces")?;
+        if self.lacking_cpus.is_empty() {
+            f.write_str(", which limit nothing")?;
+        } else {
             write!(
                 f,
-                "\ncpuset.cpus lists every CPU in {}, and systemd logs at a reload that it cannot \
+                "\nThe host's cpusets could not list {:#}, because of someone else's partition or \
+                 an offline CPU. Once that is over, `cpuherd reset --yes` or the daemon adds them.",
+                self.lacking_cpus
+            )?;
+        }
+        if !self.listing_every_cpu.is_empty() {
+            let other = if self.lacking_cpus.is_empty() { "" } else { "other " };
+            write!(
+                f,
+                "\ncpuset.cpus lists every {other}CPU in {}, and systemd logs at a reload that it cannot \
                  empty it. Linux allows that from 7.0. To clear it, reboot, or stop what keeps the \
                  cpuset controller on (container runtimes, cpuherd) and run `systemctl daemon-reload`.",
                 names(&self.listing_every_cpu)
@@ -66,20 +82,22 @@ impl<H: Host> Reconciliation<'_, H> {
         let mut left = self.host.leftovers(&cgroups);
         let listed =
             |cgroup: &CgroupPath| found.iter().any(|it| it.cgroup == *cgroup && it.listed_cpus);
-        let is_old = left.awaiting_reload.iter().all(|it| left.listing_every_cpu.contains(it))
+        let is_old = left.lacking_cpus.is_empty()
+            && left.awaiting_reload.iter().all(|it| left.listing_every_cpu.contains(it))
             && left.listing_every_cpu.iter().all(listed);
         left.listing_every_cpu.retain(|cgroup| !listed(cgroup));
         self.events.extend((!is_old).then_some(Event::LeftBehind(left)));
     }
 
-    /// Takes back what [`Self::report_leftovers`] said, for a caller that will look again.
-    pub fn take_leftovers(&mut self) -> Vec<CgroupPath> {
-        let mut cgroups = Vec::new();
-        self.events.retain_mut(|event| {
-            let Event::LeftBehind(left) = event else { return true };
-            cgroups.append(&mut left.listing_every_cpu);
-            false
-        });
-        cgroups
+    /// Enters each outdated list as an override of nothing, which is then undone like any other.
+    pub fn adopt_outdated_lists(&mut self) {
+        for (cgroup, wanted) in self.host.outdated_lists() {
+            let (mask, overrides) = (v2_mask(self.host, cgroup), &mut self.ledger.overrides);
+            if overrides.of_mask(&mask).is_none() {
+                overrides
+                    .masks
+                    .push(MaskOverride { wanted, ..MaskOverride::new(mask, CpuSet::new()) });
+            }
+        }
     }
 }

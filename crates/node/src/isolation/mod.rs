@@ -47,6 +47,11 @@ pub trait HostMasks {
     /// What isolation has left in these cgroups.
     fn leftovers(&self, cgroups: &[CgroupPath]) -> Leftovers;
 
+    /// The lists that it left in place of none, and that lack a CPU which they could have by now.
+    fn outdated_lists(&self) -> Vec<(CgroupPath, CpuSet)> {
+        Vec::new()
+    }
+
     /// A [`Mask::Init`] that starts now, if processes keep what they inherit from PID 1.
     fn init_mask(&self) -> Option<Mask>;
 

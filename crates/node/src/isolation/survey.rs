@@ -98,7 +98,7 @@ impl<H: Host> Surveyor<'_, H> {
         if self.survey.masks.contains_key(&mask) {
             return Ok(true);
         }
-        let known = || self.ledger.overrides.masks.iter().find(|entry| entry.target == mask);
+        let known = || self.ledger.overrides.of_mask(&mask);
         let cpus = match (self.host.read_mask(&mask), &mask) {
             // Another program has to be asked for these. If it does not tell, the record stands.
             (Err(_), Mask::Unit(_) | Mask::Balancer(_)) => known().map(|it| it.wanted.clone()),
@@ -128,9 +128,7 @@ impl<H: Host> Surveyor<'_, H> {
     }
 
     fn cpusets_v2(&mut self, host_cgroups: &[CgroupPath]) -> Result<(), Fault> {
-        let platform = self.host.platform();
-        let is_systemds_top = platform.has_systemd && self.survey.reach != Reach::Subtree;
-        let has_units = is_systemds_top || platform.driver() == Driver::Systemd;
+        let is_systemds_top = is_systemds_top(self.host);
         let mut cgroups = BTreeSet::new();
         if !self.claims.from_host.is_empty() {
             cgroups.extend(host_cgroups.iter().cloned());
@@ -145,27 +143,20 @@ impl<H: Host> Surveyor<'_, H> {
             }
         }
         for cgroup in cgroups {
-            let is_at_top = cgroup.parent() == Some(CgroupPath::ROOT);
-            let mask = match cgroup.name().rsplit_once('.').filter(|_| has_units) {
-                // Any change through systemd would rebuild a container's device filter.
-                Some((_, "scope")) if !is_at_top => direct(cgroup),
-                // Hardly any of these ever has a process, and each change costs a call.
-                Some((_, "mount" | "socket" | "swap")) if !self.host.is_populated(&cgroup)? => {
-                    continue;
-                }
-                Some((_, "slice" | "service" | "scope" | "mount" | "socket" | "swap")) => {
-                    Mask::Unit(cgroup)
-                }
-                _ => direct(cgroup),
-            };
+            let is_idle = matches!(unit_kind(&cgroup), Some("mount" | "socket" | "swap"))
+                && !self.host.is_populated(&cgroup)?;
+            let mask = v2_mask(self.host, cgroup);
+            // Hardly any of these ever has a process, and each change costs a call.
+            if is_idle && matches!(mask, Mask::Unit(_)) {
+                continue;
+            }
             let is_new = |cgroup: &&CgroupPath| {
                 self.ledger.overrides.found.iter().all(|found| found.cgroup != **cgroup)
             };
             if self.read(mask.clone())?
                 && let Some(cgroup) = mask.cgroup().filter(is_new)
             {
-                let mut known = self.ledger.overrides.masks.iter();
-                let known = known.find(|entry| entry.target == mask).map(|entry| &entry.original);
+                let known = self.ledger.overrides.of_mask(&mask).map(|entry| &entry.original);
                 let found = self.host.as_found(&mask, known.unwrap_or(&self.survey.masks[&mask]));
                 self.survey.as_found.extend(found.map(|found| (cgroup.clone(), found)));
             }
@@ -275,6 +266,26 @@ impl<H: Host> Surveyor<'_, H> {
             self.survey.origins.insert(found.thread, found.origin);
         }
         Ok(())
+    }
+}
+
+fn is_systemds_top(host: &impl Host) -> bool {
+    host.platform().has_systemd && host.reach() != Reach::Subtree
+}
+
+fn unit_kind(cgroup: &CgroupPath) -> Option<&str> {
+    Some(cgroup.name().rsplit_once('.')?.1)
+}
+
+/// Whether a v2 cgroup is narrowed through systemd or by its file.
+pub(super) fn v2_mask(host: &impl Host, cgroup: CgroupPath) -> Mask {
+    let has_units = host.platform().driver() == Driver::Systemd || is_systemds_top(host);
+    let is_at_top = cgroup.parent() == Some(CgroupPath::ROOT);
+    match unit_kind(&cgroup).filter(|_| has_units) {
+        // Any change through systemd would rebuild a container's device filter.
+        Some("scope") if !is_at_top => direct(cgroup),
+        Some("slice" | "service" | "scope" | "mount" | "socket" | "swap") => Mask::Unit(cgroup),
+        _ => direct(cgroup),
     }
 }
 

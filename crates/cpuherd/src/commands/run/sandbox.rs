@@ -1,8 +1,7 @@
 //! Where a job's containers run: in the cgroups that it was granted, or on affinity alone.
 
-use std::cell::RefCell;
+use std::cell::{Ref, RefCell};
 use std::collections::BTreeSet;
-use std::fs::File;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -10,12 +9,12 @@ use anyhow::Context;
 use cpuherd_engine::cgroup::{CgroupPath, Knob, Value};
 use cpuherd_engine::{ContainerLimits, StartedFrom, Workload};
 use cpuherd_host::{Hotplug, Linux};
-use cpuherd_model::{Bytes, Container, CpuSet, Isolation, Machine, Pid, Settings};
-use cpuherd_node::{Host, Isolated, Outcome, Request};
+use cpuherd_model::{Bytes, Container, CpuSet, Machine, Pid, Settings};
+use cpuherd_node::{Event, Host, Isolated, LogLevel, Outcome, Request, View};
 
-use super::dnotify;
 use super::pause::Pause;
 use super::spawn::Confinement;
+use super::watch::WorkloadWatch;
 use crate::live::Live;
 use crate::output;
 use crate::report::{Setting, WorkloadReport};
@@ -40,11 +39,7 @@ pub struct SandboxCgroups {
     live: RefCell<Live>,
     linux: Linux,
     pause: Pause,
-    /// See [`dnotify`].
-    watches: RefCell<Vec<File>>,
-    partitions: RefCell<Vec<CgroupPath>>,
-    /// The kernel raises no event in a partition that hotplug ends.
-    hotplug: Option<Hotplug>,
+    watch: RefCell<WorkloadWatch>,
 }
 
 impl WorkloadSandbox {
@@ -74,18 +69,8 @@ impl WorkloadSandbox {
                 pause.tell(
                     &containers.map(|one| layout.container(&workload, one)).collect::<Vec<_>>(),
                 );
-                let is_isolated = outcome.isolated.level >= Isolation::Host;
-                let partitions = dnotify::partitions(&linux, &workload);
-                let watches =
-                    if is_isolated { dnotify::watch(&linux, &partitions) } else { Vec::new() };
-                let cgroups = Some(SandboxCgroups {
-                    live: live.into(),
-                    linux,
-                    pause,
-                    watches: watches.into(),
-                    hotplug: partitions.first().and_then(|_| Hotplug::listen()),
-                    partitions: partitions.into(),
-                });
+                let watch = WorkloadWatch::new(&linux, &workload, outcome.isolated.level).into();
+                let cgroups = Some(SandboxCgroups { live: live.into(), linux, pause, watch });
                 Ok(Self {
                     workload,
                     settings: outcome.settings,
@@ -215,38 +200,38 @@ impl WorkloadSandbox {
         }
     }
 
-    pub fn hotplug(&self) -> Option<&Hotplug> {
-        self.cgroups.as_ref()?.hotplug.as_ref()
+    pub fn hotplug(&self) -> Option<Ref<'_, Hotplug>> {
+        Ref::filter_map(self.cgroups.as_ref()?.watch.borrow(), WorkloadWatch::hotplug).ok()
     }
 
-    /// Has the host kept off again, after hotplug or a signal from [`dnotify`].
-    pub fn keep_isolated(&self) {
-        let Some(SandboxCgroups { live, linux, watches, partitions, .. }) = &self.cgroups else {
-            return;
-        };
-        let standing = dnotify::partitions(linux, &self.workload);
-        // Any event of a container's cgroup brings the signal.
-        if !standing.is_empty() && standing == *partitions.borrow() {
+    /// Does what a daemon would, after hotplug or a signal of the [`WorkloadWatch`].
+    pub fn reconcile(&self, after_hotplug: bool) {
+        let Some(SandboxCgroups { live, linux, watch, .. }) = &self.cgroups else { return };
+        let (mut live, mut watch) = (live.borrow_mut(), watch.borrow_mut());
+        let partitions_stand = watch.partitions_stand(linux);
+        if !after_hotplug && partitions_stand {
             return;
         }
-        watches.replace(dnotify::watch(linux, &[]));
-        let trouble = if partitions.borrow().is_empty() {
-            live.borrow_mut().trouble_with(&Request::Reconcile)
-        } else {
-            // Its user is to know of a move, or of a repair.
-            live.borrow_mut().ask(&Request::Reconcile).err().map(|failure| failure.to_string())
+        watch.expect_masks(linux);
+        let has_lost_one = watch.has_partitions() && !partitions_stand;
+        let least = if has_lost_one { LogLevel::Notice } else { LogLevel::Warning };
+        // Each `run` tells of its own workload's moves, whichever of them made those.
+        let is_told = |event: &Event| {
+            event.severity() >= least && !matches!(event, Event::Moved(_) | Event::Degraded(_))
         };
+        let trouble = live.trouble_with(&Request::Reconcile, is_told);
         trouble.into_iter().for_each(output::notice);
-        let standing = dnotify::partitions(linux, &self.workload);
-        if !standing.is_empty() {
-            watches.replace(dnotify::watch(linux, &standing));
+        if let Ok((_, View { ledger, .. })) = live.view()
+            && let Some(workload) = ledger.workload(self.workload.name())
+        {
+            let moves = watch.follow(linux, workload, ledger.isolation_of(&workload.request));
+            moves.iter().for_each(output::notice);
         }
-        partitions.replace(standing);
     }
 
     /// Gives everything back.
     pub fn leave(self) {
-        let Some(SandboxCgroups { live, linux, pause, .. }) = self.cgroups else { return };
+        let Some(SandboxCgroups { live, linux, pause, watch }) = self.cgroups else { return };
         let pod = KillSet::new(&linux, [linux.platform().layout.pod(&self.workload)]);
         // The pause process has to go first, so another finishes the release if this one is killed.
         let finish = |_: &[CgroupPath]| {
@@ -254,7 +239,7 @@ impl WorkloadSandbox {
             live.borrow_mut().reclaim_quietly();
             linux.state_dir().tidy();
         };
-        let successor = (self.isolated.level >= Isolation::Host).then(|| Pause::start(finish));
+        let successor = watch.borrow().is_isolated().then(|| Pause::start(finish));
         drop(pause);
         // The kernel may count a process a moment longer than its parent does.
         let _ = pod.wait_until_empty(PARTING);

@@ -178,15 +178,20 @@ impl Supervisor<'_> {
                 .chain(until_look)
                 .min()
                 .and_then(|left| Timespec::try_from(left).ok());
-            let hotplug = self.sandbox.hotplug();
-            let mut sources = vec![PollFd::new(&self.signals, PollFlags::IN)];
-            sources.extend(hotplug.map(|hotplug| PollFd::new(hotplug, PollFlags::IN)));
-            // An interruption only means looking again.
-            let _ = poll(&mut sources, timeout.as_ref());
-            if hotplug.is_some_and(cpuherd_host::Hotplug::has_happened) {
-                self.sandbox.keep_isolated();
+            if self.sleep(timeout.as_ref()) {
+                self.sandbox.reconcile(true);
             }
         }
+    }
+
+    /// Until a signal or a device event comes. Returns whether there was hotplug.
+    fn sleep(&self, timeout: Option<&Timespec>) -> bool {
+        let hotplug = self.sandbox.hotplug();
+        let mut sources = vec![PollFd::new(&self.signals, PollFlags::IN)];
+        sources.extend(hotplug.as_deref().map(|hotplug| PollFd::new(hotplug, PollFlags::IN)));
+        // An interruption only means looking again.
+        let _ = poll(&mut sources, timeout);
+        hotplug.as_deref().is_some_and(cpuherd_host::Hotplug::has_happened)
     }
 
     fn take_signals(&mut self) {
@@ -195,7 +200,7 @@ impl Supervisor<'_> {
                 SIGCHLD => self.reap(),
                 // That is about a write of this process's own.
                 SIGPIPE => {}
-                SIGIO if arrival.is_from_kernel => self.sandbox.keep_isolated(),
+                SIGIO if arrival.is_from_kernel => self.sandbox.reconcile(false),
                 _ => self.pass_on(arrival),
             }
         }

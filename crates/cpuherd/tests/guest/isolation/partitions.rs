@@ -67,7 +67,7 @@ fn a_partition_changes_no_setting_and_ends_with_its_workload(setup: Setup) {
 
 fn a_partition_follows_resizes_and_hotplug_and_is_mended(setup: Setup) {
     let lab = Lab::new(setup);
-    let pid = lab.start("db", "--cpus 2");
+    let pid = lab.start("db", "--cpus 0.5");
     let holds = |count: usize| {
         assert_eq!(lab.container("db")["partition"], "root");
         assert_eq!(allowed(pid).len(), count);
@@ -78,6 +78,10 @@ fn a_partition_follows_resizes_and_hotplug_and_is_mended(setup: Setup) {
         sh(&format!("cpuherd resize db --cpus {count}"));
         holds(count);
     }
+    write(lab.control(&lab.cgroup("db"), "cpuset.cpus.partition"), "member");
+    wait_until("`run` has mended what a resize made", || {
+        lab.container("db")["partition"] == "root"
+    });
     for lost in [1, 2] {
         let gone: Vec<_> = allowed(pid).iter().take(lost).collect();
         // The kernel may keep the last CPU of a root domain online, so each loss is mended in turn.

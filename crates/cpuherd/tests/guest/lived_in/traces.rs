@@ -9,7 +9,7 @@ use cpuherd_fixtures::Rng;
 
 use super::record::{HostRecord, Leftovers};
 use super::services::{self, IMAGE, unit_file};
-use crate::harness::{Hierarchy, Setup, Test, guest_test};
+use crate::harness::{Driver, Hierarchy, Setup, Test, guest_test};
 use crate::isolation::host::{has_partitions, kernel_is_from, main_process, service};
 use crate::lab::{Lab, allowed, assert_has, cpus, set_online};
 use crate::shell::{read, sh, try_sh, wait_until, write};
@@ -20,6 +20,9 @@ pub fn tests() -> Vec<Test> {
         guest_test!(a_slices_own_cpus_hold_through_reloads_and_can_be_edited).on(&[Hierarchy::V2]),
         guest_test!(a_limit_that_is_lifted_meanwhile_stays_lifted).on(&[Hierarchy::V2]).long(),
         guest_test!(unpin_names_a_cgroup_that_is_no_unit).on(&[Hierarchy::V2]).long(),
+        guest_test!(the_cpus_of_a_partition_that_has_ended_are_given_back)
+            .only_if(has_partitions)
+            .long(),
         guest_test!(beside_containers_all_that_is_left_is_named).long(),
         guest_test!(a_hundred_kills_leave_no_trace).long(),
     ]
@@ -205,9 +208,33 @@ fn unpin_names_a_cgroup_that_is_no_unit(setup: Setup) {
     service(&lab, "db", "-p Delegate=yes", "sleep 9999");
     sh("cd /sys/fs/cgroup; mkdir tenant; sleep 9999 &>/dev/null & echo $! >tenant/cgroup.procs");
     sh("cpuherd pin --unit db --cpuset 2");
-    let named = sh(
-        "cpuherd unpin --unit db -o json | jq '.leftBehind.listingEveryCPU | any(. == \"tenant\")'",
-    );
+    let names_it = |command: &str| {
+        sh(&format!(
+            "cpuherd {command} -o json | jq '.leftBehind.listingEveryCPU | any(. == \"tenant\")'"
+        ))
+    };
+    let named = ["unpin --unit db", "reset"].map(names_it);
     let lists = !read("/sys/fs/cgroup/tenant/cpuset.cpus").is_empty();
-    assert_eq!((named, lists), (lists.to_string(), !kernel_is_from(7, 0)));
+    assert_eq!((named, lists), ([lists; 2].map(|it| it.to_string()), !kernel_is_from(7, 0)));
+}
+
+fn the_cpus_of_a_partition_that_has_ended_are_given_back(setup: Setup) {
+    let lab = Lab::new(setup);
+    lab.afterwards("rmdir /sys/fs/cgroup/rt; cpuherd reset --yes");
+    // Its delegation keeps the controller on.
+    service(&lab, "db", "-p Delegate=yes", "sleep 9999");
+    let other = service(&lab, "other", "", "sleep 9999");
+    sh("cd /sys/fs/cgroup; mkdir rt; echo 7 >rt/cpuset.cpus; echo root >rt/cpuset.cpus.partition");
+    sh("cpuherd pin --unit db --cpuset 2");
+    let lacking = sh("cpuherd unpin --unit db -o json | jq -r .leftBehind.lackingCPUs");
+    assert_eq!(lacking, if kernel_is_from(7, 0) { "" } else { "7" });
+    assert_eq!(read("/sys/fs/cgroup/rt/cpuset.cpus.partition"), "root");
+    sh("rmdir /sys/fs/cgroup/rt");
+    // The driver plays no part here, so each trial takes one of the two ways.
+    match setup.driver {
+        Driver::Systemd => _ = lab.start_daemon(),
+        Driver::Cgroupfs => _ = sh("cpuherd reset --yes"),
+    }
+    wait_until("the host has it back", || [1, other].map(allowed) == ["0-7"; 2].map(cpus));
+    lab.stop_daemon();
 }
