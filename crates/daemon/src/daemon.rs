@@ -161,6 +161,9 @@ impl Daemon {
     }
 
     fn answer(&mut self, request: Request, reconciler: &mut Reconciler) -> Reply {
+        if matches!(request, Request::Admit(_) | Request::Reconcile) {
+            reconciler.node.host_mut().expect_unit_changes();
+        }
         let Request::Configure(configuration) = request else { return reconciler.handle(request) };
         let reply = self.configure(*configuration, reconciler);
         if reply.result.is_ok() {

@@ -27,8 +27,9 @@ use rustix::io::Errno;
 
 pub use self::caller::Invocation;
 use self::recent::Recent;
+use self::units::SystemdLink;
 use crate::cgroup::{CgroupOptions, Hierarchies, Hierarchy, Lock, Surroundings};
-use crate::systemd::{Answers, Systemd};
+use crate::systemd::Answers;
 use crate::{Blocker, Root, StateDir};
 
 #[derive(Debug)]
@@ -41,7 +42,7 @@ pub struct Linux {
     requested: Option<CgroupConfig>,
     platform: Platform,
     cgroups: Hierarchies,
-    systemd: Mutex<Option<Systemd>>,
+    systemd: Mutex<SystemdLink>,
     recent: Mutex<Recent>,
     /// Of stopped units: whether each exists, and its `AllowedCPUs`.
     loaded_units: Answers<bool>,
@@ -227,7 +228,8 @@ impl Linux {
             }
             Action::Remove => {
                 self.cgroups.evict_stragglers(cgroup)?;
-                if step.by_systemd {
+                // systemd stops an empty scope by itself, and has often done so by now.
+                if step.by_systemd && self.is_started(cgroup) {
                     self.tell_systemd(step)?;
                 }
                 self.cgroups.remove(cgroup)
@@ -298,6 +300,11 @@ impl Host for Linux {
 
     fn apply(&mut self, step: &Step) -> Result<(), Fault> {
         self.keeping_affinities(step, || self.take_step(step))
+    }
+
+    fn start_together(&mut self, steps: &[Step]) -> Result<(), Fault> {
+        let [slices @ .., scope] = steps else { return Ok(()) };
+        self.keeping_affinities(&steps[0], || self.start_scope_and_slices(scope, slices))
     }
 
     fn locate(&self, cgroup: &CgroupPath, knob: Option<Knob>) -> String {

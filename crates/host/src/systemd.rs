@@ -24,6 +24,7 @@ use zbus::{DynamicType, OwnedObjectPath};
 pub(crate) use self::answers::Answers;
 pub(crate) use self::boot_units::BOOT_UNIT;
 pub use self::boot_units::persistent_pins;
+pub(crate) use self::connection::Handshake;
 use self::connection::{BusConnection, BusMessage};
 pub use self::pinning::{Lookup, Services};
 pub(crate) use self::properties::{
@@ -33,6 +34,7 @@ pub(crate) use self::properties::{
 pub use self::service::{Service, ServiceState};
 pub(crate) use self::unit_files::UnitFiles;
 pub(crate) use self::unit_scan::{UnitFilesStamp, manager_has_affinity};
+pub(crate) use self::units::NewUnit;
 use crate::Root;
 
 const SOCKET: &str = "/run/systemd/private";
@@ -80,8 +82,8 @@ impl SystemdError {
 impl Systemd {
     pub fn connect(root: &Root) -> Result<Self, SystemdError> {
         let start = Instant::now();
-        let connection = loop {
-            match BusConnection::open(&root.shown(SOCKET), start + TIMEOUT) {
+        loop {
+            match Self::start_handshake(root) {
                 Err(error)
                     if error.kind() == io::ErrorKind::ConnectionRefused
                         && root.is_live()
@@ -89,10 +91,17 @@ impl Systemd {
                 {
                     std::thread::sleep(Duration::from_millis(50));
                 }
-                opened => break opened?,
+                started => return Self::finish_handshake(started?),
             }
-        };
-        Ok(Self { connection: connection.into() })
+        }
+    }
+
+    pub fn start_handshake(root: &Root) -> io::Result<Handshake> {
+        Handshake::start(&root.shown(SOCKET))
+    }
+
+    pub fn finish_handshake(handshake: Handshake) -> Result<Self, SystemdError> {
+        Ok(Self { connection: handshake.finish(Instant::now() + TIMEOUT)?.into() })
     }
 
     /// Calls a method of the manager.

@@ -21,17 +21,34 @@ pub(crate) fn apply(
 ) -> Vec<Option<NotTaken>> {
     let mut not_taken = Vec::<&Step>::new();
     let mut obstacles = Vec::with_capacity(steps.len());
-    for step in steps {
+    for (at, step) in steps.iter().enumerate() {
         let obstacle = if !is_due(step) || not_taken.iter().any(|earlier| depends_on(step, earlier))
         {
             Some(NotTaken::Waiting)
         } else {
-            would_kill(host, step).and_then(|()| host.apply(step)).err().map(NotTaken::Failed)
+            let units = starting_together(&steps[at..]).filter(|units| units.iter().all(&is_due));
+            let units = units.filter(|_| at == 0 || starting_together(&steps[at - 1..]).is_none());
+            let is_ready = match units {
+                Some(units) => host.start_together(units),
+                None => would_kill(host, step),
+            };
+            is_ready.and_then(|()| host.apply(step)).err().map(NotTaken::Failed)
         };
         not_taken.extend(obstacle.is_some().then_some(step));
         obstacles.push(obstacle);
     }
     obstacles
+}
+
+/// The first steps, if they start nested slices and then a scope in the innermost.
+fn starting_together(steps: &[Step]) -> Option<&[Step]> {
+    let starts_a_slice =
+        |step: &&Step| step.by_systemd && matches!(step.action, Action::Create { first: None, .. });
+    let count = steps.iter().take_while(starts_a_slice).count();
+    let (slices, scope) = (&steps[..count], steps.get(count)?);
+    let are_nested = matches!(scope.action, Action::Create { first: Some(_), .. })
+        && slices.iter().all(|slice| scope.cgroup.is_within(&slice.cgroup));
+    (count > 0 && are_nested).then(|| &steps[..=count])
 }
 
 /// Whether the kernel would refuse `step`, or a promise would break, without `earlier`.

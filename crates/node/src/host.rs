@@ -47,6 +47,12 @@ pub trait Host: HostMasks {
 
     fn apply(&mut self, step: &Step) -> Result<(), Fault>;
 
+    /// Tells of steps that start nested slices and then a scope, so that one job can do them all.
+    /// Each is applied afterwards all the same.
+    fn start_together(&mut self, _steps: &[Step]) -> Result<(), Fault> {
+        Ok(())
+    }
+
     /// The file behind a knob, or the cgroup's folder, for messages.
     fn locate(&self, cgroup: &CgroupPath, knob: Option<Knob>) -> String;
 

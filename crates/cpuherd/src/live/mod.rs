@@ -115,13 +115,18 @@ impl Live {
         self.access_from(&mut None)
     }
 
+    /// A connection to the daemon, if one runs. The daemon then waits for the request.
+    pub fn reach_daemon(&self) -> Option<UnixStream> {
+        self.state.check_owner().ok()?;
+        UnixStream::connect(self.state.socket()).ok()
+    }
+
     /// Takes what was `found` only to lock it.
     fn access_from(&mut self, found: &mut Option<Linux>) -> Result<Access, Fault> {
         loop {
             self.state.check_owner()?;
-            let daemon = || UnixStream::connect(self.state.socket()).ok().map(Access::Daemon);
-            if let Some(daemon) = daemon() {
-                return Ok(daemon);
+            if let Some(daemon) = self.reach_daemon() {
+                return Ok(Access::Daemon(daemon));
             }
             let mut linux = found.take().map_or_else(|| self.open(), Ok)?;
             let mut wait = Wait::new();
@@ -140,8 +145,8 @@ impl Live {
                     "this node's ledger is in {used}, so that is used and not {given}"
                 ));
                 self.state = in_force;
-            } else if let Some(daemon) = daemon() {
-                return Ok(daemon);
+            } else if let Some(daemon) = self.reach_daemon() {
+                return Ok(Access::Daemon(daemon));
             } else if linux.is_current(&self.options)? {
                 linux.sign(&lock);
                 return Ok(Access::Locked(Box::new(linux), lock));
@@ -160,12 +165,17 @@ impl Live {
         &mut self,
         request: &Request,
         linux: &mut Option<Linux>,
+        daemon: Option<UnixStream>,
     ) -> Result<Outcome, Failure> {
-        tell(self.exchange_by(Node::handle_in_passing, request, linux)?)
+        let handle = |node: &mut Node<Linux>, request, now| {
+            node.host_mut().expect_unit_changes();
+            node.handle_in_passing(request, now)
+        };
+        tell(self.exchange_by(handle, request, linux, daemon)?)
     }
 
     fn exchange(&mut self, request: &Request) -> Result<Reply, Fault> {
-        self.exchange_by(Node::handle, request, &mut None)
+        self.exchange_by(Node::handle, request, &mut None, None)
     }
 
     fn exchange_by(
@@ -173,10 +183,12 @@ impl Live {
         handle: fn(&mut Node<Linux>, Request, Duration) -> Reply,
         request: &Request,
         found: &mut Option<Linux>,
+        mut daemon: Option<UnixStream>,
     ) -> Result<Reply, Fault> {
         let mut attempts = 0;
         loop {
-            let access = self.access_from(found)?;
+            let access =
+                daemon.take().map(Access::Daemon).map_or_else(|| self.access_from(found), Ok)?;
             signals::hold();
             attempts += 1;
             match access {

@@ -3,12 +3,51 @@
 use std::sync::PoisonError;
 
 use cpuherd_engine::cgroup::{Action, CgroupPath, CgroupVersion, Knob, Step, Value};
+use cpuherd_model::Driver;
 use cpuherd_node::{Fault, Host};
 
 use super::Linux;
-use crate::systemd::{Systemd, SystemdError, forget_value};
+use crate::systemd::{Handshake, NewUnit, Systemd, SystemdError, forget_value};
+
+/// systemd takes as long to accept a connection as to start a scope.
+#[derive(Debug, Default)]
+pub(super) enum SystemdLink {
+    #[default]
+    Closed,
+    Opening(Handshake),
+    Open(Systemd),
+}
 
 impl Linux {
+    /// For a request that is likely to need systemd, which then gets ready while the node is read.
+    pub fn expect_unit_changes(&mut self) {
+        if self.platform.driver() == Driver::Systemd {
+            // A failure shows when the connection is needed.
+            let handshake = Systemd::start_handshake(&self.root);
+            self.systemd = handshake.map(SystemdLink::Opening).unwrap_or_default().into();
+        }
+    }
+
+    /// Starts the scope that `step` creates, and in the same call the `slices` that other steps do.
+    pub(super) fn start_scope_and_slices(&self, step: &Step, slices: &[Step]) -> Result<(), Fault> {
+        let Action::Create { values, first: Some(first) } = &step.action else { return Ok(()) };
+        let (unit, slice) = (step.cgroup.unit(), step.cgroup.parent().unwrap_or_default());
+        let slices = slices.iter().filter(|slice| !self.is_started(&slice.cgroup));
+        let slices = slices.filter_map(|slice| match &slice.action {
+            Action::Create { values, .. } => Some((slice.cgroup.unit(), &values[..])),
+            _ => None,
+        });
+        let slices: Vec<NewUnit<'_>> = slices.collect();
+        let start = |systemd: &Systemd| {
+            systemd.start_scope((unit, values), slice.name(), *first, &slices, &self.platform)
+        };
+        match self.with_systemd(start) {
+            // A slice that has a unit file cannot be transient. Its own step allows for that.
+            Err(error) if error.is("UnitExists") => Ok(()),
+            result => result.map_err(|error| error.to_fault("start", unit)),
+        }
+    }
+
     pub(super) fn tell_systemd(&self, step: &Step) -> Result<(), Fault> {
         let (unit, platform) = (step.cgroup.unit(), &self.platform);
         let verb = match step.action {
@@ -19,9 +58,9 @@ impl Linux {
         let tell = |systemd: &Systemd| match &step.action {
             Action::Create { values, first: Some(first) } => {
                 let slice = step.cgroup.parent().unwrap_or_default();
-                systemd.start_scope(unit, slice.name(), *first, values, platform)
+                systemd.start_scope((unit, values), slice.name(), *first, &[], platform)
             }
-            Action::Create { values, first: None } => systemd.start_slice(unit, values, platform),
+            Action::Create { values, first: None } => systemd.start_slice((unit, values), platform),
             Action::Remove => systemd.stop(unit),
             Action::Set { knob, to, .. } => {
                 let mut values = vec![(*knob, to.clone())];
@@ -64,9 +103,15 @@ impl Linux {
     ) -> Result<T, SystemdError> {
         let mut kept = self.systemd.lock().unwrap_or_else(PoisonError::into_inner);
         let mut attempt = || {
-            let systemd = kept.take().map_or_else(|| Systemd::connect(&self.root), Ok)?;
+            let systemd = match std::mem::take(&mut *kept) {
+                SystemdLink::Closed => Systemd::connect(&self.root)?,
+                SystemdLink::Opening(handshake) => Systemd::finish_handshake(handshake)?,
+                SystemdLink::Open(systemd) => systemd,
+            };
             let answer = talk(&systemd);
-            *kept = (!matches!(answer, Err(SystemdError::Connection(_)))).then_some(systemd);
+            if !matches!(answer, Err(SystemdError::Connection(_))) {
+                *kept = SystemdLink::Open(systemd);
+            }
             answer
         };
         attempt().or_else(|error| if error.is_hang_up() { attempt() } else { Err(error) })

@@ -26,6 +26,10 @@ mod field {
     pub const REPLY_SERIAL: u8 = 5;
 }
 
+/// A connection whose authentication has been sent, and whose answer has not been read.
+#[derive(Debug)]
+pub(crate) struct Handshake(UnixStream);
+
 #[derive(Debug)]
 pub(super) struct BusConnection {
     stream: BufReader<UnixStream>,
@@ -52,11 +56,16 @@ impl BusMessage {
     }
 }
 
-impl BusConnection {
-    pub fn open(socket: &Path, deadline: Instant) -> io::Result<Self> {
-        let mut connection = Self { stream: BufReader::new(UnixStream::connect(socket)?) };
+impl Handshake {
+    pub(super) fn start(socket: &Path) -> io::Result<Self> {
+        let mut stream = UnixStream::connect(socket)?;
         // With no identity named, systemd takes the socket's own.
-        connection.stream.get_ref().write_all(b"\0AUTH EXTERNAL\r\nDATA\r\nBEGIN\r\n")?;
+        stream.write_all(b"\0AUTH EXTERNAL\r\nDATA\r\nBEGIN\r\n")?;
+        Ok(Self(stream))
+    }
+
+    pub(super) fn finish(self, deadline: Instant) -> io::Result<BusConnection> {
+        let mut connection = BusConnection { stream: BufReader::new(self.0) };
         connection.wait_until(deadline)?;
         for line in connection.stream.by_ref().lines() {
             match line? {
@@ -67,7 +76,9 @@ impl BusConnection {
         }
         Err(io::ErrorKind::UnexpectedEof.into())
     }
+}
 
+impl BusConnection {
     fn wait_until(&self, deadline: Instant) -> io::Result<()> {
         let left = deadline.checked_duration_since(Instant::now()).filter(|left| !left.is_zero());
         self.stream.get_ref().set_read_timeout(Some(left.ok_or(io::ErrorKind::TimedOut)?))

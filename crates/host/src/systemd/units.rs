@@ -10,6 +10,9 @@ use super::{Systemd, SystemdError, TIMEOUT};
 
 pub(super) type Property = (&'static str, Variant<'static>);
 
+/// A unit's name, and the values that it starts with.
+pub(crate) type NewUnit<'a> = (&'a str, &'a [(Knob, Value)]);
+
 /// What systemd takes for "no limit", and for "not set".
 const UNSET: u64 = u64::MAX;
 
@@ -76,16 +79,13 @@ impl Systemd {
 
     pub fn start_slice(
         &self,
-        unit: &str,
-        values: &[(Knob, Value)],
+        (unit, values): NewUnit<'_>,
         platform: &Platform,
     ) -> Result<(), SystemdError> {
-        let limits = limits(values, platform);
-        let description = [("Description", "Workloads of cpuherd".into())];
-        match self.start_transient(unit, [&limits[..], &description].concat()) {
+        match self.start_transient(unit, slice_properties(values, platform)) {
             // A slice is loaded as soon as anything names it.
             Err(error) if error.is("UnitExists") => {
-                self.call("SetUnitProperties", &(unit, true, limits))?;
+                self.call("SetUnitProperties", &(unit, true, limits(values, platform)))?;
                 self.run_job("StartUnit", &(unit, "replace"), TIMEOUT)
             }
             result => result,
@@ -93,13 +93,13 @@ impl Systemd {
     }
 
     /// Starts a scope around `first`, and has what is below it delegated. That also makes systemd
-    /// keep the controllers enabled all the way down to it.
+    /// keep the controllers enabled all the way down to it. The `new_slices` above it start with it.
     pub fn start_scope(
         &self,
-        unit: &str,
+        (unit, values): NewUnit<'_>,
         slice: &str,
         first: Pid,
-        values: &[(Knob, Value)],
+        new_slices: &[NewUnit<'_>],
         platform: &Platform,
     ) -> Result<(), SystemdError> {
         let known = platform.systemd_controllers.iter().copied();
@@ -112,7 +112,9 @@ impl Systemd {
             ("DelegateControllers", known.map(Controller::name).collect::<Vec<_>>().into()),
             ("CollectMode", "inactive-or-failed".into()),
         ]);
-        self.start_transient(unit, properties)
+        let slices = new_slices.iter();
+        let slices = slices.map(|&(slice, values)| (slice, slice_properties(values, platform)));
+        self.start_with(unit, properties, slices.collect())
     }
 
     pub(super) fn start_transient(
@@ -120,7 +122,15 @@ impl Systemd {
         unit: &str,
         properties: Vec<Property>,
     ) -> Result<(), SystemdError> {
-        let auxiliary_units: Vec<(&str, Vec<Property>)> = Vec::new();
+        self.start_with(unit, properties, Vec::new())
+    }
+
+    fn start_with(
+        &self,
+        unit: &str,
+        properties: Vec<Property>,
+        auxiliary_units: Vec<(&str, Vec<Property>)>,
+    ) -> Result<(), SystemdError> {
         self.run_job("StartTransientUnit", &(unit, "replace", properties, auxiliary_units), TIMEOUT)
     }
 
@@ -135,6 +145,10 @@ impl Systemd {
             result => result,
         }
     }
+}
+
+fn slice_properties(values: &[(Knob, Value)], platform: &Platform) -> Vec<Property> {
+    [limits(values, platform), vec![("Description", "Workloads of cpuherd".into())]].concat()
 }
 
 /// A new unit's values. Accounting gives it a cgroup in each v1 hierarchy, and without `TasksMax`

@@ -107,7 +107,7 @@ fn move_in(
     })?;
     let admission = job.admission(pause.pid(), offer, caller);
     let mut linux = Some(linux).filter(|linux| !live.is_overruled(linux));
-    let failure = match live.ask_in_passing(&admission, &mut linux) {
+    let failure = match live.ask_in_passing(&admission, &mut linux, None) {
         Ok(outcome) => return WorkloadSandbox::admitted(live, linux, outcome, pause),
         Err(failure) => failure,
     };

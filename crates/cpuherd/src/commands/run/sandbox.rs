@@ -233,23 +233,27 @@ impl WorkloadSandbox {
     pub fn leave(self) {
         let Some(SandboxCgroups { live, linux, pause, watch }) = self.cgroups else { return };
         let pod = KillSet::new(&linux, [linux.platform().layout.pod(&self.workload)]);
+        // Reached later, it would reconcile once for the end of the pause process, and once more.
+        let daemon = live.borrow().reach_daemon();
         // The pause process has to go first, so another finishes the release if this one is killed.
         let finish = |_: &[CgroupPath]| {
             let _ = pod.wait_until_empty(LEFTOVER_GRACE);
             live.borrow_mut().reclaim_quietly();
             linux.state_dir().tidy();
         };
-        let successor = watch.borrow().is_isolated().then(|| Pause::start(finish));
+        let successor =
+            (daemon.is_none() && watch.borrow().is_isolated()).then(|| Pause::start(finish));
         drop(pause);
         // The kernel may count a process a moment longer than its parent does.
         let _ = pod.wait_until_empty(PARTING);
-        if let Err(failure) = live.into_inner().ask_in_passing(&Request::Reconcile, &mut None) {
+        let (mut live, state) = (live.into_inner(), linux.state_dir().clone());
+        if let Err(failure) = live.ask_in_passing(&Request::Reconcile, &mut Some(linux), daemon) {
             output::notice(format_args!(
                 "{failure}\nThe next command gives back what {} held.",
                 self.workload.name()
             ));
         }
-        linux.state_dir().tidy();
+        state.tidy();
         drop(successor);
     }
 }
