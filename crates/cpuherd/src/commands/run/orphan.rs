@@ -4,10 +4,10 @@
 //! caller's unit, systemd does not end it with that unit, so the pause process does.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cpuherd_engine::cgroup::CgroupPath;
-use cpuherd_host::{Invocation, Linux, Services};
+use cpuherd_host::{Invocation, Linux, Lock, Services};
 use cpuherd_model::Pid;
 use cpuherd_node::{Fault, Host};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -20,6 +20,7 @@ use cpuherd_host::signals;
 
 /// For kernels without pidfds, and for a process that moves to another cgroup.
 const LONGEST_WAIT: Timespec = Timespec { tv_sec: 5, tv_nsec: 0 };
+const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// `linux` is the node as `run` found it, from its own cgroups.
 pub fn watch(
@@ -28,18 +29,13 @@ pub fn watch(
     caller: Option<&Invocation>,
     containers: &[CgroupPath],
 ) -> Result<(), Fault> {
-    let in_force = live.open()?;
+    if containers.is_empty() {
+        // The daemon may still be admitting the workload, and serves this request after that one.
+        live.reclaim_quietly();
+    }
+    let mut in_force = live.open()?;
+    let has_left = leave_workload(linux, &mut in_force);
     let workload = KillSet::new(&in_force, containers.iter().cloned());
-    // Outside, this process does not keep the workload's cgroup alive.
-    let in_own_scope = || {
-        let services = Services::connect(linux.root());
-        services.and_then(|services| services.start_own_scope(Pid(std::process::id()))).is_ok()
-    };
-    let has_left = if linux.platform().has_systemd {
-        in_own_scope()
-    } else {
-        linux.return_to_callers_cgroups()
-    };
     signals::release();
     while let Some(&of_workload) = workload.processes()?.first() {
         match caller.map(Invocation::processes).transpose()?.as_ref().map(BTreeSet::first) {
@@ -56,6 +52,22 @@ pub fn watch(
         in_force.state_dir().tidy();
     }
     Ok(())
+}
+
+/// Outside, this process does not keep the workload's cgroup alive. Returns whether it has left.
+fn leave_workload(linux: &Linux, in_force: &mut Linux) -> bool {
+    // On v1 it moves in one hierarchy after another, and a reconciliation would move it back in some.
+    let start = Instant::now();
+    let mut lock = in_force.lock(|holder| {
+        let may_wait = start.elapsed() < LOCK_TIMEOUT;
+        may_wait.then_some(()).ok_or_else(|| Fault::new(format_args!("{holder} holds the lock")))
+    });
+    lock.iter_mut().for_each(Lock::keep);
+    if !linux.platform().has_systemd {
+        return linux.return_to_callers_cgroups();
+    }
+    let services = Services::connect(linux.root());
+    services.and_then(|services| services.start_own_scope(Pid(std::process::id()))).is_ok()
 }
 
 /// Returns when one of them has ended, or after a while.
