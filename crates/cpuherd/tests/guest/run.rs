@@ -121,7 +121,8 @@ fn a_killed_run_leaves_its_workload_and_the_next_command_reclaims(setup: Setup) 
     let lab = Lab::new(setup);
     let shared = lab.start("shared", "");
     let pinned = lab.start("pinned", "--cpuset 6-7");
-    sh(&format!("kill -9 $(ps -o ppid= -p {pinned})"));
+    // Its pause process would reclaim the CPUs itself.
+    sh(&format!("run=$(ps -o ppid= -p {pinned}); kill -9 $(pgrep -P $run -x cpuherd-pause) $run"));
     assert_eq!(lab.cpuherd("run --cpuset 7 -- true").status, Some(125));
     assert_eq!((allowed(pinned), allowed(shared)), (cpus("6-7"), cpus("0-5")));
 
