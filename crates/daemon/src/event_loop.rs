@@ -4,6 +4,7 @@ use std::ops::ControlFlow;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
+use cpuherd_host::Hotplug;
 use cpuherd_host::signals::Signals;
 use cpuherd_node::Request;
 use nix::libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
@@ -11,9 +12,6 @@ use sd_notify::NotifyState;
 
 use crate::reconciler::Reconciler;
 use crate::watch::Wakeup;
-
-/// The kernel finishes with cpusets a little after it has announced a CPU.
-const AFTER_HOTPLUG: Duration = Duration::from_millis(500);
 
 /// What a process does beside reconciling.
 pub trait Duties {
@@ -82,7 +80,7 @@ pub fn run<D: Duties>(
             return Ok(());
         }
         if wakeup.hotplug {
-            recheck = Some(now + AFTER_HOTPLUG);
+            recheck = Some(now + Hotplug::SETTLING);
         }
         recheck = recheck.filter(|&moment| moment > now);
         let timers = [recheck, wakeup.cgroups.then_some(now + D::DEBOUNCE)];

@@ -1,6 +1,7 @@
 //! The kernel's announcements of CPUs, NUMA nodes and memory that come or go.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::netlink::{KOBJECT_UEVENT, SocketAddrNetlink};
@@ -14,6 +15,9 @@ const KERNEL_UEVENTS: u32 = 1;
 pub struct Hotplug(OwnedFd);
 
 impl Hotplug {
+    /// The kernel finishes with cpusets a little after it has announced a CPU.
+    pub const SETTLING: Duration = Duration::from_millis(500);
+
     /// Not every container may.
     pub fn listen() -> Option<Self> {
         let (family, flags) =

@@ -21,6 +21,7 @@ use super::sandbox::WorkloadSandbox;
 use super::spawn::Spawner;
 use crate::options::Status;
 use crate::output;
+use cpuherd_host::Hotplug;
 use cpuherd_host::signals::{self, Arrival, Signals};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,6 +64,7 @@ pub fn supervise(
         failure: None,
         stopped_by: None,
         kill_at: None,
+        reconcile_at: None,
         is_on_its_own: false,
         is_being_suspended: false,
         escapes: Escapes::new(job.asks_for_resources()),
@@ -95,6 +97,8 @@ struct Supervisor<'a> {
     stopped_by: Option<i32>,
     /// The end of the grace period, which all containers share.
     kill_at: Option<Instant>,
+    /// When the kernel will have finished with the last hotplug.
+    reconcile_at: Option<Instant>,
     /// The job is detached and has started, so this process no longer stands in for it.
     is_on_its_own: bool,
     is_being_suspended: bool,
@@ -171,7 +175,10 @@ impl Supervisor<'_> {
                 self.send(SIGKILL, &awaited);
             }
             self.escapes.look_if_due(self.sandbox, &self.running);
-            let next_look = self.escapes.next_look();
+            if self.reconcile_at.take_if(|due| *due <= Instant::now()).is_some() {
+                self.sandbox.reconcile(true);
+            }
+            let next_look = self.escapes.next_look().into_iter().chain(self.reconcile_at).min();
             let until_look = next_look.map(|due| due.saturating_duration_since(Instant::now()));
             let timeout = left
                 .into_iter()
@@ -179,7 +186,7 @@ impl Supervisor<'_> {
                 .min()
                 .and_then(|left| Timespec::try_from(left).ok());
             if self.sleep(timeout.as_ref()) {
-                self.sandbox.reconcile(true);
+                self.reconcile_at = Some(Instant::now() + Hotplug::SETTLING);
             }
         }
     }
@@ -191,7 +198,7 @@ impl Supervisor<'_> {
         sources.extend(hotplug.as_deref().map(|hotplug| PollFd::new(hotplug, PollFlags::IN)));
         // An interruption only means looking again.
         let _ = poll(&mut sources, timeout);
-        hotplug.as_deref().is_some_and(cpuherd_host::Hotplug::has_happened)
+        hotplug.as_deref().is_some_and(Hotplug::has_happened)
     }
 
     fn take_signals(&mut self) {
