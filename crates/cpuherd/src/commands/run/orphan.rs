@@ -29,8 +29,8 @@ pub fn watch(
     caller: Option<&Invocation>,
     containers: &[CgroupPath],
 ) -> Result<(), Fault> {
-    if containers.is_empty() {
-        // The daemon may still be admitting the workload, and serves this request after that one.
+    if containers.is_empty() && live.reach_daemon().is_some() {
+        // It may still be admitting the workload, and serves this request after that one.
         live.reclaim_quietly();
     }
     let mut in_force = live.open()?;
