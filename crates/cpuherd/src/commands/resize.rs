@@ -49,8 +49,10 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
     }
     live.require_write_access(common)?;
     let result = live.ask(&request);
-    if let Ok(Outcome { workload: Some(workload), .. }) = &result {
-        announce_resize(&live.open()?, workload);
+    if let Ok(Outcome { workload: Some(workload), .. }) = &result
+        && let Ok(linux) = live.open()
+    {
+        announce_resize(&linux, workload);
     }
     report::change(common, result, true, &format!("{} is resized.", arguments.name))
 }

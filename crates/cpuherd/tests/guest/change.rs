@@ -7,6 +7,8 @@ use crate::shell::{read, sh, wait_until};
 pub fn tests() -> Vec<Test> {
     vec![
         guest_test!(an_owner_that_loses_a_cpu_gets_the_nearest_free_one),
+        guest_test!(with_run_killed_the_next_command_reports_a_move),
+        guest_test!(run_follows_a_resize),
         guest_test!(with_none_free_it_is_degraded_until_one_appears).core(),
         guest_test!(a_workload_is_resized_around_its_cpus),
     ]
@@ -42,6 +44,29 @@ fn an_owner_that_loses_a_cpu_gets_the_nearest_free_one(setup: Setup) {
     assert_eq!(pids.map(allowed), ["0,3-5", "1-2", "6"].map(cpus));
     set_online(2, false);
     becomes(["0,4-5", "1,3", "6"]);
+}
+
+fn with_run_killed_the_next_command_reports_a_move(setup: Setup) {
+    let lab = Lab::new(setup);
+    let pid = lab.start("single", "--cpuset 6");
+    sh(&format!("kill -9 $(ps -o ppid= -p {pid})"));
+    wait_until("its pause process has left", || {
+        let pause = sh("cat /proc/$(pgrep -x cpuherd-pause)/cgroup");
+        !pause.contains("single")
+    });
+    set_online(6, false);
+    assert_has(&lab.cpuherd("run -- true").stderr, &["single/main moves from CPU 6 to CPU 7"]);
+    assert_eq!(allowed(pid), cpus("7"));
+}
+
+fn run_follows_a_resize(setup: Setup) {
+    let lab = Lab::new(setup);
+    lab.start("db", "--cpuset 6");
+    let says = |line| wait_until(line, || read("/var/log/cpuherd/db.log").contains(line));
+    sh("cpuherd resize db --cpus 2");
+    says("db/main moves from CPU 6 to CPUs 6-7");
+    set_online(7, false);
+    says("db/main moves from CPUs 6-7 to");
 }
 
 fn with_none_free_it_is_degraded_until_one_appears(setup: Setup) {

@@ -209,7 +209,8 @@ impl WorkloadSandbox {
         let Some(SandboxCgroups { live, linux, watch, .. }) = &self.cgroups else { return };
         let (mut live, mut watch) = (live.borrow_mut(), watch.borrow_mut());
         let partitions_stand = watch.partitions_stand(linux);
-        if !after_hotplug && partitions_stand {
+        let was_resized = watch.take_resize(linux);
+        if partitions_stand && !after_hotplug && !was_resized {
             return;
         }
         watch.expect_masks(linux);
@@ -233,16 +234,15 @@ impl WorkloadSandbox {
     pub fn leave(self) {
         let Some(SandboxCgroups { live, linux, pause, watch }) = self.cgroups else { return };
         let pod = KillSet::new(&linux, [linux.platform().layout.pod(&self.workload)]);
-        // Reached later, it would reconcile once for the end of the pause process, and once more.
-        let daemon = live.borrow().reach_daemon();
         // The pause process has to go first, so another finishes the release if this one is killed.
         let finish = |_: &[CgroupPath]| {
             let _ = pod.wait_until_empty(LEFTOVER_GRACE);
             live.borrow_mut().reclaim_quietly();
             linux.state_dir().tidy();
         };
-        let successor =
-            (daemon.is_none() && watch.borrow().is_isolated()).then(|| Pause::start(finish));
+        let successor = watch.borrow().is_isolated().then(|| Pause::start(finish));
+        // Reached later, it would reconcile once for the end of the pause process, and once more.
+        let daemon = live.borrow().reach_daemon();
         drop(pause);
         // The kernel may count a process a moment longer than its parent does.
         let _ = pod.wait_until_empty(PARTING);

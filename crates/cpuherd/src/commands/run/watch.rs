@@ -29,13 +29,21 @@ pub struct WorkloadWatch {
     partitions: Vec<CgroupPath>,
     folders: Vec<File>,
     hotplug: Option<Hotplug>,
+    resized_at: Option<SystemTime>,
 }
 
 impl WorkloadWatch {
     pub fn new(linux: &Linux, workload: &Workload, level: Isolation) -> Self {
         let (is_isolated, partitions, folders, hotplug) = Default::default();
-        let mut watch =
-            Self { workload: workload.clone(), is_isolated, partitions, folders, hotplug };
+        let resized_at = resized_at(linux, workload);
+        let mut watch = Self {
+            workload: workload.clone(),
+            is_isolated,
+            partitions,
+            folders,
+            hotplug,
+            resized_at,
+        };
         watch.follow(linux, workload, level);
         watch
     }
@@ -76,6 +84,12 @@ impl WorkloadWatch {
         self.has_partitions() && valid_partitions(linux, &self.workload) == self.partitions
     }
 
+    /// Whether a resize has been [announced](announce_resize) since this was last asked.
+    pub fn take_resize(&mut self, linux: &Linux) -> bool {
+        let latest = resized_at(linux, &self.workload);
+        std::mem::replace(&mut self.resized_at, latest) != latest
+    }
+
     pub fn hotplug(&self) -> Option<&Hotplug> {
         self.hotplug.as_ref()
     }
@@ -89,6 +103,10 @@ pub fn announce_resize(linux: &Linux, workload: &Workload) {
         let times = FileTimes::new().set_accessed(now).set_modified(now);
         let _ = File::open(folder).and_then(|folder| folder.set_times(times));
     }
+}
+
+fn resized_at(linux: &Linux, workload: &Workload) -> Option<SystemTime> {
+    pause_folder(linux, workload)?.metadata().and_then(|folder| folder.modified()).ok()
 }
 
 /// systemd sets attributes on the scope above it at every reload, and none here.
