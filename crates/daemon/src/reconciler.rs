@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use cpuherd_engine::Ledger;
 use cpuherd_host::Linux;
-use cpuherd_node::{Event, Fault, Node, Outcome, Reply, Request, SWEEP};
+use cpuherd_node::{Event, Node, Outcome, Reply, Request, SWEEP};
 
 use crate::Logger;
 use crate::watch::Watch;
@@ -51,15 +51,7 @@ impl Reconciler {
 
     /// A command that cannot reach the socket still takes the lock, so this does too.
     pub fn handle(&mut self, request: Request) -> Reply {
-        let start = Instant::now();
-        let keep_waiting = |holder| {
-            if start.elapsed() < LOCK_TIMEOUT {
-                return Ok(());
-            }
-            Err(Fault::new(format_args!("{holder} has held the node's lock for {LOCK_TIMEOUT:?}"))
-                .with_remedy("Continue it or end it. Running workloads stay where they are."))
-        };
-        let reply = match self.node.host_mut().lock(keep_waiting) {
+        let reply = match self.node.host_mut().lock_within(LOCK_TIMEOUT) {
             Ok(mut lock) => {
                 self.node.host().sign(&lock);
                 let reply = self.node.handle(request, self.now());

@@ -15,6 +15,7 @@ use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use cpuherd_engine::cgroup::{
     Action, CgroupPath, Controller, Controllers, Knob, Platform, Step, Value,
@@ -138,6 +139,17 @@ impl Linux {
             self.cgroup_config.made.extend(hierarchy.make_root()?);
         }
         self.cgroups.lock(&self.platform.layout.top(), &self.cgroup_config.made, keep_waiting)
+    }
+
+    pub fn lock_within(&mut self, timeout: Duration) -> Result<Lock, Fault> {
+        let start = Instant::now();
+        self.lock(|holder| {
+            if start.elapsed() < timeout {
+                return Ok(());
+            }
+            Err(Fault::new(format_args!("{holder} has held the node's lock for {timeout:?}"))
+                .with_remedy("Continue it or end it. Running workloads stay where they are."))
+        })
     }
 
     /// Notes on the lock where this node's cgroups and ledger are, for whoever comes next.

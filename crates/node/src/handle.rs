@@ -12,7 +12,7 @@ impl<H: Host> Reconciliation<'_, H> {
     pub fn handle(&mut self, request: Request) -> Result<Outcome, Failure> {
         let is_sweep = request == Request::Reconcile;
         if is_sweep && self.run_mode != RunMode::Command {
-            self.adopt_outdated_lists();
+            self.adopt_outdated_placeholders();
         }
         let mut observed = self.refresh()?;
         let is_undoing = matches!(request, Request::Unpin { .. } | Request::Reset);

@@ -50,7 +50,7 @@ impl<H: Host> Reconciliation<'_, H> {
                 self.ledger.settings = Settings::default();
                 self.ledger.settings_file = None;
                 self.unpin(None, &mut outcome);
-                self.adopt_outdated_lists();
+                self.adopt_outdated_placeholders();
                 self.ledger
                     .allocations
                     .commands

@@ -216,18 +216,18 @@ impl Live {
         }
     }
 
-    /// Has a request served with nothing shown, and returns its failure or the events that `are_told`.
+    /// Has a request served with nothing shown, and returns its failure or the events that `filter` keeps.
     pub fn trouble_with(
         &mut self,
         request: &Request,
-        are_told: impl Fn(&Event) -> bool,
+        filter: impl Fn(&Event) -> bool,
     ) -> Option<String> {
         let Reply { result, events } = match self.exchange(request) {
             Ok(reply) => reply,
             Err(fault) => return Some(fault.to_string()),
         };
         let lines: Vec<_> =
-            events.iter().filter(|event| are_told(event)).map(Event::to_string).collect();
+            events.iter().filter(|event| filter(event)).map(Event::to_string).collect();
         (!lines.is_empty())
             .then(|| lines.join("\n"))
             .or(result.err().map(|error| error.to_string()))

@@ -44,7 +44,7 @@ impl Overrides {
     }
 
     pub fn of_mask(&self, mask: &Mask) -> Option<&MaskOverride> {
-        self.masks.iter().find(|entry| entry.target == *mask)
+        self.position(mask).map(|at| &self.masks[at])
     }
 
     fn position(&self, mask: &Mask) -> Option<usize> {
@@ -55,10 +55,10 @@ impl Overrides {
     pub fn is_undone_by(&self, change: &MaskChange) -> bool {
         match change {
             MaskChange::Set { mask, to, .. } => {
-                self.position(mask).is_some_and(|at| self.masks[at].original == *to)
+                self.of_mask(mask).is_some_and(|entry| entry.original == *to)
             }
             &MaskChange::SetInherited { since, ref to, .. } => {
-                self.position(&Mask::Init(since)).is_some_and(|at| self.masks[at].original == *to)
+                self.of_mask(&Mask::Init(since)).is_some_and(|entry| entry.original == *to)
             }
             MaskChange::RemoveDropIn | MaskChange::ClearTraces(_) => true,
             MaskChange::Move(_) => false,

@@ -10,12 +10,12 @@ use cpuherd_engine::cgroup::{CgroupPath, CgroupVersion, Knob, Value};
 use cpuherd_engine::isolation::AffinityOrigin;
 use cpuherd_model::{CpuSet, Pid};
 use cpuherd_node::{Affinity, Fault};
-use rustix::fs::{XattrFlags, getxattr, removexattr, setxattr};
+use rustix::fs::{XattrFlags, removexattr, setxattr};
 use rustix::io::Errno;
 
 use super::Hierarchy;
 use super::control::{is_gone, read_file, write_file, write_if_present};
-use super::folders::{make_folder, subfolders, subtree};
+use super::folders::{attribute, make_folder, subfolders, subtree};
 use super::processes::{attach, ids};
 use crate::kernel::Kernel;
 use crate::masks::{online_cpus, possible_cpus, threads};
@@ -25,7 +25,7 @@ use crate::{Root, affinity};
 /// next round.
 const MOST_ROUNDS: usize = 200;
 const EXIT_PAUSE: Duration = Duration::from_millis(5);
-const OPEN_LIST: &str = "trusted.cpuherd.open-list";
+const PLACEHOLDER: &str = "trusted.cpuherd.placeholder";
 
 fn ids_in(file: &Path) -> Result<BTreeSet<Pid>, Fault> {
     Ok(ids(&read_file(file)?.unwrap_or_default()))
@@ -130,7 +130,7 @@ impl Hierarchy {
             // A cpuset that has tasks cannot be emptied.
             Err(_) if cpus.is_empty() => {
                 let open = self.open_cpus(root)?;
-                self.mark_open_list(cgroup, &open);
+                self.mark_placeholder(cgroup, &open);
                 write_if_present(&file, &open.to_string())
             }
             written => written,
@@ -139,23 +139,22 @@ impl Hierarchy {
 
     /// Notes on a cpuset that it lists `cpus` only because it could not be emptied. The note is
     /// `trusted`, or the owner of a delegated cgroup could have its own limit lifted.
-    pub fn mark_open_list(&self, cgroup: &CgroupPath, cpus: &CpuSet) {
+    pub fn mark_placeholder(&self, cgroup: &CgroupPath, cpus: &CpuSet) {
         let list = cpus.to_string();
         // A user namespace cannot set it.
-        let _ = setxattr(self.folder(cgroup), OPEN_LIST, list.as_bytes(), XattrFlags::empty());
+        let _ = setxattr(self.folder(cgroup), PLACEHOLDER, list.as_bytes(), XattrFlags::empty());
     }
 
-    /// What a cpuset lists, if that is still what [`Self::mark_open_list`] noted.
-    pub fn open_list(&self, cgroup: &CgroupPath) -> Option<CpuSet> {
-        let mut note = vec![0; 1 << 16];
-        let length = getxattr(self.folder(cgroup), OPEN_LIST, &mut note[..]).ok()?;
-        let noted: CpuSet = str::from_utf8(&note[..length]).ok()?.parse().ok()?;
+    /// What a cpuset lists, if that is still what [`Self::mark_placeholder`] noted.
+    pub fn placeholder(&self, cgroup: &CgroupPath) -> Option<CpuSet> {
+        let note = attribute(&self.folder(cgroup), PLACEHOLDER)?;
+        let noted: CpuSet = str::from_utf8(&note).ok()?.parse().ok()?;
         (self.read(cgroup, Knob::Cpus).ok()??.cpus() == Some(&noted)).then_some(noted)
     }
 
     pub fn drop_outdated_mark(&self, cgroup: &CgroupPath) {
-        if self.open_list(cgroup).is_none() {
-            let _ = removexattr(self.folder(cgroup), OPEN_LIST);
+        if self.placeholder(cgroup).is_none() {
+            let _ = removexattr(self.folder(cgroup), PLACEHOLDER);
         }
     }
 

@@ -17,6 +17,15 @@ use super::{Hierarchies, Hierarchy};
 
 /// A process that is no longer listed still holds its cgroup while it gives its memory back.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
+const XATTR_SIZE_MAX: usize = 1 << 16;
+
+/// An extended attribute of a cgroup's folder.
+pub(super) fn attribute(folder: &Path, name: &str) -> Option<Vec<u8>> {
+    let mut value = vec![0; XATTR_SIZE_MAX];
+    let length = rustix::fs::getxattr(folder, name, &mut value[..]).ok()?;
+    value.truncate(length);
+    Some(value)
+}
 
 /// Makes a folder with exactly this mode, whatever the umask. One that exists is no error.
 pub(crate) fn make_folder(folder: &Path, mode: u32) -> Result<(), Fault> {

@@ -14,9 +14,9 @@ use std::thread;
 
 use cpuherd_engine::cgroup::{CgroupPath, Controller};
 use cpuherd_node::{CgroupConfig, Fault};
-use rustix::fs::{XattrFlags, fgetxattr, fsetxattr, getxattr, removexattr, setxattr};
+use rustix::fs::{XattrFlags, fgetxattr, fsetxattr, removexattr, setxattr};
 
-use super::folders::make_folder;
+use super::folders::{attribute, make_folder};
 use super::{Hierarchies, Hierarchy};
 use crate::Blocker;
 
@@ -49,10 +49,7 @@ impl Hierarchies {
     }
 
     fn noted(&self, name: &str) -> Option<Vec<u8>> {
-        let mut note = vec![0; 1 << 16];
-        let length = getxattr(self.home_of_lock()?.root.join(NAME), name, &mut note[..]).ok()?;
-        note.truncate(length);
-        Some(note)
+        attribute(&self.home_of_lock()?.root.join(NAME), name)
     }
 
     pub fn isolation_note(&self) -> Option<Vec<u8>> {

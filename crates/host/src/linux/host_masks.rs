@@ -81,7 +81,7 @@ impl Linux {
         let can_empty = Kernel::running().empties_populated_cpusets();
         // A unit's list of every CPU is known without a mark.
         if listed != *cpus && !can_empty && !self.cpus_lacking_from(&listed).is_empty() {
-            self.cpusets()?.mark_open_list(unit, &listed);
+            self.cpusets()?.mark_placeholder(unit, &listed);
         }
         let told = self.with_systemd(|systemd| {
             systemd.set_allowed_cpus(name, &listed)?;
@@ -241,8 +241,8 @@ impl HostMasks for Linux {
         self.find_leftovers(cgroups)
     }
 
-    fn outdated_lists(&self) -> Vec<(CgroupPath, CpuSet)> {
-        self.find_outdated_lists()
+    fn outdated_placeholders(&self) -> Vec<(CgroupPath, CpuSet)> {
+        self.find_outdated_placeholders()
     }
 
     fn init_mask(&self) -> Option<Mask> {

@@ -97,21 +97,21 @@ impl Linux {
     pub fn all_leftovers(&self) -> Leftovers {
         let Some(cpusets) = self.v2_cpusets() else { return Leftovers::default() };
         let mut cgroups = self.narrowable_cgroups();
-        cgroups.retain(|cgroup| self.is_unit(cgroup) || cpusets.open_list(cgroup).is_some());
+        cgroups.retain(|cgroup| self.is_unit(cgroup) || cpusets.placeholder(cgroup).is_some());
         cgroups.sort();
         self.find_leftovers(&cgroups)
     }
 
-    /// See [`cpuherd_node::HostMasks::outdated_lists`].
-    pub(super) fn find_outdated_lists(&self) -> Vec<(CgroupPath, CpuSet)> {
+    /// See [`cpuherd_node::HostMasks::outdated_placeholders`].
+    pub(super) fn find_outdated_placeholders(&self) -> Vec<(CgroupPath, CpuSet)> {
         // Masks always reach the top level, so most hosts are spared the rest.
         let has_marks = |cpusets: &&Hierarchy| {
-            cpusets.children(&CgroupPath::ROOT).any(|top| cpusets.open_list(&top).is_some())
+            cpusets.children(&CgroupPath::ROOT).any(|top| cpusets.placeholder(&top).is_some())
         };
         let Some(cpusets) = self.v2_cpusets().filter(has_marks) else { return Vec::new() };
         let open = cpusets.open_cpus(&self.root).unwrap_or_default();
         let outdated = |cgroup: CgroupPath| {
-            let listed = cpusets.open_list(&cgroup).filter(|listed| !open.is_subset(listed))?;
+            let listed = cpusets.placeholder(&cgroup).filter(|listed| !open.is_subset(listed))?;
             self.has_no_cpus_in_files(&cgroup).then_some((cgroup, listed))
         };
         self.narrowable_cgroups().into_iter().filter_map(outdated).collect()
@@ -134,7 +134,7 @@ impl Linux {
         let Some(cpusets) = self.v2_cpusets() else { return left };
         let has_systemd = self.platform.has_systemd;
         for cgroup in cgroups {
-            let marked = cpusets.open_list(cgroup);
+            let marked = cpusets.placeholder(cgroup);
             let is_open = self.lists_cpus(cgroup)
                 && cpusets.cpus_listed(&self.root, cgroup) == Ok(Some(CpuSet::new()));
             if (is_open || marked.is_some()) && self.has_no_cpus_in_files(cgroup) {

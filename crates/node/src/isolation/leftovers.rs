@@ -89,9 +89,9 @@ impl<H: Host> Reconciliation<'_, H> {
         self.events.extend((!is_old).then_some(Event::LeftBehind(left)));
     }
 
-    /// Enters each outdated list as an override of nothing, which is then undone like any other.
-    pub fn adopt_outdated_lists(&mut self) {
-        for (cgroup, wanted) in self.host.outdated_lists() {
+    /// Enters each outdated placeholder as an override of nothing, which is then undone like any other.
+    pub fn adopt_outdated_placeholders(&mut self) {
+        for (cgroup, wanted) in self.host.outdated_placeholders() {
             let (mask, overrides) = (v2_mask(self.host, cgroup), &mut self.ledger.overrides);
             if overrides.of_mask(&mask).is_none() {
                 overrides

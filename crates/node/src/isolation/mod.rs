@@ -47,8 +47,8 @@ pub trait HostMasks {
     /// What isolation has left in these cgroups.
     fn leftovers(&self, cgroups: &[CgroupPath]) -> Leftovers;
 
-    /// The lists that it left in place of none, and that lack a CPU which they could have by now.
-    fn outdated_lists(&self) -> Vec<(CgroupPath, CpuSet)> {
+    /// The placeholders, or CPU lists that it left in place of none, which lack a CPU that is free now.
+    fn outdated_placeholders(&self) -> Vec<(CgroupPath, CpuSet)> {
         Vec::new()
     }
 

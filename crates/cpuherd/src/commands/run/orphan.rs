@@ -4,7 +4,7 @@
 //! caller's unit, systemd does not end it with that unit, so the pause process does.
 
 use std::collections::BTreeSet;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use cpuherd_engine::cgroup::CgroupPath;
 use cpuherd_host::{Invocation, Linux, Lock, Services};
@@ -57,11 +57,7 @@ pub fn watch(
 /// Outside, this process does not keep the workload's cgroup alive. Returns whether it has left.
 fn leave_workload(linux: &Linux, in_force: &mut Linux) -> bool {
     // On v1 it moves in one hierarchy after another, and a reconciliation would move it back in some.
-    let start = Instant::now();
-    let mut lock = in_force.lock(|holder| {
-        let may_wait = start.elapsed() < LOCK_TIMEOUT;
-        may_wait.then_some(()).ok_or_else(|| Fault::new(format_args!("{holder} holds the lock")))
-    });
+    let mut lock = in_force.lock_within(LOCK_TIMEOUT);
     lock.iter_mut().for_each(Lock::keep);
     if !linux.platform().has_systemd {
         return linux.return_to_callers_cgroups();
