@@ -61,12 +61,12 @@ fn with_run_killed_the_next_command_reports_a_move(setup: Setup) {
 
 fn run_follows_a_resize(setup: Setup) {
     let lab = Lab::new(setup);
-    lab.start("db", "--cpuset 6");
+    lab.start("db", "--cpus 1");
     let says = |line| wait_until(line, || read("/var/log/cpuherd/db.log").contains(line));
     sh("cpuherd resize db --cpus 2");
-    says("db/main moves from CPU 6 to CPUs 6-7");
-    set_online(7, false);
-    says("db/main moves from CPUs 6-7 to");
+    says("db/main moves from CPU 1 to CPUs 1-2");
+    set_online(2, false);
+    says("db/main moves from CPUs 1-2 to");
 }
 
 fn with_none_free_it_is_degraded_until_one_appears(setup: Setup) {
