@@ -35,10 +35,13 @@ fn an_owner_that_loses_a_cpu_gets_the_nearest_free_one(setup: Setup) {
     set_online(6, true);
     becomes(["0,3-6", "1-2", "7"]);
 
+    // `run` looks when hotplug has settled, and would not see a move there and back before that.
+    let log = |name| read(format!("/var/log/cpuherd/{name}.log"));
+    wait_until("its run has seen that", || log("single").contains("moves from CPU 6 to CPU 7"));
+
     // With no daemon, its `run` does the same.
     lab.stop_daemon();
     set_online(7, false);
-    let log = |name| read(format!("/var/log/cpuherd/{name}.log"));
     wait_until("it says so", || log("single").contains("single/main moves from CPU 7 to CPU 6"));
     assert!(!log("pair").contains("single"), "{}", log("pair"));
     assert_eq!(pids.map(allowed), ["0,3-5", "1-2", "6"].map(cpus));
