@@ -9,7 +9,7 @@ use cpuherd_model::{Bounds, Bytes, Id, IdSet, Micros};
 use cpuherd_node::Fault;
 use rustix::io::Errno;
 
-use super::{Hierarchies, Hierarchy};
+use super::{Hierarchies, Hierarchy, partition};
 
 const V1_PERIOD: &str = "cpu.cfs_period_us";
 
@@ -102,18 +102,6 @@ fn parse(knob: Knob, text: &str) -> Option<Value> {
     })
 }
 
-/// A cgroup that has gone has taken its partition with it.
-fn write_for_partition(path: &Path, value: &Value) -> Result<(), Fault> {
-    write_if_present(path, &format!("{value}\n"))?;
-    // The write succeeds even if the partition is invalid.
-    if matches!(value, Value::Partition(state) if state.is_valid())
-        && let Some(text) = read_file(path)?.filter(|text| text.trim() != value.to_string())
-    {
-        return Err(Fault::new(format_args!("{} has {:?}", path.display(), text.trim())));
-    }
-    Ok(())
-}
-
 impl Hierarchy {
     pub fn file(&self, cgroup: &CgroupPath, knob: Knob) -> PathBuf {
         self.folder(cgroup).join(knob.file(self.version))
@@ -135,7 +123,7 @@ impl Hierarchy {
     pub fn write(&self, cgroup: &CgroupPath, knob: Knob, value: &Value) -> Result<(), Fault> {
         let path = self.file(cgroup, knob);
         if knob.is_of_partitions() {
-            return write_for_partition(&path, value);
+            return partition::write(&path, value);
         }
         let text = match (value, self.version) {
             (Value::Max, CgroupVersion::V1) if knob != Knob::Pids => "-1".to_owned(),

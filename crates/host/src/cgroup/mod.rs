@@ -8,6 +8,7 @@ mod hierarchy;
 mod lock;
 mod missing;
 mod mounts;
+mod partition;
 mod processes;
 
 pub use cgroup_config::CgroupOptions;
