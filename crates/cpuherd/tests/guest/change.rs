@@ -54,8 +54,7 @@ fn with_run_killed_the_next_command_reports_a_move(setup: Setup) {
     let pid = lab.start("single", "--cpuset 6");
     sh(&format!("kill -9 $(ps -o ppid= -p {pid})"));
     wait_until("its pause process has left", || {
-        let pause = sh("cat /proc/$(pgrep -x cpuherd-pause)/cgroup");
-        !pause.contains("single")
+        sh("cat /proc/$(pgrep -x cpuherd-pause)/cgroup").contains("cpuherd-watcher-")
     });
     set_online(6, false);
     assert_has(&lab.cpuherd("run -- true").stderr, &["single/main moves from CPU 6 to CPU 7"]);

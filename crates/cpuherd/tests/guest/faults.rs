@@ -163,7 +163,7 @@ fn two_hundred_kills_during_churn(setup: Setup) {
         Command::new("cpuherd")
             .args(arguments)
             .stdout(Stdio::null())
-            .stderr(Stdio::null())
+            .stderr(Stdio::piped())
             .spawn()
             .unwrap()
     };
@@ -173,7 +173,7 @@ fn two_hundred_kills_during_churn(setup: Setup) {
 
     lab.launch_daemon();
     for round in 0..100_u32 {
-        let (mut victim, mut survivor) = (churn(), churn());
+        let (mut victim, survivor) = (churn(), churn());
         // The kills sweep across two lifetimes, since two runs take turns.
         let moment = |step: u32| lifetime * (round * step % 100) / 100 + Duration::from_millis(1);
         std::thread::sleep(moment(37));
@@ -183,7 +183,8 @@ fn two_hundred_kills_during_churn(setup: Setup) {
         victim.wait().unwrap();
         residents.assert_in_place();
         lab.launch_daemon();
-        assert!(survivor.wait().unwrap().success(), "round {round}");
+        let done = survivor.wait_with_output().unwrap();
+        assert!(done.status.success(), "round {round}: {}", String::from_utf8_lossy(&done.stderr));
         residents.assert_in_place();
     }
     wait_until("the daemon has reclaimed the rest", || allowed(residents.0[2]) == cpus("0-1,4-6"));

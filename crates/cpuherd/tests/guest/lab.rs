@@ -238,7 +238,10 @@ impl Drop for Lab {
         if has_failed {
             eprintln!(
                 "{}\ndaemon:\n{}",
-                try_sh("cpuherd status 2>&1 | sed -n '/shared pool:/,$p'").stdout,
+                try_sh(
+                    "cpuherd status 2>&1 | sed -n '/shared pool:/,$p'; tail /var/log/cpuherd/*.log"
+                )
+                .stdout,
                 self.daemon_log()
             );
         }

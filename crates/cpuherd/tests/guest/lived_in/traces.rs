@@ -11,7 +11,7 @@ use super::record::{HostRecord, Leftovers};
 use super::services::{self, IMAGE, unit_file};
 use crate::harness::{Driver, Hierarchy, Setup, Test, guest_test};
 use crate::isolation::host::{has_partitions, kernel_is_from, main_process, service};
-use crate::lab::{Lab, allowed, assert_has, cpus, set_online};
+use crate::lab::{Lab, STATE, allowed, assert_has, cpus, own_cgroups, set_online};
 use crate::shell::{read, sh, try_sh, wait_until, write};
 
 pub fn tests() -> Vec<Test> {
@@ -149,7 +149,8 @@ fn a_hundred_kills_leave_no_trace(setup: Setup) {
         run.kill().unwrap();
         killed += usize::from(!run.wait().unwrap().success());
         wait_until("cpuherd has gone", || try_sh("pgrep ^cpuherd").status == Some(1));
-        assert_eq!(allowed(1), cpus("0-7"), "after kill {killed}");
+        let left = || try_sh(&format!("set +e; journalctl -n 20; cat {STATE}")).stdout;
+        assert_eq!(allowed(1), cpus("0-7"), "after kill {killed}: {}\n{}", own_cgroups(), left());
         if killed % 10 == 0 {
             host.assert_same();
             Host::goes_on();
