@@ -16,11 +16,7 @@ struct Cleanup;
 
 impl Drop for Cleanup {
     fn drop(&mut self) {
-        try_sh(&format!(
-            "systemctl stop kubelet lab-kubelet lab-containerd kubepods.slice || true
-             ip link del lab0 || true
-             rm -rf {UNIT} {UNIT}.d /etc/merge /var/lib/kubelet/*_state; systemctl daemon-reload"
-        ));
+        try_sh(&format!("node down; rm -rf {UNIT} {UNIT}.d /etc/merge; systemctl daemon-reload"));
     }
 }
 

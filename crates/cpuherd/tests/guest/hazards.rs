@@ -119,9 +119,7 @@ fn a_kubelet_does_not_survive_a_policy_change(_: Setup) {
         start("cpuManagerPolicy: static\nkubeReserved: {cpu: '1'}"),
         start("cpuManagerPolicy: none"),
     );
-    try_sh(
-        "systemctl stop lab-containerd kubepods.slice; ip link del lab0; rm -rf /var/lib/kubelet/*_state",
-    );
+    try_sh("node down");
     assert_eq!((first.status, second.status), (Some(0), Some(1)), "{}", first.stderr);
     assert_has(&second.stderr, &["differs from state checkpoint policy"]);
 }

@@ -70,6 +70,12 @@ fn expected(lab: &Lab, what: &str, file: &str, recorded: &str) -> String {
         ("kubepods", "pids.max") => {
             (number_in("/proc/sys/kernel/threads-max", "") - 1500).to_string()
         }
+        // Its 8Mi of huge pages count as memory there.
+        ("guaranteed-integer" | "guaranteed-integer/main", "memory.max")
+            if read("/proc/mounts").contains("memory_hugetlb_accounting") =>
+        {
+            (recorded.parse::<u64>().unwrap() + (8 << 20)).to_string()
+        }
         // The recording has systemd's DefaultTasksMax, which nobody asked for.
         (_, "pids.max") if what.contains('/') => "max".to_owned(),
         // Each version was recorded under one driver, and systemd rounds a pod's quota up.
