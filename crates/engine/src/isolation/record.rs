@@ -87,6 +87,9 @@ impl Overrides {
         let is_final = match mask {
             Mask::Balancer(_) => !has_failed,
             Mask::Thread(_) => true,
+            // From Linux 7.0 its affinity is reset whenever an isolated partition ends, which anyone
+            // may cause. So to find the old value again does not mean that the write was refused.
+            _ if mask.is_kthreadd() && !has_failed => false,
             _ => mask.may_refuse() && !self.is_undone_by(change),
         };
         if let Some(at) = self.position(mask) {
