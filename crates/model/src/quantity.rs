@@ -159,6 +159,10 @@ fn billionths(whole: &str, fraction: &str, twos: u32, tens: i64) -> Option<u128>
 /// Exact, in the shorter of the binary and the decimal form.
 impl fmt::Display for Quantity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // So few are CPUs or pods, which nobody counts in Ki.
+        if self.0.is_multiple_of(ONE) && self.0 < 10_000 * ONE {
+            return write!(f, "{}", self.0 / ONE);
+        }
         let binary = BINARY_SUFFIXES.into_iter().zip((1..).map(|power| ONE << (10 * power)));
         let decimal = DECIMAL_SUFFIXES.into_iter().zip((0..).map(|power| 1000_u128.pow(power)));
         let (suffix, unit) = binary
@@ -187,7 +191,8 @@ mod tests {
 
     #[test]
     fn every_spelling_of_an_amount_reads_the_same() {
-        let cases: [(&str, &[&str]); 6] = [
+        let cases: [(&str, &[&str]); 7] = [
+            ("1024", &["1Ki"]),
             ("2", &["2.0", "2000m", "+2", "2.", " 2 ", "0.002k", "20e-1", "2.000000000000000000"]),
             ("1536Mi", &["1.5Gi", "1610612736"]),
             ("1G", &["1e9", "1E9", "1000M", "1e+9"]),

@@ -217,10 +217,10 @@ mod tests {
     #[test]
     fn only_sizes_are_written_with_binary_suffixes() {
         let list: ResourceList =
-            "cpu=1024,pods=4096,memory=4096,hugepages-2048Ki=1Gi".parse().unwrap();
+            "cpu=1024,pods=65536,memory=65536,hugepages-2048Ki=1Gi".parse().unwrap();
         assert_eq!(
             serde_json::to_string(&list).unwrap(),
-            r#"{"cpu":"1024","memory":"4Ki","hugepages-2Mi":"1Gi","pods":"4096"}"#
+            r#"{"cpu":"1024","memory":"64Ki","hugepages-2Mi":"1Gi","pods":"65536"}"#
         );
     }
 }
