@@ -84,13 +84,28 @@ impl Linux {
 
     /// A cpuset that cannot be emptied goes only with its controller. Otherwise a reload logs that.
     fn reload_would_clear(&self, left: &Leftovers) -> bool {
-        let keeps_controller = |cgroup: CgroupPath| {
-            self.cgroups.subtree_control(&cgroup).contains(&Controller::Cpuset)
-                || (self.lists_cpus(&cgroup) && !left.listing_every_cpu.contains(&cgroup))
-        };
+        let keeps_controller = |cgroup: CgroupPath| self.keeps_cpuset_controller(&cgroup, left);
         left.listing_every_cpu.is_empty()
             || Kernel::running().empties_populated_cpusets()
             || !self.cpusets().is_ok_and(|it| it.children(&CgroupPath::ROOT).any(keeps_controller))
+    }
+
+    /// A slice hands the controller down for as long as something in it needs that.
+    fn keeps_cpuset_controller(&self, cgroup: &CgroupPath, left: &Leftovers) -> bool {
+        let needs_it = |child: CgroupPath| {
+            let is_delegated = || self.with_systemd(|it| it.delegates_cpuset(child.unit()));
+            let mems = self.read(&child, Knob::Mems);
+            self.keeps_cpuset_controller(&child, left)
+                || matches!(mems, Ok(Some(Value::Mems(mems))) if !mems.is_empty())
+                || is_delegated().unwrap_or(true)
+        };
+        let is_needed_below = || {
+            !(self.platform.has_systemd && is_of_kind(cgroup, &["slice"]))
+                || self.cpusets().is_ok_and(|cpusets| cpusets.children(cgroup).any(needs_it))
+        };
+        (self.lists_cpus(cgroup) && !left.listing_every_cpu.contains(cgroup))
+            || (self.cgroups.subtree_control(cgroup).contains(&Controller::Cpuset)
+                && is_needed_below())
     }
 
     /// In a cgroup that is no unit and has no mark, a list of every CPU is its owner's choice.

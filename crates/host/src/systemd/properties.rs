@@ -65,6 +65,15 @@ impl Systemd {
         self.property(unit, "Unit", "NeedDaemonReload")
     }
 
+    pub fn delegates_cpuset(&self, unit: &str) -> Result<bool, SystemdError> {
+        let kind = kind_of(unit);
+        if kind != "Service" && kind != "Scope" {
+            return Ok(false);
+        }
+        let delegated: Vec<String> = self.property(unit, &kind, "DelegateControllers")?;
+        Ok(delegated.iter().any(|controller| controller == "cpuset"))
+    }
+
     /// Has systemd read its files again.
     pub fn reload(&self) -> Result<(), SystemdError> {
         self.call("Reload", &())?;
