@@ -9,7 +9,7 @@ use crate::noise::Harm;
 use crate::sample::{SubjectUsage, ThreadKind};
 use crate::units::quotient;
 use crate::window::{Run, Window};
-use crate::{Manager, Share, Subject};
+use crate::{Manager, Rate, Share, Subject};
 
 /// How far the difference of two readings of `/proc/stat` can be out.
 const RESOLUTION: Duration = Duration::from_millis(20);
@@ -111,6 +111,14 @@ impl<'a> SubjectSample<'a> {
     /// The time that its own threads spent waiting for a CPU.
     pub fn waited(&self) -> Share {
         self.own.iter().map(|run| run.waited).sum()
+    }
+
+    /// How often its own threads were woken. Each may take an interrupt, from a timer or another CPU.
+    pub fn wakeups(&self) -> Rate {
+        let seen: Rate = self.own.iter().map(|run| run.timeslices).sum();
+        let counted =
+            self.holdings().map_or(0, |(then, now)| now.wakeups.saturating_sub(then.wakeups));
+        Rate(seen.0.max(Rate::of(counted, self.window.length).0))
     }
 
     /// The CPUs that are left for everything else, as a remedy names them.

@@ -7,6 +7,7 @@ mod activity;
 mod case;
 mod causes;
 pub mod jitter;
+mod lifetime;
 mod noise;
 mod report;
 pub mod sample;
@@ -18,6 +19,7 @@ use cpuherd_model::{CpuSet, Machine};
 
 pub use activity::Activity;
 use case::SubjectSample;
+pub use lifetime::Lifetime;
 pub use noise::{Basis, Fix, Noise};
 pub use report::{AuditReport, CpuReport, HolderReport, Verdict};
 use sample::Sample;
@@ -35,14 +37,21 @@ pub fn audit(
     before: &Sample,
     after: &Sample,
 ) -> AuditReport {
-    let held = subjects.iter().map(|subject| &subject.cpus).chain([also_held]).collect();
+    let held = subjects
+        .iter()
+        .filter(|subject| !subject.is_shared)
+        .map(|subject| &subject.cpus)
+        .chain([also_held])
+        .collect();
     let window = Window::new(machine, &held, before, after);
     let cases: Vec<_> =
         subjects.iter().map(|subject| SubjectSample::new(subject, &window)).collect();
     // An init container runs on the CPUs of a container that has yet to start.
     let is_waiting = |case: &SubjectSample| {
         let stands_in = |other: &SubjectSample| {
-            !other.own.is_empty() && !other.subject.cpus.is_disjoint(&case.subject.cpus)
+            !other.subject.is_shared
+                && !other.own.is_empty()
+                && !other.subject.cpus.is_disjoint(&case.subject.cpus)
         };
         case.own.is_empty() && cases.iter().any(stands_in)
     };

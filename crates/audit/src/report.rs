@@ -41,6 +41,8 @@ pub enum Verdict {
 #[serde(rename_all = "camelCase")]
 pub struct HolderReport {
     pub name: String,
+    /// It runs in the shared pool, so no CPU is judged.
+    pub shared: bool,
     pub verdict: Verdict,
     /// What its threads ran, in CPUs.
     pub used: Share,
@@ -121,6 +123,7 @@ impl HolderReport {
             CpuReport::new(case, cpu, verdicts.fold(best, Ord::max))
         });
         let cpus: Vec<_> = cpus.collect();
+        let shared = case.subject.is_shared;
         Self {
             name: case.subject.name.clone(),
             verdict: cpus.iter().map(|cpu| cpu.verdict).fold(best, Ord::max),
@@ -128,7 +131,8 @@ impl HolderReport {
             waited: case.waited(),
             throttled: throttling(case),
             remote_memory_bytes: remote_memory(case),
-            cpus,
+            cpus: if shared { Vec::new() } else { cpus },
+            shared,
         }
     }
 }

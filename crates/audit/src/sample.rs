@@ -105,6 +105,8 @@ pub struct Thread {
     pub ran: Duration,
     /// On a run queue. Zero where the kernel does not count it.
     pub waited: Duration,
+    /// How often it was put on a CPU. Zero where the kernel does not count it.
+    pub timeslices: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,6 +131,8 @@ pub struct SubjectUsage {
     pub quotas: BTreeMap<String, QuotaUsage>,
     /// Anonymous and shared memory, and huge pages.
     pub memory: BTreeMap<NodeId, Bytes>,
+    /// How often its threads were woken, those that have ended included. Zero if that is not known.
+    pub wakeups: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default)]

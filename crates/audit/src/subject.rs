@@ -14,6 +14,8 @@ pub struct Subject {
     pub manager: Manager,
     /// What it has been promised.
     pub isolation: Isolation,
+    /// It has no CPUs of its own, and `cpus` are those that it may use.
+    pub is_shared: bool,
 }
 
 /// Which processes belong on a subject's CPUs.
@@ -41,7 +43,15 @@ pub enum Manager {
 impl Subject {
     /// One that has only been promised that no other workload runs there.
     pub fn new(name: String, cpus: CpuSet, members: Members, manager: Manager) -> Self {
-        Self { name, cpus, members, manager, isolation: Isolation::Workloads }
+        Self { name, cpus, members, manager, isolation: Isolation::Workloads, is_shared: false }
+    }
+
+    pub fn shared(name: String, cpus: CpuSet, cgroup: String, manager: Manager) -> Self {
+        Self { is_shared: true, ..Self::new(name, cpus, Members::Cgroup(cgroup), manager) }
+    }
+
+    pub fn cgroup(&self) -> Option<&str> {
+        if let Members::Cgroup(cgroup) = &self.members { Some(cgroup) } else { None }
     }
 
     pub fn owns(&self, process: &Process) -> bool {

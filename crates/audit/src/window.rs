@@ -32,6 +32,7 @@ pub(crate) struct Run<'a> {
     pub thread: &'a Thread,
     pub ran: Share,
     pub waited: Share,
+    pub timeslices: Rate,
     /// Where it was when the window opened, if it was running then.
     first_cpu: Option<CpuId>,
 }
@@ -48,19 +49,22 @@ impl<'a> Window<'a> {
         let earlier: HashMap<_, _> = threads.map(|one| ((one.id, one.started), one)).collect();
         let run = |process: &'a Process, thread: &'a Thread| {
             let then = earlier.get(&(thread.id, thread.started));
-            let (ran, waited, time) = match then {
+            let (ran, waited, slices, time) = match then {
                 Some(then) => (
                     thread.ran.saturating_sub(then.ran),
                     thread.waited.saturating_sub(then.waited),
+                    thread.timeslices.saturating_sub(then.timeslices),
                     thread.at.saturating_duration_since(then.at),
                 ),
-                None if thread.started >= before.uptime => (thread.ran, thread.waited, length),
+                None if thread.started >= before.uptime => {
+                    (thread.ran, thread.waited, thread.timeslices, length)
+                }
                 // It has just been let onto these CPUs, and spent its life elsewhere.
                 None => Default::default(),
             };
             let [ran, waited] = [ran, waited].map(|part| Share::of(part, time).at_most(Share::ALL));
             let first_cpu = then.filter(|then| then.is_runnable).map(|then| then.last_cpu);
-            Run { process, thread, ran, waited, first_cpu }
+            Run { process, thread, ran, waited, timeslices: Rate::of(slices, time), first_cpu }
         };
         let runs = |process: &'a Process| {
             (process, process.threads.iter().map(|thread| run(process, thread)).collect())

@@ -22,6 +22,9 @@ pub struct Cli {
 #[derive(Debug, Subcommand)]
 pub enum Command {
     Run(commands::run::Arguments),
+    Exec(commands::exec::Arguments),
+    Wait(commands::wait::Arguments),
+    Logs(commands::logs::Arguments),
     Pin(commands::pin::Arguments),
     Unpin(commands::unpin::Arguments),
     Status(commands::status::Arguments),
@@ -45,6 +48,9 @@ impl Command {
     pub fn execute(self, common: &Common) -> anyhow::Result<Status> {
         match self {
             Self::Run(arguments) => commands::run::execute(&arguments, common),
+            Self::Exec(arguments) => commands::exec::execute(&arguments, common),
+            Self::Wait(arguments) => commands::wait::execute(&arguments, common),
+            Self::Logs(arguments) => commands::logs::execute(&arguments, common),
             Self::Pin(arguments) => commands::pin::execute(&arguments, common),
             Self::Unpin(arguments) => commands::unpin::execute(&arguments, common),
             Self::Status(arguments) => commands::status::execute(&arguments, common),
@@ -69,7 +75,8 @@ impl Command {
 
     /// The status to exit with when cpuherd itself fails.
     pub fn failure_status(&self) -> Status {
-        if matches!(self, Self::Run(_)) { commands::run::FAILED } else { Status::BAD_INPUT }
+        let passes_one_on = matches!(self, Self::Run(_) | Self::Exec(_) | Self::Wait(_));
+        if passes_one_on { commands::run::FAILED } else { Status::BAD_INPUT }
     }
 }
 

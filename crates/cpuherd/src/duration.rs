@@ -8,9 +8,9 @@ use anyhow::Context;
 const SHORTEST: Duration = Duration::from_millis(100);
 const LONGEST: Duration = Duration::from_hours(24);
 
-/// `500ms`, `2s`, `1.5m` or `1h`. A bare number is of seconds.
+/// `50us`, `500ms`, `2s`, `1.5m` or `1h`. A bare number is of seconds.
 pub fn parse_any(text: &str) -> anyhow::Result<Duration> {
-    let units = [("ms", 0.001), ("s", 1.0), ("m", 60.0), ("h", 3600.0), ("", 1.0)];
+    let units = [("us", 1e-6), ("ms", 0.001), ("s", 1.0), ("m", 60.0), ("h", 3600.0), ("", 1.0)];
     units
         .into_iter()
         .find_map(|(unit, seconds)| Some(text.strip_suffix(unit)?.parse::<f64>().ok()? * seconds))

@@ -76,6 +76,16 @@ pub fn nodes_near(common: &Common, devices: &[String]) -> anyhow::Result<NodeSet
     Ok(near)
 }
 
+/// The nodes that `--node` names, if they all have CPUs.
+pub fn named_nodes(common: &Common, nodes: &NodeSet) -> anyhow::Result<NodeSet> {
+    let machine = machine(common)?;
+    let known = machine.nodes_of(&machine.cpus_where(|cpu| cpu.online));
+    if nodes.is_empty() || !nodes.is_subset(&known) {
+        bail!("--node takes a NUMA node that has CPUs, and this machine has {known:#}");
+    }
+    Ok(nodes.clone())
+}
+
 /// Settings that are sound in themselves. Whether they fit the machine is not asked.
 pub fn settings(common: &Common) -> anyhow::Result<SettingsFile> {
     read_settings(common, cpuherd_input::settings)

@@ -178,7 +178,8 @@ impl ContainerReport {
     ) -> Self {
         let cgroup =
             setting.linux.map(|linux| linux.platform().layout.container(workload, container));
-        let report = Self::at(cgroup, &workload.request, container, grant, setting);
+        let grant = Grant { mems: workload.mems_of(container, grant).clone(), ..grant.clone() };
+        let report = Self::at(cgroup, &workload.request, container, &grant, setting);
         if !workload.owner.let_go {
             return report;
         }

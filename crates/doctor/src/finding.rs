@@ -209,6 +209,7 @@ codes! {
     UnboundWork = "unbound-work",
     KernelThreads = "kernel-threads",
     PerCpuKernelWork = "per-cpu-kernel-work",
+    CpusShared = "cpus-shared",
     QuotaThrottled = "quota-throttled",
     QuotaSet = "quota-set",
     AffinityNarrow = "affinity-narrow",

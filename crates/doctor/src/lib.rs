@@ -26,7 +26,7 @@ use doubts::Doubt;
 pub use finding::{Code, Finding, Severity};
 pub use log::{Log, excerpt};
 pub use node::NodeEvidence;
-pub use pinned::{Pinned, pinned};
+pub use pinned::{Pinned, container_cgroups, pinned};
 pub use proposal::{ChangeEffect, SettingChange, propose};
 pub use repair::{AffectedContainer, Cpusets, Repair, RepairChange, repair, undo};
 

@@ -14,6 +14,11 @@ pub struct Pinned {
     pub cgroup: String,
 }
 
+/// Every running container's name and cgroup, pinned or not.
+pub fn container_cgroups(node: &NodeEvidence) -> Vec<(String, String)> {
+    Case::new(node).containers().map(|one| (one.to_string(), one.path.to_owned())).collect()
+}
+
 /// By the checkpoint, or by its cpuset for a container that cannot be found in it.
 pub fn pinned(node: &NodeEvidence) -> Vec<Pinned> {
     let case = Case::new(node);

@@ -10,6 +10,7 @@ mod allocation;
 mod explanation;
 mod ledger;
 mod limits;
+mod local_memory;
 mod native;
 mod overrides;
 mod pinning;
@@ -19,13 +20,14 @@ mod size;
 pub use affinities::{HostAffinities, NarrowThread, UnitCpus};
 pub use allocatable::{Allocatable, Budget};
 pub use allocation::{
-    Allocation, Allocations, BadName, CallerLimits, ClusterPod, CommandOwner, Instance, Move,
-    Owner, OwnerId, PinnedUnit, PodOwner, QosCgroup, StartedFrom, Ticket, UnitOwner, Workload,
-    check_name,
+    Adopted, Allocation, Allocations, BadName, CallerLimits, ClusterPod, CommandOwner, Instance,
+    Move, Owner, OwnerId, PinKind, PinnedUnit, PodOwner, QosCgroup, StartedFrom, Ticket, UnitOwner,
+    Workload, check_name,
 };
 pub use explanation::{Explanation, NodeRoom, RequestSize, Rule};
 pub use ledger::Ledger;
 pub use limits::{ContainerLimits, Quota};
+pub use local_memory::AvailableMemory;
 pub use native::{Native, Room};
 pub use overrides::{MaskOverride, Override, Overrides, Target};
 pub use pinning::{Pinning, exclusive_cpus};

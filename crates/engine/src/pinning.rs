@@ -61,6 +61,7 @@ pub fn exclusive_cpus(pod: &Pod, container: &Container, settings: &Settings) -> 
 pub(crate) fn pins_memory(pod: &Pod, container: &Container, settings: &Settings) -> bool {
     let guaranteed = pod.resources.is_empty() && pod.qos_class() == QosClass::Guaranteed;
     (settings.memory_policy == MemoryPolicy::Static || pod.hints.binds_memory)
+        && !pod.hints.interleaves
         && pod.namespace != UNIT_NAMESPACE
         && (guaranteed || exclusive_cpus(pod, container, settings) > 0)
 }

@@ -65,6 +65,7 @@ impl Size {
     fn size_command(self, pod: &mut Pod) {
         if let Some(cpus) = self.cpus {
             pod.hints.exclusive = cpus.whole().is_some();
+            pod.hints.prefers_whole_cores = pod.hints.exclusive;
         }
         for container in &mut pod.containers {
             for (resource, limit) in self.limits() {

@@ -1,5 +1,6 @@
 //! A live Linux node, as the reconciliation and the commands see it.
 
+mod adoption;
 mod affinities;
 mod caller;
 mod erasure;
@@ -7,8 +8,10 @@ mod host_masks;
 mod inheritance;
 mod open;
 mod recent;
+mod targets;
 mod traces;
 mod units;
+mod usage;
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -17,6 +20,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use cpuherd_engine::AvailableMemory;
 use cpuherd_engine::cgroup::{
     Action, CgroupPath, Controller, Controllers, Knob, Platform, Step, Value,
 };
@@ -308,6 +312,19 @@ impl Host for Linux {
 
     fn memory_in_use(&self, cgroup: &CgroupPath) -> Result<Bytes, Fault> {
         self.cgroups.memory_in_use(cgroup)
+    }
+
+    fn available_memory(&self) -> AvailableMemory {
+        let mut available = crate::topology::memory::available(&self.root);
+        for (node, cache) in self.protected_cache() {
+            available.promise(&[node].into_iter().collect(), cache);
+        }
+        available
+    }
+
+    fn memory_taken(&self, cgroup: &CgroupPath) -> Result<Bytes, Fault> {
+        let cache = self.cache_under_protection(cgroup).into_values();
+        Ok(cache.chain([self.memory_in_use(cgroup)?]).sum())
     }
 
     fn apply(&mut self, step: &Step) -> Result<(), Fault> {

@@ -43,7 +43,7 @@ impl StateDir {
     /// The number rises whenever a message changes. A `run` that has outlived an upgrade then finds
     /// no daemon that it would misunderstand, and takes the lock instead.
     pub fn socket(&self) -> PathBuf {
-        self.0.join("daemon-2.sock")
+        self.0.join("daemon-3.sock")
     }
 
     /// The sockets of daemons of any release, running or killed.
@@ -98,6 +98,7 @@ impl StateDir {
 
     /// Removes the default folder once it is empty. One that the user named stays.
     pub fn tidy(&self) {
+        self.remove_dead_waiters();
         if self.0 == Path::new(Self::DEFAULT) {
             let _ = fs::remove_dir(&self.0);
         }
@@ -155,7 +156,7 @@ impl StateDir {
         Ok(())
     }
 
-    fn entries(&self) -> impl Iterator<Item = PathBuf> {
+    pub(crate) fn entries(&self) -> impl Iterator<Item = PathBuf> {
         fs::read_dir(&self.0).into_iter().flatten().flatten().map(|entry| entry.path())
     }
 }

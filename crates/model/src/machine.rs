@@ -92,6 +92,11 @@ impl Machine {
         cpus.iter().filter_map(|id| self.cpu(id)?.numa).collect()
     }
 
+    /// Those of [`Self::nodes_of`] whose memory can be used.
+    pub fn home_of(&self, cpus: &CpuSet) -> NodeSet {
+        &self.nodes_of(cpus) & &self.memory_nodes()
+    }
+
     /// The online threads of each core. A CPU whose core is unknown is a core by itself.
     pub fn cores(&self) -> Vec<CpuSet> {
         let mut cores = BTreeMap::<_, CpuSet>::new();

@@ -51,6 +51,7 @@ pub enum Role {
 /// What a workload can ask of native placement beyond what a Kubernetes pod can say.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
+#[expect(clippy::struct_excessive_bools, reason = "each is a separate wish")]
 pub struct PlacementHints {
     /// Whole-CPU requests are exclusive whatever the QoS class.
     pub exclusive: bool,
@@ -60,6 +61,12 @@ pub struct PlacementHints {
     pub nodes: NodeSet,
     /// Its memory is bound whatever cpuherd's memory policy, because the kubelet's is Static.
     pub binds_memory: bool,
+    /// Its memory is spread over all nodes, and so is never bound.
+    pub interleaves: bool,
+    /// It does not share a core while whole ones are free.
+    pub prefers_whole_cores: bool,
+    /// Its memory is on these nodes already, so it goes there if there is room.
+    pub preferred_nodes: NodeSet,
     /// The NUMA nodes of the devices that it wants to be near.
     pub near: NodeSet,
     /// On a hybrid machine, this kind of core instead of the fastest that has room.

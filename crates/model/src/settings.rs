@@ -31,6 +31,9 @@ pub struct Settings {
     pub reserved_memory: BTreeMap<NodeId, ResourceList>,
     pub swap: SwapBehavior,
     pub single_process_oom_kill: bool,
+    /// `None` unless memory QoS is on.
+    pub memory_throttling_factor: Option<ThrottlingFactor>,
+    pub memory_reservation: MemoryReservation,
 
     pub kube_reserved: ResourceList,
     pub system_reserved: ResourceList,
@@ -107,6 +110,31 @@ pub enum SwapBehavior {
     LimitedSwap,
 }
 
+/// `memoryReservationPolicy`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum MemoryReservation {
+    #[default]
+    None,
+    /// Requests go to `memory.min` for Guaranteed pods, and to `memory.low` for Burstable ones.
+    #[serde(rename = "TieredReservation")]
+    Tiered,
+}
+
+/// `memoryThrottlingFactor`: above 0, and at most 1.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ThrottlingFactor(pub f64);
+
+impl ThrottlingFactor {
+    pub const DEFAULT: Self = Self(0.9);
+
+    /// This far from `request` to `limit`, in floating point as the kubelet has it.
+    #[expect(clippy::cast_precision_loss, clippy::cast_possible_truncation, clippy::cast_sign_loss)]
+    pub fn between(self, request: Bytes, limit: Bytes) -> Bytes {
+        let (request, limit) = (request.0 as f64, limit.0 as f64);
+        Bytes((request + (limit - request) * self.0) as u64)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Threshold {
@@ -166,6 +194,8 @@ impl Settings {
             reserved_memory: BTreeMap::new(),
             swap: SwapBehavior::NoSwap,
             single_process_oom_kill: false,
+            memory_throttling_factor: None,
+            memory_reservation: MemoryReservation::None,
             kube_reserved: ResourceList::default(),
             system_reserved: ResourceList::default(),
             eviction_memory: Some(Threshold::Amount(Bytes(100 << 20).into())),

@@ -24,6 +24,13 @@ pub enum Event {
     Moved(Move),
     /// It is entitled to exclusive CPUs, and there are none to give it.
     Degraded(Move),
+    MemoryUnprotected {
+        workload: String,
+    },
+    MemoryUnbound {
+        workload: String,
+        nodes: cpuherd_model::NodeSet,
+    },
     Pod(Notice),
     Configured {
         source: String,
@@ -77,6 +84,8 @@ impl Event {
             Self::Pod(_) => LogLevel::Routine,
             Self::Rebuilt { .. }
             | Self::Moved(_)
+            | Self::MemoryUnbound { .. }
+            | Self::MemoryUnprotected { .. }
             | Self::Repaired { .. }
             | Self::LeftBehind(_)
             | Self::Recovered { .. } => LogLevel::Notice,
@@ -97,6 +106,8 @@ impl Event {
             Self::Rebuilt { .. } => "rebuilt",
             Self::Moved(_) => "moved",
             Self::Degraded(_) => "degraded",
+            Self::MemoryUnbound { .. } => "memory-unbound",
+            Self::MemoryUnprotected { .. } => "memory-unprotected",
             Self::Pod(notice) => notice.kind.code(),
             Self::Configured { .. } => "configured",
             Self::SettingsWithheld { .. } => "settings-withheld",
@@ -114,6 +125,8 @@ impl Event {
         match self {
             Self::Admitted { workload, .. }
             | Self::Ended { workload }
+            | Self::MemoryUnbound { workload, .. }
+            | Self::MemoryUnprotected { workload }
             | Self::Rebuilt { workload } => Some(workload),
             Self::Moved(moved) | Self::Degraded(moved) => Some(moved.owner.name()),
             _ => None,
@@ -133,6 +146,14 @@ impl fmt::Display for Event {
                 write!(f, "read {workload} back from its cgroups, pins included")
             }
             Self::Moved(moved) => moved.fmt(f),
+            Self::MemoryUnprotected { workload } => {
+                write!(f, "memory is scarce, so {workload} may lose its page cache from now on")
+            }
+            Self::MemoryUnbound { workload, nodes } => write!(
+                f,
+                "NUMA {nodes:#} can no longer supply all the memory that {workload} may use, so \
+                 some of it may be remote from now on"
+            ),
             Self::Pod(notice) => notice.fmt(f),
             Self::Degraded(Move { owner, container, from, .. }) => write!(
                 f,

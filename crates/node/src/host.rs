@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use cpuherd_engine::AvailableMemory;
 use cpuherd_engine::cgroup::{CgroupPath, Controller, Controllers, Knob, Platform, Step, Value};
 use cpuherd_engine::kubernetes::is_container;
 use cpuherd_model::{Bytes, ContainerId, CpuSet, Driver, Machine, Pid};
@@ -44,6 +45,14 @@ pub trait Host: HostMasks {
 
     /// The memory that the kernel could not take back without killing something.
     fn memory_in_use(&self, cgroup: &CgroupPath) -> Result<Bytes, Fault>;
+
+    /// Nothing on a machine with one NUMA node, where it decides nothing.
+    fn available_memory(&self) -> AvailableMemory;
+
+    /// What a container has taken from [`Host::available_memory`]: a protected cache counts too.
+    fn memory_taken(&self, cgroup: &CgroupPath) -> Result<Bytes, Fault> {
+        self.memory_in_use(cgroup)
+    }
 
     fn apply(&mut self, step: &Step) -> Result<(), Fault>;
 

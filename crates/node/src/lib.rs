@@ -10,6 +10,7 @@ mod foreign_pins;
 mod handle;
 mod host;
 mod isolation;
+mod local_memory;
 mod node;
 mod observe;
 mod pods;

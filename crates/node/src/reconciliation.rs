@@ -12,7 +12,7 @@ use cpuherd_engine::{Ledger, Move, Native, Pinning, Placement};
 use cpuherd_model::{Machine, Pid};
 
 use crate::apply::{NotTaken, apply, describe};
-use crate::isolation::{restore_levels, survey};
+use crate::isolation::{restore_from_backup, survey};
 use crate::observe::observe;
 use crate::retries::{RetryKey, RetryTracker, subject};
 use crate::store::{Backup, Store};
@@ -67,7 +67,7 @@ impl<H: Host> Reconciliation<'_, H> {
 
         let mut unknown =
             unknown_workloads(&self.ledger, &snapshot, &machine, self.host.platform());
-        restore_levels(self.host, &self.ledger, &machine, &mut unknown);
+        restore_from_backup(self.host, &self.ledger, &machine, &mut unknown);
         self.events.extend(
             unknown.iter().map(|found| Event::Rebuilt { workload: found.name().to_owned() }),
         );
@@ -117,6 +117,7 @@ impl<H: Host> Reconciliation<'_, H> {
 
     /// Completes the ledger for this look, and works out what the kernel has to be told.
     pub fn decide(&mut self, observed: &Observation) -> (Tree, Vec<Step>) {
+        self.ledger.unbind_moved_memory(&observed.machine);
         let inputs = TreeInputs {
             machine: &observed.machine,
             platform: self.host.platform(),

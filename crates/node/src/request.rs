@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use cpuherd_engine::kubernetes::PodEvent;
 use cpuherd_engine::{
-    CallerLimits, Move, PinnedUnit, Refusal, Room, Size, StartedFrom, Ticket, Workload,
+    Adopted, CallerLimits, Move, PinnedUnit, Refusal, Room, Size, StartedFrom, Ticket, Workload,
 };
 use cpuherd_model::{CpuSet, Pid, Pod, Settings};
 use serde::{Deserialize, Serialize};
@@ -49,6 +49,7 @@ pub struct Admit {
     pub caller: CallerLimits,
     /// It may take all the CPUs that someone else has chosen.
     pub force: bool,
+    pub adopted: Option<Adopted>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -124,12 +125,26 @@ pub enum Failure {
     /// The node lacks a controller that the request needs.
     #[error("{0}")]
     Unfit(Fault),
-    #[error("{0}")]
+    #[error(transparent)]
     Fault(#[from] Fault),
 }
 
 impl From<Refusal> for Failure {
     fn from(refusal: Refusal) -> Self {
         Self::Refused(Box::new(refusal))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::error::Error;
+
+    use super::*;
+
+    #[test]
+    fn a_failure_is_not_its_own_cause_and_so_is_told_once() {
+        let failure = Failure::from(Fault::new("the disk is full"));
+        assert_eq!(failure.to_string(), "the disk is full");
+        assert!(failure.source().is_none());
     }
 }

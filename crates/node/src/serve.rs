@@ -2,8 +2,10 @@
 
 use cpuherd_engine::cgroup::{Action, Controller, Knob, Step, outside_cgroups, reserved_cgroups};
 use cpuherd_engine::kubernetes::CurrentMode;
-use cpuherd_engine::{CommandOwner, Grant, Ledger, Move, Workload, exclusive_cpus};
-use cpuherd_model::{Container, Resource, Settings};
+use cpuherd_engine::{
+    AvailableMemory, CommandOwner, Grant, Ledger, Move, Workload, exclusive_cpus,
+};
+use cpuherd_model::{Container, MemoryReservation, Resource, Settings};
 
 use crate::isolation::{cpus_without_partition, default_isolation, survey};
 use crate::reconciliation::{Observation, Reconciliation};
@@ -17,7 +19,7 @@ pub fn no_such_workload(ledger: &Ledger, name: &str) -> Fault {
     let unit = ledger.unit(name).or_else(|| ledger.unit(&format!("{name}.service")));
     let mut pods = ledger.allocations.pods.iter();
     let remedy = if let Some(unit) = unit {
-        format!("{} is a pinned service: use `cpuherd pin` or `cpuherd unpin`.", unit.name())
+        format!("{} was pinned: use `cpuherd pin` or `cpuherd unpin`.", unit.name())
     } else if pods.any(|pod| pod.name() == name) {
         "That is one of the kubelet's pods: use kubectl.".to_owned()
     } else {
@@ -35,7 +37,10 @@ impl<H: Host> Reconciliation<'_, H> {
     ) -> Result<Outcome, Failure> {
         let mut outcome = Outcome::default();
         match request {
-            Request::Reconcile => return Ok(outcome),
+            Request::Reconcile => {
+                self.relieve_short_memory(&observed.machine)?;
+                return Ok(outcome);
+            }
             Request::Admit(admit) => self.admit(*admit, observed, &mut outcome)?,
             Request::Finish { workload, container } => {
                 self.workload(&workload)?.grants.remove(&container);
@@ -98,6 +103,7 @@ impl<H: Host> Reconciliation<'_, H> {
             offer,
             caller,
             force,
+            adopted,
         } = admit;
         if let Some(admitted) =
             self.ledger.allocations.commands.iter().find(|one| one.owner.ticket == Some(ticket))
@@ -119,18 +125,27 @@ impl<H: Host> Reconciliation<'_, H> {
             return Err(Failure::Invalid(fault.with_remedy(remedy)));
         }
         pod.hints.default_isolation = default_isolation(self.host, &self.ledger);
+        let mut spare = AvailableMemory::default();
         if pod.containers.iter().any(|one| exclusive_cpus(&pod, one, &self.ledger.settings) > 0) {
             self.respect_foreign_pins(observed, force);
+            if pod.containers.iter().any(|one| pod.limit_of(one, &Resource::Memory).is_some()) {
+                spare = self.spare_memory()?;
+                observed.placement.consider_memory(spare.clone());
+            }
         }
         let admission = observed.placement.plan(&pod)?;
         let mut workload = Workload::new(pod, origin, admission.grants, &self.ledger.settings);
         workload.owner =
-            CommandOwner { grace_seconds, ticket: Some(ticket), caller, ..workload.owner };
+            CommandOwner { grace_seconds, ticket: Some(ticket), caller, adopted, ..workload.owner };
         workload.owner.cpus_without_partition =
             cpus_without_partition(self.host, &self.ledger, &observed.machine);
         workload.check_names().map_err(|error| Failure::Invalid(Fault::new(error)))?;
         outcome.warnings = admission.warnings;
         outcome.warnings.extend(self.check_controllers(&workload)?);
+        if self.ledger.settings.memory_reservation == MemoryReservation::None {
+            workload.protect_memory(&observed.machine, &spare);
+        }
+        outcome.warnings.extend(workload.bind_memory(&observed.machine, spare));
         self.admitting = Some((workload.name().to_owned(), pause));
         outcome.workload = Some(workload.clone());
         self.ledger.allocations.commands.push(workload);
@@ -147,6 +162,9 @@ impl<H: Host> Reconciliation<'_, H> {
         let invalid = |cause: String| {
             Failure::Invalid(Fault::new(format_args!("cannot resize {}: {cause}", old.name())))
         };
+        if old.owner.adopted.is_some() && resize.size.memory.is_some() {
+            return Err(invalid("it was pinned, and its limits are its unit's".to_owned()));
+        }
         if old.owner.let_go {
             return Err(invalid("`reset` has let go of it; start it again".to_owned()));
         }
@@ -181,7 +199,7 @@ impl<H: Host> Reconciliation<'_, H> {
         }
         *self.workload(&resize.workload)? = new.clone();
         outcome.workload = Some(new);
-        Ok(())
+        Ok(self.relieve_short_memory(&observed.machine)?)
     }
 
     pub fn consider(

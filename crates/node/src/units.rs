@@ -1,7 +1,9 @@
 //! What `pin` and `unpin` do to the ledger.
 
-use cpuherd_engine::cgroup::Controller;
-use cpuherd_engine::isolation::Reach;
+use std::mem::discriminant;
+
+use cpuherd_engine::cgroup::{CgroupVersion, Controller};
+use cpuherd_engine::isolation::{Reach, aux_cpuset_of};
 use cpuherd_engine::{Grant, Grants, Move, PinnedUnit, Pinning};
 use cpuherd_model::{CpuSet, ForeignPins};
 
@@ -10,13 +12,10 @@ use crate::reconciliation::{Observation, Reconciliation};
 use crate::{Event, Failure, Fault, Host, Outcome, PinRequest};
 
 impl<H: Host> Reconciliation<'_, H> {
-    /// A stopped unit keeps its CPUs. One that systemd no longer knows does not.
+    /// A stopped service or container keeps its CPUs. One that is gone does not.
     pub fn drop_vanished_units(&mut self) {
-        let gone = self
-            .ledger
-            .allocations
-            .units
-            .extract_if(.., |unit| !self.host.has_unit(&unit.owner.cgroup));
+        let gone =
+            self.ledger.allocations.units.extract_if(.., |unit| !self.host.has_unit(&unit.owner));
         self.events.extend(gone.map(|unit| Event::Ended { workload: unit.request.name }));
     }
 
@@ -32,7 +31,10 @@ impl<H: Host> Reconciliation<'_, H> {
         if let Some(offer) = offer {
             self.consider(offer, observed)?;
         }
-        let at = self.ledger.allocations.units.iter().position(|known| known.name() == unit.name());
+        let is_same = |known: &PinnedUnit| {
+            known.name() == unit.name() || known.owner.cgroup == unit.owner.cgroup
+        };
+        let at = self.ledger.allocations.units.iter().position(is_same);
         let old = at.map(|at| self.ledger.allocations.units.remove(at));
         unit.request.hints.default_isolation = match &old {
             Some(old) => old.request.hints.default_isolation,
@@ -93,6 +95,39 @@ impl<H: Host> Reconciliation<'_, H> {
         if self.host.reach() == Reach::Subtree {
             let cause = format!("cannot pin {} from a ledger for part of the node", unit.name());
             let remedy = "Leave out --cgroup-root and cgroupRoot.";
+            return Err(Failure::Invalid(Fault::new(cause).with_remedy(remedy)));
+        }
+        let (cgroup, name) = (&unit.owner.cgroup, unit.name());
+        let refuse = |why| Failure::Invalid(Fault::new(format_args!("cannot pin {name}: {why}")));
+        if let Some(why) = self.ledger.why_not_pin(cgroup, &self.host.platform().layout, true) {
+            return Err(refuse(why));
+        }
+        // Another kind of pin would last for another time.
+        if let Some(other) = self.ledger.allocations.units.iter().find(|it| {
+            it.owner.cgroup == *cgroup
+                && discriminant(&it.owner.kind) != discriminant(&unit.owner.kind)
+        }) {
+            let name = other.name();
+            return Err(refuse(format!("it is pinned already as {name}; pin or unpin that")));
+        }
+        let mut others =
+            self.ledger.allocations.units.iter().filter(|it| it.owner.cgroup != *cgroup);
+        if self.host.platform().version == CgroupVersion::V1
+            && let Some(other) = others.find(|it| {
+                it.name() != name && aux_cpuset_of(&it.owner.cgroup) == aux_cpuset_of(cgroup)
+            })
+        {
+            return Err(refuse(format!(
+                "on cgroup v1 its last name must differ from that of {}",
+                other.name()
+            )));
+        }
+        if !self.host.can_confine(cgroup) {
+            let parent = self.host.locate(&cgroup.parent().unwrap_or_default(), None);
+            let cause =
+                format!("cannot pin {name}: {parent} does not enable the cpuset controller");
+            let remedy = "Write +cpuset to cgroup.subtree_control there and above, or for a user's \
+                          own units set Delegate=cpuset on user@.service.";
             return Err(Failure::Invalid(Fault::new(cause).with_remedy(remedy)));
         }
         Ok(())

@@ -18,7 +18,9 @@ const USUAL_COST: Duration = Duration::from_micros(5);
 const LEAST_COUNTED: Share = Share(0.05);
 /// A CPU whose tick has stopped still gets about one a second, and those of its own timers.
 const STOPPED: Rate = Rate(50.0);
-/// Fewer than these come from waking the subject's own threads.
+/// The most that `CONFIG_HZ` can be.
+const FASTEST_TICK: Rate = Rate(1000.0);
+/// Every CPU gets a few.
 const FEW_FROM_PEERS: Rate = Rate(100.0);
 
 /// What one interrupt does to a subject.
@@ -123,14 +125,21 @@ pub(super) fn managed(case: &SubjectSample) -> Option<NoiseCause> {
 
 pub(super) fn from_peers(case: &SubjectSample) -> Option<NoiseCause> {
     let (harm, rate, evidence) = together(lines(case, IrqSource::Peer, |_| true))?;
-    (rate >= FEW_FROM_PEERS).then(|| NoiseCause {
+    // Waking its own threads is no fault.
+    let unasked = Rate((rate.0 - case.wakeups().0).max(0.0));
+    let part = quotient(unasked.0, rate.0);
+    let harm: Harm = harm.parts().map(|(cpu, all)| (cpu, all * part)).collect();
+    (unasked >= FEW_FROM_PEERS).then(|| NoiseCause {
         code: Code::CrossCpuInterrupts,
         fix: Fix::Immovable,
         basis: Basis::Estimated,
         grading: Grading::ByHarm,
-        summary: format!("other CPUs interrupted {}, at {rate}", named(&harm.cpus())),
-        remedy: "Most follow from what the workload does: waking threads, and unmapping memory. \
-                 If it does neither, look for these CPUs in the network queues' rps_cpus."
+        summary: format!(
+            "other CPUs interrupted {}, at {unasked} beside its own wake-ups",
+            named(&harm.cpus())
+        ),
+        remedy: "Most follow from a workload's unmapping of memory that its other threads use. \
+                 If it does none, look for these CPUs in the network queues' rps_cpus."
             .to_owned(),
         evidence,
         harm,
@@ -139,7 +148,11 @@ pub(super) fn from_peers(case: &SubjectSample) -> Option<NoiseCause> {
 
 pub(super) fn tick(case: &SubjectSample) -> Option<NoiseCause> {
     let (cpus, tickless) = (&case.subject.cpus, &case.window.after.tickless_cpus);
-    let rate = |cpu| case.window.activity(cpu).from_timer;
+    let rate = |cpu| {
+        // Above the tick's rate, the timers that its own threads sleep on are no fault.
+        let all = case.window.activity(cpu).from_timer.0;
+        Rate((all - case.wakeups().0).max(all.min(FASTEST_TICK.0)))
+    };
     let ticking: CpuSet =
         cpus.iter().filter(|&cpu| !tickless.contains(cpu) || rate(cpu) > STOPPED).collect();
     ticking.first()?;

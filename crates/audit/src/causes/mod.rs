@@ -1,5 +1,6 @@
 //! The checks, a file for each family of causes.
 
+mod contention;
 mod hardware;
 mod interrupts;
 mod kernel;
@@ -19,8 +20,11 @@ use crate::noise::{Harm, NoiseCause};
 use crate::sample::ThreadKind;
 use crate::{Noise, Share};
 
+type Check = fn(&SubjectSample) -> Option<NoiseCause>;
+
 pub(crate) fn all(case: &SubjectSample) -> Vec<Noise> {
-    let checks: [fn(&SubjectSample) -> Option<NoiseCause>; _] = [
+    let of_shared: &[Check] = &[quota::throttled, contention::shared];
+    let of_pinned: &[Check] = &[
         threads::ran,
         threads::allowed,
         siblings::busy,
@@ -41,7 +45,8 @@ pub(crate) fn all(case: &SubjectSample) -> Vec<Noise> {
         hardware::governor,
         hardware::idle_states,
     ];
-    let causes = checks.into_iter().filter_map(|check| check(case));
+    let checks = if case.subject.is_shared { of_shared } else { of_pinned };
+    let causes = checks.iter().filter_map(|check| check(case));
     // A cause that touches no CPU is not there.
     let present = causes.filter(|cause| !cause.harm.is_empty());
     present.map(|cause| cause.grade(case.subject)).collect()

@@ -95,7 +95,7 @@ pub(super) fn remote(case: &SubjectSample) -> Option<NoiseCause> {
     let lasting = match case.subject.manager {
         Manager::Kubelet => "Set memoryManagerPolicy: Static, with a topologyManagerPolicy.",
         Manager::Run | Manager::Plugin => "Give it a memory limit that fits one node.",
-        Manager::Pin => "Restart the unit, so that it takes its memory where it now runs.",
+        Manager::Pin => "`cpuherd pin --move-memory` does that for all of it.",
         Manager::Nobody => "Start it under `numactl --membind`.",
     };
     let lines = memory.iter().filter(|(_, bytes)| bytes.0 > 0);

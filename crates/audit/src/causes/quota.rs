@@ -31,6 +31,14 @@ fn described(cgroup: &str, quota: &QuotaUsage) -> String {
     format!("{cgroup} may run for {:?} in every {:?}", quota.allowance, quota.period)
 }
 
+/// Many threads use a period's quota up early, even if they need less than it on average.
+fn demand(case: &SubjectSample) -> Option<String> {
+    let running = case.own.iter().filter(|run| run.ran > Share::NONE).count();
+    (case.subject.is_shared && running > 0).then(|| {
+        format!("its {} ran {} of a CPU in all", counted(running, "busy thread"), case.used)
+    })
+}
+
 pub(super) fn throttled(case: &SubjectSample) -> Option<NoiseCause> {
     let worst = throttling(case);
     let lines =
@@ -44,7 +52,7 @@ pub(super) fn throttled(case: &SubjectSample) -> Option<NoiseCause> {
         harm: Harm::even(&case.subject.cpus, worst),
         grading: Grading::Exposure,
         summary: format!("a quota stopped its threads on {}", named(&case.subject.cpus)),
-        evidence: largest_first(lines),
+        evidence: largest_first(lines).into_iter().chain(demand(case)).collect(),
         remedy: remedy(case),
     })
 }
@@ -75,6 +83,14 @@ pub(super) fn set(case: &SubjectSample) -> Option<NoiseCause> {
 }
 
 fn remedy(case: &SubjectSample) -> String {
+    if case.subject.is_shared {
+        let raise = match case.subject.manager {
+            Manager::Run => "with `cpuherd resize --cpus`",
+            Manager::Plugin | Manager::Kubelet => "in the pod's resources.limits.cpu",
+            Manager::Pin | Manager::Nobody => "in the unit's CPUQuota= or the container's --cpus",
+        };
+        return format!("Raise or remove its CPU limit {raise}, or run fewer threads at once.");
+    }
     let own = match case.subject.manager {
         Manager::Run | Manager::Pin | Manager::Plugin => {
             "`cpuherd reload` lifts those that it keeps. "

@@ -83,6 +83,7 @@ impl Node {
         let id = Pid(100 + u32::try_from(self.after.processes.len()).unwrap());
         [(&mut self.before, 0), (&mut self.after, ran)].map(|(sample, ran)| {
             let thread = Thread {
+                timeslices: 0,
                 id,
                 process: id,
                 kind: ThreadKind::User,

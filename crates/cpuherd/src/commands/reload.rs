@@ -49,7 +49,7 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
     };
     let request = Request::Configure(Box::new(configuration));
     if arguments.dry_run {
-        return report::change(common, live.rehearse(request), false, "Nothing was changed.");
+        return report::change(common, live.change(request, true), false, "Nothing was changed.");
     }
     live.require_write_access(common)?;
     let closing = if linux.is_in_use() {
@@ -57,5 +57,5 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
     } else {
         format!("{subject} are sound. No workload is running, so they are read again by the next.")
     };
-    report::change(common, live.ask(&request), true, &closing)
+    report::change(common, live.change(request, false), true, &closing)
 }

@@ -2,7 +2,7 @@
 
 use anyhow::bail;
 use clap::Args;
-use cpuherd_node::{Host, Request};
+use cpuherd_node::Request;
 
 use super::{pin, unpin};
 use crate::live::{Access, Live, require_this_host};
@@ -36,13 +36,14 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
         }
     }
     let units = unpin::pinned(&live)?;
-    let result = if !arguments.yes {
-        unpin::rehearse(&live, unpin::pinned_at_boot(&live)?, Request::Reset)
-    } else if units.is_empty() || !live.open()?.platform().has_systemd {
-        live.ask(&Request::Reset)
+    let (node, view) = live.view()?;
+    let (linux, workloads) = (node.host(), &view.ledger.allocations.commands);
+    let result = if arguments.yes {
+        let services = if units.is_empty() { None } else { pin::services(&live, common)? };
+        let reset = |live: &mut Live| pin::process::unpin(live, linux, workloads, &Request::Reset);
+        unpin::release(&mut live, services.as_ref(), &units, reset)?
     } else {
-        let services = pin::services(&live, common)?;
-        unpin::release(&mut live, &services, &units, &Request::Reset)?
+        unpin::rehearse(&live, unpin::pinned_at_boot(&live)?, Request::Reset)
     };
     let left = live.open()?.all_leftovers();
     let closing = match (&result, arguments.yes, live.view()?.1.ledger.allocations.commands.len()) {

@@ -45,10 +45,10 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
         force: arguments.force,
     });
     if arguments.dry_run {
-        return report::change(common, live.rehearse(request), false, "Nothing was changed.");
+        return report::change(common, live.change(request, true), false, "Nothing was changed.");
     }
     live.require_write_access(common)?;
-    let result = live.ask(&request);
+    let result = live.change(request, false);
     if let Ok(Outcome { workload: Some(workload), .. }) = &result
         && let Ok(linux) = live.open()
     {

@@ -45,7 +45,9 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
     drop(live.access()?);
     let (node, view) = live.view()?;
     let is_chosen = |workload: &&Workload| {
-        arguments.all || arguments.names.iter().any(|name| name == workload.name())
+        // A process that was only pinned is someone else's to end.
+        (arguments.all && workload.owner.adopted.is_none())
+            || arguments.names.iter().any(|name| name == workload.name())
     };
     let chosen: Vec<_> = view.ledger.allocations.commands.iter().filter(is_chosen).collect();
     if let Some(name) = arguments.names.iter().find(|name| view.ledger.workload(name).is_none()) {
@@ -53,6 +55,14 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
         let fault = no_such_workload(&view.ledger, name);
         let cause = Cause::Other(format!("{}, so nothing was stopped", fault.cause));
         bail!(Fault { cause, ..fault });
+    }
+    if let Some((name, it)) =
+        chosen.iter().find_map(|it| Some((it.name(), it.owner.adopted.as_ref()?)))
+    {
+        bail!(
+            "{name} was only pinned, so nothing was stopped\nUse `cpuherd unpin --pid {}`.",
+            it.process.id
+        );
     }
     let linux = node.host();
     let stopped = std::thread::scope(|scope| {

@@ -1,26 +1,29 @@
-//! `cpuherd unpin`: gives a service's exclusive CPUs back.
+//! `cpuherd unpin`: gives back the CPUs that `pin` gave.
 
 use std::collections::BTreeSet;
 
 use anyhow::bail;
 use clap::Args;
 use cpuherd_engine::isolation::Reach;
-use cpuherd_host::{Lookup, Root, Services, persistent_pins};
+use cpuherd_engine::{Ledger, PinKind, Workload};
+use cpuherd_host::{Linux, Root, Services, persistent_pins};
+use cpuherd_model::Pid;
 use cpuherd_node::{Failure, HostMasks, Outcome, Request};
 
-use super::pin::{services, unit_name};
+use super::pin::target::{PinTarget, TargetFlags, name_of_process};
+use super::pin::{process, services};
 use crate::live::Live;
 use crate::options::{Common, Status};
 use crate::report;
 
-/// Give a pinned service's CPUs back, now and in later boots
+/// Give back the CPUs of something that was pinned, now and in later boots
 #[derive(Debug, Args)]
 #[command(after_help = "Examples:
-  sudo cpuherd unpin --unit redis-server")]
+  sudo cpuherd unpin --unit redis-server
+  sudo cpuherd unpin --container web")]
 pub struct Arguments {
-    /// The service, as `cpuherd status` names it
-    #[arg(long, value_name = "NAME", value_parser = unit_name)]
-    unit: String,
+    #[command(flatten)]
+    target: TargetFlags,
 
     /// Show what would change, and change nothing
     #[arg(long)]
@@ -30,31 +33,85 @@ pub struct Arguments {
 pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status> {
     let mut live = Live::as_it_stands(common)?;
     let services = services(&live, common)?;
+    let (node, view) = live.view()?;
+    let (linux, ledger) = (node.host(), &view.ledger);
+    if let Some(workload) = arguments.target.pid.and_then(|pid| process::adopted(ledger, Pid(pid)))
+    {
+        return of_process(workload, &mut live, linux, arguments, common);
+    }
     let pinned = pinned(&live)?;
-    let unit = match services.look_up(&arguments.unit)? {
-        Lookup::Service(cgroup) if !pinned.contains(&arguments.unit) => cgroup.unit().to_owned(),
-        _ => arguments.unit.clone(),
-    };
+    let unit = name_of_pin(&arguments.target, &pinned, ledger, linux, services.as_ref());
     if !pinned.contains(&unit) {
-        let others = Vec::from_iter(pinned).join(", ");
-        let others = if others.is_empty() {
-            "No unit is.".to_owned()
-        } else {
-            format!("These are: {others}.")
-        };
-        bail!("{unit} is not pinned\n{others}");
+        let adopted = ledger.allocations.commands.iter().filter(|it| it.owner.adopted.is_some());
+        let others = pinned.iter().map(String::as_str).chain(adopted.map(Workload::name));
+        match others.collect::<Vec<_>>().join(", ") {
+            others if others.is_empty() => bail!("{unit} is not pinned\nNothing is."),
+            others => bail!("{unit} is not pinned\nThese are: {others}."),
+        }
     }
     let request = Request::Unpin { unit: unit.clone() };
     if arguments.dry_run {
         let result = rehearse(&live, pinned_at_boot(&live)?.take(&unit), request);
         return report::change(common, result, false, "Nothing was changed.");
     }
-    let result = release(&mut live, &services, &[unit.clone()].into(), &request)?;
+    let units = [unit.clone()].into();
+    let result =
+        release(&mut live, services.as_ref(), &units, |live| Ok(live.change(request, false)))?;
     let left = live.open()?.all_leftovers();
     report::undoing(common, result, true, &format!("{unit} is unpinned."), Some(&left))
 }
 
-/// The units that are pinned now, or will be in the next boot.
+fn of_process(
+    workload: &Workload,
+    live: &mut Live,
+    linux: &Linux,
+    arguments: &Arguments,
+    common: &Common,
+) -> anyhow::Result<Status> {
+    let moves = workload.clone().regrant([].into());
+    if arguments.dry_run {
+        let result = live.rehearse(Request::Reconcile).map(|outcome| Outcome { moves, ..outcome });
+        return report::change(common, result, false, "Nothing was changed.");
+    }
+    let result = process::unpin(live, linux, std::slice::from_ref(workload), &Request::Reconcile)?;
+    let (result, left) =
+        (result.map(|outcome| Outcome { moves, ..outcome }), linux.all_leftovers());
+    report::undoing(common, result, true, &format!("{} is unpinned.", workload.name()), Some(&left))
+}
+
+/// What the flags come to in `pinned`, or else what they say. The thing itself may be gone or stopped.
+fn name_of_pin(
+    flags: &TargetFlags,
+    pinned: &BTreeSet<String>,
+    ledger: &Ledger,
+    linux: &Linux,
+    services: Option<&Services>,
+) -> String {
+    let typed = (flags.unit.clone().or_else(|| flags.container.clone()))
+        .or_else(|| flags.pid.map(Pid).map(name_of_process))
+        .or_else(|| Some(flags.cgroup.as_ref()?.display().to_string()))
+        .unwrap_or_default();
+    let units = &ledger.allocations.units;
+    let mut containers = units.iter().filter(|unit| {
+        matches!(unit.owner.kind, PinKind::Container(_))
+            && flags.container.as_deref() == unit.name().split(':').nth(1)
+    });
+    let at = |cgroup| {
+        units.iter().find(|unit| unit.owner.cgroup == cgroup).map(|it| it.name().to_owned())
+    };
+    let found = match (containers.next(), containers.next()) {
+        _ if pinned.contains(&typed) => None,
+        (Some(only), None) => Some(only.name().to_owned()),
+        _ if let Some(path) = &flags.cgroup => linux.cgroup_at(path).and_then(at),
+        _ if let Ok(PinTarget::InPlace(name, owner)) = flags.find(linux, services) => {
+            at(owner.cgroup).or(Some(name))
+        }
+        _ => None,
+    };
+    found.unwrap_or(typed)
+}
+
+/// What is pinned where it runs now, or will be in the next boot.
 pub fn pinned(live: &Live) -> anyhow::Result<BTreeSet<String>> {
     let units = live.view()?.1.ledger.allocations.units.into_iter().map(|unit| unit.request.name);
     Ok(units.chain(pinned_at_boot(live)?).collect())
@@ -73,21 +130,23 @@ pub fn rehearse(
     persistent: impl IntoIterator<Item = String>,
     request: Request,
 ) -> Result<Outcome, Failure> {
-    let mut outcome = live.rehearse(request)?;
+    let mut outcome = live.clone().change(request, true)?;
     let at_boot = persistent.into_iter().map(|unit| format!("stop pinning {unit} at boot"));
     outcome.changes.extend(at_boot);
     Ok(outcome)
 }
 
-/// Has `request` let go of `units`, and removes what `pin` made for them beside the ledger.
+/// Has `ask` let go of `units`, and removes what `pin` made for them beside the ledger.
 pub fn release(
     live: &mut Live,
-    services: &Services,
+    services: Option<&Services>,
     units: &BTreeSet<String>,
-    request: &Request,
+    ask: impl FnOnce(&mut Live) -> anyhow::Result<Result<Outcome, Failure>>,
 ) -> anyhow::Result<Result<Outcome, Failure>> {
-    units.iter().try_for_each(|unit| services.unpersist(unit))?;
-    let result = live.ask(request);
+    let Some(services) = services else { return ask(live) };
+    let persistent = persistent_pins(&Root::host());
+    units.intersection(&persistent).try_for_each(|unit| services.unpersist(unit))?;
+    let result = ask(live)?;
     if live.view()?.1.ledger.allocations.units.is_empty() {
         services.stop_watcher()?;
     }

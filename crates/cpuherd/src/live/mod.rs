@@ -159,7 +159,14 @@ impl Live {
         tell(self.exchange(request)?)
     }
 
-    /// The same for a `run` that comes or goes: see [`Node::handle_in_passing`]. Finding the node
+    /// For a command that lists moves. Those that were due anyway, as after hotplug, are among them.
+    pub fn change(&mut self, request: Request, is_dry_run: bool) -> Result<Outcome, Failure> {
+        let reply =
+            if is_dry_run { self.onlooker()?.rehearse(request) } else { self.exchange(&request)? };
+        tell(with_every_move(reply))
+    }
+
+    /// [`Live::ask`] for a `run` that comes or goes: see [`Node::handle_in_passing`]. Finding the node
     /// is a good part of its cost, so `linux` is used if it is there, and is left as it was served.
     pub fn ask_in_passing(
         &mut self,
@@ -243,9 +250,9 @@ impl Live {
         tell(self.onlooker()?.rehearse(request))
     }
 
-    /// The same with nothing shown. `None` if it would fail.
-    pub fn rehearse_quietly(&self, request: Request) -> Option<Outcome> {
-        self.onlooker().ok()?.rehearse(request).result.ok()
+    /// The same with nothing shown.
+    pub fn rehearse_silently(&self, request: Request) -> Result<Outcome, Failure> {
+        self.onlooker()?.rehearse(request).result
     }
 }
 
@@ -284,6 +291,18 @@ pub fn require_this_host(common: &Common) -> anyhow::Result<()> {
 fn call(daemon: &UnixStream, request: &Request) -> std::io::Result<Reply> {
     let mut wait = Wait::new();
     socket::call(daemon, request, |blocker| wait.on(blocker, "the node's daemon"))
+}
+
+fn with_every_move(mut reply: Reply) -> Reply {
+    if let Ok(outcome) = &mut reply.result {
+        let earlier = reply.events.iter().filter_map(|event| match event {
+            Event::Moved(moved) | Event::Degraded(moved) => Some(moved),
+            _ => None,
+        });
+        let earlier: Vec<_> = earlier.filter(|it| !outcome.moves.contains(it)).cloned().collect();
+        outcome.moves.splice(..0, earlier);
+    }
+    reply
 }
 
 /// Shows what a person should know of a reply's events, and returns its result.

@@ -75,7 +75,7 @@ fn remedies_allow_for_the_holders_that_are_not_audited() {
 fn bad_usage_is_refused_with_the_reason() {
     let node = node();
     let cases = [
-        ("audit sho", "Those that do: shop/db/main"),
+        ("audit sho", "Those that hold exclusive CPUs: shop/db/main"),
         ("audit --cpus 6-9", "CPUs 8-9, but only 0-7 are online"),
         ("audit --cpus=", "names no CPU"),
         ("audit --cpus 6 --cgroup /typo", "no process of the cgroup /typo"),

@@ -59,6 +59,10 @@ fn with_run_killed_the_next_command_reports_a_move(setup: Setup) {
     set_online(6, false);
     assert_has(&lab.cpuherd("run -- true").stderr, &["single/main moves from CPU 6 to CPU 7"]);
     assert_eq!(allowed(pid), cpus("7"));
+    set_online(7, false);
+    let reloaded = lab.cpuherd("reload");
+    assert!(reloaded.stdout.starts_with("single/main moves from CPU 7"), "{reloaded:?}");
+    assert_eq!(reloaded.stderr, "");
 }
 
 fn run_follows_a_resize(setup: Setup) {
@@ -66,9 +70,9 @@ fn run_follows_a_resize(setup: Setup) {
     lab.start("db", "--cpus 1");
     let says = |line| wait_until(line, || read("/var/log/cpuherd/db.log").contains(line));
     sh("cpuherd resize db --cpus 2");
-    says("db/main moves from CPU 1 to CPUs 1-2");
+    says("db/main moves from CPU 2 to CPUs 2-3");
     set_online(2, false);
-    says("db/main moves from CPUs 1-2 to");
+    says("db/main moves from CPUs 2-3 to");
 }
 
 fn with_none_free_it_is_degraded_until_one_appears(setup: Setup) {

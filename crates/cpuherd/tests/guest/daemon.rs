@@ -30,7 +30,7 @@ fn its_unit_is_ready_watched_and_logs_fields(setup: Setup) {
         "cp packaging/systemd/cpuherd.service /run/systemd/system/; systemctl daemon-reload; systemctl start cpuherd",
     );
     let show = |property: &str| sh(&format!("systemctl show cpuherd -P {property}"));
-    assert_eq!(sh("stat -c '%U %a' /run/cpuherd/daemon-2.sock"), "root 600");
+    assert_eq!(sh("stat -c '%U %a' /run/cpuherd/daemon-3.sock"), "root 600");
     assert_has(&lab.cpuherd("daemon").stderr, &["already running"]);
     assert_has(&lab.cpuherd("reset --yes").stderr, &["the daemon is running"]);
 

@@ -87,10 +87,10 @@ fn only_root_can_put_state_in_place(setup: Setup) {
     }
     lab.start_daemon();
     // Even if the socket's mode were opened up.
-    sh("chmod 666 /run/cpuherd/daemon-2.sock");
+    sh("chmod 666 /run/cpuherd/daemon-3.sock");
     let as_nobody = std::thread::spawn(|| {
         rustix::thread::set_thread_uid(rustix::process::Uid::from_raw(65534)).unwrap();
-        std::io::read_to_string(UnixStream::connect("/run/cpuherd/daemon-2.sock").unwrap()).unwrap()
+        std::io::read_to_string(UnixStream::connect("/run/cpuherd/daemon-3.sock").unwrap()).unwrap()
     });
     assert_has(&as_nobody.join().unwrap(), &["only root may command the daemon"]);
 }

@@ -31,7 +31,7 @@ fn streams_and_exit_statuses_pass_through(setup: Setup) {
     assert_eq!(said[1..], ["err"]);
     assert_has(
         said[0],
-        &["sh gets CPU ", " and 64Mi; no other process runs there, but interrupts can"],
+        &["sh gets CPU ", " and 64Mi on node 0; no other process runs there, but interrupts can"],
     );
     assert_eq!(lab.cpuherd("run -- /no/such/program").status, Some(127));
     assert_eq!(lab.cpuherd("run -- /etc/passwd").status, Some(126));

@@ -9,6 +9,7 @@ mod benchmarks;
 mod change;
 mod config;
 mod daemon;
+mod detached;
 mod faults;
 mod first_run;
 mod harness;
@@ -18,14 +19,17 @@ mod kubernetes;
 mod lab;
 mod like_env;
 mod lived_in;
+mod memory;
 mod nested;
 mod observed;
 mod other_systems;
 mod package;
 mod pin;
 mod previous_release;
+mod queue;
 mod refusals;
 mod repair;
+mod report;
 mod run;
 mod shell;
 
@@ -43,6 +47,10 @@ fn main() -> std::process::ExitCode {
         observed::tests(),
         run::tests(),
         like_env::tests(),
+        detached::tests(),
+        queue::tests(),
+        memory::tests(),
+        report::tests(),
         first_run::tests(),
         allocatable::tests(),
         hazards::tests(),

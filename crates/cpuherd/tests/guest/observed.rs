@@ -70,6 +70,11 @@ fn expected(lab: &Lab, what: &str, file: &str, recorded: &str) -> String {
         ("kubepods", "pids.max") => {
             (number_in("/proc/sys/kernel/threads-max", "") - 1500).to_string()
         }
+        // Pinned pods are protected from reclaim, and the top has their sum.
+        ("guaranteed-integer" | "guaranteed-integer/main", "memory.min") => (128 << 20).to_string(),
+        ("with-init", "memory.min") => (256 << 20).to_string(),
+        ("with-init/main", "memory.min") => (64 << 20).to_string(),
+        ("kubepods", "memory.min") => (384 << 20).to_string(),
         // Its 8Mi of huge pages count as memory there.
         ("guaranteed-integer" | "guaranteed-integer/main", "memory.max")
             if read("/proc/mounts").contains("memory_hugetlb_accounting") =>
@@ -124,13 +129,14 @@ fn seven_pods_get_the_kubelets_values(setup: Setup) {
         let recorded = row[header.iter().position(|file| *file == theirs).unwrap()];
         if what.contains('/') {
             effective.insert(what, (cpus(&read(lab.control(cgroup, ours))), cpus(recorded)));
-            assert_eq!(
-                read(lab.control(
-                    cgroup,
-                    lab.by_version("cpuset.effective_mems", "cpuset.mems.effective")
-                )),
-                "0-1"
-            );
+            let mems = lab.by_version("cpuset.effective_mems", "cpuset.mems.effective");
+            // It is pinned and has no huge pages, so its memory is bound beside its CPU.
+            let nodes = match what {
+                "with-init/main" if effective[what].0.is_subset(&cpus("0-3")) => "0",
+                "with-init/main" => "1",
+                _ => "0-1",
+            };
+            assert_eq!(read(lab.control(cgroup, mems)), nodes, "{what}");
         }
     }
     assert!(compared >= 19 * 9 && effective.len() == 9, "only {compared} values were compared");

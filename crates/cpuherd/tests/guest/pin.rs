@@ -108,7 +108,7 @@ fn a_persistent_pin_is_made_before_the_service_starts_and_reset_ends_it(setup: S
     let shown = sh("cpuherd unpin --unit db@main --dry-run");
     assert_has(&shown, &["stop pinning db@main.service at boot", "Nothing was changed"]);
     for mistake in ["stop db@main", "resize db@main.service --cpus 1"] {
-        assert_has(&lab.cpuherd(mistake).stderr, &["db@main.service is a pinned service"]);
+        assert_has(&lab.cpuherd(mistake).stderr, &["db@main.service was pinned"]);
     }
     assert_eq!(lab.status()["sharedCPUs"], "0-5");
 

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use cpuherd_model::{Bytes, CpuSet, Launch, Pod, QosClass, Settings};
+use cpuherd_model::{Bytes, CpuSet, Launch, NodeSet, Pod, QosClass, Settings};
 use serde::{Deserialize, Serialize};
 
 use crate::cgroup::{CgroupPath, Nested};
+use crate::isolation::ThreadId;
 use crate::{Allocation, Grants, Owner, OwnerId};
 
 /// Leaves room, within the 255 bytes of a file or unit name, for what goes around it.
@@ -30,6 +31,21 @@ pub struct CommandOwner {
     pub caller: CallerLimits,
     /// While its CPUs are among these, masks isolate it and no partition is tried.
     pub cpus_without_partition: CpuSet,
+    /// The nodes that containers are bound to for now, by container. See [`crate::AvailableMemory`].
+    pub local_memory: BTreeMap<String, NodeSet>,
+    /// Its memory is in `memory.min`, for as long as others have enough.
+    pub is_protected: bool,
+    pub adopted: Option<Adopted>,
+}
+
+/// A process that `pin` has moved into a workload, and what it had before.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Adopted {
+    pub process: ThreadId,
+    /// By hierarchy, as `/proc` names them.
+    pub cgroups: BTreeMap<String, String>,
+    /// Of the threads that had their own.
+    pub affinities: Vec<(ThreadId, CpuSet)>,
 }
 
 /// The limits of the cgroups that a foreground `run` was started in. Its workload leaves those
@@ -113,6 +129,9 @@ impl Workload {
             nested: BTreeMap::new(),
             caller: CallerLimits::default(),
             cpus_without_partition: CpuSet::new(),
+            local_memory: BTreeMap::new(),
+            is_protected: false,
+            adopted: None,
         };
         Self { request, grants, owner }
     }

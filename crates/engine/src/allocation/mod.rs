@@ -13,11 +13,12 @@ use cpuherd_model::{Container, CpuSet, Pod, PodUid};
 use serde::{Deserialize, Serialize};
 
 pub use self::command::{
-    BadName, CallerLimits, CommandOwner, QosCgroup, StartedFrom, Ticket, Workload, check_name,
+    Adopted, BadName, CallerLimits, CommandOwner, QosCgroup, StartedFrom, Ticket, Workload,
+    check_name,
 };
 pub use self::pod::{ClusterPod, Instance, PodOwner};
 pub(crate) use self::unit::UNIT_NAMESPACE;
-pub use self::unit::{PinnedUnit, UnitOwner};
+pub use self::unit::{PinKind, PinnedUnit, UnitOwner};
 use crate::cgroup::CgroupPath;
 use crate::{Grant, Grants, Ledger};
 

@@ -45,6 +45,18 @@ impl CgroupPath {
         self.name().strip_prefix('_').unwrap_or(self.name())
     }
 
+    /// Whether it is named and placed as systemd's own services, scopes and slices are, and is not
+    /// something below a delegated one.
+    pub fn is_of_a_unit(&self) -> bool {
+        let mut kinds = self
+            .0
+            .rsplit('/')
+            .filter(|name| !name.is_empty())
+            .map(|name| name.rsplit_once('.').unzip().1);
+        matches!(kinds.next(), Some(Some("slice" | "service" | "scope")))
+            && kinds.all(|kind| kind == Some("slice"))
+    }
+
     /// Whether this is `ancestor` or below it.
     pub fn is_within(&self, ancestor: &Self) -> bool {
         match self.0.strip_prefix(&ancestor.0) {

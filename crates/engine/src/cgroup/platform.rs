@@ -97,7 +97,7 @@ impl Platform {
 
     pub fn supports(&self, knob: Knob) -> bool {
         self.controllers.contains(&knob.controller())
-            && (knob != Knob::OomGroup || self.version == CgroupVersion::V2)
+            && (!knob.is_only_on_v2() || self.version == CgroupVersion::V2)
             && (!knob.is_of_partitions() || self.partitions != PartitionSupport::None)
     }
 

@@ -6,8 +6,8 @@
 use std::collections::BTreeSet;
 
 use cpuherd_model::{
-    Bytes, Container, CpuSet, Machine, MilliCpu, PlacementHints, Pod, Quantity, Requirements,
-    Resource, Role, Shares,
+    Bytes, Container, CpuSet, Machine, MemoryPolicy, MemoryReservation, MilliCpu, PlacementHints,
+    Pod, Quantity, Requirements, Resource, Role, Shares,
 };
 
 use super::tree::all_mems;
@@ -37,11 +37,24 @@ pub fn unknown_workloads(
                 let origin = if is_command { StartedFrom::Command } else { StartedFrom::Manifest };
                 let mut workload = Workload::new(pod, origin, grants, &ledger.settings);
                 (workload.owner.level, workload.owner.rebuilt) = (level, true);
+                let least = snapshot.value(path, Knob::MemoryMin).and_then(Value::number);
+                workload.owner.is_protected = least > Some(0)
+                    && ledger.settings.memory_reservation == MemoryReservation::None;
+                if ledger.settings.memory_policy == MemoryPolicy::None {
+                    take_as_local_memory(&mut workload);
+                }
                 found.push(workload);
             }
         }
     }
     found
+}
+
+/// Without the Static policy, nodes in a cpuset are a binding that lasts only while it is safe.
+fn take_as_local_memory(Workload { grants, owner, .. }: &mut Workload) {
+    for (container, grant) in grants.iter_mut().filter(|(_, grant)| !grant.mems.is_empty()) {
+        owner.local_memory.insert(container.clone(), std::mem::take(&mut grant.mems));
+    }
 }
 
 fn books_whole_cpus(pod: &Pod) -> bool {

@@ -19,6 +19,12 @@ pub enum Knob {
     /// Swap alone on v2, and memory plus swap on v1.
     Swap,
     Memory,
+    /// What is never reclaimed.
+    MemoryMin,
+    /// What is reclaimed last.
+    MemoryLow,
+    /// Where throttling starts.
+    MemoryHigh,
     OomGroup,
     Pids,
     HugePages(Bytes),
@@ -56,13 +62,16 @@ pub type Values = BTreeMap<Knob, Value>;
 
 impl Knob {
     /// All but `HugePages`, which depends on the machine, and those of partitions.
-    pub const FIXED: [Self; 8] = [
+    pub const FIXED: [Self; 11] = [
         Self::Cpus,
         Self::Mems,
         Self::Weight,
         Self::Quota,
         Self::Swap,
         Self::Memory,
+        Self::MemoryMin,
+        Self::MemoryLow,
+        Self::MemoryHigh,
         Self::OomGroup,
         Self::Pids,
     ];
@@ -71,10 +80,19 @@ impl Knob {
         match self {
             Self::Cpus | Self::Mems | Self::Exclusive | Self::Partition => Controller::Cpuset,
             Self::Weight | Self::Quota => Controller::Cpu,
-            Self::Swap | Self::Memory | Self::OomGroup => Controller::Memory,
+            Self::Swap
+            | Self::Memory
+            | Self::MemoryMin
+            | Self::MemoryLow
+            | Self::MemoryHigh
+            | Self::OomGroup => Controller::Memory,
             Self::Pids => Controller::Pids,
             Self::HugePages(_) => Controller::Hugetlb,
         }
+    }
+
+    pub fn is_only_on_v2(self) -> bool {
+        matches!(self, Self::OomGroup | Self::MemoryMin | Self::MemoryLow | Self::MemoryHigh)
     }
 
     pub fn is_of_partitions(self) -> bool {
@@ -89,7 +107,7 @@ impl Knob {
             (Self::Mems, _) => Value::Mems(NodeSet::new()),
             (Self::Weight, CgroupVersion::V1) => Value::Number(1024),
             (Self::Weight, CgroupVersion::V2) => Value::Number(100),
-            (Self::OomGroup, _) => Value::Number(0),
+            (Self::OomGroup | Self::MemoryMin | Self::MemoryLow, _) => Value::Number(0),
             _ => Value::Max,
         }
     }
@@ -103,6 +121,9 @@ impl Knob {
             Self::Quota => ("cfs_quota_us", "max"),
             Self::Swap => ("memsw.limit_in_bytes", "swap.max"),
             Self::Memory | Self::HugePages(_) => ("limit_in_bytes", "max"),
+            Self::MemoryMin => ("", "min"),
+            Self::MemoryLow => ("", "low"),
+            Self::MemoryHigh => ("", "high"),
             Self::OomGroup => ("oom.group", "oom.group"),
             Self::Pids => ("max", "max"),
             Self::Exclusive => ("", "cpus.exclusive"),

@@ -38,7 +38,7 @@ impl MaskPlanner<'_> {
             let (Mask::Unit(path) | Mask::Cpuset(path)) = mask else { continue };
             let above = path.ancestors().find_map(|ancestor| rooms.get(&ancestor)).unwrap_or(&root);
             let below = match self.version {
-                CgroupVersion::V1 => self.v1_cpuset(mask, now, above),
+                CgroupVersion::V1 => self.v1_cpuset(mask, path, now, above),
                 CgroupVersion::V2 => self.v2_cpuset(mask, path, now, above),
             };
             rooms.insert(path.clone(), below);
@@ -88,21 +88,33 @@ impl MaskPlanner<'_> {
         given
     }
 
-    fn v1_cpuset(&mut self, mask: &Mask, now: &CpuSet, above: &Allowance) -> Allowance {
+    fn v1_cpuset(
+        &mut self,
+        mask: &Mask,
+        path: &CgroupPath,
+        now: &CpuSet,
+        above: &Allowance,
+    ) -> Allowance {
         let mut entry = self.recognise_or_adopt(mask, now, above.mask.as_ref());
         if entry.original.is_empty() && !now.is_empty() {
             // It is a copy of an auxiliary cpuset, which stands for all that there is.
             entry.original = self.every_cpu.clone();
         }
         let runs_nothing = entry.original.is_disjoint(&self.usable) && now.is_empty();
-        let given =
-            if runs_nothing { CpuSet::new() } else { self.within(&entry.original, &above.common) };
+        // A container has a cpuset of its own, which takes the place of an auxiliary one.
+        let pins = self.claims.pins_within(path);
+        let common = match self.claims.units.get(path) {
+            Some(pin) => pin.clone(),
+            None if runs_nothing => CpuSet::new(),
+            None => self.within(&entry.original, &above.common),
+        };
+        let given = &common | &pins;
         let has_it = self.give(&mut entry, now, given.clone());
         // Even one that needs no change is noted, or it could later pass for a copy of its parent.
         if !has_it || !self.claims.leave_cpusets() {
             self.enter(entry);
         }
-        Allowance { mask: Some(mask.clone()), common: given.clone(), in_all: given }
+        Allowance { mask: Some(mask.clone()), common, in_all: given }
     }
 
     fn v2_cpuset(

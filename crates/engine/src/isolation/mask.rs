@@ -1,6 +1,7 @@
 //! The things that say where something may run, and the changes to them.
 
 use cpuherd_model::{CpuSet, Pid};
+use serde::{Deserialize, Serialize};
 
 use super::AsFound;
 use crate::cgroup::{Action, CgroupPath, Step};
@@ -36,7 +37,7 @@ pub enum Mask {
     Init(u64),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ThreadId {
     pub id: Pid,
     /// In clock ticks since boot. It tells the thread from a later one with the same id.

@@ -10,7 +10,7 @@ use cpuherd_model::{CpuId, CpuSet, ForeignPin, ForeignPins, Isolation, PinSource
 
 use super::demand::Demand;
 use super::vacancy::Vacancy;
-use super::{Native, search, siblings};
+use super::{Native, preferences, siblings};
 use crate::Grants;
 
 /// More names than this make a message unreadable. `status` lists them all.
@@ -80,7 +80,7 @@ impl<'a> PinnedVacancy<'a> {
     /// As if nobody had chosen any CPUs.
     fn place_anywhere(&self, demands: &[Demand]) -> Option<Grants> {
         siblings::place_apart(self.vacancy, demands)
-            .or_else(|| search::place(self.vacancy, demands))
+            .or_else(|| preferences::place(self.vacancy, demands))
     }
 
     /// What is free without the last CPU of any pin.
@@ -92,13 +92,13 @@ impl<'a> PinnedVacancy<'a> {
         self.limited_to(&(free - &self.last_cpus(free)))
     }
 
-    /// A unit's own affinity, a device's node and a core of its own count for more than whose CPUs are taken.
+    /// A unit's own affinity, a device's node and a core under full isolation count for more than whose CPUs are taken.
     fn place_sparing(&self, demands: &[Demand]) -> Option<Grants> {
         let Vacancy { native, near, free, .. } = self.vacancy;
         let areas = [&native.foreign_pins().own_affinity, &native.layout.cpus_in(near), free];
         let tiers = self.tiers(demands);
         areas.into_iter().filter(|area| !area.is_empty()).find_map(|area| {
-            [siblings::place_apart, search::place].into_iter().find_map(|search| {
+            [siblings::place_apart, preferences::place].into_iter().find_map(|search| {
                 tiers.iter().find_map(|tier| {
                     let cpus = tier & area;
                     let grants = search(&self.limited_to(&cpus), demands)?;

@@ -12,6 +12,7 @@ mod memory;
 mod options;
 mod pick;
 mod policy;
+mod preferences;
 mod refusal;
 mod reservation;
 mod resize;
@@ -37,7 +38,9 @@ use self::layout::CpuLayout;
 use self::memory::{Booked, ZoneMemory};
 pub use self::room::Room;
 use self::vacancy::Vacancy;
-use crate::{Admission, Allocatable, Budget, Grant, Grants, Placement, Refusal, RequestSize};
+use crate::{
+    Admission, Allocatable, AvailableMemory, Budget, Grant, Grants, Placement, Refusal, RequestSize,
+};
 
 /// A node, and what its pods hold.
 #[derive(Clone, Debug)]
@@ -47,6 +50,8 @@ pub struct Native {
     reserved: CpuSet,
     /// What each zone has for workloads when none runs.
     memory: ZoneMemory,
+    /// What the nodes really have, if that was read. It only ranks them.
+    spare_memory: AvailableMemory,
     load: Load,
     pods: BTreeMap<PodKey, Vec<Holding>>,
     /// Held for containers that are not running, and meanwhile in the shared pool.
@@ -121,6 +126,11 @@ impl Native {
         native
     }
 
+    /// Has later decisions prefer the nodes on which a container's memory fits in `spare`.
+    pub fn consider_memory(&mut self, spare: AvailableMemory) {
+        self.spare_memory = spare;
+    }
+
     pub(crate) fn lend(&mut self, cpus: CpuSet) {
         self.lent = cpus;
     }
@@ -134,7 +144,8 @@ impl Native {
         };
         let memory = ZoneMemory::allocatable(&layout, settings);
         let (settings, pods, lent) = (settings.clone(), BTreeMap::new(), CpuSet::new());
-        Self { layout, settings, reserved, memory, load, pods, lent }
+        let spare_memory = AvailableMemory::default();
+        Self { layout, settings, reserved, memory, spare_memory, load, pods, lent }
     }
 
     /// The shared pool if `held` were all the exclusive CPUs. Admission never takes the last of it,

@@ -154,7 +154,7 @@ impl<'a> Options<'a> {
         // A node without CPUs is slow memory, or a device's.
         let lopsided =
             count(&|zone| !layout.zones[zone].has_memory || layout.zones[zone].cpus.is_empty());
-        let crowded = !self.memory.iter().all(|need| need.is_met_by(zones));
+        let crowded = !self.vacancy.has_room(self.demand, zones);
         let span = if closeness_comes_first(settings) { layout.span(zones) } else { 0 };
         let even_share = (self.demand.more_cpus() / zones.len().max(1)) as u64;
         let uneven =

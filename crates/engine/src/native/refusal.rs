@@ -11,8 +11,8 @@ use super::demand::Demand;
 use super::foreign::{PinnedVacancy, names};
 use super::layout::in_order;
 use super::policy::{Alignment, Width};
-use super::search;
 use super::vacancy::Vacancy;
+use super::{Native, search};
 use crate::{Budget, Explanation, NodeRoom, Reason, Refusal, RequestSize, Rule};
 
 /// `verdict` is the refusal for lack of allocatable, if that is what it was.
@@ -72,6 +72,22 @@ fn diagnose(vacancy: &Vacancy, demands: &[Demand], peak: &Demand) -> (Rule, Refu
     if more > named.len() {
         let among = &vacancy.hints.cpus;
         let mut cause = format!("and of {among:#}, {} free", is_or_are(&named));
+        let Native { reserved, layout, .. } = vacancy.native;
+        let offline = layout.machine.cpus_where(|cpu| !cpu.online);
+        let absent = among - &layout.machine.cpus_where(|_| true);
+        let reasons = [
+            (reserved, "reserved for the host"),
+            (&offline, "offline"),
+            (&absent, "not in this machine"),
+        ];
+        for (cpus, why) in reasons.map(|(cpus, why)| (cpus & among, why)) {
+            if !cpus.is_empty() {
+                cause = format!(
+                    "{cause}; {cpus:#} {} {why}",
+                    if cpus.len() == 1 { "is" } else { "are" }
+                );
+            }
+        }
         let has_some =
             |pin: &&ForeignPin| pin.source == PinSource::Partition && !pin.cpus.is_disjoint(among);
         let partitions = names(vacancy.native.foreign_pins().pins.iter().filter(has_some));
@@ -79,6 +95,14 @@ fn diagnose(vacancy: &Vacancy, demands: &[Demand], peak: &Demand) -> (Rule, Refu
             cause = format!("{cause}, beside {partitions}");
         }
         return short(Rule::NamedCpus, cause);
+    }
+    let (layout, nodes) = (&vacancy.native.layout, &vacancy.hints.nodes);
+    let on_nodes = &named & &layout.cpus_in(&layout.zones_of_nodes(nodes));
+    if !nodes.is_empty() && more > on_nodes.len() {
+        return short(
+            Rule::NamedCpus,
+            format!("and on NUMA {nodes:#}, {} free", is_or_are(&on_nodes)),
+        );
     }
     if let Some(((kind, amount), need)) = lacking {
         let free = Quantity::whole(need.found_in(&everywhere)).to_bytes();

@@ -43,7 +43,14 @@ pub(super) fn place_apart(vacancy: &Vacancy, demands: &[Demand]) -> Option<Grant
     if !vacancy.native.wants_quiet(vacancy.hints) {
         return None;
     }
+    search::place(
+        &Vacancy { eligible: on_free_cores(vacancy, demands), ..vacancy.clone() },
+        demands,
+    )
+}
+
+/// The eligible CPUs whose cores nobody else uses.
+pub(super) fn on_free_cores(vacancy: &Vacancy, demands: &[Demand]) -> CpuSet {
     let unshared: CpuSet = demands.iter().map(|one| &one.kept).chain([&vacancy.free]).collect();
-    let eligible = &vacancy.eligible & &vacancy.native.layout.whole_cores(&unshared);
-    search::place(&Vacancy { eligible, ..vacancy.clone() }, demands)
+    &vacancy.eligible & &vacancy.native.layout.whole_cores(&unshared)
 }

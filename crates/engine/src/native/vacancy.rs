@@ -3,7 +3,7 @@
 use cpuherd_model::{CoreType, CpuSet, PlacementHints};
 
 use super::demand::Demand;
-use super::layout::Zones;
+use super::layout::{ZoneId, Zones};
 use super::memory::ZoneMemory;
 use super::{Load, Native};
 
@@ -40,6 +40,14 @@ impl<'a> Vacancy<'a> {
         };
         vacancy.eligible = vacancy.allowed_among(&vacancy.free);
         vacancy
+    }
+
+    /// Whether `zones` can hold a container's memory, by the books and in fact.
+    pub fn has_room(&self, demand: &Demand, zones: &[ZoneId]) -> bool {
+        let Native { layout, spare_memory, .. } = self.native;
+        let nodes = || zones.iter().filter_map(|&zone| layout.zones[zone].node).collect();
+        self.memory.needs(&demand.memory).all(|need| need.is_met_by(zones))
+            && (spare_memory.0.is_empty() || demand.memory.memory() <= spare_memory.on(&nodes()))
     }
 
     pub fn allowed_among(&self, free: &CpuSet) -> CpuSet {

@@ -17,4 +17,4 @@ pub(crate) use folders::make_folder;
 pub(crate) use hierarchy::{Hierarchies, Hierarchy};
 pub use lock::Lock;
 pub use mounts::{CgroupMount, CgroupMounts, Membership, memberships};
-pub(crate) use processes::processes_in;
+pub(crate) use processes::{attach, processes_in};

@@ -45,7 +45,7 @@ pub(crate) fn processes_in(folder: PathBuf) -> Result<BTreeSet<Pid>, Fault> {
 }
 
 /// A process that has ended meanwhile is no error.
-pub(super) fn attach(folder: &Path, processes: impl IntoIterator<Item = Pid>) -> Result<(), Fault> {
+pub(crate) fn attach(folder: &Path, processes: impl IntoIterator<Item = Pid>) -> Result<(), Fault> {
     processes.into_iter().try_for_each(|pid| {
         match write_file(&folder.join(PROCS), &pid.to_string()) {
             Err(fault) if fault.errno() != Some(Errno::SRCH) => Err(fault),

@@ -23,7 +23,15 @@ struct Narrow {
     allowed: CpuSet,
 }
 
+fn is_own(program: &str) -> bool {
+    matches!(program, "cpuherd" | "cpuherd-pause")
+}
+
 impl Linux {
+    pub fn is_cpuherds(&self, process: Pid) -> bool {
+        self.root.read_text(format!("/proc/{process}/comm")).is_ok_and(|program| is_own(&program))
+    }
+
     /// Anyone may read all of this. What goes away meanwhile is passed over.
     pub(super) fn read_affinities(&self, skipped: &[CgroupPath]) -> HostAffinities {
         let mut found = HostAffinities::default();
@@ -96,7 +104,7 @@ impl Linux {
         let (name, process) = threads::name_and_process(&self.root, id)?;
         let program = self.root.read_text(format!("/proc/{process}/comm")).ok()?;
         // The kernel keeps an `io_uring` worker on its node, and cpuherd steps aside to measure.
-        if name.starts_with("iou-wrk") || program == "cpuherd" || program == "cpuherd-pause" {
+        if name.starts_with("iou-wrk") || is_own(&program) {
             return None;
         }
         let cgroup = self.cgroups.of_units()?.cgroup_of(&self.root, &id.to_string());

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use cpuherd_engine::cgroup::{CgroupPath, CgroupVersion, Controller, Knob};
 use cpuherd_engine::isolation::{AsFound, Mask, MaskChange, Reach, ThreadId};
-use cpuherd_engine::{HostAffinities, Ledger};
+use cpuherd_engine::{HostAffinities, Ledger, PinKind, UnitOwner};
 use cpuherd_model::{Bytes, CpuSet, NodeId, Pid};
 use cpuherd_node::{Affinity, Fault, Host, HostMasks, Leftovers};
 
@@ -114,7 +114,12 @@ impl Linux {
         let units = units.flat_map(|unit| unit.ancestors().chain([unit.clone()]));
         let of_masks = masks.filter_map(|cgroup| Some(self.cpusets().ok()?.folder(cgroup)));
         let of_units = units.filter_map(|cgroup| Some(self.cgroups.of_units()?.folder(&cgroup)));
-        of_masks.chain(of_units).collect()
+        let of_containers =
+            ledger.allocations.units.iter().filter_map(|unit| match &unit.owner.kind {
+                PinKind::Container(folder) => Some(self.root.shown(folder.parent()?)),
+                _ => None,
+            });
+        of_masks.chain(of_units).chain(of_containers).collect()
     }
 
     /// The folder in which a new cgroup would be free to run on isolated CPUs.
@@ -136,7 +141,7 @@ impl Linux {
 
     /// The cpuset that a pinned unit's processes are in, if it has any.
     pub fn cpuset_of_unit(&self, unit: &CgroupPath) -> Option<CgroupPath> {
-        let is_running = self.tasks_of(unit).is_ok_and(|tasks| !tasks.is_empty());
+        let is_running = self.processes_of(unit).is_ok_and(|processes| !processes.is_empty());
         is_running.then(|| match self.platform.version {
             CgroupVersion::V1 => cpuherd_engine::isolation::aux_cpuset_of(unit),
             CgroupVersion::V2 => unit.clone(),
@@ -185,10 +190,28 @@ impl HostMasks for Linux {
         self.kubelets_tops().next().is_some() || self.root.read_link(KUBELETS_UNIT).is_ok()
     }
 
-    fn has_unit(&self, unit: &CgroupPath) -> bool {
-        let ask = || self.with_systemd(|systemd| systemd.is_loaded(unit.unit()));
-        self.is_populated(unit).unwrap_or(true)
-            || self.loaded_units.get_or_ask(&self.root, unit.unit(), ask).unwrap_or(true)
+    fn has_unit(&self, UnitOwner { cgroup, kind }: &UnitOwner) -> bool {
+        let is_running = || self.is_populated(cgroup).unwrap_or(true);
+        let ask = || self.with_systemd(|systemd| systemd.is_loaded(cgroup.unit()));
+        // A scope may have no cgroup in the hierarchy of any controller.
+        let has_tasks = || self.tasks_of(cgroup).map_or(true, |tasks| !tasks.is_empty());
+        match kind {
+            PinKind::Unit => {
+                is_running()
+                    || self.loaded_units.get_or_ask(&self.root, cgroup.unit(), ask).unwrap_or(true)
+            }
+            _ if self.is_copy() => true,
+            PinKind::Scope => has_tasks(),
+            PinKind::Cgroup => self.has_cgroup(cgroup),
+            PinKind::Container(folder) => has_tasks() || self.root.exists(folder),
+            PinKind::Process(process) => has_tasks() && threads::is_alive(&self.root, *process),
+        }
+    }
+
+    fn can_confine(&self, cgroup: &CgroupPath) -> bool {
+        self.platform.version == CgroupVersion::V1
+            || (self.platform.has_systemd && cgroup.is_of_a_unit())
+            || self.read(cgroup, Knob::Cpus).is_ok_and(|cpus| cpus.is_some())
     }
 
     fn read_mask(&self, mask: &Mask) -> Result<Option<CpuSet>, Fault> {

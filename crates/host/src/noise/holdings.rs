@@ -55,7 +55,9 @@ impl<'a> Holdings<'a> {
         if cgroups.iter().any(|cgroup| self.folder("cpu", cgroup).is_none()) {
             self.unseen.insert("quotas: no mount of the cpu controller shows them".to_owned());
         }
-        cgroups.into_iter().flat_map(|cgroup| quotas(self.root, self.mounts, cgroup)).collect()
+        let own = owner.subject.cgroup().filter(|_| cgroups.is_empty());
+        let cgroups = cgroups.into_iter().map(String::as_str).chain(own);
+        cgroups.flat_map(|cgroup| quotas(self.root, self.mounts, cgroup)).collect()
     }
 
     pub fn holding(
@@ -71,7 +73,12 @@ impl<'a> Holdings<'a> {
                 .charged(owner)
                 .or_else(|| (observer == Observer::Command).then(|| self.mapped(owner))),
         };
-        SubjectUsage { usage, quotas: self.quotas(owner), memory: memory.unwrap_or_default() }
+        SubjectUsage {
+            usage,
+            quotas: self.quotas(owner),
+            memory: memory.unwrap_or_default(),
+            wakeups: 0,
+        }
     }
 
     pub fn unseen(self) -> impl Iterator<Item = Unseen> {
@@ -129,6 +136,9 @@ impl<'a> SubjectProcesses<'a> {
 
     /// The subject's own cgroup in one hierarchy. On v1 it need not have one.
     fn top(&self, cgroup_of: impl Fn(&'a Process) -> &'a String) -> Option<&'a str> {
+        if self.processes.is_empty() {
+            return self.subject.cgroup();
+        }
         self.processes.iter().find_map(|&process| self.subject.top_of(cgroup_of(process)))
     }
 }
@@ -189,7 +199,7 @@ pub(crate) fn add_node_counts(memory: &mut Memory, line: &str, unit: u64) {
     }
 }
 
-fn add_mappings(root: &Root, pid: Pid, memory: &mut Memory) -> Result<(), FileError> {
+pub(crate) fn add_mappings(root: &Root, pid: Pid, memory: &mut Memory) -> Result<(), FileError> {
     let file = BufReader::new(root.open(format!("/proc/{pid}/numa_maps"))?);
     for line in file.split(b'\n').map_while(Result::ok) {
         let line = String::from_utf8_lossy(&line);

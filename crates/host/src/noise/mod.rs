@@ -14,9 +14,9 @@ use cpuherd_audit::sample::{Sample, Unseen};
 use cpuherd_model::{CpuSet, Machine};
 
 pub use self::counters::counters;
-pub(crate) use self::holdings::add_node_counts;
 pub use self::holdings::quotas;
 use self::holdings::{Holdings, SubjectProcesses};
+pub(crate) use self::holdings::{add_mappings, add_node_counts};
 pub use self::spin::{SpinError, spin};
 pub use self::subjects::subjects;
 use self::threads::Threads;

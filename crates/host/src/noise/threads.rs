@@ -76,12 +76,13 @@ impl<'a> Threads<'a> {
         let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
         let state = fields.first().copied().filter(|state| !matches!(*state, "Z" | "X"))?;
 
-        let (ran, waited) = match self.root.read_text(format!("{folder}/schedstat")) {
+        let (ran, waited, timeslices) = match self.root.read_text(format!("{folder}/schedstat")) {
             Ok(text) => {
-                let mut times = text.split(' ').map(|time| time.parse().map(Duration::from_nanos));
-                (times.next()?.ok()?, times.next()?.ok()?)
+                let mut numbers = text.split(' ').map(str::parse);
+                let mut next = || numbers.next()?.ok();
+                (Duration::from_nanos(next()?), Duration::from_nanos(next()?), next().unwrap_or(0))
             }
-            Err(_) => (from_ticks(field(14)?.saturating_add(field(15)?)), Duration::ZERO),
+            Err(_) => (from_ticks(field(14)?.saturating_add(field(15)?)), Duration::ZERO, 0),
         };
         Some(Thread {
             id,
@@ -94,6 +95,7 @@ impl<'a> Threads<'a> {
             allowed,
             ran,
             waited,
+            timeslices,
         })
     }
 

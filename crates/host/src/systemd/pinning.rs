@@ -1,8 +1,10 @@
-//! What `pin` needs of systemd beside the reconciliation: finding a service, and running the watcher.
+//! What `pin` needs of systemd beside the reconciliation: finding a unit, and running the watcher.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 
 use cpuherd_engine::cgroup::CgroupPath;
+use cpuherd_engine::{PinKind, UnitOwner};
 use cpuherd_model::Pid;
 use cpuherd_node::Fault;
 
@@ -21,11 +23,12 @@ pub struct Services {
 /// What systemd says of a name that was given to `pin`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Lookup {
-    /// Its cgroup, which has its real name if the given one was an alias.
-    Service(CgroupPath),
+    /// Its cgroup has its real name, if the given one was an alias.
+    Found(UnitOwner),
     /// It runs nothing itself, and only starts, stops or reloads these.
     StandsFor(BTreeSet<String>),
-    NotAService,
+    /// It is not a service, a scope or a slice.
+    HasNoProcesses,
     /// With its load state, such as `not-found` or `masked`.
     NotLoaded(String),
 }
@@ -67,6 +70,26 @@ impl Services {
             return Ok(Lookup::NotLoaded(state));
         }
         let id = text("Unit", "Id")?;
+        let found = |interface, kind| {
+            let cgroup = if id == "-.slice" {
+                CgroupPath::ROOT
+            } else {
+                cgroup_of(&id, &text(interface, "Slice")?)
+            };
+            Ok(Lookup::Found(UnitOwner { cgroup, kind }))
+        };
+        match id.rsplit('.').next() {
+            Some("scope") => return found("Scope", PinKind::Scope),
+            // systemd makes up a slice for any name.
+            Some("slice")
+                if text("Unit", "ActiveState")? != "active"
+                    && text("Unit", "FragmentPath")?.is_empty() =>
+            {
+                return Ok(Lookup::NotLoaded("not-found".to_owned()));
+            }
+            Some("slice") => return found("Slice", PinKind::Unit),
+            _ => {}
+        }
         let relations: &[_] = match is_service(&id) {
             true if text("Service", "Type")? != "oneshot" => &[],
             true => &["ConsistsOf", "PropagatesReloadTo"],
@@ -77,11 +100,30 @@ impl Services {
             real.extend(self.systemd.property::<Vec<String>>(name, "Unit", relation)?);
         }
         real.retain(|other| is_service(other) && !other.starts_with(BOOT_UNIT));
-        Ok(match is_service(&id) {
-            _ if !real.is_empty() => Lookup::StandsFor(real),
-            true => Lookup::Service(cgroup_of(&id, &text("Service", "Slice")?)),
-            false => Lookup::NotAService,
-        })
+        match is_service(&id) {
+            _ if !real.is_empty() => Ok(Lookup::StandsFor(real)),
+            true => found("Service", PinKind::Unit),
+            false => Ok(Lookup::HasNoProcesses),
+        }
+    }
+
+    /// What tells this start of a unit from the next. `None` once it is stopping.
+    pub(crate) fn invocation_id(&self, name: &str) -> Result<Option<Vec<u8>>, Fault> {
+        let ask = || {
+            let state: String = self.systemd.property(name, "Unit", "ActiveState")?;
+            let has_stopped = ["deactivating", "inactive", "failed"].contains(&&*state);
+            (!has_stopped).then(|| self.systemd.property(name, "Unit", "InvocationID")).transpose()
+        };
+        ask().map_err(|error: SystemdError| error.to_fault("tell about", name))
+    }
+
+    /// Whether `name` is the system service in `folder`, and its stop kills all that is in there.
+    pub(crate) fn kills_all_in(&self, name: &str, folder: &Path) -> bool {
+        let text = |property| self.systemd.property::<String>(name, "Service", property).ok();
+        let is_there =
+            |cgroup: String| cgroup.strip_prefix('/').is_some_and(|it| folder.ends_with(it));
+        text("ControlGroup").is_some_and(is_there)
+            && text("KillMode").is_some_and(|mode| mode == "control-group" || mode == "mixed")
     }
 
     /// Starts `command` as the watcher. One that runs already may be about to leave, and is replaced.

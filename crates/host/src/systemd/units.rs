@@ -35,6 +35,9 @@ pub(super) fn properties(knob: Knob, value: &Value, version: CgroupVersion) -> V
         (Knob::Quota, _) => "CPUQuotaPerSecUSec",
         (Knob::Memory, CgroupVersion::V1) => "MemoryLimit",
         (Knob::Memory, CgroupVersion::V2) => "MemoryMax",
+        (Knob::MemoryMin, _) => "MemoryMin",
+        (Knob::MemoryLow, _) => "MemoryLow",
+        (Knob::MemoryHigh, _) => "MemoryHigh",
         (Knob::Swap, _) => "MemorySwapMax",
         (Knob::Pids, _) => "TasksMax",
         (Knob::OomGroup | Knob::HugePages(_) | Knob::Exclusive | Knob::Partition, _) => {
@@ -44,6 +47,9 @@ pub(super) fn properties(knob: Knob, value: &Value, version: CgroupVersion) -> V
     let mut properties = match *value {
         Value::Cpus(ref cpus) => vec![(name, mask(cpus))],
         Value::Mems(ref mems) => vec![(name, mask(mems))],
+        Value::Number(0) if matches!(knob, Knob::MemoryMin | Knob::MemoryLow) => {
+            vec![(name, 0_u64.into())]
+        }
         // Naming the default would keep the controller on for a unit that is being given back.
         _ if *value == knob.initial(version) => vec![(name, UNSET.into())],
         Value::Max | Value::Partition(_) => vec![(name, UNSET.into())],

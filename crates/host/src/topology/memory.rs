@@ -2,14 +2,18 @@
 
 use std::collections::BTreeMap;
 
+use cpuherd_engine::AvailableMemory;
 use cpuherd_model::{Bytes, Machine, NodeId, NumaNode};
 
 use super::assign;
 use super::sysfs::{NODES, Sysfs};
-use crate::FileError;
+use crate::{FileError, Root};
 
 /// What ACPI calls the distance from a node to itself.
 const LOCAL_DISTANCE: u32 = 10;
+/// What a node is taken to keep for its watermarks, and in caches that cannot be dropped.
+const HELD_BACK_PART: u64 = 32;
+const LEAST_HELD_BACK: Bytes = Bytes(128 << 20);
 
 /// Adds memory and nodes to a machine that has its CPUs.
 pub fn read(sysfs: Sysfs, machine: &mut Machine) -> Result<(), FileError> {
@@ -42,6 +46,19 @@ pub fn read(sysfs: Sysfs, machine: &mut Machine) -> Result<(), FileError> {
     Ok(())
 }
 
+/// See [`cpuherd_node::Host::available_memory`]. The kernel tells this only for the whole machine.
+pub(crate) fn available(root: &Root) -> AvailableMemory {
+    let ids = numbered::<u16>(Sysfs(root), NODES, "node", "").unwrap_or_default();
+    let of = |&id: &u16| {
+        let text = root.read_text(format!("{NODES}/node{id}/meminfo")).ok()?;
+        let bytes = |key| amount(&text, key).map(|bytes| bytes.0);
+        let held_back = (bytes("MemTotal:")? / HELD_BACK_PART).max(LEAST_HELD_BACK.0);
+        let all = bytes("MemFree:")? + bytes("Active(file):")? + bytes("Inactive(file):")?;
+        Some((NodeId(id.into()), Bytes(all.saturating_sub(held_back))))
+    };
+    AvailableMemory(ids.iter().filter_map(of).collect())
+}
+
 /// The numbers in those names of a folder that have the form `{prefix}NUMBER{suffix}`, in order.
 fn numbered<T: Ord + std::str::FromStr>(
     sysfs: Sysfs,
@@ -62,10 +79,12 @@ fn numbered<T: Ord + std::str::FromStr>(
 
 /// `MemTotal` from the machine's `meminfo`, or from a node's, whose lines begin with `Node N`.
 fn total(sysfs: Sysfs, path: &str) -> Result<Option<Bytes>, FileError> {
-    let Some(text) = sysfs.0.read_optional(path)? else { return Ok(None) };
-    let mut words = text.split_whitespace().skip_while(|&word| word != "MemTotal:");
-    let kib = words.nth(1).and_then(|kib| kib.parse::<u64>().ok());
-    Ok(kib.map(|kib| Bytes(kib.saturating_mul(1024))))
+    Ok(sysfs.0.read_optional(path)?.and_then(|text| amount(&text, "MemTotal:")))
+}
+
+fn amount(meminfo: &str, key: &str) -> Option<Bytes> {
+    let kib = meminfo.split_whitespace().skip_while(|&word| word != key).nth(1)?;
+    Some(Bytes(kib.parse::<u64>().ok()?.saturating_mul(1024)))
 }
 
 fn hugepages(sysfs: Sysfs, folder: &str) -> Result<BTreeMap<Bytes, u64>, FileError> {

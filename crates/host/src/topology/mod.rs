@@ -4,7 +4,7 @@
 //! where they tell them apart. Files are read once for each group, not once for each CPU.
 
 mod core_types;
-mod memory;
+pub(crate) mod memory;
 pub(crate) mod sysfs;
 
 use std::collections::BTreeSet;

@@ -1,9 +1,10 @@
 //! Which keys there are, and which of those about resources cpuherd leaves to others.
 
 use super::Dialect;
+use super::policies::MEMORY_QOS;
 use crate::field::Field;
 
-/// The top level of KubeletConfiguration, as of 1.34.
+/// The top level of KubeletConfiguration, as of 1.34, and the key of memory QoS that 1.36 added.
 #[rustfmt::skip]
 const KEYS: &[&str] = &[
     "apiVersion", "kind", "address", "allowedUnsafeSysctls", "authentication", "authorization",
@@ -24,7 +25,8 @@ const KEYS: &[&str] = &[
     "iptablesMasqueradeBit", "kernelMemcgNotification", "kubeAPIBurst", "kubeAPIQPS",
     "kubeReserved", "kubeReservedCgroup", "kubeletCgroups", "localStorageCapacityIsolation",
     "logging", "makeIPTablesUtilChains", "maxOpenFiles", "maxParallelImagePulls", "maxPods",
-    "memoryManagerPolicy", "memorySwap", "memoryThrottlingFactor", "mergeDefaultEvictionSettings",
+    "memoryManagerPolicy", "memoryReservationPolicy", "memorySwap", "memoryThrottlingFactor",
+    "mergeDefaultEvictionSettings",
     "nodeLeaseDurationSeconds", "nodeStatusMaxImages", "nodeStatusReportFrequency",
     "nodeStatusUpdateFrequency", "oomScoreAdj", "podCIDR", "podLogsDir", "podPidsLimit",
     "podsPerCore", "port", "preloadedImagesVerificationAllowlist", "protectKernelDefaults",
@@ -43,13 +45,8 @@ const KEYS: &[&str] = &[
 /// Those that only cpuherd's own file has.
 const OWN_KEYS: &[&str] = &["isolation", "kubernetes"];
 
-const UNENFORCED: &[&str] = &[
-    "evictionMinimumReclaim",
-    "evictionSoft",
-    "kubeletCgroups",
-    "memoryThrottlingFactor",
-    "systemCgroups",
-];
+const UNENFORCED: &[&str] =
+    &["evictionMinimumReclaim", "evictionSoft", "kubeletCgroups", "systemCgroups"];
 
 /// A kubelet starts in spite of a key that it does not know, and a later one may have new keys.
 pub fn check(top: Field, owner: Dialect) {
@@ -71,8 +68,9 @@ pub fn check(top: Field, owner: Dialect) {
     }
 }
 
-pub fn unenforced(top: Field) -> Vec<String> {
-    let given = UNENFORCED.iter().filter(|key| top.get(key).is_some());
+pub fn unenforced(top: Field, has_memory_qos: bool) -> Vec<String> {
+    let gated = MEMORY_QOS.iter().filter(|_| !has_memory_qos);
+    let given = UNENFORCED.iter().chain(gated).filter(|key| top.get(key).is_some());
     let mut keys: Vec<_> = given.map(|&key| key.to_owned()).collect();
     for (signal, _) in top.entries_at("evictionHard") {
         if signal != "memory.available" {

@@ -130,7 +130,7 @@ fn report(document: &SyntaxNode, known_owner: Option<Dialect>) -> SettingsReport
         keys::check(top, owner);
         policies::read(top, owner, &mut settings);
         reservations::read(top, owner, &mut settings);
-        unenforced = keys::unenforced(top);
+        unenforced = keys::unenforced(top, policies::has_memory_qos(top, owner, &settings));
     }
     let is_beside_kubelet = top.peek("kubernetes").is_some();
     let (invalid, warnings) = notes.finish();

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use cpuherd_model::{
-    CpuOptions, CpuPolicy, Driver, MemoryPolicy, Micros, Settings, SwapBehavior, TopologyPolicy,
-    TopologyScope,
+    CpuOptions, CpuPolicy, Driver, MemoryPolicy, MemoryReservation, Micros, Settings, SwapBehavior,
+    ThrottlingFactor, TopologyPolicy, TopologyScope,
 };
 
 use super::{Dialect, parse_duration, parse_switch, set};
@@ -12,6 +12,7 @@ use crate::field::Field;
 use crate::spelling::advice;
 
 pub const CLOSEST: &str = "prefer-closest-numa-nodes";
+pub const MEMORY_QOS: [&str; 2] = ["memoryThrottlingFactor", "memoryReservationPolicy"];
 pub const MOST_NODES: &str = "max-allowable-numa-nodes";
 
 pub(super) fn read(top: Field, owner: Dialect, settings: &mut Settings) {
@@ -30,6 +31,41 @@ pub(super) fn read(top: Field, owner: Dialect, settings: &mut Settings) {
     });
     let gate = |(name, on): (&str, Field)| Some((name.to_owned(), on.flag()?));
     settings.feature_gates = top.entries_at("featureGates").filter_map(gate).collect();
+    memory_qos(top, owner, settings);
+}
+
+/// A kubelet's dump has a factor whether or not the gate is on. In cpuherd's own file, a key is enough.
+pub(super) fn has_memory_qos(top: Field, owner: Dialect, settings: &Settings) -> bool {
+    let is_named = || MEMORY_QOS.iter().any(|key| top.get(key).is_some());
+    let gate = settings.feature_gates.get("MemoryQoS").copied();
+    gate.unwrap_or_else(|| owner == Dialect::Cpuherd && is_named())
+}
+
+fn memory_qos(top: Field, owner: Dialect, settings: &mut Settings) {
+    if !has_memory_qos(top, owner, settings) {
+        return;
+    }
+    let [factor, policy] = MEMORY_QOS;
+    if settings.feature_gates.contains_key("MemoryQoS") {
+        settings.memory_throttling_factor = Some(ThrottlingFactor::DEFAULT);
+    }
+    set(&mut settings.memory_throttling_factor, top, factor, |field| {
+        let text = field.text()?;
+        let factor = text.parse().ok().filter(|&factor| factor > 0.0 && factor <= 1.0);
+        if factor.is_none() {
+            field.reject(
+                format!("{text:?} is not above 0 and at most 1"),
+                "write a number such as 0.9",
+            );
+        }
+        factor.map(ThrottlingFactor).map(Some)
+    });
+    set(&mut settings.memory_reservation, top, policy, |field| {
+        field.one_of(&[
+            ("None", MemoryReservation::None),
+            ("TieredReservation", MemoryReservation::Tiered),
+        ])
+    });
 }
 
 fn cpus(top: Field, settings: &mut Settings) {

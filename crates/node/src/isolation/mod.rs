@@ -9,7 +9,7 @@ use cpuherd_engine::cgroup::{Action, CgroupPath, Step};
 use cpuherd_engine::isolation::{
     AffinityOrigin, AsFound, Mask, MaskChange, Reach, ThreadId, shortfalls,
 };
-use cpuherd_engine::{Allocation, HostAffinities, Ledger, Workload};
+use cpuherd_engine::{Allocation, HostAffinities, Ledger, UnitOwner, Workload};
 use cpuherd_model::{CpuSet, Isolation, Machine, NodeId, Pid, Pod};
 use serde::{Deserialize, Serialize};
 
@@ -30,8 +30,13 @@ pub trait HostMasks {
 
     fn has_kubelet(&self) -> bool;
 
-    /// `false` only if systemd is sure that there is no such unit.
-    fn has_unit(&self, unit: &CgroupPath) -> bool;
+    /// `false` only if what was pinned is gone for certain. See [`cpuherd_engine::PinKind`].
+    fn has_unit(&self, unit: &UnitOwner) -> bool;
+
+    /// Whether there is a way to give a cgroup of the host's CPUs of its own.
+    fn can_confine(&self, _cgroup: &CgroupPath) -> bool {
+        true
+    }
 
     /// `None` if there is no such thing. A v2 cpuset that limits nothing reads as empty.
     fn read_mask(&self, mask: &Mask) -> Result<Option<CpuSet>, Fault>;
@@ -166,18 +171,20 @@ pub(crate) fn cpus_without_partition(
     machine.cpus_where(|_| has_kubelet)
 }
 
-/// Gives workloads that were read back from their cgroups the levels that they had.
-pub(crate) fn restore_levels(
+/// Gives workloads that were read back from their cgroups what only the backup tells of them.
+pub(crate) fn restore_from_backup(
     host: &impl Host,
     ledger: &Ledger,
     machine: &Machine,
     rebuilt: &mut [Workload],
 ) {
     if !rebuilt.is_empty() {
-        let (levels, by_default) = (Backup::read(host).levels, default_isolation(host, ledger));
+        let Backup { levels, mut adopted, .. } = Backup::read(host);
+        let by_default = default_isolation(host, ledger);
         for workload in rebuilt {
             workload.request.hints.isolation = levels.get(workload.name()).copied();
             workload.request.hints.default_isolation = by_default;
+            workload.owner.adopted = adopted.remove(workload.name());
             workload.owner.cpus_without_partition = cpus_without_partition(host, ledger, machine);
         }
     }

@@ -9,7 +9,7 @@ use cpuherd_engine::isolation::{
     Claims, HOUSEKEEPING_CPUSET, Mask, Partitions, Reach, Survey, aux_cpuset_of, is_aux_cpuset,
 };
 use cpuherd_engine::kubernetes::KUBELETS_TOPS;
-use cpuherd_engine::{Ledger, Native};
+use cpuherd_engine::{Ledger, Native, PinKind};
 use cpuherd_model::{CpuSet, Driver, Machine};
 
 use crate::{Affinity, Fault, Host};
@@ -145,7 +145,7 @@ impl<H: Host> Surveyor<'_, H> {
         for cgroup in cgroups {
             let is_idle = matches!(unit_kind(&cgroup), Some("mount" | "socket" | "swap"))
                 && !self.host.is_populated(&cgroup)?;
-            let mask = v2_mask(self.host, cgroup);
+            let mask = self.mask_of(cgroup)?;
             // Hardly any of these ever has a process, and each change costs a call.
             if is_idle && matches!(mask, Mask::Unit(_)) {
                 continue;
@@ -170,6 +170,20 @@ impl<H: Host> Surveyor<'_, H> {
             self.host.init_mask().map(|mask| self.read(mask)).transpose()?;
         }
         Ok(())
+    }
+
+    /// A pinned scope that has no cpuset to write gets one from systemd. A container's always has one.
+    fn mask_of(&self, cgroup: CgroupPath) -> Result<Mask, Fault> {
+        let through_systemd = Mask::Unit(cgroup.clone());
+        let is_scope = self.ledger.allocations.units.iter().any(|unit| {
+            unit.owner.cgroup == cgroup
+                && matches!(unit.owner.kind, PinKind::Scope | PinKind::Process(_))
+        });
+        let needs_systemd = self.ledger.overrides.of_mask(&through_systemd).is_some()
+            || (is_scope
+                && cgroup.is_of_a_unit()
+                && self.host.read(&cgroup, Knob::Cpus)?.is_none());
+        Ok(if needs_systemd { through_systemd } else { v2_mask(self.host, cgroup) })
     }
 
     /// The kernel's own masks, and all that are on record.
@@ -281,7 +295,10 @@ fn unit_kind(cgroup: &CgroupPath) -> Option<&str> {
 pub(super) fn v2_mask(host: &impl Host, cgroup: CgroupPath) -> Mask {
     let has_units = host.platform().driver() == Driver::Systemd || is_systemds_top(host);
     let is_at_top = cgroup.parent() == Some(CgroupPath::ROOT);
-    match unit_kind(&cgroup).filter(|_| has_units) {
+    // Below a delegated unit they may be a user's own, or a container's.
+    let is_in_slice =
+        cgroup.ancestors().all(|it| it == CgroupPath::ROOT || unit_kind(&it) == Some("slice"));
+    match unit_kind(&cgroup).filter(|_| has_units && is_in_slice) {
         // Any change through systemd would rebuild a container's device filter.
         Some("scope") if !is_at_top => direct(cgroup),
         Some("slice" | "service" | "scope" | "mount" | "socket" | "swap") => Mask::Unit(cgroup),

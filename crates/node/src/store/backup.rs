@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use cpuherd_engine::isolation::{AsFound, Mask};
-use cpuherd_engine::{Ledger, MaskOverride, PinnedUnit, Workload};
+use cpuherd_engine::{Adopted, Ledger, MaskOverride, PinnedUnit, Workload};
 use cpuherd_model::Isolation;
 
 use super::format1;
@@ -23,6 +23,8 @@ pub struct Backup {
     pub units: Vec<PinnedUnit>,
     /// The isolation that each workload asked for.
     pub levels: BTreeMap<String, Isolation>,
+    /// By workload.
+    pub adopted: BTreeMap<String, Adopted>,
 }
 
 impl Backup {
@@ -41,11 +43,13 @@ impl Backup {
     /// Writes the backup of `ledger`, unless the lock has it already.
     pub(crate) fn update(host: &mut impl Host, ledger: &Ledger) -> Result<(), Fault> {
         let level = |one: &Workload| Some((one.name().to_owned(), one.request.hints.isolation?));
+        let adopted = |one: &Workload| Some((one.name().to_owned(), one.owner.adopted.clone()?));
         let mut backup = Self {
             masks: ledger.overrides.masks.clone(),
             found: ledger.overrides.found.clone(),
             units: ledger.allocations.units.clone(),
             levels: ledger.allocations.commands.iter().filter_map(level).collect(),
+            adopted: ledger.allocations.commands.iter().filter_map(adopted).collect(),
         };
         let mut content = backup.encode();
         if content.as_ref().is_some_and(|content| content.len() > LARGEST) {

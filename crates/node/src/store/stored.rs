@@ -122,7 +122,9 @@ stored_as_it_is!(
     model::Isolation,
     model::MemoryPolicy,
     model::Mode,
+    model::MemoryReservation,
     model::SwapBehavior,
+    model::ThrottlingFactor,
     model::TopologyPolicy,
     model::TopologyScope,
     model::WhenUnplaceable

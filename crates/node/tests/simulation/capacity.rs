@@ -40,12 +40,18 @@ impl World {
         // One more stays in the shared pool.
         let needed = clients.chain(units).sum::<usize>() + reserved + cpus_of(pod) + 1;
         let requests = pod.requests();
-        let PlacementHints { exclusive, isolation, .. } = pod.hints;
+        let PlacementHints { exclusive, isolation, prefers_whole_cores, .. } = pod.hints;
         // A container gets cores of only one type.
         let is_hybrid = machine.cpus.iter().any(|cpu| cpu.core_type != machine.cpus[0].core_type);
         only_counts_cpus(settings)
             && !is_hybrid
-            && pod.hints == PlacementHints { exclusive, isolation, ..PlacementHints::default() }
+            && pod.hints
+                == PlacementHints {
+                    exclusive,
+                    isolation,
+                    prefers_whole_cores,
+                    ..PlacementHints::default()
+                }
             && !is_full(pod.hints.isolation.or(settings.isolation))
             && requests.iter().all(|(it, amount)| !it.is_memory() || amount.is_zero())
             && !requests.amount(&Resource::Cpu).is_zero()

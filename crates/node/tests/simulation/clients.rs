@@ -75,6 +75,7 @@ impl World {
         });
         let fits = self.is_settled && offer.is_none() && self.has_room_for(&pod);
         let request = Request::Admit(Box::new(Admit {
+            adopted: None,
             pod,
             origin,
             name_is_a_hint: !one_in(&mut self.rng, 4),

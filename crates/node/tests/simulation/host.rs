@@ -5,6 +5,7 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
+use cpuherd_engine::AvailableMemory;
 use cpuherd_engine::cgroup::{
     Action, CgroupPath, CgroupVersion, Controller, Controllers, Knob, PartitionState, Platform,
     Step, Value,
@@ -334,6 +335,16 @@ impl Host for ModelHost {
 
     fn memory_in_use(&self, cgroup: &CgroupPath) -> Result<Bytes, Fault> {
         Ok(Bytes(self.model.borrow().kernel.memory_in_use(folder(cgroup))))
+    }
+
+    /// As if all memory that is in use were on every node.
+    fn available_memory(&self) -> AvailableMemory {
+        let kernel = &self.model.borrow().kernel;
+        let left = |total: Bytes| Bytes(total.0.saturating_sub(kernel.memory_in_use("")));
+        let nodes = kernel.machine.numa.iter().filter(|_| kernel.machine.numa.len() > 1);
+        AvailableMemory(
+            nodes.filter_map(|node| Some((node.id, left(node.memory_bytes?)))).collect(),
+        )
     }
 
     fn apply(&mut self, step: &Step) -> Result<(), Fault> {

@@ -114,7 +114,10 @@ impl HostMasks for ModelHost {
         self.model.borrow().outside.has_kubelet
     }
 
-    fn has_unit(&self, unit: &CgroupPath) -> bool {
+    fn has_unit(
+        &self,
+        cpuherd_engine::UnitOwner { cgroup: unit, .. }: &cpuherd_engine::UnitOwner,
+    ) -> bool {
         self.model.borrow().systemd.has(unit.as_str())
     }
 

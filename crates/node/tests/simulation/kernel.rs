@@ -56,7 +56,7 @@ impl Kernel {
     pub fn read(&self, path: &str, knob: Knob) -> Option<Value> {
         let cgroup = self.hierarchies[self.index_of(knob)?].cgroups.get(path)?;
         let is_missing = match self.version {
-            CgroupVersion::V1 => knob == Knob::OomGroup,
+            CgroupVersion::V1 => knob.is_only_on_v2(),
             CgroupVersion::V2 => {
                 !self.available(path).contains(&knob.controller())
                     || (path.is_empty() && self.root_is_real)

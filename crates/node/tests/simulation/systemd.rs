@@ -9,8 +9,17 @@ use cpuherd_model::Pid;
 use crate::hierarchy::{Errno, is_within, parent};
 use crate::kernel::Kernel;
 
-const PROPERTIES: [Knob; 6] =
-    [Knob::Cpus, Knob::Mems, Knob::Weight, Knob::Quota, Knob::Memory, Knob::Pids];
+const PROPERTIES: [Knob; 9] = [
+    Knob::Cpus,
+    Knob::Mems,
+    Knob::Weight,
+    Knob::Quota,
+    Knob::Memory,
+    Knob::MemoryMin,
+    Knob::MemoryLow,
+    Knob::MemoryHigh,
+    Knob::Pids,
+];
 
 #[derive(Clone, Debug, Default)]
 pub struct Systemd {

@@ -18,7 +18,7 @@ use crate::duration;
   cpuherd audit --cpus 4-7 --cgroup /system.slice/trader.service
   cpuherd audit --jitter --cpus 6")]
 pub struct Arguments {
-    /// Only these workloads, or these namespaces, pods or containers, as NAMESPACE/POD/CONTAINER
+    /// These workloads, units or containers, pinned or not; for pods, NAMESPACE[/POD[/CONTAINER]]
     #[arg(value_name = "NAME", conflicts_with_all = ["cpus", "jitter"])]
     pub names: Vec<String>,
 

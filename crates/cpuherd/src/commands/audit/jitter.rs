@@ -142,7 +142,7 @@ mod tests {
     fn holding(list: &str) -> Holders {
         let (members, manager) = (Members::Confined, Manager::Run);
         let db = Subject::new("db".to_owned(), cpus(list), members, manager);
-        Holders { all: vec![db], reserved_cpus: cpus("0"), doubts: Vec::new() }
+        Holders { all: vec![db], reserved_cpus: cpus("0"), ..Holders::default() }
     }
 
     #[test]

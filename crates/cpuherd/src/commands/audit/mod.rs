@@ -40,7 +40,7 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
         Some(cpus) => holders.on(cpus, arguments.cgroup.as_deref()),
         None => holders.named(&arguments.names)?,
     };
-    let cpus: CpuSet = subjects.iter().map(|subject| &subject.cpus).collect();
+    let cpus: CpuSet = subjects.iter().filter(|it| !it.is_shared).map(|it| &it.cpus).collect();
     let (cores, held) = (machine.with_siblings(&cpus), holders.cpus());
     noise::step_aside(&[&(&cores | &held), &(&cpus | &held), &cpus]);
     let take = || {

@@ -44,7 +44,11 @@ fn verdict(report: &AuditReport) -> String {
         };
         (!cpus.is_empty()).then(|| format!("{cpus:#} {was} {how}"))
     };
-    let parts: Vec<_> = Verdict::ALL.into_iter().rev().filter_map(part).collect();
+    let shared = report.holders.iter().filter(|holder| holder.shared).map(|holder| {
+        let how = if holder.verdict == Verdict::Noisy { "was held back" } else { "ran unhindered" };
+        output::line(format_args!("{} {how} in the shared pool", holder.name))
+    });
+    let parts: Vec<_> = Verdict::ALL.into_iter().rev().filter_map(part).chain(shared).collect();
     map::wrap(&format!("Over {:.1} s, {}.", report.seconds, parts.join("; ")))
 }
 

@@ -1,8 +1,10 @@
-//! How `pin` and `status` show a pinned unit.
+//! How `pin` and `status` show what was pinned.
 
-use cpuherd_engine::{Ledger, PinnedUnit, Pinning, Size};
+use cpuherd_engine::cgroup::{Knob, Value};
+use cpuherd_engine::{Ledger, PinKind, PinnedUnit, Pinning, Size, Workload};
 use cpuherd_host::{Linux, persistent_pins};
-use cpuherd_model::{Bytes, CpuSet, Isolation, Machine, NodeSet, QosClass};
+use cpuherd_model::{Bytes, CpuSet, Isolation, Machine, NodeId, NodeSet, QosClass};
+use cpuherd_node::Host;
 use serde::Serialize;
 
 use crate::report::{ContainerReport, Mechanism, WorkloadReport};
@@ -10,10 +12,43 @@ use crate::report::{ContainerReport, Mechanism, WorkloadReport};
 /// Less than this is not worth a restart.
 const NOTABLE: Bytes = Bytes(1 << 20);
 
+/// What was pinned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Unit,
+    Scope,
+    Cgroup,
+    Container,
+    Process,
+}
+
+impl Kind {
+    fn of(kind: &PinKind) -> Self {
+        match kind {
+            PinKind::Unit => Self::Unit,
+            PinKind::Scope => Self::Scope,
+            PinKind::Cgroup => Self::Cgroup,
+            PinKind::Container(_) => Self::Container,
+            PinKind::Process(_) => Self::Process,
+        }
+    }
+
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Unit | Self::Scope => "unit",
+            Self::Cgroup => "cgroup",
+            Self::Container => "container",
+            Self::Process => "process",
+        }
+    }
+}
+
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct UnitReport {
     pub name: String,
+    pub kind: Kind,
     pub cgroup: String,
     /// What the kernel allows it. For one that is stopped, what is kept for it.
     pub cpus: CpuSet,
@@ -31,6 +66,12 @@ pub struct UnitReport {
     /// Its CPUs that its threads' own affinity leaves out.
     #[serde(skip)]
     shunned: CpuSet,
+}
+
+/// The nodes other than `home` that have some of `memory`, and how much.
+fn remote(mut memory: Vec<(NodeId, Bytes)>, home: &NodeSet) -> (NodeSet, Bytes) {
+    memory.retain(|&(node, bytes)| bytes.0 > 0 && !home.is_empty() && !home.contains(node));
+    (memory.iter().map(|&(node, _)| node).collect(), memory.iter().map(|&(_, bytes)| bytes).sum())
 }
 
 impl UnitReport {
@@ -57,12 +98,13 @@ impl UnitReport {
         let (granted, cpuset) = (unit.exclusive_cpus(), linux.cpuset_of_unit(&unit.owner.cgroup));
         let effective = cpuset.as_ref().filter(|_| is_live).and_then(|it| linux.effective(it));
         let nodes = machine.nodes_of(&granted);
-        let mut remote = linux.memory_by_node(&unit.owner.cgroup);
-        remote.retain(|&(node, bytes)| bytes.0 > 0 && !nodes.is_empty() && !nodes.contains(node));
+        let (remote_nodes, remote_memory_bytes) =
+            remote(linux.memory_by_node(&unit.owner.cgroup), &nodes);
         let reached = linux.affinity_of_unit(&unit.owner.cgroup).filter(|_| effective.is_some());
         Self {
             shunned: reached.map(|reached| &granted - &reached).unwrap_or_default(),
             name: unit.name().to_owned(),
+            kind: Kind::of(&unit.owner.kind),
             cgroup: linux.cgroup_name(&unit.owner.cgroup),
             degraded: granted.is_empty(),
             cpus: effective.map_or(granted, |(cpus, _)| cpus),
@@ -71,9 +113,54 @@ impl UnitReport {
             isolated_by: Mechanism::of(isolation, false),
             running: cpuset.is_some(),
             persistent: persistent_pins(linux.root()).contains(unit.name()),
-            remote_memory_bytes: remote.iter().map(|&(_, bytes)| bytes).sum(),
-            remote_nodes: remote.iter().map(|&(node, _)| node).collect(),
+            remote_memory_bytes,
+            remote_nodes,
         }
+    }
+
+    /// For a process that has been made a workload.
+    pub fn of_process(
+        workload: &Workload,
+        isolation: Isolation,
+        machine: &Machine,
+        linux: &Linux,
+    ) -> Self {
+        let cgroup = linux.platform().layout.container(workload, &workload.request.containers[0]);
+        let cpus = workload.exclusive_cpus();
+        let nodes = machine.nodes_of(&cpus);
+        // What it had before is charged to the cgroup that it has left.
+        let memory = linux.memory_of_processes(&linux.processes(&cgroup).unwrap_or_default());
+        let (remote_nodes, remote_memory_bytes) = remote(memory, &nodes);
+        let partition = linux.read(&cgroup, Knob::Partition);
+        let has_partition = matches!(partition, Ok(Some(Value::Partition(it))) if it.is_valid());
+        Self {
+            name: workload.name().to_owned(),
+            kind: Kind::Process,
+            cgroup: linux.cgroup_name(&cgroup),
+            degraded: cpus.is_empty(),
+            cpus,
+            nodes,
+            isolation,
+            isolated_by: Mechanism::of(isolation, has_partition),
+            running: true,
+            persistent: false,
+            remote_memory_bytes,
+            remote_nodes,
+            shunned: CpuSet::new(),
+        }
+    }
+
+    /// From when until when it has its CPUs, as the end of a sentence.
+    pub fn term(&self) -> String {
+        let since =
+            if self.running || self.kind == Kind::Cgroup { "" } else { " from its next start" };
+        let until = match self.kind {
+            Kind::Unit if self.persistent => "in every boot",
+            Kind::Unit => "until the next boot",
+            Kind::Scope | Kind::Process => "until it ends",
+            Kind::Cgroup | Kind::Container => "until it is removed or the next boot",
+        };
+        format!("{since}, {until}")
     }
 
     /// What keeps it from getting all that the pin could give.
@@ -93,7 +180,7 @@ impl UnitReport {
         (*bytes >= NOTABLE).then(|| {
             format!(
                 "{name} has {} of memory on NUMA node {remote_nodes}, and its CPUs are on node {nodes}\n\
-                 Memory stays where it was first used; a restart makes it local.",
+                 Memory stays where it was first used; `cpuherd pin --move-memory` migrates it.",
                 Bytes(bytes.0 >> 20 << 20)
             )
         })

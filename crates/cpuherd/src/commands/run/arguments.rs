@@ -2,11 +2,14 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use clap::Args;
-use cpuherd_model::{CoreType, CpuSet, Quantity, Resource};
+use cpuherd_model::{CoreType, CpuSet, NodeSet, Quantity, Resource};
 
+use super::process::ProcessFlags;
+use crate::duration;
 use crate::isolation::IsolateFlag;
 use crate::size::SizeFlags;
 
@@ -19,6 +22,7 @@ Examples:
   sudo cpuherd run --cpus 1 --memory 256Mi -- ./server
   sudo cpuherd run --name db --cpus 4 --near eth0 --detach -- postgres -D data
   sudo cpuherd run --cpus 2 --isolate full -- ./benchmark
+  sudo cpuherd run --cpus 4 --wait --report run.json -- make bench
   sudo cpuherd run -f pod.yaml")]
 pub struct Arguments {
     /// The name to show in `status` [default: the command's, or the pod's]
@@ -36,6 +40,14 @@ pub struct Arguments {
     #[arg(long, value_name = "SIZE=AMOUNT", value_parser = huge_pages)]
     pub hugepages: Vec<(Resource, Quantity)>,
 
+    /// Take its CPUs from this NUMA node, or from these, such as 1 or 0-1
+    #[arg(long, value_name = "NODE")]
+    pub node: Option<NodeSet>,
+
+    /// Spread its memory over all NUMA nodes
+    #[arg(long)]
+    pub interleave: bool,
+
     /// Stay on the NUMA node of a network interface, block device or PCI address
     #[arg(long, value_name = "DEVICE")]
     pub near: Vec<String>,
@@ -51,9 +63,23 @@ pub struct Arguments {
     #[arg(short, long, value_name = "POD", conflicts_with_all = ["size", "hugepages"])]
     pub file: Option<PathBuf>,
 
-    /// Run as this user [default: the caller of sudo, or the caller]
-    #[arg(long, value_name = "USER[:GROUP]")]
-    pub user: Option<String>,
+    #[command(flatten)]
+    pub process: ProcessFlags,
+
+    /// Wait for room, in order of arrival; at most this long, such as --wait=10m
+    #[arg(
+        long,
+        value_name = "TIME",
+        require_equals = true,
+        value_parser = duration::parse_any,
+        conflicts_with = "dry_run"
+    )]
+    #[expect(clippy::option_option, reason = "that is how clap has a flag with an optional value")]
+    pub wait: Option<Option<Duration>>,
+
+    /// Write how it went as JSON: the grant, exit status, time, memory, and what disturbed it
+    #[arg(long, value_name = "FILE", conflicts_with = "dry_run")]
+    pub report: Option<PathBuf>,
 
     /// Return once it has started, and leave it running
     #[arg(short, long)]
@@ -68,7 +94,7 @@ pub struct Arguments {
     pub best_effort: bool,
 
     /// Take CPUs that others count on: all of those that a unit, a container or a process has
-    /// chosen, or any on a Kubernetes node
+    /// chosen, those that a job waits for, or any on a Kubernetes node
     #[arg(long)]
     pub force: bool,
 

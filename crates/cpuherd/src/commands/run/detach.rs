@@ -1,14 +1,16 @@
 //! `--detach`: the work goes on in a session of its own, and the caller returns once it has begun.
 
-use std::fs::{DirBuilder, File};
+use std::fs::{DirBuilder, File, Metadata};
 use std::io::{self, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use cpuherd_host::ExitFile;
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::ForkResult;
+use rustix::process::{Signal, set_parent_process_death_signal};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 
 use super::exit::FAILED;
@@ -25,9 +27,11 @@ pub enum Side {
 
 #[derive(Debug)]
 pub struct Detached {
-    caller: PipeWriter,
+    caller: Option<PipeWriter>,
     /// What takes the place of standard output and error.
     streams: Option<[File; 2]>,
+    log: Option<PathBuf>,
+    exit: Option<ExitFile>,
 }
 
 /// The caller has no other thread yet.
@@ -38,7 +42,10 @@ pub fn fork() -> anyhow::Result<Side> {
     match unsafe { nix::unistd::fork() }.context("cannot start a process")? {
         ForkResult::Child => {
             rustix::process::setsid()?;
-            Ok(Side::Background(Detached { caller, streams: None }))
+            // A caller that is cancelled while this waits for room must not leave it waiting.
+            set_parent_process_death_signal(Some(Signal::TERM))?;
+            let (streams, log, exit) = Default::default();
+            Ok(Side::Background(Detached { caller: Some(caller), streams, log, exit }))
         }
         ForkResult::Parent { child } => {
             drop(caller);
@@ -59,6 +66,11 @@ fn if_redirected(stream: BorrowedFd<'_>) -> Option<File> {
     (kind.is_file() || is_sink).then_some(file)
 }
 
+fn is_same(file: &File, path: &Path) -> bool {
+    let id = |found: io::Result<Metadata>| found.map(|it| (it.dev(), it.ino())).ok();
+    id(file.metadata()) == id(path.metadata())
+}
+
 /// It belongs to the workload's user, who may open it again as `/dev/stdout`.
 fn create_log(path: &Path, spawner: &Spawner) -> io::Result<File> {
     DirBuilder::new().recursive(true).mode(0o755).create(path.parent().unwrap_or(path))?;
@@ -69,24 +81,25 @@ fn create_log(path: &Path, spawner: &Spawner) -> io::Result<File> {
     Ok(log)
 }
 
-/// An empty log tells nothing, and would be all that is left behind.
-pub fn remove_if_empty(log: &Path) {
-    if log.metadata().is_ok_and(|log| log.len() == 0) {
-        let _ = std::fs::remove_file(log);
-    }
-}
-
 impl Detached {
-    /// Chooses the workload's streams. Returns the log file, if one is needed.
+    /// Chooses the workload's streams, and the files that outlast it.
     pub fn redirect(
         &mut self,
         sandbox: &WorkloadSandbox,
         common: &Common,
         spawner: &mut Spawner,
-    ) -> anyhow::Result<Option<PathBuf>> {
+    ) -> anyhow::Result<()> {
+        set_parent_process_death_signal(None)?;
+        let (state, name) = (sandbox.state_dir(), sandbox.workload.name());
         let out = if_redirected(io::stdout().as_fd()).filter(|_| common.output == Format::Text);
         let kept = [out, if_redirected(io::stderr().as_fd())];
-        let path = sandbox.log().filter(|_| kept.iter().any(Option::is_none));
+        let path = state.map(|state| state.log_file(name));
+        // An earlier workload's log must not pass for this one's, unless output was sent there.
+        let is_kept = |path: &PathBuf| kept.iter().flatten().any(|file| is_same(file, path));
+        if let Some(earlier) = path.as_ref().filter(|path| !is_kept(path)) {
+            let _ = std::fs::remove_file(earlier);
+        }
+        let path = path.filter(|_| kept.iter().any(Option::is_none));
         let log = match &path {
             Some(path) => {
                 output::notice(format_args!("its output goes to {}", path.display()));
@@ -98,12 +111,30 @@ impl Detached {
         let [out, error] = kept.map(|kept| kept.map_or_else(|| log.try_clone(), Ok));
         let streams = [out?, error?];
         spawner.redirect([streams[0].try_clone()?, streams[1].try_clone()?]);
-        self.streams = Some(streams);
-        Ok(path)
+        (self.streams, self.log) = (Some(streams), path);
+        if let Some((state, ticket)) = state.zip(sandbox.workload.owner.ticket) {
+            let unknown = |fault| {
+                output::notice(format_args!("{fault}\n`cpuherd wait` will not know how it ended."));
+            };
+            self.exit = ExitFile::create(state, name, ticket).map_err(unknown).ok();
+        }
+        Ok(())
+    }
+
+    pub fn record(&self, status: Status) {
+        if let Some(Err(error)) = self.exit.as_ref().map(|exit| exit.record(status.0)) {
+            output::notice(format_args!("cannot record its exit status, {}: {error}", status.0));
+        }
+        // An empty log tells nothing.
+        if let Some(log) =
+            self.log.as_ref().filter(|log| log.metadata().is_ok_and(|it| it.len() == 0))
+        {
+            let _ = std::fs::remove_file(log);
+        }
     }
 
     /// Answers the caller, and lets go of its streams.
-    pub fn let_go(mut self, sandbox: &WorkloadSandbox, common: &Common) -> anyhow::Result<()> {
+    pub fn let_go(&mut self, sandbox: &WorkloadSandbox, common: &Common) -> anyhow::Result<()> {
         if common.output == Format::Json {
             output::answer(common.output, &sandbox.report(), String::new)?;
         }
@@ -113,7 +144,7 @@ impl Detached {
             dup2_stderr(error)?;
         }
         // A caller that has gone needs no answer.
-        let _ = self.caller.write_all(&[0]);
+        let _ = self.caller.take().map(|mut caller| caller.write_all(&[0]));
         Ok(())
     }
 }

@@ -6,7 +6,7 @@ use cpuherd_node::{Failure, Host, Isolated, Outcome, SettingsOffer};
 use serde::Serialize;
 
 use super::exit::FAILED;
-use super::job::Job;
+use super::job::{Job, Refused};
 use crate::live::Live;
 use crate::options::{Common, Format, Status};
 use crate::report::{Setting, WorkloadReport};
@@ -100,13 +100,7 @@ fn refused(
         why.unwrap_or_else(|| refusal.to_string())
     ));
     if common.output == Format::Json {
-        let report = serde_json::json!({
-            "admitted": false,
-            "name": job.pod.name,
-            "reason": refusal.reason.to_string(),
-            "message": refusal.message,
-            "explanation": refusal.explanation,
-        });
+        let report = Refused::of(job, Box::new(refusal.clone())).to_json();
         output::answer(common.output, &report, String::new)?;
     }
     Ok(FAILED)

@@ -4,14 +4,16 @@ use cpuherd_engine::Grant;
 use cpuherd_model::{Container, Quantity, Resource};
 
 use super::sandbox::WorkloadSandbox;
+use super::spawn::Spawner;
 use crate::isolation;
 
-pub fn in_one_line(sandbox: &WorkloadSandbox) -> String {
+pub fn in_one_line(sandbox: &WorkloadSandbox, spawner: &Spawner) -> String {
     let describe = |(container, grant)| {
         format!("{} gets {}", sandbox.title(container), share(sandbox, container, grant))
     };
     let staying = sandbox.workload.running().filter(|(container, _)| container.role.stays());
-    format!("{}; {}", staying.map(describe).collect::<Vec<_>>().join("; "), company(sandbox))
+    let user = spawner.identity().map(|user| format!(", as {user}")).unwrap_or_default();
+    format!("{}{user}; {}", staying.map(describe).collect::<Vec<_>>().join("; "), company(sandbox))
 }
 
 fn share(sandbox: &WorkloadSandbox, container: &Container, grant: &Grant) -> String {
@@ -24,15 +26,16 @@ fn share(sandbox: &WorkloadSandbox, container: &Container, grant: &Grant) -> Str
         }
         _ => format!("shared {:#}", sandbox.shared_cpus),
     };
-    let nodes = match grant.mems.len() {
-        0 => String::new(),
-        1 => format!(" on node {}", grant.mems),
-        _ => format!(" on nodes {}", grant.mems),
+    let nodes = match sandbox.workload.mems_of(container, grant) {
+        _ if sandbox.workload.request.hints.interleaves => " interleaved".to_owned(),
+        mems if mems.is_empty() => String::new(),
+        mems => format!(" on {mems:#}"),
     };
+    let aside = if nodes.is_empty() { String::new() } else { format!(",{nodes}") };
     let asked = limit(&Resource::Memory).map(Quantity::to_bytes);
     match sandbox.workload.owner.caller.cap_memory(asked).filter(|_| is_enforced) {
         Some(limit) if Some(limit) == asked => format!("{cpus} and {limit}{nodes}"),
-        Some(limit) => format!("{cpus} and {limit}{nodes}, which is its caller's limit"),
+        Some(limit) => format!("{cpus} and {limit}, which is its caller's limit{aside}"),
         None if nodes.is_empty() => cpus,
         None => format!("{cpus} and memory{nodes}"),
     }

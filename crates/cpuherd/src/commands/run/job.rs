@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{bail, ensure};
-use cpuherd_engine::{CallerLimits, Size, StartedFrom, Ticket, check_name};
+use cpuherd_engine::{CallerLimits, Refusal, Size, StartedFrom, Ticket, check_name};
 use cpuherd_input::Runnable;
 use cpuherd_model::{Entrypoint, Launch, MilliCpu, Pid, Pod};
 use cpuherd_node::{Admit, Request, SettingsOffer};
@@ -22,8 +22,38 @@ pub struct Job {
     pub pod: Pod,
     pub launch: Launch,
     pub origin: StartedFrom,
-    name_is_a_hint: bool,
+    pub name_is_a_hint: bool,
     force: bool,
+}
+
+/// There is no room for a job.
+#[derive(Debug, thiserror::Error)]
+#[error("{name} was refused: {refusal}")]
+pub struct Refused {
+    name: String,
+    refusal: Box<Refusal>,
+}
+
+impl Refused {
+    pub fn of(job: &Job, refusal: Box<Refusal>) -> Self {
+        Self { name: job.pod.name.clone(), refusal }
+    }
+
+    pub fn to_json(&self) -> serde_json::Value {
+        serde_json::json!({
+            "admitted": false,
+            "name": self.name,
+            "reason": self.refusal.reason.to_string(),
+            "message": self.refusal.message,
+            "explanation": self.refusal.explanation,
+        })
+    }
+}
+
+pub fn ticket(pause: Pid) -> Ticket {
+    // A pid alone could come round again while an older workload still runs.
+    let micros = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().subsec_micros();
+    Ticket(u64::from(pause.0) << 20 | u64::from(micros))
 }
 
 /// The program's file name, as far as it can be a workload's.
@@ -52,6 +82,11 @@ impl Job {
         job.pod.hints.core_type = arguments.core_type;
         job.pod.hints.isolation = arguments.isolation.isolate;
         job.pod.hints.near = load::nodes_near(common, &arguments.near)?;
+        job.pod.hints.interleaves = arguments.interleave;
+        if let Some(nodes) = &arguments.node {
+            ensure!(job.asks_for_whole_cpus(), "--node needs a whole number of CPUs; add --cpus");
+            job.pod.hints.nodes = load::named_nodes(common, nodes)?;
+        }
         Ok(job)
     }
 
@@ -117,6 +152,10 @@ impl Job {
         of_containers.chain([&self.pod.resources]).any(|resources| !resources.is_empty())
     }
 
+    pub fn asks_for_whole_cpus(&self) -> bool {
+        self.pod.containers.iter().any(|one| one.resources.requests.cpu().whole().is_some())
+    }
+
     /// The request for a dry run.
     pub fn rehearsal(&self, offer: Option<SettingsOffer>) -> Request {
         self.admission(Pid(std::process::id()), offer, CallerLimits::default())
@@ -128,19 +167,17 @@ impl Job {
         offer: Option<SettingsOffer>,
         caller: CallerLimits,
     ) -> Request {
-        // A pid alone could come round again while an older workload still runs.
-        let micros =
-            SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().subsec_micros();
         Request::Admit(Box::new(Admit {
             pod: self.pod.clone(),
             origin: self.origin,
             name_is_a_hint: self.name_is_a_hint,
             grace_seconds: self.launch.grace.as_secs(),
             pause,
-            ticket: Ticket(u64::from(pause.0) << 20 | u64::from(micros)),
+            ticket: ticket(pause),
             offer,
             caller,
             force: self.force,
+            adopted: None,
         }))
     }
 }

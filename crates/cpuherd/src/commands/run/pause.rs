@@ -59,6 +59,11 @@ impl Pause {
         let _ = serde_json::to_vec(containers).map(|message| (&self.lifeline).write_all(&message));
     }
 
+    /// Leaves it running when this process ends.
+    pub fn abandon(self) {
+        std::mem::forget(self);
+    }
+
     pub fn pid(&self) -> Pid {
         Pid(self.pid.as_raw().cast_unsigned())
     }

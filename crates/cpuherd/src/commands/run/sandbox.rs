@@ -2,18 +2,20 @@
 
 use std::cell::{Ref, RefCell};
 use std::collections::BTreeSet;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Context;
-use cpuherd_engine::cgroup::{CgroupPath, Knob, Value};
-use cpuherd_engine::{ContainerLimits, StartedFrom, Workload};
-use cpuherd_host::{Hotplug, Linux};
-use cpuherd_model::{Bytes, Container, CpuSet, Machine, Pid, Settings};
+use cpuherd_audit::{Manager, Members, Subject};
+use cpuherd_engine::cgroup::{CgroupPath, Knob, Value, huge_page_sizes};
+use cpuherd_engine::{Grant, StartedFrom, Workload};
+use cpuherd_host::{Hotplug, Linux, StateDir};
+use cpuherd_model::{Bytes, Container, CpuSet, Machine, Pid, Resource, Settings};
 use cpuherd_node::{Event, Host, Isolated, LogLevel, Outcome, Request, View};
 
+use super::confinement::Confinement;
+use super::memory_guard::MemoryGuard;
+use super::orphan;
 use super::pause::Pause;
-use super::spawn::Confinement;
 use super::watch::WorkloadWatch;
 use crate::live::Live;
 use crate::output;
@@ -110,15 +112,78 @@ impl WorkloadSandbox {
         WorkloadReport::new(&self.workload, setting).under(self.isolated.level)
     }
 
-    pub fn log(&self) -> Option<PathBuf> {
-        Some(
-            self.cgroups
-                .as_ref()?
-                .linux
-                .state_dir()
-                .logs()
-                .join(format!("{}.log", self.workload.name())),
-        )
+    pub fn state_dir(&self) -> Option<&StateDir> {
+        Some(self.cgroups.as_ref()?.linux.state_dir())
+    }
+
+    /// Its containers as `audit` takes them, and the CPUs of all owners.
+    pub fn audited(&self) -> (Vec<Subject>, CpuSet) {
+        let subject = |(container, grant): (&Container, &Grant)| {
+            let members = self.cgroup(container).map(|(linux, cgroup)| linux.cgroup_name(&cgroup));
+            let members = members.map_or(Members::Confined, Members::Cgroup);
+            let cpus = if grant.is_exclusive() { &grant.cpus } else { &self.shared_cpus };
+            Subject {
+                isolation: self.isolated.level,
+                is_shared: !grant.is_exclusive(),
+                ..Subject::new(self.title(container), cpus.clone(), members, Manager::Run)
+            }
+        };
+        let staying = self.workload.running().filter(|(container, _)| container.role.stays());
+        (staying.map(subject).collect(), &self.machine.usable_cpus() - &self.shared_cpus)
+    }
+
+    pub fn peak_memory(&self) -> Option<Bytes> {
+        let linux = &self.cgroups.as_ref()?.linux;
+        match &self.workload.request.containers[..] {
+            [only] => linux.peak_memory(&self.cgroup(only)?.1),
+            _ => linux.peak_memory(&linux.platform().layout.pod(&self.workload)),
+        }
+    }
+
+    pub fn hint_for_huge_pages(&self) -> Option<String> {
+        let linux = &self.cgroups.as_ref()?.linux;
+        let pod = linux.platform().layout.pod(&self.workload);
+        let size =
+            huge_page_sizes(&self.machine).find(|&it| linux.was_refused_huge_pages(&pod, it))?;
+        let allowed =
+            self.workload.request.requests().amount(&Resource::HugePages(size)).to_bytes();
+        let how = match self.workload.owner.origin {
+            StartedFrom::Command => format!("--hugepages {size}=AMOUNT"),
+            StartedFrom::Manifest => format!("a limit for hugepages-{size}"),
+        };
+        let (name, allowed) = (
+            self.workload.name(),
+            if allowed.0 == 0 { "none".to_owned() } else { allowed.to_string() },
+        );
+        Some(format!(
+            "{name} was refused huge pages of {size}, of which it may use {allowed}\nAsk for more with {how}."
+        ))
+    }
+
+    /// Takes this process out of its caller's unit, and returns whether it could.
+    pub fn leave_callers_unit(&self) -> bool {
+        let linux = self.cgroups.as_ref().map(|cgroups| &cgroups.linux);
+        linux.is_some_and(|linux| linux.platform().has_systemd && orphan::start_own_scope(linux))
+    }
+
+    pub fn has_moved(&self) -> bool {
+        self.cgroups.as_ref().is_some_and(|cgroups| cgroups.watch.borrow().has_moved)
+    }
+
+    pub fn memory_guard(&self) -> MemoryGuard {
+        MemoryGuard::new(self.cgroups.as_ref().map(|cgroups| (&self.workload, &cgroups.linux)))
+    }
+
+    pub fn guard_memory(&self, guard: &mut MemoryGuard) {
+        let Some(SandboxCgroups { live, linux, .. }) = &self.cgroups else { return };
+        if guard.look_if_due(linux) {
+            let is_told = |event: &Event| {
+                event.severity() >= LogLevel::Notice
+                    && event.workload().is_none_or(|name| name == self.workload.name())
+            };
+            let trouble = live.borrow_mut().trouble_with(&Request::Reconcile, is_told);
+            trouble.into_iter().for_each(output::notice);
+        }
     }
 
     /// What messages call a container.
@@ -134,27 +199,10 @@ impl WorkloadSandbox {
     }
 
     pub fn confinement(&self, container: &Container) -> anyhow::Result<Confinement> {
-        let grant = self.workload.grants.get(&container.name).filter(|grant| grant.is_exclusive());
-        let Some((linux, cgroup)) = self.cgroup(container) else {
-            let affinity = Some(grant.map_or(&self.shared_cpus, |grant| &grant.cpus).clone());
-            return Ok(Confinement { entrances: Vec::new(), affinity, oom_score_adj: None });
-        };
-        let pod = &self.workload.request;
-        let limits = ContainerLimits::new(
-            pod,
-            container,
-            grant.is_some(),
-            &self.settings,
-            self.machine.memory(),
-        );
-        // Kubernetes' rule ranks pods among each other. It would put a command before or after all
-        // of the host's services.
-        let keeps_score = self.workload.owner.origin == StartedFrom::Command;
-        Ok(Confinement {
-            entrances: linux.entrances(&cgroup)?,
-            // Since Linux 6.2 an inherited affinity outlasts the move, and narrows the cpuset.
-            affinity: Some(self.machine.cpus_where(|_| true)),
-            oom_score_adj: (!keeps_score).then_some(limits.oom_score_adj),
+        let (of, machine) = ((&self.workload, container), &self.machine);
+        Ok(match &self.cgroups {
+            Some(cgroups) => Confinement::in_cgroup(&cgroups.linux, of, &self.settings, machine)?,
+            None => Confinement::by_affinity(of, &self.shared_cpus, machine),
         })
     }
 

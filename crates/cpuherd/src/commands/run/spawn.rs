@@ -1,51 +1,52 @@
 //! Starts a container's process, confined before its first instruction.
 
+use std::ffi::{CString, OsString};
 use std::fs::File;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use cpuherd_host::AffinityMask;
-use cpuherd_model::{CpuSet, Entrypoint, Pid};
-use nix::libc;
+use cpuherd_host::Scheduling;
+use cpuherd_model::{Entrypoint, Pid};
 use nix::sys::signal::SigSet;
-use nix::unistd::{setgid, setgroups, setuid};
-use rustix::fs::{Mode, OFlags};
 use rustix::thread::CapabilitySet;
 
+use super::confinement::{self, Confinement, ProcessAttributes};
 use super::exit::{CANNOT_EXECUTE, FAILED, NOT_FOUND};
-use super::user::Identity;
+use super::process::ProcessFlags;
+use super::user::{self, Identity};
 use crate::options::Status;
 use crate::output;
 
-/// Only a number gets from the child to the parent, so the step that failed rides above the errno.
-const STEP: i32 = 1 << 16;
-const STEPS: [&str; 4] =
-    ["join its cgroup", "set its CPU affinity", "change its user", "enter its working directory"];
-
-#[derive(Debug)]
-pub struct Confinement {
-    /// See [`cpuherd_host::Linux::entrances`].
-    pub entrances: Vec<File>,
-    pub affinity: Option<CpuSet>,
-    pub oom_score_adj: Option<i16>,
-}
+const EXCLUSIVE_CPUS: &str = "CPUHERD_EXCLUSIVE_CPUS";
 
 #[derive(Debug)]
 pub struct Spawner {
-    identity: Option<Identity>,
+    attributes: ProcessAttributes,
+    env: Vec<(OsString, OsString)>,
     /// The signals that the caller had blocked, which the command is to inherit.
     callers_mask: SigSet,
     streams: Option<[File; 2]>,
 }
 
 impl Spawner {
-    pub fn new(identity: Option<Identity>) -> anyhow::Result<Self> {
-        Ok(Self { identity, callers_mask: SigSet::thread_get_mask()?, streams: None })
+    pub fn new(flags: &ProcessFlags) -> anyhow::Result<Self> {
+        let attributes = ProcessAttributes {
+            identity: user::choose(flags.user.as_deref())?,
+            scheduling: flags.sched,
+            may_lock_memory: flags.memlock,
+        };
+        let (env, callers_mask) = (flags.setenv.clone(), SigSet::thread_get_mask()?);
+        Ok(Self { attributes, env, callers_mask, streams: None })
+    }
+
+    /// `None` if processes run as the caller.
+    pub fn identity(&self) -> Option<&Identity> {
+        self.attributes.identity.as_ref()
     }
 
     pub fn uid(&self) -> Option<u32> {
-        self.identity.as_ref().map(|identity| identity.uid.as_raw())
+        self.identity().map(|identity| identity.uid.as_raw())
     }
 
     /// Whether processes have been cut off from the caller's streams.
@@ -63,100 +64,95 @@ impl Spawner {
         &self,
         title: &str,
         process: &Entrypoint,
-        mut confinement: Confinement,
+        confinement: Confinement,
     ) -> Result<Pid, Status> {
-        if let Some(score) = confinement.oom_score_adj.take_if(|score| !may_set_oom_score(*score)) {
-            output::notice(format_args!(
-                "{title} keeps its caller's OOM score: {score} needs CAP_SYS_RESOURCE"
-            ));
+        let child = self.command(title, process, confinement).and_then(|mut it| it.spawn());
+        child.map(|child| Pid(child.id())).map_err(|error| self.explain(title, process, &error))
+    }
+
+    /// The same in this process's place, so it returns only on failure.
+    pub fn exec(&self, title: &str, process: &Entrypoint, confinement: Confinement) -> Status {
+        let command = self.command(title, process, confinement);
+        self.explain(title, process, &command.map_or_else(|error| error, |mut it| it.exec()))
+    }
+
+    /// What to try when the command, which sudo's caller ran as, has failed at once.
+    pub fn hint_for_early_failure(&self) -> Option<String> {
+        let user = self.identity().filter(|identity| identity.is_from_sudo)?;
+        let ProcessAttributes { scheduling, may_lock_memory, .. } = self.attributes;
+        let flags = [
+            (!scheduling.is_some_and(Scheduling::is_real_time)).then_some("--sched fifo:50"),
+            (!may_lock_memory).then_some("--memlock"),
+            Some("--user root"),
+        ];
+        let flags = flags.into_iter().flatten().collect::<Vec<_>>().join(" or ");
+        Some(format!(
+            "it ran as {user}, and without the variables that sudo removes\n\
+             If it lacked a privilege, add {flags}; for a variable, -E NAME=\"$NAME\"."
+        ))
+    }
+
+    fn explain(&self, title: &str, process: &Entrypoint, error: &io::Error) -> Status {
+        if let Some(fault) = confinement::explain(error, self.attributes.scheduling) {
+            output::notice(format_args!("{title} {fault}"));
+            return FAILED;
         }
         let program = process.command.first().cloned().unwrap_or_default();
-        let child =
-            self.command(&program, process, confinement).and_then(|mut command| command.spawn());
-        child.map(|child| Pid(child.id())).map_err(|error| {
-            let code = error.raw_os_error().unwrap_or(0);
-            if let Some(step) =
-                usize::try_from(code / STEP - 1).ok().and_then(|step| STEPS.get(step))
-            {
-                output::notice(format_args!(
-                    "{title} could not {step}: {}",
-                    io::Error::from_raw_os_error(code % STEP)
-                ));
-                if code == STEP + libc::EINVAL {
-                    output::notice(
-                        "A kernel with CONFIG_RT_GROUP_SCHED keeps real-time processes out of new \
-                         cgroups. Start cpuherd under the normal scheduling policy.",
-                    );
-                }
-                return FAILED;
+        let is_searched = !program.as_encoded_bytes().contains(&b'/');
+        let has_own_path = self.env.iter().any(|(name, _)| name == "PATH");
+        let hint = match (error.kind(), self.identity().filter(|it| it.is_from_sudo)) {
+            (ErrorKind::NotFound, _) if is_searched && user::is_under_sudo() && !has_own_path => {
+                "\nsudo has a PATH of its own. Give the program's path, or add -E PATH=\"$PATH\"."
+                    .to_owned()
             }
-            output::notice(format_args!("cannot run {}: {error}", program.display()));
-            if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_EXECUTE }
-        })
+            (ErrorKind::PermissionDenied, Some(user)) => {
+                format!("\nIt is run as {user}, who called sudo. For root, add --user root.")
+            }
+            _ => String::new(),
+        };
+        output::notice(format_args!("cannot run {}: {error}{hint}", program.display()));
+        if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_EXECUTE }
     }
 
     #[expect(unsafe_code)]
     fn command(
         &self,
-        program: &std::ffi::OsStr,
+        title: &str,
         process: &Entrypoint,
-        confinement: Confinement,
+        mut confinement: Confinement,
     ) -> io::Result<Command> {
-        let mut command = Command::new(program);
+        if let Some(score) = confinement.oom_score_adj.take_if(|score| !may_set_oom_score(*score)) {
+            output::notice(format_args!(
+                "{title} keeps its caller's OOM score: {score} needs CAP_SYS_RESOURCE"
+            ));
+        }
+        let mut command = Command::new(process.command.first().cloned().unwrap_or_default());
         command.args(process.command.iter().skip(1)).args(&process.args);
-        if let Some(account) = self.identity.as_ref().and_then(|identity| identity.account.as_ref())
-        {
+        if let Some(account) = self.identity().and_then(|identity| identity.account.as_ref()) {
             command
                 .env("HOME", &account.home)
                 .env("USER", &account.name)
                 .env("LOGNAME", &account.name);
         }
-        command.envs(process.env.iter().cloned());
+        if confinement.exclusive_cpus.is_empty() {
+            // The caller may be a workload that has some.
+            command.env_remove(EXCLUSIVE_CPUS);
+        } else {
+            command.env(EXCLUSIVE_CPUS, confinement.exclusive_cpus.to_string());
+        }
+        command.envs(process.env.iter().cloned()).envs(self.env.iter().cloned());
         if let Some([out, error]) = &self.streams {
             command.stdin(Stdio::null()).stdout(out.try_clone()?).stderr(error.try_clone()?);
         }
-        let folder = process
-            .working_dir
-            .as_ref()
-            .map(|folder| std::ffi::CString::new(folder.as_os_str().as_encoded_bytes()));
-        let folder = folder.transpose()?;
-        let (identity, mask) = (self.identity.clone(), self.callers_mask);
-        let affinity = confinement.affinity.as_ref().map(AffinityMask::new);
-        let score = confinement.oom_score_adj.map(|score| score.to_string());
-        let confine = move || {
-            let step = |number: i32, result: io::Result<()>| {
-                result.map_err(|error| {
-                    io::Error::from_raw_os_error(number * STEP + error.raw_os_error().unwrap_or(0))
-                })
-            };
-            step(
-                1,
-                confinement.entrances.iter().try_for_each(|mut entrance| entrance.write_all(b"0")),
-            )?;
-            step(2, affinity.as_ref().map_or(Ok(()), AffinityMask::apply_to_caller))?;
-            if let Some(score) = &score {
-                // A user namespace has the capability and is still refused a lower score.
-                let file = rustix::fs::open(
-                    c"/proc/self/oom_score_adj",
-                    OFlags::WRONLY | OFlags::CLOEXEC,
-                    Mode::empty(),
-                );
-                let _ = file.and_then(|file| rustix::io::write(file, score.as_bytes()));
-            }
-            step(3, identity.as_ref().map_or(Ok(()), assume))?;
-            step(4, folder.as_ref().map_or(Ok(()), |folder| Ok(rustix::process::chdir(folder)?)))?;
-            Ok(mask.thread_set_mask()?)
-        };
+        let folder = process.working_dir.as_ref().map(|it| it.as_os_str().as_encoded_bytes());
+        let steps =
+            confinement.steps(self.attributes.clone(), folder.map(CString::new).transpose()?);
+        let mask = self.callers_mask;
+        let prepare = move || steps().and_then(|()| Ok(mask.thread_set_mask()?));
         // SAFETY: between fork and exec this only makes system calls, on what was prepared above.
-        unsafe { command.pre_exec(confine) };
+        unsafe { command.pre_exec(prepare) };
         Ok(command)
     }
-}
-
-fn assume(identity: &Identity) -> io::Result<()> {
-    setgroups(&identity.groups)?;
-    setgid(identity.gid)?;
-    Ok(setuid(identity.uid)?)
 }
 
 fn may_set_oom_score(score: i16) -> bool {

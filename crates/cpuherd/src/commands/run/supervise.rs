@@ -3,6 +3,7 @@
 //! Signals sent to `run` reach the containers, a container that is suspended suspends `run`, and
 //! `run` ends as the job did. Nothing is restarted.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use cpuherd_engine::StartedFrom;
@@ -17,6 +18,7 @@ use rustix::process::{DumpableBehavior, WaitOptions, WaitStatus, waitpid};
 use super::escapes::Escapes;
 use super::exit::FAILED;
 use super::job::Job;
+use super::memory_guard::MemoryGuard;
 use super::sandbox::WorkloadSandbox;
 use super::spawn::Spawner;
 use crate::options::Status;
@@ -32,20 +34,38 @@ pub enum Ending {
 
 const SUCCESS: Ending = Ending::Exited(Status::YES);
 
+#[derive(Clone, Copy, Debug)]
+pub struct Supervised {
+    pub ending: Ending,
+    /// From the first exec to the last exit, and zero if nothing was executed.
+    pub wall: Duration,
+}
+
+impl Default for Supervised {
+    fn default() -> Self {
+        Self { ending: Ending::Exited(FAILED), wall: Duration::ZERO }
+    }
+}
+
 impl Ending {
+    /// As a shell shows it.
+    pub fn status(self) -> Status {
+        match self {
+            Self::Exited(status) => status,
+            Self::Signalled(number) => u8::try_from(128 + number).map_or(FAILED, Status),
+        }
+    }
+
     /// Dies of the signal that the command died of, so that a shell sees what it would have seen.
     /// SIGKILL becomes 137, as a `run` that was itself killed means a workload that lives on.
     pub fn conclude(self) -> Status {
-        match self {
-            Self::Exited(status) => status,
-            Self::Signalled(number) => {
-                if number != SIGKILL {
-                    let _ = rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable);
-                    signals::suffer(number);
-                }
-                u8::try_from(128 + number).map_or(FAILED, Status)
-            }
+        if let Self::Signalled(number) = self
+            && number != SIGKILL
+        {
+            let _ = rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable);
+            signals::suffer(number);
         }
+        self.status()
     }
 }
 
@@ -55,7 +75,7 @@ pub fn supervise(
     sandbox: &WorkloadSandbox,
     spawner: &Spawner,
     started: impl FnOnce() -> anyhow::Result<()>,
-) -> anyhow::Result<Ending> {
+) -> anyhow::Result<Supervised> {
     let mut supervisor = Supervisor {
         job,
         sandbox,
@@ -66,7 +86,10 @@ pub fn supervise(
         kill_at: None,
         reconcile_at: None,
         is_on_its_own: false,
+        has_left_caller: false,
         is_being_suspended: false,
+        life: None,
+        memory_guard: sandbox.memory_guard(),
         escapes: Escapes::new(job.asks_for_resources()),
     };
     if supervisor.start_all(spawner) {
@@ -83,7 +106,8 @@ pub fn supervise(
         supervisor.end(|container| container == sidecar);
         supervisor.wait_for(|container| container == sidecar);
     }
-    Ok(ending)
+    let wall = supervisor.life.map_or(Duration::ZERO, |life| life.end - life.start);
+    Ok(Supervised { ending, wall })
 }
 
 struct Supervisor<'a> {
@@ -101,7 +125,11 @@ struct Supervisor<'a> {
     reconcile_at: Option<Instant>,
     /// The job is detached and has started, so this process no longer stands in for it.
     is_on_its_own: bool,
+    has_left_caller: bool,
     is_being_suspended: bool,
+    /// From the first exec to the latest exit.
+    life: Option<Range<Instant>>,
+    memory_guard: MemoryGuard,
     escapes: Escapes,
 }
 
@@ -117,7 +145,10 @@ impl Supervisor<'_> {
                 None => self.start(container, spawner).map_err(Ending::Exited),
             };
             match attempt {
-                Ok(pid) => self.running.push((container, pid)),
+                Ok(pid) => {
+                    self.life.get_or_insert(Instant::now()..Instant::now());
+                    self.running.push((container, pid));
+                }
                 Err(ending) => {
                     self.failure.get_or_insert(ending);
                     return false;
@@ -178,7 +209,10 @@ impl Supervisor<'_> {
             if self.reconcile_at.take_if(|due| *due <= Instant::now()).is_some() {
                 self.sandbox.reconcile(true);
             }
-            let next_look = self.escapes.next_look().into_iter().chain(self.reconcile_at).min();
+            self.sandbox.guard_memory(&mut self.memory_guard);
+            let looks =
+                [self.escapes.next_look(), self.memory_guard.next_look(), self.reconcile_at];
+            let next_look = looks.into_iter().flatten().min();
             let until_look = next_look.map(|due| due.saturating_duration_since(Instant::now()));
             let timeout = left
                 .into_iter()
@@ -217,7 +251,15 @@ impl Supervisor<'_> {
         let asks_to_end = matches!(number, SIGTERM | SIGINT | SIGQUIT | SIGHUP);
         if asks_to_end && !signals::is_ignored(number) {
             if self.is_on_its_own {
-                // The caller's session or unit is ending. The workload has left it, and stays.
+                // The caller's session or unit is ending. The workload has left it, and stays. So
+                // does this process if it can, to see how the workload ends.
+                let is_first = !std::mem::replace(&mut self.has_left_caller, true);
+                // systemd follows SIGTERM with SIGHUP when it ends a session.
+                let stays =
+                    if is_first { self.sandbox.leave_callers_unit() } else { number == SIGHUP };
+                if stays {
+                    return;
+                }
                 signals::suffer(number);
             }
             self.stopped_by.get_or_insert(number);
@@ -252,6 +294,7 @@ impl Supervisor<'_> {
                 self.running.push((container, pid));
                 continue;
             };
+            self.life.iter_mut().for_each(|life| life.end = Instant::now());
             self.sandbox.container_ended(container, ending == Ending::Signalled(SIGKILL));
             match container.role {
                 Role::Sidecar if self.kill_at.is_none() && self.stopped_by.is_none() => {

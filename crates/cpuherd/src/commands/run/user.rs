@@ -1,6 +1,6 @@
 //! Whom a workload runs as.
 
-use std::env;
+use std::{env, fmt};
 
 use anyhow::{Context, ensure};
 use nix::unistd::{Gid, Uid};
@@ -14,6 +14,21 @@ pub struct Identity {
     pub groups: Vec<Gid>,
     /// `None` for a number that the user database does not know.
     pub account: Option<Account>,
+    /// Nobody named it: it is whoever called sudo.
+    pub is_from_sudo: bool,
+}
+
+impl fmt::Display for Identity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.account {
+            Some(account) => write!(f, "{}", account.name.display()),
+            None => write!(f, "user {}", self.uid),
+        }
+    }
+}
+
+pub fn is_under_sudo() -> bool {
+    env::var_os("SUDO_UID").is_some()
 }
 
 /// `--user`, or else whoever called sudo. `None` means staying who we are.
@@ -26,7 +41,7 @@ pub fn choose(flag: Option<&str>) -> anyhow::Result<Option<Identity>> {
     let Some(named) = flag.map(String::from).or_else(of_sudo) else { return Ok(None) };
     let identity = find(&named)?;
     if caller.is_root() {
-        return Ok(Some(identity));
+        return Ok(Some(Identity { is_from_sudo: flag.is_none(), ..identity }));
     }
     ensure!(identity.uid == caller, "only root can run a command as {named}; run it with sudo");
     Ok(None)
@@ -47,5 +62,5 @@ fn find(named: &str) -> anyhow::Result<Identity> {
     let mut groups = account.as_ref().map_or(Ok(Vec::new()), accounts::groups_of)?;
     groups.retain(|&other| other != gid);
     groups.insert(0, gid);
-    Ok(Identity { uid, gid, groups, account })
+    Ok(Identity { uid, gid, groups, account, is_from_sudo: false })
 }

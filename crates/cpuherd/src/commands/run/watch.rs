@@ -1,30 +1,22 @@
 //! Tells `run` when its workload calls for a reconciliation: after a resize or hotplug, when a
 //! partition turns invalid, or under masks when a top-level cgroup appears.
-//!
-//! Folders are watched with dnotify, which raises SIGIO. An inotify instance takes milliseconds to
-//! close, and root has only 128 of them for the whole machine.
 
 use std::fs::{File, FileTimes};
-use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::time::SystemTime;
 
 use cpuherd_engine::cgroup::{CgroupPath, Knob, Layout, Value};
 use cpuherd_engine::{Move, Workload};
-use cpuherd_host::{Hotplug, Linux};
+use cpuherd_host::{Hotplug, Linux, dnotify};
 use cpuherd_model::Isolation;
 use cpuherd_node::Host;
-use nix::libc::{F_NOTIFY, c_ulong, fcntl};
-
-const DN_MODIFY: c_ulong = 0x2;
-const DN_CREATE: c_ulong = 0x4;
-const DN_ATTRIB: c_ulong = 0x20;
-const DN_MULTISHOT: c_ulong = 0x8000_0000;
+use nix::libc::c_ulong;
 
 /// The signals come for as long as this lives, and the caller must be holding them back.
 pub struct WorkloadWatch {
     /// As it was last seen.
     workload: Workload,
+    pub has_moved: bool,
     is_isolated: bool,
     partitions: Vec<CgroupPath>,
     folders: Vec<File>,
@@ -38,6 +30,7 @@ impl WorkloadWatch {
         let resized_at = resized_at(linux, workload);
         let mut watch = Self {
             workload: workload.clone(),
+            has_moved: false,
             is_isolated,
             partitions,
             folders,
@@ -56,14 +49,17 @@ impl WorkloadWatch {
         if workload.is_pinned() && self.hotplug.is_none() {
             self.hotplug = Hotplug::listen();
         }
-        let mut folders = Vec::from_iter(pause_folder(linux, workload).map(|it| (it, DN_ATTRIB)));
+        let mut folders =
+            Vec::from_iter(pause_folder(linux, workload).map(|it| (it, dnotify::ATTRIB)));
         let of_partitions = self.partitions.iter().flat_map(|cgroup| linux.folders(cgroup));
-        folders.extend(of_partitions.map(|folder| (folder, DN_MODIFY)));
+        folders.extend(of_partitions.map(|folder| (folder, dnotify::MODIFY)));
         if self.is_isolated && self.partitions.is_empty() {
             folders.extend(of_masks(linux));
         }
         self.folders = folders.into_iter().filter_map(notify).collect();
-        self.workload.regrant(workload.grants.clone())
+        let moves = self.workload.regrant(workload.grants.clone());
+        self.has_moved |= moves.iter().any(|moved| moved.from.cpus != moved.to.cpus);
+        moves
     }
 
     /// A reconciliation may end in masks, and a cgroup that appears meanwhile must not be missed.
@@ -115,8 +111,8 @@ fn pause_folder(linux: &Linux, workload: &Workload) -> Option<PathBuf> {
 }
 
 fn of_masks(linux: &Linux) -> impl Iterator<Item = (PathBuf, c_ulong)> {
-    let blank = linux.blank_cpusets().into_iter().map(|cpuset| (cpuset, DN_MODIFY));
-    linux.top_of_cpusets().map(|top| (top, DN_CREATE)).into_iter().chain(blank)
+    let blank = linux.blank_cpusets().into_iter().map(|cpuset| (cpuset, dnotify::MODIFY));
+    linux.top_of_cpusets().map(|top| (top, dnotify::CREATE)).into_iter().chain(blank)
 }
 
 fn valid_partitions(linux: &Linux, workload: &Workload) -> Vec<CgroupPath> {
@@ -129,10 +125,6 @@ fn valid_partitions(linux: &Linux, workload: &Workload) -> Vec<CgroupPath> {
     containers.chain([layout.pod(workload).join(Layout::IDLE)]).filter(is_valid).collect()
 }
 
-#[expect(unsafe_code)]
 fn notify((folder, events): (PathBuf, c_ulong)) -> Option<File> {
-    let folder = File::open(folder).ok()?;
-    // SAFETY: the descriptor is open, and `F_NOTIFY` takes no pointer.
-    let result = unsafe { fcntl(folder.as_raw_fd(), F_NOTIFY, events | DN_MULTISHOT) };
-    (result == 0).then_some(folder)
+    dnotify::watch(&folder, events)
 }

@@ -2,8 +2,8 @@
 
 use cpuherd_engine::cgroup::{CgroupVersion, PartitionState};
 use cpuherd_engine::isolation::Partitions;
-use cpuherd_host::Linux;
-use cpuherd_model::{Container, CpuSet, Driver, ForeignPin};
+use cpuherd_host::{Linux, Waiter, WaitingFor};
+use cpuherd_model::{Bytes, Container, CpuSet, Driver, ForeignPin, Pid, Quantity};
 use cpuherd_node::{Host, View};
 use serde::Serialize;
 
@@ -22,6 +22,8 @@ pub struct StatusReport<'a> {
     pub idle_cpus: &'a CpuSet,
     pub workloads: &'a [WorkloadReport],
     pub units: Vec<UnitReport>,
+    /// In order of arrival.
+    pub waiting: Vec<WaiterReport>,
     pub foreign_pins: &'a [ForeignPin],
     pub cgroup_root: Option<String>,
     pub cgroup_version: Option<CgroupVersion>,
@@ -35,6 +37,22 @@ pub struct StatusReport<'a> {
     pub has_kubelet: bool,
 }
 
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct WaiterReport {
+    pub name: String,
+    pub pid: Pid,
+    pub cpu_limit: Option<Quantity>,
+    pub memory_limit: Option<Bytes>,
+    pub waited_seconds: u64,
+}
+
+impl From<Waiter> for WaiterReport {
+    fn from(Waiter { pid, waited, wants: WaitingFor { name, cpus, memory }, .. }: Waiter) -> Self {
+        Self { name, pid, cpu_limit: cpus, memory_limit: memory, waited_seconds: waited.as_secs() }
+    }
+}
+
 impl<'a> StatusReport<'a> {
     pub fn new(Owners { pools, workloads, foreign_pins, notes, has_kubelet }: &'a Owners) -> Self {
         Self {
@@ -43,6 +61,7 @@ impl<'a> StatusReport<'a> {
             idle_cpus: &pools.idle,
             workloads,
             units: Vec::new(),
+            waiting: Vec::new(),
             foreign_pins,
             cgroup_root: None,
             cgroup_version: None,

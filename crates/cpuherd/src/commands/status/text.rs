@@ -32,7 +32,6 @@ pub(super) fn report(report: &StatusReport<'_>, pools: &Pools, machine: &Machine
             } else {
                 reasons.push(map::wrap(&format!("{title} is not pinned: {}", container.why)));
             }
-            let or_dash = |value: Option<String>| value.unwrap_or_else(|| "-".to_owned());
             rows.push([
                 key,
                 title,
@@ -62,7 +61,9 @@ pub(super) fn report(report: &StatusReport<'_>, pools: &Pools, machine: &Machine
         let cpus = if unit.degraded { "shared".to_owned() } else { unit.cpus.to_string() };
         let (nodes, level) =
             (unit.nodes.to_string(), isolation_in_words(unit.isolation, unit.isolated_by));
-        rows.push([&key, &unit.name, "unit", &cpus, &nodes, "-", "-", &level].map(String::from));
+        rows.push(
+            [&key, &unit.name, unit.kind.word(), &cpus, &nodes, "-", "-", &level].map(String::from),
+        );
     }
     let drawing = map::draw(machine, |cpu| {
         let unheld = pools.mark(cpu.id);
@@ -84,6 +85,7 @@ pub(super) fn report(report: &StatusReport<'_>, pools: &Pools, machine: &Machine
         drawing,
         legend(pools, machine, &holders),
         table,
+        waiting(report),
         foreign_pins(report),
         reasons.join("\n"),
         report.notes.iter().map(|note| map::wrap(note)).collect::<Vec<_>>().join("\n"),
@@ -117,6 +119,27 @@ fn legend(pools: &Pools, machine: &Machine, holders: &BTreeMap<CpuId, String>) -
         Some(cpus) => (!cpus.is_empty()).then(|| map::wrap(&format!("{kind}: {cpus}"))),
     });
     lines.collect::<Vec<_>>().join("\n")
+}
+
+fn or_dash(value: Option<String>) -> String {
+    value.unwrap_or_else(|| "-".to_owned())
+}
+
+fn waiting(report: &StatusReport<'_>) -> String {
+    if report.waiting.is_empty() {
+        return String::new();
+    }
+    let rows = report.waiting.iter().zip(1..).map(|(waiter, place)| {
+        [
+            format!("{place}"),
+            output::line(&waiter.name),
+            or_dash(waiter.cpu_limit.map(|limit| limit.to_string())),
+            or_dash(waiter.memory_limit.map(|limit| limit.to_string())),
+            waiter.pid.to_string(),
+            format!("{}s", waiter.waited_seconds),
+        ]
+    });
+    output::table(["", "WAITING", "CPUS", "MEMORY", "PID", "FOR"], rows.collect::<Vec<_>>())
 }
 
 fn foreign_pins(report: &StatusReport<'_>) -> String {

@@ -6,6 +6,7 @@ mod crowd;
 mod footprint;
 mod isolation;
 mod regrowth;
+mod report;
 mod start;
 
 use std::process::ExitCode;
@@ -51,6 +52,7 @@ pub fn run(name: &str) -> ExitCode {
         "footprint" => Some(footprint::run as _),
         "isolation" => Some(isolation::run as _),
         "regrowth" => Some(regrowth::run as _),
+        "report" => Some(report::run as _),
         "start" => Some(start::run as _),
         _ => None,
     };

@@ -44,7 +44,7 @@ fn a_user_runs_a_server_with_sudo_and_the_host_is_as_before(setup: Setup) {
     assert_eq!(done.status, Some(7), "{}", done.stderr);
     assert_eq!(
         done.stderr,
-        "cpuherd: server gets CPUs 2-3 and 256Mi; no other process runs there, but interrupts can"
+        "cpuherd: server gets CPUs 2-3 and 256Mi on node 0, as tester; no other process runs there, but interrupts can"
     );
     let lines: Vec<_> = done.stdout.lines().collect();
     assert_eq!(lines, [&identity, "2-3", "0-1,4-7", "session", "268435456"]);

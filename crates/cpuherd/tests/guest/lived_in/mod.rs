@@ -5,7 +5,9 @@ mod caller;
 mod clients;
 mod isolcpus;
 mod main_job;
+mod pin_anything;
 mod pins;
+mod programs;
 pub mod record;
 pub mod services;
 mod traces;
@@ -13,7 +15,14 @@ mod traces;
 use crate::harness::{Driver, Test};
 
 pub fn tests() -> Vec<Test> {
-    let families = [main_job::tests(), pins::tests(), clients::tests(), traces::tests()];
+    let families = [
+        main_job::tests(),
+        pins::tests(),
+        pin_anything::tests(),
+        programs::tests(),
+        clients::tests(),
+        traces::tests(),
+    ];
     let by_default = families.into_iter().flatten().map(|test| test.with(&[Driver::Systemd]));
     by_default.chain(caller::tests()).chain(isolcpus::tests()).collect()
 }

@@ -28,7 +28,10 @@ impl TreeBuilder<'_> {
             (Knob::Memory, self.platform.pages(caller.cap_memory(memory))),
             (Knob::Pids, self.platform.tasks(caller.cap_tasks(self.settings.pod_pids_limit))),
         ]);
-        values.extend(self.huge_pages(&requests));
+        if workload.owner.adopted.is_none() {
+            values.extend(self.huge_pages(&requests));
+        }
+        values.extend(self.own_protection(workload, requests.memory()));
         values
     }
 
@@ -61,6 +64,10 @@ impl TreeBuilder<'_> {
         // A rebuilt workload's memory request, on which its share of swap depends, is not known.
         if !workload.owner.rebuilt || self.platform.version == CgroupVersion::V1 {
             values.insert(Knob::Swap, self.platform.pages(swap));
+        }
+        if !workload.owner.rebuilt {
+            values.extend(self.own_protection(workload, container.resources.requests.memory()));
+            values.insert(Knob::MemoryHigh, self.throttle(workload, container));
         }
         // The pod's limit says all there is to say, unless containers have to share it.
         let asks = |(resource, _): (&Resource, _)| matches!(resource, Resource::HugePages(_));

@@ -4,6 +4,7 @@
 //! everything below inherits it. v1 has no inheritance, so there it is set on every leaf.
 
 mod limits;
+mod memory_qos;
 mod pods;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -157,7 +158,7 @@ impl<'a> TreeBuilder<'a> {
             CgroupKind::QosCgroup | CgroupKind::Pod(_) => self.platform.driver() == Driver::Systemd,
             CgroupKind::Leaf | CgroupKind::Container { is_fragile: true } => false,
             CgroupKind::Foreign | CgroupKind::Container { .. } => {
-                self.platform.has_systemd && is_unit(&path)
+                self.platform.has_systemd && path.is_outside() && path.is_of_a_unit()
             }
         };
         values.retain(|&knob, _| self.platform.supports(knob));
@@ -208,6 +209,7 @@ impl<'a> TreeBuilder<'a> {
                 values.insert(Knob::Weight, self.platform.weight(shares));
                 values.insert(Knob::Quota, Value::Max);
                 values.insert(Knob::Memory, self.platform.pages(limit));
+                values.extend(self.level_protection(level));
                 self.add(self.platform.layout.level(level), CgroupKind::QosCgroup, values);
             }
         }
@@ -229,6 +231,7 @@ impl<'a> TreeBuilder<'a> {
         values.insert(Knob::Quota, Value::Max);
         values.insert(Knob::Memory, self.platform.pages(memory));
         values.insert(Knob::Pids, self.platform.tasks(pids));
+        values.extend(self.level_protection(QosCgroup::Top));
         self.add(self.platform.layout.top(), CgroupKind::QosCgroup, values);
     }
 
@@ -251,10 +254,14 @@ impl<'a> TreeBuilder<'a> {
             if grant.is_exclusive() {
                 values.insert(Knob::Cpus, Value::Cpus(grant.cpus.clone()));
             }
-            if !grant.mems.is_empty() {
-                values.insert(Knob::Mems, Value::Mems(grant.mems.clone()));
+            let mems = workload.mems_of(container, grant);
+            if !mems.is_empty() {
+                values.insert(Knob::Mems, Value::Mems(mems.clone()));
             }
-            values.extend(self.container_limits(workload, container, grant));
+            // A process that was pinned has asked for CPUs, and for no limit.
+            if workload.owner.adopted.is_none() {
+                values.extend(self.container_limits(workload, container, grant));
+            }
             self.add(self.platform.layout.container(workload, container), CgroupKind::Leaf, values);
         }
         self.nested(&workload.owner.nested);
@@ -297,13 +304,4 @@ impl<'a> TreeBuilder<'a> {
             self.add(path.clone(), CgroupKind::Foreign, values);
         }
     }
-}
-
-/// Whether an outside cgroup is a unit of systemd's, and not something below a delegated one.
-fn is_unit(path: &CgroupPath) -> bool {
-    let kind = |name: &str| name.rsplit_once('.').map(|(_, kind)| kind.to_owned());
-    let mut ancestors = path.as_str().rsplit('/').skip(1).filter(|name| !name.is_empty());
-    path.is_outside()
-        && matches!(kind(path.name()).as_deref(), Some("slice" | "service" | "scope"))
-        && ancestors.all(|name| kind(name).as_deref() == Some("slice"))
 }

@@ -1,11 +1,13 @@
 //! Requests and grants, and the allocations of commands and units.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use cpuherd_engine::cgroup::{self, CgroupPath};
+use cpuherd_engine::isolation::ThreadId;
 use cpuherd_engine::{self as engine, CommandOwner, Ticket, UnitOwner};
 use cpuherd_model::{
-    self as model, Bytes, CoreType, CpuSet, Isolation, NodeId, NodeSet, ResourceList,
+    self as model, Bytes, CoreType, CpuSet, Isolation, NodeId, NodeSet, Pid, ResourceList,
     TopologyPolicy,
 };
 use serde::{Deserialize, Serialize};
@@ -50,6 +52,12 @@ stored_struct!(#[derive(Default)] #[serde(default)] PlacementHints for model::Pl
     nodes: NodeSet,
     #[serde(skip_serializing_if = "is_default")]
     binds_memory: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    interleaves: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    prefers_whole_cores: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    preferred_nodes: NodeSet,
     near: NodeSet,
     core_type: Option<CoreType>,
     counts: BTreeMap<String, usize>,
@@ -87,6 +95,45 @@ pub struct Workload {
     caller: CallerLimits,
     #[serde(default, skip_serializing_if = "is_default")]
     cpus_without_partition: CpuSet,
+    #[serde(default, skip_serializing_if = "is_default")]
+    local_memory: BTreeMap<String, NodeSet>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    is_protected: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    adopted: Option<Adopted>,
+}
+
+/// A thread is its id and the clock tick of its start.
+type Thread = (Pid, u64);
+
+#[derive(Serialize, Deserialize)]
+pub struct Adopted {
+    process: Thread,
+    cgroups: BTreeMap<String, String>,
+    affinities: Vec<(Thread, CpuSet)>,
+}
+
+impl Stored for Adopted {
+    type Internal = engine::Adopted;
+
+    fn save(engine::Adopted { process, cgroups, affinities }: &engine::Adopted) -> Self {
+        let affinities = affinities.iter().map(|(it, cpus)| ((it.id, it.started), cpus.clone()));
+        Self {
+            process: (process.id, process.started),
+            cgroups: cgroups.clone(),
+            affinities: affinities.collect(),
+        }
+    }
+
+    fn load(self) -> engine::Adopted {
+        let thread = |(id, started)| ThreadId { id, started };
+        let affinities = self.affinities.into_iter().map(|(it, cpus)| (thread(it), cpus));
+        engine::Adopted {
+            process: thread(self.process),
+            cgroups: self.cgroups,
+            affinities: affinities.collect(),
+        }
+    }
 }
 
 stored_enum!(Origin for engine::StartedFrom {
@@ -129,6 +176,9 @@ impl Stored for Workload {
             nested: Stored::save(&owner.nested),
             caller: Stored::save(&owner.caller),
             cpus_without_partition: owner.cpus_without_partition.clone(),
+            local_memory: owner.local_memory.clone(),
+            is_protected: owner.is_protected,
+            adopted: Stored::save(&owner.adopted),
         }
     }
 
@@ -143,6 +193,9 @@ impl Stored for Workload {
             nested: self.nested.load(),
             caller: self.caller.load(),
             cpus_without_partition: self.cpus_without_partition,
+            local_memory: self.local_memory,
+            is_protected: self.is_protected,
+            adopted: self.adopted.load(),
         };
         engine::Workload { request: self.pod.load(), grants: self.grants.load(), owner }
     }
@@ -151,8 +204,21 @@ impl Stored for Workload {
 #[derive(Serialize, Deserialize)]
 pub struct PinnedUnit {
     cgroup: CgroupPath,
+    #[serde(default, skip_serializing_if = "is_default")]
+    kind: PinKind,
     pod: Pod,
     grants: Grants,
+}
+
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum PinKind {
+    #[default]
+    Unit,
+    Scope,
+    Cgroup,
+    Container(PathBuf),
+    Process(Thread),
 }
 
 impl Stored for PinnedUnit {
@@ -161,13 +227,27 @@ impl Stored for PinnedUnit {
     fn save(engine::PinnedUnit { request, grants, owner }: &engine::PinnedUnit) -> Self {
         Self {
             cgroup: owner.cgroup.clone(),
+            kind: match &owner.kind {
+                engine::PinKind::Unit => PinKind::Unit,
+                engine::PinKind::Scope => PinKind::Scope,
+                engine::PinKind::Cgroup => PinKind::Cgroup,
+                engine::PinKind::Container(folder) => PinKind::Container(folder.clone()),
+                engine::PinKind::Process(it) => PinKind::Process((it.id, it.started)),
+            },
             pod: Stored::save(request),
             grants: Stored::save(grants),
         }
     }
 
     fn load(self) -> engine::PinnedUnit {
-        let owner = UnitOwner { cgroup: self.cgroup };
+        let kind = match self.kind {
+            PinKind::Unit => engine::PinKind::Unit,
+            PinKind::Scope => engine::PinKind::Scope,
+            PinKind::Cgroup => engine::PinKind::Cgroup,
+            PinKind::Container(folder) => engine::PinKind::Container(folder),
+            PinKind::Process((id, started)) => engine::PinKind::Process(ThreadId { id, started }),
+        };
+        let owner = UnitOwner { cgroup: self.cgroup, kind };
         engine::PinnedUnit { request: self.pod.load(), grants: self.grants.load(), owner }
     }
 }

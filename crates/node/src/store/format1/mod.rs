@@ -18,7 +18,7 @@ use cpuherd_model::{
 };
 use serde::{Deserialize, Serialize};
 
-use self::allocations::{PinnedUnit, Workload};
+use self::allocations::{Adopted, PinnedUnit, Workload};
 use self::overrides::{AsFound, CgroupOverride, MaskOverride};
 use self::pods::Kubernetes;
 use self::settings::Settings;
@@ -167,4 +167,6 @@ stored_struct!(Backup for super::backup::Backup {
     units: Vec<PinnedUnit>,
     #[serde(rename = "wishes")]
     levels: BTreeMap<String, Isolation>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    adopted: BTreeMap<String, Adopted>,
 });

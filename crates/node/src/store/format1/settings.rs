@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use cpuherd_model::{
     self as model, CpuOptions, CpuPolicy, CpuSet, Driver, Enforcement, Isolation, MemoryPolicy,
-    Micros, Mode, NodeId, Quantity, ResourceList, SwapBehavior, TopologyPolicy, TopologyScope,
-    WhenUnplaceable,
+    MemoryReservation, Micros, Mode, NodeId, Quantity, ResourceList, SwapBehavior,
+    ThrottlingFactor, TopologyPolicy, TopologyScope, WhenUnplaceable,
 };
 
 use crate::store::stored::{Stored, is_default, stored_enum, stored_struct};
@@ -24,6 +24,10 @@ stored_struct!(#[serde(default)] Settings for model::Settings {
     reserved_memory: BTreeMap<NodeId, ResourceList>,
     swap: SwapBehavior,
     single_process_oom_kill: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    memory_throttling_factor: Option<ThrottlingFactor>,
+    #[serde(skip_serializing_if = "is_default")]
+    memory_reservation: MemoryReservation,
     kube_reserved: ResourceList,
     system_reserved: ResourceList,
     eviction_memory: Option<Threshold>,

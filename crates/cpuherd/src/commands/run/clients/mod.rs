@@ -44,7 +44,8 @@ pub fn refuse(
     let mut run: Vec<_> = std::env::args_os().map(text).collect();
     run.truncate(run.len().saturating_sub(arguments.command.len()));
     run.pop_if(|last| last == "--");
-    let planned = live.rehearse_quietly(job.rehearsal(offer.cloned())).and_then(|it| it.workload);
+    let planned =
+        live.rehearse_silently(job.rehearsal(offer.cloned())).ok().and_then(|it| it.workload);
     let limit = |resource| job.pod.limit_of(container, &resource);
     let cpus = planned.map_or(job.pod.hints.cpus.clone(), |workload| workload.exclusive_cpus());
     let quota = limit(Resource::Cpu).filter(|_| cpus.is_empty()).map(Quantity::to_millis);

@@ -96,7 +96,8 @@ pub fn remedy(client: &Client, asked: &Asked) -> String {
     }
 }
 
-const NOT_EXCLUSIVE: &str = "cpuherd stays off the CPUs that it is given, but the host does not.";
+const NOT_EXCLUSIVE: &str =
+    "The host may use those CPUs too; `cpuherd pin` gives a container or a scope its own.";
 
 /// Docker's swap limit counts memory too, so an equal one means no swap, as under `run`.
 fn docker_flags(Asked { cpus, quota, memory, .. }: &Asked) -> String {

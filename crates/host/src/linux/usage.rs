@@ -1,0 +1,61 @@
+//! What a workload's cgroups have counted, for its report, for hints and for placement.
+
+use std::collections::BTreeMap;
+
+use cpuherd_engine::cgroup::{CgroupPath, CgroupVersion, Controller, Knob};
+use cpuherd_model::{Bytes, NodeId};
+use cpuherd_node::Host;
+
+use super::Linux;
+use crate::noise::add_node_counts;
+
+impl Linux {
+    /// The most memory that was charged at once, page cache included. v2 has it from Linux 5.19.
+    pub fn peak_memory(&self, cgroup: &CgroupPath) -> Option<Bytes> {
+        let memory = self.cgroups.of(Controller::Memory)?;
+        let file = match memory.version {
+            CgroupVersion::V1 => "memory.max_usage_in_bytes",
+            CgroupVersion::V2 => "memory.peak",
+        };
+        self.root.read_text(memory.folder(cgroup).join(file)).ok()?.parse().ok().map(Bytes)
+    }
+
+    /// The page cache of every workload that has a `memory.min`.
+    pub(super) fn protected_cache(&self) -> Vec<(NodeId, Bytes)> {
+        let top = self.platform.layout.top();
+        let pods = self.is_protected(&top).then(|| self.children(&top).unwrap_or_default());
+        pods.iter().flatten().flat_map(|pod| self.cache_under_protection(&top.join(pod))).collect()
+    }
+
+    /// A cgroup's page cache if it has a `memory.min`, so that no reclaim of others will free it.
+    pub(super) fn cache_under_protection(&self, cgroup: &CgroupPath) -> BTreeMap<NodeId, Bytes> {
+        let memory = self.cgroups.of(Controller::Memory).filter(|_| self.is_protected(cgroup));
+        let file = memory.map(|memory| memory.folder(cgroup).join("memory.numa_stat"));
+        let counts = file.and_then(|file| self.root.read_text(file).ok()).unwrap_or_default();
+        let mut cache = BTreeMap::new();
+        for line in counts.lines() {
+            if line.starts_with("active_file ") || line.starts_with("inactive_file ") {
+                add_node_counts(&mut cache, line, 1);
+            }
+        }
+        cache
+    }
+
+    fn is_protected(&self, cgroup: &CgroupPath) -> bool {
+        let least = || self.read(cgroup, Knob::MemoryMin).ok()??.number();
+        self.platform.version == CgroupVersion::V2 && least() > Some(0)
+    }
+
+    /// Whether a limit has refused huge pages of this size to anything in a pod.
+    pub fn was_refused_huge_pages(&self, pod: &CgroupPath, size: Bytes) -> bool {
+        let Some(hugetlb) = self.cgroups.of(Controller::Hugetlb) else { return false };
+        let limit = hugetlb.file(pod, Knob::HugePages(size));
+        let counters: &[_] = match hugetlb.version {
+            CgroupVersion::V1 => &["failcnt", "rsvd.failcnt"],
+            CgroupVersion::V2 => &["events"],
+        };
+        let mut counts =
+            counters.iter().flat_map(|it| self.root.read_text(limit.with_extension(it)));
+        counts.any(|count| count.split_whitespace().last() != Some("0"))
+    }
+}
