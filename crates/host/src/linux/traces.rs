@@ -45,7 +45,7 @@ impl Linux {
         let left = self.find_leftovers(&cgroups);
         if left.awaiting_reload.is_empty()
             || !self.reload_would_clear(&left)
-            || !self.reload_is_harmless(&left)
+            || !self.reload_is_harmless()
         {
             return Ok(());
         }
@@ -73,10 +73,13 @@ impl Linux {
 
     /// A reload rebuilds containers' device filters, without what a hook has injected. And it puts
     /// into force whatever someone is editing.
-    fn reload_is_harmless(&self, left: &Leftovers) -> bool {
+    fn reload_is_harmless(&self) -> bool {
         let is_edited = |unit: &CgroupPath| {
-            !left.awaiting_reload.contains(unit)
-                && self.with_systemd(|systemd| systemd.needs_reload(unit.unit())).unwrap_or(true)
+            let ask = |systemd: &Systemd| {
+                Ok(systemd.needs_reload(unit.unit())?
+                    && !systemd.misses_a_drop_in(&self.root, unit.unit())?)
+            };
+            self.with_systemd(ask).unwrap_or(true)
         };
         !has_filtered_scopes(&self.root)
             && !self.narrowable_cgroups().iter().filter(|it| self.is_unit(it)).any(is_edited)
