@@ -41,6 +41,7 @@ fn twenty_jobs_run_in_order_and_never_overlap(setup: Setup) {
         &format!(
             "echo start $1 $CPUHERD_EXCLUSIVE_CPUS $(grep Cpus_allowed_list /proc/self/status) >>/tmp/jobs
              [ $1 != {KILLED_WHILE_RUNNING} ] || kill -9 $PPID
+             [ $1 != 3 ] || until grep -q '^start 4 ' /tmp/jobs; do sleep 0.1; done
              sleep 0.$(($1 % 4 + 2)); echo end $1 >>/tmp/jobs"
         ),
     );

@@ -188,7 +188,8 @@ fn a_container_keeps_its_pin_and_its_devices_through_a_restart(setup: Setup) {
         );
         assert_eq!([process("web"), process("other")].map(allowed), [cpus("2-3"), cpus("0-1,4-7")]);
         reads_its_disk();
-        assert_has(&try_sh("cpuherd audit web --duration 0.2").stdout, &["CPUs 2-3 were"]);
+        let audit = try_sh("cpuherd audit web --all --duration 0.2").stdout;
+        assert_has(&audit, &["\n2 ", "\n3 ", &format!("{engine}:web")]);
 
         sh(&format!("{engine} stop -t 0 web"));
         assert_eq!(lab.status()["units"][0]["running"], false);
