@@ -113,6 +113,14 @@ impl<'a> SubjectSample<'a> {
         self.own.iter().map(|run| run.waited).sum()
     }
 
+    /// The same, with threads that no sample saw taken to be like the rest. `None` if none was seen
+    /// to run, or the kernel does not count it.
+    pub fn delay(&self) -> Option<Share> {
+        let counted = self.own.iter().filter(|run| run.thread.timeslices > 0);
+        let seen: Share = counted.map(|run| run.ran).sum();
+        (seen > Share::NONE).then(|| self.waited() * quotient(self.used.0, seen.0).max(1.0))
+    }
+
     /// How often its own threads were woken. Each may take an interrupt, from a timer or another CPU.
     pub fn wakeups(&self) -> Rate {
         let seen: Rate = self.own.iter().map(|run| run.timeslices).sum();

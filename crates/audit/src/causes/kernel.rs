@@ -7,6 +7,7 @@ use super::{harm_of, named, visitors};
 use crate::case::SubjectSample;
 use crate::noise::{Grading, Harm, NoiseCause};
 use crate::sample::ThreadKind;
+use crate::units::quotient;
 use crate::{Basis, Fix, Share};
 
 const WORKQUEUE_MASK: &str = "/sys/devices/virtual/workqueue/cpumask";
@@ -19,6 +20,10 @@ fn harm_within(case: &SubjectSample, kind: ThreadKind, open: &CpuSet) -> Harm {
 pub(super) fn unbound_work(case: &SubjectSample) -> Option<NoiseCause> {
     let mask = case.window.after.workqueue_cpus.as_ref()?;
     let harm = harm_within(case, ThreadKind::Unbound, &(mask & &case.subject.cpus));
+    // Such a worker is woken on an idle CPU if there is one, and there it takes nothing from anyone.
+    let (delay, took) = (case.delay(), harm.parts().map(|(_, took)| took).sum::<Share>());
+    let felt = delay.map_or(1.0, |delay| quotient(delay.0, took.0).min(1.0));
+    let harm: Harm = harm.parts().map(|(cpu, took)| (cpu, took * felt)).collect();
     let setting = format!("{WORKQUEUE_MASK} has {}", named(mask));
     Some(NoiseCause {
         code: Code::UnboundWork,
@@ -29,6 +34,7 @@ pub(super) fn unbound_work(case: &SubjectSample) -> Option<NoiseCause> {
         evidence: [setting]
             .into_iter()
             .chain(visitors(case.visits_of(ThreadKind::Unbound)))
+            .chain(delay.filter(|&it| it < took).map(|it| format!("its own threads waited {it}")))
             .collect(),
         remedy: case.isolate(Isolation::Full, &format!("Take these CPUs out of {WORKQUEUE_MASK}.")),
         harm,

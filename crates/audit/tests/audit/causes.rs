@@ -117,6 +117,16 @@ fn kernel_threads_are_told_apart_by_what_moves_them() {
     check(&[
         ("a worker", worker, "warning unbound-work 4-5 3.0%"),
         (
+            "a worker that seldom kept the holder waiting",
+            |node| {
+                node.after.workqueue_cpus = Some(cpus("0-5"));
+                node.kernel_thread("kworker/u16:1", ThreadKind::Unbound, "0-5", 4, 30);
+                let [_, now] = node.process("postgres", DB, "4-6", 5, 900);
+                (now.timeslices, now.waited) = (3, ms(10));
+            },
+            "warning unbound-work 4-5 1.0%",
+        ),
+        (
             "kswapd",
             |node| node.kernel_thread("k", ThreadKind::Kernel, "4-7", 4, 90),
             "error kernel-threads 4-6 9.0%",
