@@ -14,10 +14,16 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
+/// The newest guest's `sudo` does not search `/usr/local`.
+fn log_in(lab: &Lab) -> Login {
+    lab.afterwards("rm /usr/bin/cpuherd");
+    sh("ln -s /usr/local/bin/cpuherd /usr/bin/");
+    Login::start(lab)
+}
+
 fn the_guides_lines_for_cyclictest_oslat_and_hyperfine_work(setup: Setup) {
     let lab = Lab::new(setup);
-    let (login, guide) =
-        (Login::start(&lab), include_str!("../../../../../docs/guides/benchmarks.md"));
+    let (login, guide) = (log_in(&lab), include_str!("../../../../../docs/guides/benchmarks.md"));
     lab.afterwards("rm /home/tester/run.json");
     for (program, expected) in
         [("cyclictest", "P:90"), ("oslat", "Maximum:"), ("hyperfine", "Time (mean")]
@@ -34,7 +40,7 @@ fn the_guides_lines_for_cyclictest_oslat_and_hyperfine_work(setup: Setup) {
 
 fn a_command_gets_its_policy_its_limits_and_its_variables(setup: Setup) {
     let lab = Lab::new(setup);
-    let login = Login::start(&lab);
+    let login = log_in(&lab);
     let run = |rest: &str| {
         let done = login.run(&format!("sudo KEPT=yes cpuherd run -q {rest}"));
         assert_eq!((done.status, &*done.stderr), (Some(0), ""), "{rest}");
@@ -68,7 +74,7 @@ fn a_command_gets_its_policy_its_limits_and_its_variables(setup: Setup) {
 
 fn a_failure_that_comes_of_what_was_withheld_gets_a_hint(setup: Setup) {
     let lab = Lab::new(setup);
-    let login = Login::start(&lab);
+    let login = log_in(&lab);
     lab.afterwards(
         "rm -rf /home/tester/bin /dev/hugepages/page; echo 0 >/proc/sys/vm/nr_hugepages",
     );
