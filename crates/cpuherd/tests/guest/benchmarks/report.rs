@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Row, SETUP, median};
+use super::{Row, SETUP};
 use crate::lab::Lab;
 use crate::report::{DISTURBANCES, blamed, disturbed_runs, quiet_run};
 use crate::shell::{sh, write};
@@ -10,7 +10,10 @@ use crate::shell::{sh, write};
 const RUNS: u32 = 100;
 const PAIRS: usize = 9;
 /// Prints the involuntary switches of a shell that spins for two seconds.
-const SPINNER: &str = "switches() { while read -r key count; do :; done </proc/self/status; }
+const SPINNER: &str = "switches() {
+        while read -r key count; do [[ $key = nonvoluntary* ]] && break; done </proc/self/status
+        [ -n \"$count\" ] || exit 1
+    }
     switches; before=$count; end=$((${EPOCHREALTIME/./} + 2000000))
     while ((${EPOCHREALTIME/./} < end)); do :; done; switches; echo $((count - before))";
 
@@ -45,7 +48,8 @@ pub fn run() -> Vec<Row> {
     let (with, without): (Vec<f64>, Vec<f64>) =
         (0..PAIRS).map(|_| (switches("--report /tmp/report.json"), switches(""))).unzip();
     println!("switches with a report: {with:?}; without: {without:?}");
-    let (ours, theirs) = (median(with), median(without));
+    // The kernel's own threads cause a few either way. One for each sample would be seven a run.
+    let (ours, theirs) = (with.iter().sum(), without.iter().sum());
     vec![
         of_runs("disturbed runs that it misses", missed.into_iter().sum()),
         of_runs("quiet runs that it blames", noisy),
@@ -55,7 +59,7 @@ pub fn run() -> Vec<Row> {
             unit: "",
             ours,
             theirs,
-            limit: None,
+            limit: Some(2.0),
         },
     ]
 }
