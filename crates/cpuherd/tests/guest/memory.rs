@@ -152,7 +152,12 @@ fn a_pinned_workload_keeps_its_page_cache_beside_a_thrashing_neighbour(setup: Se
     sh(
         "for node in 0 1; do numactl --membind $node dd if=/var/tmp/large of=/dev/null bs=1M count=3000 skip=$((node * 3000)); done",
     );
-    assert!(cached("shared") < 50, "the neighbour took only {} MiB", 100 - cached("shared"));
+    assert!(cached("pinned") >= 100, "{} MiB are left", cached("pinned"));
+    // The kernel may take the neighbour's own cache first. This takes all that is not protected.
+    wait_until("the shared one has lost its cache", || {
+        sh("echo 4G >/sys/fs/cgroup/memory.reclaim || true");
+        cached("shared") < 50
+    });
     assert!(cached("pinned") >= 100, "{} MiB are left", cached("pinned"));
 
     // The protection costs nobody their life: this fits only if the cache gives way.

@@ -75,7 +75,10 @@ fn take_over(setup: Setup, restart_daemon: fn(&Lab)) {
     restart_daemon(&lab);
     sh("cpuherd reload");
     assert_eq!(holdings(&lab.status()), held);
-    assert_eq!(as_left.differences(), []);
+    // A pinned workload is protected from reclaim now, which systemd saves for cpuherd's own slice.
+    let mut differences = as_left.differences();
+    differences.retain(|it| !it.what.starts_with("/run/systemd/transient/cpuherd.slice.d/"));
+    assert_eq!(differences, []);
 
     // Both programs now keep the ledger: the earlier one's `run` gives back what it held.
     assert_eq!(lab.cpuherd("run --cpuset 4 -- true").status, Some(125));
