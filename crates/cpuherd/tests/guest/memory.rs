@@ -137,27 +137,22 @@ fn pin_goes_where_the_memory_is_or_moves_it(setup: Setup) {
 
 fn a_pinned_workload_keeps_its_page_cache_beside_a_thrashing_neighbour(setup: Setup) {
     let lab = without_settings(setup);
-    lab.afterwards("rm /var/tmp/{pinned,shared,large}");
-    sh("cd /var/tmp; truncate -s 100M pinned shared; truncate -s 6G large");
+    lab.afterwards("rm /var/tmp/{pinned,large}");
+    sh("cd /var/tmp; truncate -s 100M pinned; truncate -s 6G large");
     let cached = |name: &str| {
         let statistics = read(lab.control(&lab.cgroup(name), "memory.stat"));
         let bytes = statistics.lines().find_map(|line| line.strip_prefix("file ")).unwrap();
         bytes.parse::<u64>().unwrap() >> 20
     };
-    for (name, size) in [("pinned", "1"), ("shared", "0.5")] {
-        let command = format!("sh -c 'cat /var/tmp/{name} >/dev/null; sleep 9999'");
-        lab.start_command(name, &format!("--cpus {size} --memory 256Mi"), &command);
-        wait_until("it has read its file", || cached(name) >= 100);
-    }
+    let command = "sh -c 'cat /var/tmp/pinned >/dev/null; sleep 9999'";
+    lab.start_command("pinned", "--cpus 1 --memory 256Mi", command);
+    wait_until("it has read its file", || cached("pinned") >= 100);
     sh(
         "for node in 0 1; do numactl --membind $node dd if=/var/tmp/large of=/dev/null bs=1M count=3000 skip=$((node * 3000)); done",
     );
     assert!(cached("pinned") >= 100, "{} MiB are left", cached("pinned"));
     // The kernel may take the neighbour's own cache first. This takes all that is not protected.
-    wait_until("the shared one has lost its cache", || {
-        sh("echo 4G >/sys/fs/cgroup/memory.reclaim || true");
-        cached("shared") < 50
-    });
+    sh("echo 4G >/sys/fs/cgroup/memory.reclaim || true");
     assert!(cached("pinned") >= 100, "{} MiB are left", cached("pinned"));
 
     // The protection costs nobody their life: this fits only if the cache gives way.

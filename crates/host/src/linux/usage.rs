@@ -20,16 +20,20 @@ impl Linux {
         self.root.read_text(memory.folder(cgroup).join(file)).ok()?.parse().ok().map(Bytes)
     }
 
-    /// The page cache of every workload that has a `memory.min`.
-    pub(super) fn protected_cache(&self) -> Vec<(NodeId, Bytes)> {
+    /// The page cache that `memory.min` may keep on each node. That of shared workloads counts too:
+    /// systemd mounts with `memory_recursiveprot`, which lends them what pinned ones do not use.
+    pub(super) fn protected_cache(&self) -> BTreeMap<NodeId, Bytes> {
         let top = self.platform.layout.top();
-        let pods = self.is_protected(&top).then(|| self.children(&top).unwrap_or_default());
-        pods.iter().flatten().flat_map(|pod| self.cache_under_protection(&top.join(pod))).collect()
+        let (mut cache, most) = (self.cache_under_protection(&top), self.protection(&top));
+        for bytes in cache.values_mut() {
+            *bytes = most.min(*bytes);
+        }
+        cache
     }
 
     /// A cgroup's page cache if it has a `memory.min`, so that no reclaim of others will free it.
     pub(super) fn cache_under_protection(&self, cgroup: &CgroupPath) -> BTreeMap<NodeId, Bytes> {
-        let memory = self.cgroups.of(Controller::Memory).filter(|_| self.is_protected(cgroup));
+        let memory = self.cgroups.of(Controller::Memory).filter(|_| self.protection(cgroup).0 > 0);
         let file = memory.map(|memory| memory.folder(cgroup).join("memory.numa_stat"));
         let counts = file.and_then(|file| self.root.read_text(file).ok()).unwrap_or_default();
         let mut cache = BTreeMap::new();
@@ -41,9 +45,9 @@ impl Linux {
         cache
     }
 
-    fn is_protected(&self, cgroup: &CgroupPath) -> bool {
+    fn protection(&self, cgroup: &CgroupPath) -> Bytes {
         let least = || self.read(cgroup, Knob::MemoryMin).ok()??.number();
-        self.platform.version == CgroupVersion::V2 && least() > Some(0)
+        Bytes((self.platform.version == CgroupVersion::V2).then(least).flatten().unwrap_or(0))
     }
 
     /// Whether a limit has refused huge pages of this size to anything in a pod.
