@@ -12,12 +12,13 @@ use crate::{CgroupOptions, Linux, Root, StateDir};
 
 /// The control files that `status` reads, in both versions, apart from those of huge pages.
 #[rustfmt::skip]
-const FILES: [&str; 29] = [
+const FILES: [&str; 32] = [
     "cgroup.controllers", "cgroup.events", "cgroup.procs", "cgroup.subtree_control", "cgroup.type",
     "cpu.cfs_period_us", "cpu.cfs_quota_us", "cpu.max", "cpu.shares", "cpu.stat", "cpu.weight",
     "cpuset.cpus", "cpuset.cpus.effective", "cpuset.effective_cpus", "cpuset.effective_mems",
     "cpuset.cpus.exclusive", "cpuset.cpus.partition", "cpuset.mems", "cpuset.mems.effective",
     "memory.current", "memory.limit_in_bytes", "memory.max", "memory.memsw.limit_in_bytes",
+    "memory.high", "memory.low", "memory.min",
     "memory.oom.group", "memory.stat", "memory.swap.max", "memory.usage_in_bytes",
     "pids.max", "release_agent",
 ];
