@@ -88,6 +88,11 @@ impl MaskPlanner<'_> {
         given
     }
 
+    /// All that is below a pinned cgroup shares its pin.
+    fn common(&self, path: &CgroupPath, unpinned: impl FnOnce() -> CpuSet) -> CpuSet {
+        self.claims.units.get(path).cloned().unwrap_or_else(unpinned)
+    }
+
     fn v1_cpuset(
         &mut self,
         mask: &Mask,
@@ -101,14 +106,11 @@ impl MaskPlanner<'_> {
             entry.original = self.every_cpu.clone();
         }
         let runs_nothing = entry.original.is_disjoint(&self.usable) && now.is_empty();
+        let common = self.common(path, || {
+            if runs_nothing { CpuSet::new() } else { self.within(&entry.original, &above.common) }
+        });
         // A container has a cpuset of its own, which takes the place of an auxiliary one.
-        let pins = self.claims.pins_within(path);
-        let common = match self.claims.units.get(path) {
-            Some(pin) => pin.clone(),
-            None if runs_nothing => CpuSet::new(),
-            None => self.within(&entry.original, &above.common),
-        };
-        let given = &common | &pins;
+        let given = &common | &self.claims.pins_within(path);
         let has_it = self.give(&mut entry, now, given.clone());
         // Even one that needs no change is noted, or it could later pass for a copy of its parent.
         if !has_it || !self.claims.leave_cpusets() {
@@ -126,9 +128,7 @@ impl MaskPlanner<'_> {
     ) -> Allowance {
         let mut entry = self.recognise_or_adopt(mask, now, None);
         let pins = self.claims.pins_within(path);
-        let is_pinned = self.claims.units.contains_key(path);
-        let common =
-            if is_pinned { pins.clone() } else { self.within(&entry.original, &above.common) };
+        let common = self.common(path, || self.within(&entry.original, &above.common));
         let in_all = &common | &pins;
         let is_a_partition = above.mask.is_none()
             && pins.is_empty()

@@ -34,6 +34,15 @@ impl MaskPlanner<'_> {
         }
         self.steps.let_go = std::mem::take(&mut steps);
 
+        // Once a slice lists nothing, systemd may disable the controller below it. The kernel then
+        // leaves threads on the CPUs that they had.
+        for (mask, given) in changing.iter().rev() {
+            if matches!((self.version, mask), (CgroupVersion::V2, Mask::Cpuset(_)))
+                && given.is_empty()
+            {
+                steps.extend(self.write(mask, CpuSet::new(), &mut values));
+            }
+        }
         for (mask, given) in &changing {
             let wide = given | &self.in_children(mask, &values);
             steps.extend(self.write(mask, wide, &mut values));

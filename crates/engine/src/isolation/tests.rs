@@ -141,6 +141,19 @@ fn a_copy_of_a_new_copy_gets_what_the_original_had() {
 }
 
 #[test]
+fn a_scope_is_restored_before_systemd_can_take_its_cpuset_away() {
+    let Bench { machine, mut ledger, mut survey, .. } = Bench::new(8);
+    let masks = [Mask::Cpuset(path("a.slice/b.scope")), Mask::Unit(path("a.slice"))];
+    for mask in &masks {
+        survey.masks.insert(mask.clone(), cpus("0-3"));
+        let entry = MaskOverride::new(mask.clone(), CpuSet::new());
+        ledger.overrides.masks.push(MaskOverride { wanted: cpus("0-3"), ..entry });
+    }
+    let steps = plan(&mut ledger, &survey, &machine, CgroupVersion::V2).around(Vec::new());
+    assert_eq!(steps, masks.map(|mask| mask.set(&cpus("0-3"), &CpuSet::new())));
+}
+
+#[test]
 fn a_partition_is_left_alone_and_no_sibling_is_given_its_cpus() {
     // In a container, CPUs out of bounds are no partition's, and to list only those limits nothing.
     for (reach, of_host, of_rt) in
