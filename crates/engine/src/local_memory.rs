@@ -1,22 +1,22 @@
 //! Binds a command's memory to the NUMA nodes of its CPUs, for as long as that is safe.
 //!
 //! A bound process is killed when its nodes run out, however much the others have, and nothing
-//! reserves memory for it. So a binding is made only while the nodes can supply all of the limit,
-//! and is lifted as soon as they cannot. The Static memory policy is another matter: it goes by the
-//! books, as the kubelet does.
+//! reserves memory for it. So a binding lasts only while the nodes can supply the rest of the limit
+//! and still have a margin, which gives the time to lift it. The Static memory policy is another
+//! matter: it counts requests, as the kubelet does.
 //!
-//! Protection from reclaim is the same bargain seen from outside: it may cost others their life, so
-//! it lasts only while they have enough.
+//! Protection from reclaim can get other processes killed, so it lasts only while they have that margin.
 
 use std::collections::BTreeMap;
 
 use cpuherd_model::{Bytes, Container, CpuSet, Machine, NodeId, NodeSet, Quantity, Resource};
 
+use crate::cgroup::{Knob, Layout, Snapshot, Value};
 use crate::{CommandOwner, Grant, Ledger, Workload};
 
 /// A binding is made with this much to spare, so that it is not lifted again at once.
 const HEADROOM: Bytes = Bytes(64 << 20);
-/// Memory is scarce when less than this part of it is available.
+/// The margin. Memory is scarce when less than this part of it is available.
 const SCARCE_PART: u64 = 16;
 
 /// What each NUMA node can still supply, with its unprotected caches dropped. It is empty if that is not known.
@@ -24,19 +24,29 @@ const SCARCE_PART: u64 = 16;
 pub struct AvailableMemory(pub BTreeMap<NodeId, Bytes>);
 
 impl AvailableMemory {
-    pub fn on(&self, nodes: &NodeSet) -> Bytes {
-        nodes.iter().filter_map(|node| self.0.get(&node).copied()).sum()
+    /// What can be taken from `nodes` before memory is scarce there.
+    pub fn spare_on(&self, machine: &Machine, nodes: &NodeSet) -> Bytes {
+        let available: Bytes = nodes.iter().filter_map(|node| self.0.get(&node).copied()).sum();
+        let sizes = machine.numa.iter().filter(|node| nodes.contains(node.id));
+        let size: Bytes = sizes.filter_map(|node| node.memory_bytes).sum();
+        Bytes(available.0.saturating_sub(size.0 / SCARCE_PART))
+    }
+
+    /// The largest limit that can be bound to `nodes` now.
+    pub fn bindable_on(&self, machine: &Machine, nodes: &NodeSet) -> Bytes {
+        Bytes(self.spare_on(machine, nodes).0.saturating_sub(HEADROOM.0))
+    }
+
+    /// Whether a container that may take `unused` more can stay bound to `nodes`.
+    pub fn sustains(&self, machine: &Machine, nodes: &NodeSet, unused: Bytes) -> bool {
+        unused < self.spare_on(machine, nodes)
     }
 
     /// What can be taken before memory is scarce, on the nodes of `cpus` or on the whole machine.
     pub fn until_scarce(&self, machine: &Machine, cpus: &CpuSet) -> Bytes {
-        let margin = |nodes: NodeSet| {
-            let sizes = machine.numa.iter().filter(|node| nodes.contains(node.id));
-            let size: Bytes = sizes.filter_map(|node| node.memory_bytes).sum();
-            Bytes(self.on(&nodes).0.saturating_sub(size.0 / SCARCE_PART))
-        };
-        let home = Some(machine.home_of(cpus)).filter(|home| !home.is_empty()).map(margin);
-        home.into_iter().fold(margin(machine.memory_nodes()), Bytes::min)
+        let spare = |nodes: NodeSet| self.spare_on(machine, &nodes);
+        let home = Some(machine.home_of(cpus)).filter(|home| !home.is_empty()).map(spare);
+        home.into_iter().fold(spare(machine.memory_nodes()), Bytes::min)
     }
 
     /// Sets `amount` aside, evenly over `nodes`.
@@ -75,6 +85,23 @@ impl Workload {
         all.filter(|container| *is_protected || local_memory.contains_key(&container.name))
     }
 
+    /// Drops a binding or protection that the kernel no longer has, as after a lifting that could not
+    /// be recorded. Nothing would watch it if it came back.
+    pub fn forget_lifted_memory(&mut self, snapshot: &Snapshot, layout: &Layout) {
+        if self.guarded_containers().next().is_none() {
+            return;
+        }
+        let protection = snapshot.value(&layout.pod(self), Knob::MemoryMin).and_then(Value::number);
+        self.owner.is_protected &= protection != Some(0);
+        let mut bound = std::mem::take(&mut self.owner.local_memory);
+        bound.retain(|name, nodes| {
+            let cgroup = self.request.container(name).map(|it| layout.container(self, it));
+            let now = cgroup.and_then(|cgroup| snapshot.value(&cgroup, Knob::Mems)?.mems());
+            now.is_none_or(|now| now == nodes)
+        });
+        self.owner.local_memory = bound;
+    }
+
     /// Binds each pinned container whose limit fits, and returns a warning for each of the others.
     pub fn bind_memory(&mut self, machine: &Machine, mut spare: AvailableMemory) -> Vec<String> {
         let (mut bound, mut warnings) = (BTreeMap::new(), Vec::new());
@@ -86,7 +113,7 @@ impl Workload {
             let Some(limit) = limit.filter(|_| has_choice && grant.mems.is_empty()) else {
                 continue;
             };
-            let room = Bytes(spare.on(&home).0.saturating_sub(HEADROOM.0));
+            let room = spare.bindable_on(machine, &home);
             if limit > room {
                 warnings.push(format!(
                     "{} may use {limit} of memory, and NUMA {home:#} has {} to spare, so some may \
@@ -145,6 +172,7 @@ mod tests {
         for cpu in &mut machine.cpus {
             cpu.numa = Some(NodeId((cpu.id.0 >= 4).into()));
         }
+        machine.numa.iter_mut().for_each(|node| node.memory_bytes = Some(Bytes(3200 * MI)));
         let each = [(NodeId(0), Bytes(500 * MI)), (NodeId(1), Bytes(2000 * MI))];
         (machine, AvailableMemory(each.into()))
     }
@@ -155,7 +183,8 @@ mod tests {
         let cases = [
             ("it fits", "4", Some(1000), "1", false),
             ("the node is too full", "2", Some(1000), "", true),
-            ("it fits with nothing to spare", "2", Some(490), "", true),
+            ("it just leaves the margin", "2", Some(236), "0", false),
+            ("it would use the margin", "2", Some(237), "", true),
             ("it has no limit", "4", None, "", false),
             ("every node is local", "2,4", Some(3000), "", false),
             ("it is in the shared pool", "", Some(100), "", false),
@@ -170,9 +199,15 @@ mod tests {
     }
 
     #[test]
+    fn a_binding_is_lifted_while_the_node_still_has_its_margin() {
+        let (machine, spare) = two_nodes();
+        let sustains = |mi| spare.sustains(&machine, &"0".parse().unwrap(), Bytes(mi * MI));
+        assert!(sustains(299) && !sustains(300));
+    }
+
+    #[test]
     fn memory_is_protected_only_where_others_can_spare_it() {
-        let (mut machine, spare) = two_nodes();
-        machine.numa.iter_mut().for_each(|node| node.memory_bytes = Some(Bytes(3200 * MI)));
+        let (machine, spare) = two_nodes();
         let cases = [
             ("4", Some(1700), true),
             ("4", Some(1900), false),

@@ -42,7 +42,7 @@ impl<H: Host> Reconciliation<'_, H> {
             }
             for (name, nodes) in workload.owner.local_memory.clone() {
                 let Some(container) = workload.request.container(&name) else { continue };
-                if available.on(&nodes) <= unused(self.host, workload, container)? {
+                if !available.sustains(machine, &nodes, unused(self.host, workload, container)?) {
                     workload.owner.local_memory.remove(&name);
                     let workload = workload.name().to_owned();
                     self.events.push(Event::MemoryUnbound { workload, nodes });

@@ -64,6 +64,10 @@ impl<H: Host> Reconciliation<'_, H> {
             Some(workload.name()) != admitting && !snapshot.is_populated(&layout.pod(workload))
         });
         self.events.extend(ended.map(|workload| Event::Ended { workload: workload.request.name }));
+        let started = self.ledger.allocations.commands.iter_mut();
+        for workload in started.filter(|workload| Some(workload.name()) != admitting) {
+            workload.forget_lifted_memory(&snapshot, layout);
+        }
 
         let mut unknown =
             unknown_workloads(&self.ledger, &snapshot, &machine, self.host.platform());

@@ -1,6 +1,7 @@
 //! Local memory with no settings file, and protection from other people's reclaim.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use crate::harness::{Driver, Hierarchy, Setup, Test, guest_test};
 use crate::isolation::host::service;
@@ -14,6 +15,9 @@ pub fn tests() -> Vec<Test> {
         systemd(guest_test!(a_full_node_is_avoided_and_never_costs_a_bound_workload_its_life)),
         systemd(guest_test!(pin_goes_where_the_memory_is_or_moves_it)),
         systemd(guest_test!(a_pinned_workload_keeps_its_page_cache_beside_a_thrashing_neighbour))
+            .on(&[Hierarchy::V2])
+            .long(),
+        systemd(guest_test!(protection_that_a_shared_workload_borrows_causes_no_oom_kill))
             .on(&[Hierarchy::V2])
             .long(),
         guest_test!(memory_qos_has_the_kubelets_values).on(&[Hierarchy::V2]),
@@ -135,18 +139,27 @@ fn pin_goes_where_the_memory_is_or_moves_it(setup: Setup) {
     assert_has(&again, &["gets CPU 4"]);
 }
 
+/// In MiB.
+fn page_cache_in(cgroup: &Path) -> u64 {
+    let statistics = read(cgroup.join("memory.stat"));
+    let bytes = statistics.lines().find_map(|line| line.strip_prefix("file ")).unwrap();
+    bytes.parse::<u64>().unwrap() >> 20
+}
+
+fn page_cache(lab: &Lab, name: &str) -> u64 {
+    page_cache_in(&lab.control(&lab.cgroup(name), "memory.stat").with_file_name(""))
+}
+
 fn a_pinned_workload_keeps_its_page_cache_beside_a_thrashing_neighbour(setup: Setup) {
     let lab = without_settings(setup);
-    lab.afterwards("rm /var/tmp/{pinned,large}");
-    sh("cd /var/tmp; truncate -s 100M pinned; truncate -s 6G large");
-    let cached = |name: &str| {
-        let statistics = read(lab.control(&lab.cgroup(name), "memory.stat"));
-        let bytes = statistics.lines().find_map(|line| line.strip_prefix("file ")).unwrap();
-        bytes.parse::<u64>().unwrap() >> 20
-    };
+    lab.afterwards("rm /var/tmp/{pinned,plain,large}");
+    sh("cd /var/tmp; truncate -s 100M pinned plain; truncate -s 6G large");
+    let cached = |name| page_cache(&lab, name);
     let command = "sh -c 'cat /var/tmp/pinned >/dev/null; sleep 9999'";
     lab.start_command("pinned", "--cpus 1 --memory 256Mi", command);
-    wait_until("it has read its file", || cached("pinned") >= 100);
+    service(&lab, "plain", "", "sh -c 'cat /var/tmp/plain >/dev/null; sleep 9999'");
+    let unprotected = || page_cache_in(Path::new("/sys/fs/cgroup/system.slice/plain.service"));
+    wait_until("both have read their files", || cached("pinned").min(unprotected()) >= 100);
     sh(
         "for node in 0 1; do numactl --membind $node dd if=/var/tmp/large of=/dev/null bs=1M count=3000 skip=$((node * 3000)); done",
     );
@@ -154,6 +167,7 @@ fn a_pinned_workload_keeps_its_page_cache_beside_a_thrashing_neighbour(setup: Se
     // The kernel may take the neighbour's own cache first. This takes all that is not protected.
     sh("echo 4G >/sys/fs/cgroup/memory.reclaim || true");
     assert!(cached("pinned") >= 100, "{} MiB are left", cached("pinned"));
+    assert!(unprotected() < 50, "{} MiB were never reclaimed", unprotected());
 
     // The protection costs nobody their life: this fits only if the cache gives way.
     let kills = sh("grep oom_kill /proc/vmstat");
@@ -164,6 +178,23 @@ fn a_pinned_workload_keeps_its_page_cache_beside_a_thrashing_neighbour(setup: Se
     assert_eq!(read(lab.control(&lab.cgroup("reader"), "memory.min")), "1048576000");
     buffer(service(&lab, "hog", "", &format!("numactl --membind 1 {}", holding(1300))), 1300);
     assert_has(&read("/var/log/cpuherd/reader.log"), &["memory is scarce"]);
+    assert_eq!(sh("grep oom_kill /proc/vmstat"), kills);
+}
+
+fn protection_that_a_shared_workload_borrows_causes_no_oom_kill(setup: Setup) {
+    let lab = without_settings(setup);
+    assert_has(&sh("grep cgroup2 /proc/mounts"), &["memory_recursiveprot"]);
+    lab.afterwards("rm /var/tmp/large");
+    sh("truncate -s 900M /var/tmp/large; echo 1 >/proc/sys/vm/drop_caches");
+    let kills = sh("grep oom_kill /proc/vmstat");
+    lab.start("idle", "--cpus 1 --memory 1000Mi --node 1");
+    let reading = "sh -c 'numactl --membind 1 cat /var/tmp/large >/dev/null; sleep 9999'";
+    lab.start_command("shared", "", reading);
+    wait_until("it has read its file", || page_cache(&lab, "shared") >= 900);
+    sh("echo 4G >/sys/fs/cgroup/memory.reclaim || true");
+    assert!(page_cache(&lab, "shared") > 800, "it borrows no protection");
+    buffer(service(&lab, "hog", "", &format!("numactl --membind 1 {}", holding(1300))), 1300);
+    assert_has(&read("/var/log/cpuherd/idle.log"), &["memory is scarce"]);
     assert_eq!(sh("grep oom_kill /proc/vmstat"), kills);
 }
 

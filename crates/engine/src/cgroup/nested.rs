@@ -43,8 +43,8 @@ pub fn record_nested_cpusets(ledger: &mut Ledger, snapshot: &Snapshot, inputs: T
     for workload in &mut ledger.allocations.commands {
         let leaves = workload.running().map(|(container, grant)| {
             let cpus = if grant.is_exclusive() { &grant.cpus } else { inputs.shared_cpus };
-            let mems = if grant.mems.is_empty() { &all_mems } else { &grant.mems };
-            (inputs.platform.layout.container(workload, container), cpus, mems)
+            let mems = Some(workload.mems_of(container, grant)).filter(|mems| !mems.is_empty());
+            (inputs.platform.layout.container(workload, container), cpus, mems.unwrap_or(&all_mems))
         });
         workload.owner.nested = fitted(&workload.owner.nested, leaves, snapshot, &online);
     }
@@ -91,7 +91,10 @@ fn fitted<'a>(
                 .get(&parent)
                 .map_or((leaf_cpus, leaf_mems), |above| (&above.given, &above.mems));
             let given = within(asked.as_ref().unwrap_or(room), room);
-            let mems = within(mems, room_mems);
+            // A copy of its parent's nodes must not stay bound when the parent's binding is lifted.
+            let follows = snapshot.value(&parent, Knob::Mems).and_then(Value::mems) == Some(mems);
+            let mems =
+                within(if follows && !mems.is_empty() { room_mems } else { mems }, room_mems);
             nested.insert(path.clone(), Nested { asked, before: cpus.clone(), given, mems });
         }
     }

@@ -46,8 +46,9 @@ impl<'a> Vacancy<'a> {
     pub fn has_room(&self, demand: &Demand, zones: &[ZoneId]) -> bool {
         let Native { layout, spare_memory, .. } = self.native;
         let nodes = || zones.iter().filter_map(|&zone| layout.zones[zone].node).collect();
+        let bindable = || spare_memory.bindable_on(&layout.machine, &nodes());
         self.memory.needs(&demand.memory).all(|need| need.is_met_by(zones))
-            && (spare_memory.0.is_empty() || demand.memory.memory() <= spare_memory.on(&nodes()))
+            && (spare_memory.0.is_empty() || demand.memory.memory() <= bindable())
     }
 
     pub fn allowed_among(&self, free: &CpuSet) -> CpuSet {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use cpuherd_engine::cgroup::{CgroupPath, CgroupVersion, Controller, Knob};
 use cpuherd_engine::isolation::{AsFound, Mask, MaskChange, Reach, ThreadId};
 use cpuherd_engine::{HostAffinities, Ledger, PinKind, UnitOwner};
-use cpuherd_model::{Bytes, CpuSet, NodeId, Pid};
+use cpuherd_model::{CpuSet, NodeId, Pid};
 use cpuherd_node::{Affinity, Fault, Host, HostMasks, Leftovers};
 
 use super::Linux;
@@ -14,7 +14,6 @@ use crate::affinity;
 use crate::cgroup::Hierarchy;
 use crate::kernel::Kernel;
 use crate::masks::{self, threads};
-use crate::noise::add_node_counts;
 use crate::systemd::{
     BOOT_UNIT, forget_value, keep_through_reloads, remove_last_drop_in, saved_allowed_cpus,
 };
@@ -153,22 +152,6 @@ impl Linux {
         let threads = self.cgroups.of_units()?.threads_within(unit).ok()?;
         let each: Vec<_> = threads.into_iter().filter_map(affinity::of).collect();
         (!each.is_empty() && self.root.has_our_processes()).then(|| each.iter().collect())
-    }
-
-    /// A unit's own memory, without the page cache, on each NUMA node.
-    pub fn memory_by_node(&self, unit: &CgroupPath) -> Vec<(NodeId, Bytes)> {
-        let (key, size) = match self.platform.version {
-            CgroupVersion::V1 => ("hierarchical_anon=", self.platform.page_size.0),
-            CgroupVersion::V2 => ("anon ", 1),
-        };
-        let file = self.cgroups.of(Controller::Memory).map(|memory| memory.folder(unit));
-        let text =
-            file.and_then(|file| std::fs::read_to_string(file.join("memory.numa_stat")).ok());
-        let text = text.unwrap_or_default();
-        let line = text.lines().find(|line| line.starts_with(key)).unwrap_or_default();
-        let mut memory = BTreeMap::new();
-        add_node_counts(&mut memory, line, size);
-        memory.into_iter().collect()
     }
 }
 

@@ -33,16 +33,36 @@ impl Linux {
 
     /// A cgroup's page cache if it has a `memory.min`, so that no reclaim of others will free it.
     pub(super) fn cache_under_protection(&self, cgroup: &CgroupPath) -> BTreeMap<NodeId, Bytes> {
-        let memory = self.cgroups.of(Controller::Memory).filter(|_| self.protection(cgroup).0 > 0);
+        if self.protection(cgroup) == Bytes(0) {
+            return BTreeMap::new();
+        }
+        self.numa_stat(cgroup, &["active_file ", "inactive_file "], Bytes(1))
+    }
+
+    /// A unit's own memory, without the page cache, on each NUMA node.
+    pub fn memory_by_node(&self, unit: &CgroupPath) -> Vec<(NodeId, Bytes)> {
+        let (key, size) = match self.platform.version {
+            CgroupVersion::V1 => ("hierarchical_anon=", self.platform.page_size),
+            CgroupVersion::V2 => ("anon ", Bytes(1)),
+        };
+        self.numa_stat(unit, &[key], size).into_iter().collect()
+    }
+
+    /// The sum of the lines of `memory.numa_stat` that start with one of `keys`.
+    fn numa_stat(
+        &self,
+        cgroup: &CgroupPath,
+        keys: &[&str],
+        unit: Bytes,
+    ) -> BTreeMap<NodeId, Bytes> {
+        let memory = self.cgroups.of(Controller::Memory);
         let file = memory.map(|memory| memory.folder(cgroup).join("memory.numa_stat"));
         let counts = file.and_then(|file| self.root.read_text(file).ok()).unwrap_or_default();
-        let mut cache = BTreeMap::new();
-        for line in counts.lines() {
-            if line.starts_with("active_file ") || line.starts_with("inactive_file ") {
-                add_node_counts(&mut cache, line, 1);
-            }
+        let mut sums = BTreeMap::new();
+        for line in counts.lines().filter(|line| keys.iter().any(|key| line.starts_with(key))) {
+            add_node_counts(&mut sums, line, unit.0);
         }
-        cache
+        sums
     }
 
     fn protection(&self, cgroup: &CgroupPath) -> Bytes {

@@ -94,6 +94,11 @@ fn a_partition_is_mended_though_a_sibling_lists_its_last_cpu() {
 }
 
 #[test]
+fn a_binding_that_was_lifted_on_a_full_disk_stays_lifted() {
+    live(158_827, false);
+}
+
+#[test]
 fn a_step_that_waits_for_another_does_not_wake_the_daemon() {
     live(116_388, false);
 }

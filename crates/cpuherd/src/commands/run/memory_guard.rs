@@ -72,7 +72,7 @@ impl MemoryGuard {
     }
 }
 
-/// What is left on the nodes that it is bound to, or zero if they cannot supply the rest of its limit.
+/// What the nodes that it is bound to can spare, or zero if they cannot supply the rest of its limit.
 fn binding_margin(
     linux: &Linux,
     cgroup: &CgroupPath,
@@ -82,10 +82,10 @@ fn binding_margin(
     let read = |knob| linux.read(cgroup, knob).ok().flatten();
     let nodes = read(Knob::Mems)?.mems()?.clone();
     let is_bound = !nodes.is_empty() && !machine.memory_nodes().is_subset(&nodes);
-    let (left, limit) = (available.on(&nodes), read(Knob::Memory).filter(|_| is_bound)?.number()?);
-    let in_use = || linux.memory_taken(cgroup).unwrap_or_default().0;
-    let is_short = left.0 <= limit && left.0 <= limit.saturating_sub(in_use());
-    Some(if is_short { Bytes(0) } else { left })
+    let limit = read(Knob::Memory).filter(|_| is_bound)?.number()?;
+    let unused = Bytes(limit.saturating_sub(linux.memory_taken(cgroup).unwrap_or_default().0));
+    let is_safe = available.sustains(machine, &nodes, unused);
+    Some(if is_safe { available.spare_on(machine, &nodes) } else { Bytes(0) })
 }
 
 fn protection_margin(
