@@ -1,6 +1,7 @@
 //! Moves a running process and its descendants into a workload's cgroup, and back.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 
 use cpuherd_engine::Adopted;
 use cpuherd_engine::cgroup::{CgroupPath, Knob, Layout};
@@ -106,8 +107,9 @@ impl Linux {
     }
 
     /// Moves all that is in `from` to where the process came from. If that has gone, as after a
-    /// logout, they go to the cgroup root.
-    pub fn give_back(&self, adopted: &Adopted, from: &CgroupPath) -> Result<(), Fault> {
+    /// logout, they go to the cgroup root, and this returns false.
+    pub fn give_back(&self, adopted: &Adopted, from: &CgroupPath) -> Result<bool, Fault> {
+        let mut is_back = true;
         for _ in 0..MOST_ROUNDS {
             // On v1, an adoption that failed may have moved them in only some hierarchies.
             let mut processes = BTreeSet::new();
@@ -121,13 +123,16 @@ impl Linux {
                 let home = adopted.cgroups.get(&hierarchy.name);
                 let home =
                     home.and_then(|it| self.around.mounts.showing(&hierarchy.name, it)?.folder(it));
-                let mut homes = home.into_iter().chain([hierarchy.root.join(Layout::INIT_LEAF)]);
-                if !homes.any(|home| attach(&home, processes.iter().copied()).is_ok()) {
-                    attach(&hierarchy.root, processes.iter().copied())?;
+                let move_to = |folder: &Path| attach(folder, processes.iter().copied());
+                if home.is_none_or(|home| move_to(&home).is_err()) {
+                    // An auxiliary cpuset comes and goes, and is nobody's loss.
+                    is_back &= self.cgroups.of_units().is_none_or(|it| it.name != hierarchy.name);
+                    move_to(&hierarchy.root.join(Layout::INIT_LEAF))
+                        .or_else(|_| move_to(&hierarchy.root))?;
                 }
             }
         }
-        Ok(())
+        Ok(is_back)
     }
 
     /// The CPUs that they had may be among the workload's, so those have to be back first.

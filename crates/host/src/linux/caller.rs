@@ -111,6 +111,11 @@ impl Invocation {
         id.filter(|_| kills).map(|id| Self { service_id: Some(id), ..self })
     }
 
+    /// The service's name, and a setting that a process would escape by leaving its cgroup.
+    pub fn restriction(&self, services: &Services) -> Option<(&str, &'static str)> {
+        Some((&self.unit, services.cgroup_restriction(&self.unit)?))
+    }
+
     pub fn has_stopped(&self) -> Result<bool, Fault> {
         if self.service_id.is_some() {
             // systemd also removes the cgroup of a service that remains after its last process.

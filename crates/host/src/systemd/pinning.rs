@@ -126,6 +126,28 @@ impl Services {
             && text("KillMode").is_some_and(|mode| mode == "control-group" || mode == "mixed")
     }
 
+    /// A setting that restricts a service's processes only while they are in its cgroup.
+    pub(crate) fn cgroup_restriction(&self, name: &str) -> Option<&'static str> {
+        let systemd = &self.systemd;
+        let policy = systemd.property::<String>(name, "Service", "DevicePolicy");
+        let devices = systemd.property::<Vec<(String, String)>>(name, "Service", "DeviceAllow");
+        let addresses =
+            systemd.property::<Vec<(i32, Vec<u8>, u32)>>(name, "Service", "IPAddressDeny");
+        let ports =
+            systemd.property::<Vec<(i32, i32, u16, u16)>>(name, "Service", "SocketBindDeny");
+        let interfaces =
+            systemd.property::<(bool, Vec<String>)>(name, "Service", "RestrictNetworkInterfaces");
+        // An older systemd lacks some of them.
+        let settings = [
+            ("DevicePolicy=", policy.is_ok_and(|it| it != "auto")),
+            ("DeviceAllow=", devices.is_ok_and(|it| !it.is_empty())),
+            ("IPAddressDeny=", addresses.is_ok_and(|it| !it.is_empty())),
+            ("SocketBindDeny=", ports.is_ok_and(|it| !it.is_empty())),
+            ("RestrictNetworkInterfaces=", interfaces.is_ok_and(|it| !it.1.is_empty())),
+        ];
+        settings.into_iter().find_map(|(setting, is_set)| is_set.then_some(setting))
+    }
+
     /// Starts `command` as the watcher. One that runs already may be about to leave, and is replaced.
     pub fn start_watcher(&self, command: &[String]) -> Result<(), Fault> {
         self.stop_watcher()?;

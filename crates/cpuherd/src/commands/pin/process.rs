@@ -15,6 +15,7 @@ use super::arguments::Arguments;
 use super::target::name_of_process;
 use crate::commands::run::{LEFTOVER_GRACE, Pause, orphan, ticket};
 use crate::live::Live;
+use crate::output;
 use crate::terminate::KillSet;
 
 fn container(linux: &Linux, workload: &Workload) -> CgroupPath {
@@ -117,7 +118,13 @@ pub fn unpin(
 ) -> anyhow::Result<Result<Outcome, Failure>> {
     let adopted = || workloads.iter().filter_map(|it| Some((it, it.owner.adopted.as_ref()?)));
     for (workload, origin) in adopted() {
-        linux.give_back(origin, &container(linux, workload))?;
+        if !linux.give_back(origin, &container(linux, workload))? {
+            output::notice(format_args!(
+                "the cgroup that process {} came from has gone, so it is now in the root cgroup, \
+                 without that one's limits",
+                origin.process.id
+            ));
+        }
         // Just after `pin`, the pause process has yet to leave.
         KillSet::new(linux, [linux.platform().layout.pod(workload)])
             .wait_until_empty(LEFTOVER_GRACE)?;

@@ -66,7 +66,7 @@ impl TargetFlags {
     pub fn find(&self, linux: &Linux, services: Option<&Services>) -> anyhow::Result<PinTarget> {
         match self {
             Self { unit: Some(name), .. } => of_unit(name, services),
-            Self { pid: Some(pid), .. } => of_process(Pid(*pid), linux),
+            Self { pid: Some(pid), .. } => of_process(Pid(*pid), linux, services),
             Self { container: Some(name), .. } => of_container(name, linux),
             Self { cgroup, .. } => of_cgroup(&cgroup.clone().unwrap_or_default(), linux, services),
         }
@@ -107,7 +107,7 @@ fn of_unit(name: &str, services: Option<&Services>) -> anyhow::Result<PinTarget>
     }
 }
 
-fn of_process(pid: Pid, linux: &Linux) -> anyhow::Result<PinTarget> {
+fn of_process(pid: Pid, linux: &Linux, services: Option<&Services>) -> anyhow::Result<PinTarget> {
     let process = linux.identify_process(pid)?;
     let cgroup = linux
         .cgroup_of(pid)
@@ -125,6 +125,15 @@ fn of_process(pid: Pid, linux: &Linux) -> anyhow::Result<PinTarget> {
         !linux.is_in_container(pid, &cgroup),
         "process {pid} is in a container, and must not leave its cgroup\nPin all of it, with --container or --cgroup."
     );
+    let unit = linux.unit_of(pid);
+    if let Some((name, setting)) =
+        unit.as_ref().zip(services).and_then(|(it, all)| it.restriction(all))
+    {
+        bail!(
+            "process {pid} would have to leave {name}, and escape its {setting}\nPin all of it, with --unit {}.",
+            shlex::try_quote(name)?
+        );
+    }
     Ok(PinTarget::Process(process, cgroup))
 }
 

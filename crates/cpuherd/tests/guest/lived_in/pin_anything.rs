@@ -4,7 +4,7 @@ use cpuherd_model::CpuSet;
 
 use super::record::{HostRecord, Leftovers};
 use super::services::{self, IMAGE};
-use crate::harness::{Hierarchy, Setup, Test, guest_test};
+use crate::harness::{Driver, Hierarchy, Setup, Test, guest_test};
 use crate::isolation::host::{intruders, service};
 use crate::lab::{Lab, STATE, allowed, assert_has, cpus};
 use crate::shell::{read, sh, try_sh, wait_until, write};
@@ -14,6 +14,9 @@ pub fn tests() -> Vec<Test> {
         guest_test!(a_process_is_pinned_with_its_threads_and_children_and_put_back).core(),
         guest_test!(a_process_that_has_its_unit_to_itself_stays_in_it),
         guest_test!(a_moved_process_ends_with_its_service_only_if_systemd_would_end_it),
+        guest_test!(a_process_is_not_taken_out_of_its_services_sandbox)
+            .on(&[Hierarchy::V2])
+            .with(&[Driver::Systemd]),
         guest_test!(a_scope_a_slice_and_a_cgroup_are_pinned_where_they_are),
         guest_test!(a_container_keeps_its_pin_and_its_devices_through_a_restart),
         guest_test!(a_container_starts_in_a_pinned_slice).on(&[Hierarchy::V2]),
@@ -113,12 +116,31 @@ fn a_moved_process_ends_with_its_service_only_if_systemd_would_end_it(setup: Set
     let spared = pinned_in("spares", "-p KillMode=process");
     sh("systemctl stop spares");
     assert!(survives(&spared));
-    sh(&format!("kill {spared}"));
+    let unpinned = sh(&format!("cpuherd unpin --pid {spared} 2>&1; kill {spared}"));
+    assert_has(&unpinned, &["has gone, so it is now in the root cgroup"]);
     await_release();
 
     assert!(survives(&pinned_in("kills", "")));
     sh("systemctl stop kills");
     await_release();
+}
+
+fn a_process_is_not_taken_out_of_its_services_sandbox(setup: Setup) {
+    let lab = lab(setup);
+    let cases = [
+        ("devices", "PrivateDevices=yes", "DevicePolicy="),
+        ("allowed", "DeviceAllow=/dev/null", "DeviceAllow="),
+        ("addresses", "IPAddressDeny=any", "IPAddressDeny="),
+        ("ports", "SocketBindDeny=any", "SocketBindDeny="),
+        ("links", "RestrictNetworkInterfaces=lo", "RestrictNetworkInterfaces="),
+    ];
+    for (name, property, setting) in cases {
+        let main = service(&lab, name, &format!("-p {property}"), "sh -c 'sleep 9999 & wait'");
+        let worker = || try_sh(&format!("pgrep -P {main} sleep")).stdout;
+        wait_until("it has a worker", || !worker().is_empty());
+        let refused = lab.cpuherd(&format!("pin --pid {} --cpus 1", worker()));
+        assert_has(&refused.stderr, &[setting, &format!("--unit {name}.service")]);
+    }
 }
 
 fn a_scope_a_slice_and_a_cgroup_are_pinned_where_they_are(setup: Setup) {
