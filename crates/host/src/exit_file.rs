@@ -3,20 +3,27 @@
 //! The first line is the workload's ticket, and the second its exit status. Its `run` holds a lock
 //! on the file until the CPUs are back, so whoever waits for that needs no polling.
 
-use std::fs::{self, DirBuilder, File, Permissions};
+use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Seek, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::PathBuf;
 
 use cpuherd_engine::Ticket;
 use cpuherd_node::Fault;
 
 use crate::StateDir;
+use crate::cgroup::make_folder;
 
 #[derive(Debug)]
 pub struct ExitFile(File);
 
 impl StateDir {
+    /// Everyone may look in the folder, whatever the umask.
+    pub fn create_logs(&self) -> Result<(), Fault> {
+        let logs = self.logs();
+        logs.parent().into_iter().chain([&*logs]).try_for_each(|folder| make_folder(folder, 0o755))
+    }
+
     pub fn log_file(&self, workload: &str) -> PathBuf {
         self.logs().join(format!("{workload}.log"))
     }
@@ -29,9 +36,9 @@ impl StateDir {
 impl ExitFile {
     /// Replaces that of an earlier workload with the same name.
     pub fn create(state: &StateDir, workload: &str, ticket: Ticket) -> Result<Self, Fault> {
+        state.create_logs()?;
         let path = state.exit_file(workload);
         let create = || {
-            DirBuilder::new().recursive(true).mode(0o755).create(state.logs())?;
             let _ = fs::remove_file(&path);
             // Nobody else may open it until it is locked.
             let mut file = File::options().create_new(true).append(true).mode(0o600).open(&path)?;
@@ -52,8 +59,13 @@ impl ExitFile {
         (&self.0).write_all(format!("{status}\n").as_bytes())
     }
 
-    pub fn open(state: &StateDir, workload: &str) -> Option<Self> {
-        File::open(state.exit_file(workload)).ok().map(Self)
+    pub fn open(state: &StateDir, workload: &str) -> Result<Option<Self>, Fault> {
+        let path = state.exit_file(workload);
+        match File::open(&path) {
+            Ok(file) => Ok(Some(Self(file))),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(Fault::io("read", &path, &error)),
+        }
     }
 
     fn line<T: std::str::FromStr>(&self, index: usize) -> Option<T> {

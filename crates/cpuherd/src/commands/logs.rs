@@ -1,7 +1,7 @@
 //! `cpuherd logs`: what a detached workload has written.
 
 use std::fs::File;
-use std::io::{self, ErrorKind};
+use std::io::{self, BufRead, BufReader, ErrorKind, IsTerminal, Read, Seek, Write};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
@@ -10,8 +10,11 @@ use clap::Args;
 
 use super::wait::Awaited;
 use crate::options::{Common, Status};
+use crate::output;
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
+/// In bytes. A longer line is printed in several.
+const LONGEST_PIECE: u64 = 1 << 20;
 
 /// Print what a detached workload has written, also after it has ended
 #[derive(Debug, Args)]
@@ -49,9 +52,7 @@ pub fn execute(Arguments { name, follow }: &Arguments, common: &Common) -> anyho
     let mut interval = Duration::ZERO;
     loop {
         let is_last = !matches!(has_ended.recv_timeout(interval), Err(RecvTimeoutError::Timeout));
-        match io::copy(&mut log, &mut io::stdout().lock())
-            .and_then(|_| io::Write::flush(&mut io::stdout()))
-        {
+        match print_rest(&mut log) {
             Err(error) if error.kind() == ErrorKind::BrokenPipe => return Ok(Status::YES),
             copied => copied.with_context(|| format!("cannot print {}", path.display()))?,
         }
@@ -59,5 +60,43 @@ pub fn execute(Arguments { name, follow }: &Arguments, common: &Common) -> anyho
             return Ok(Status::YES);
         }
         interval = FOLLOW_INTERVAL;
+    }
+}
+
+fn print_rest(log: &mut File) -> io::Result<()> {
+    // `> /dev/stdout` in a script truncates it, and so may logrotate.
+    if log.metadata()?.len() < log.stream_position()? {
+        log.rewind()?;
+    }
+    let mut out = io::stdout().lock();
+    if out.is_terminal() {
+        copy_as_text(log, &mut out)?;
+    } else {
+        io::copy(log, &mut out)?;
+    }
+    out.flush()
+}
+
+/// Escapes every control character but tabs and newlines.
+fn copy_as_text(from: impl Read, to: &mut impl Write) -> io::Result<()> {
+    let (mut from, mut line) = (BufReader::new(from), Vec::new());
+    while from.by_ref().take(LONGEST_PIECE).read_until(b'\n', &mut line)? > 0 {
+        let cells: Vec<_> =
+            String::from_utf8_lossy(&line).split('\t').map(output::printable).collect();
+        to.write_all(cells.join("\t").as_bytes())?;
+        line.clear();
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_terminal_gets_only_text() {
+        let mut shown = Vec::new();
+        copy_as_text(&b"a\tb\x1b[2J\n\xffc"[..], &mut shown).unwrap();
+        assert_eq!(String::from_utf8(shown).unwrap(), "a\tb\\u{1b}[2J\n\u{fffd}c");
     }
 }

@@ -44,7 +44,8 @@ impl Awaited {
         let (linux, running) = (node.into_host(), view.ledger.workload(name));
         let is_queued = || linux.state_dir().is_waiting(linux.root(), name);
         ensure!(running.is_some() || !is_queued(), "{name} has not started: it waits for room");
-        let exit = check_name(name).ok().and_then(|()| ExitFile::open(linux.state_dir(), name));
+        let exit =
+            check_name(name).map_or(Ok(None), |()| ExitFile::open(linux.state_dir(), name))?;
         let exit = exit.filter(|exit| {
             running.is_none_or(|it| it.owner.ticket.is_none_or(|it| Some(it) == exit.ticket()))
         });

@@ -14,12 +14,18 @@ pub fn tests() -> Vec<Test> {
 fn wait_and_logs_answer_during_and_after_a_workload(setup: Setup) {
     let lab = Lab::new(setup);
     let start = "cpuherd run -q -d --name job --cpus 1 --";
-    sh(&format!("{start} sh -c 'echo one; sleep 1; echo two >&2; exit 7'"));
+    sh("rm -rf /var/log/cpuherd");
+    sh(&format!("umask 077; {start} sh -c 'echo one; sleep 1; echo two >&2; exit 7'"));
     assert_eq!(sh("cpuherd logs -f job"), "one\ntwo");
     assert_eq!(lab.cpuherd("wait job").status, Some(7));
     lab.assert_nothing_is_left();
     assert_eq!(try_sh("setpriv --reuid 65534 cpuherd wait job").status, Some(7));
     assert_eq!(sh("cpuherd logs job"), "one\ntwo");
+
+    let truncating =
+        "echo earlier; until [ -s /tmp/followed ]; do sleep 0.1; done; echo new >/dev/stdout";
+    sh(&format!("rm -f /tmp/followed; {start} sh -c '{truncating}'"));
+    assert_eq!(sh("cpuherd logs -f job >/tmp/followed; cat /tmp/followed"), "earlier\nnew");
 
     // The unit that started it has ended by the time that it does.
     sh(&format!("systemd-run -q --wait {start} sleep 9999"));

@@ -1,13 +1,13 @@
 //! `--detach`: the work goes on in a session of its own, and the caller returns once it has begun.
 
-use std::fs::{DirBuilder, File, Metadata};
+use std::fs::{File, Metadata};
 use std::io::{self, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use cpuherd_host::ExitFile;
+use cpuherd_host::{ExitFile, StateDir};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::ForkResult;
 use rustix::process::{Signal, set_parent_process_death_signal};
@@ -66,14 +66,13 @@ fn if_redirected(stream: BorrowedFd<'_>) -> Option<File> {
     (kind.is_file() || is_sink).then_some(file)
 }
 
-fn is_same(file: &File, path: &Path) -> bool {
+pub fn is_same(file: &File, path: &Path) -> bool {
     let id = |found: io::Result<Metadata>| found.map(|it| (it.dev(), it.ino())).ok();
     id(file.metadata()) == id(path.metadata())
 }
 
 /// It belongs to the workload's user, who may open it again as `/dev/stdout`.
 fn create_log(path: &Path, spawner: &Spawner) -> io::Result<File> {
-    DirBuilder::new().recursive(true).mode(0o755).create(path.parent().unwrap_or(path))?;
     // A new file, since an earlier workload's user may still have the old one open.
     let _ = std::fs::remove_file(path);
     let log = File::options().create_new(true).append(true).mode(0o600).open(path)?;
@@ -103,6 +102,7 @@ impl Detached {
         let log = match &path {
             Some(path) => {
                 output::notice(format_args!("its output goes to {}", path.display()));
+                state.map(StateDir::create_logs).transpose()?;
                 create_log(path, spawner)
                     .with_context(|| format!("cannot create {}", path.display()))?
             }
