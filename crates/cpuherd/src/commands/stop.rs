@@ -6,9 +6,10 @@ use anyhow::bail;
 use clap::Args;
 use cpuherd_engine::Workload;
 use cpuherd_engine::cgroup::Layout;
-use cpuherd_host::Linux;
+use cpuherd_host::{Linux, Waiter, signals};
 use cpuherd_model::{Container, Role};
 use cpuherd_node::{Cause, Fault, Host, Request, no_such_workload};
+use nix::libc::{SIGCONT, SIGTERM};
 
 use crate::live::Live;
 use crate::options::{Common, Format, Status};
@@ -29,7 +30,7 @@ pub struct Arguments {
     #[arg(value_name = "NAME", required_unless_present = "all", conflicts_with = "all")]
     names: Vec<String>,
 
-    /// End every workload
+    /// End every workload, and every job that waits for room
     #[arg(long)]
     all: bool,
 
@@ -50,7 +51,13 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
             || arguments.names.iter().any(|name| name == workload.name())
     };
     let chosen: Vec<_> = view.ledger.allocations.commands.iter().filter(is_chosen).collect();
-    if let Some(name) = arguments.names.iter().find(|name| view.ledger.workload(name).is_none()) {
+    let linux = node.host();
+    let mut waiters = linux.state_dir().waiters(linux.root());
+    waiters.retain(|waiter| arguments.all || arguments.names.contains(&waiter.wants.name));
+    let is_unknown = |name: &&String| {
+        view.ledger.workload(name).is_none() && waiters.iter().all(|it| it.wants.name != **name)
+    };
+    if let Some(name) = arguments.names.iter().find(is_unknown) {
         live.ask(&Request::Reconcile)?;
         let fault = no_such_workload(&view.ledger, name);
         let cause = Cause::Other(format!("{}, so nothing was stopped", fault.cause));
@@ -64,7 +71,8 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
             it.process.id
         );
     }
-    let linux = node.host();
+    // First, or they would start on the CPUs that the others free.
+    cancel(linux, &waiters);
     let stopped = std::thread::scope(|scope| {
         let grace = |workload: &Workload| {
             arguments.grace.unwrap_or(Duration::from_secs(workload.owner.grace_seconds))
@@ -76,10 +84,26 @@ pub fn execute(arguments: &Arguments, common: &Common) -> anyhow::Result<Status>
     live.ask(&Request::Reconcile)?;
     stopped?;
     if common.output == Format::Json {
-        let stopped = chosen.iter().map(|workload| workload.name()).collect();
+        let cancelled = waiters.iter().map(|waiter| waiter.wants.name.as_str());
+        let stopped = chosen.iter().map(|workload| workload.name()).chain(cancelled).collect();
         output::answer(common.output, &StopReport { stopped }, String::new)?;
     }
     Ok(Status::YES)
+}
+
+fn cancel(linux: &Linux, waiters: &[Waiter]) {
+    // The last goes first, so that none finds its turn has come.
+    for waiter in waiters.iter().rev() {
+        signals::send(waiter.pid, SIGTERM);
+        signals::send(waiter.pid, SIGCONT);
+    }
+    let is_cancelled = |it: &Waiter| waiters.iter().any(|waiter| waiter.pid == it.pid);
+    let start = Instant::now();
+    while start.elapsed() < FAREWELL
+        && linux.state_dir().waiters(linux.root()).iter().any(is_cancelled)
+    {
+        std::thread::sleep(Duration::from_millis(10));
+    }
 }
 
 /// Sidecars are ended last, and in the reverse of their starting order, as in Kubernetes.

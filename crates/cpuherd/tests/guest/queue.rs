@@ -106,6 +106,12 @@ fn a_waiter_sleeps_is_not_overtaken_and_can_give_up(setup: Setup) {
     assert_has(&lab.cpuherd("run --cpus 1 -- true").stderr, &["would overtake 1 job", "--wait"]);
     assert_has(&lab.cpuherd("run --wait=0 --cpus 1 -- true").stderr, &["1 job still before it"]);
     sh("cpuherd run --cpus 0.5 -- true; cpuherd run --force --cpus 1 -- true");
+    let mut hungry = enqueue(&lab, "hungry", "--memory 2Gi -- true");
+    sh("cpuherd run --memory 64Mi -- true");
+    assert_has(&lab.cpuherd("run --memory 2Gi -- true").stderr, &["would overtake 2 jobs"]);
+    sh("cpuherd stop hungry");
+    assert_eq!(waiting(&lab), ["large"]);
+    assert!(!hungry.wait().unwrap().success());
     assert_has(&lab.cpuherd("run --wait --name large -- true").stderr, &["waiting already"]);
     assert_has(&lab.cpuherd("wait large").stderr, &["waits for room"]);
     sh(&format!(

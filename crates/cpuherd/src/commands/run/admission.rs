@@ -40,7 +40,7 @@ pub fn move_in(
     let mut queue = match arguments.wait {
         Some(limit) => Some(Queue::join(job, &live, limit, arguments.quiet)?),
         None if arguments.force => None,
-        None => refuse_overtaking(job, &linux).map(|()| None)?,
+        None => refuse_overtaking(job, &live, &linux).map(|()| None)?,
     };
     // A detached workload is meant to outlast its caller, and to be free of its limits.
     let caller = if arguments.detach { CallerLimits::default() } else { linux.caller_limits() };

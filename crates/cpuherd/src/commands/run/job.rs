@@ -152,7 +152,7 @@ impl Job {
         of_containers.chain([&self.pod.resources]).any(|resources| !resources.is_empty())
     }
 
-    pub fn asks_for_whole_cpus(&self) -> bool {
+    fn asks_for_whole_cpus(&self) -> bool {
         self.pod.containers.iter().any(|one| one.resources.requests.cpu().whole().is_some())
     }
 

@@ -7,12 +7,12 @@ use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use anyhow::bail;
-use cpuherd_engine::{Native, Refusal};
+use anyhow::{bail, ensure};
+use cpuherd_engine::{Allocatable, Native, Refusal, exclusive_cpus};
 use cpuherd_host::signals::{self, Arrival, Signals};
 use cpuherd_host::{Hotplug, Linux, QueuePlace, WaitingFor, dnotify};
-use cpuherd_model::{Pid, Quantity, Resource, counted};
-use cpuherd_node::{Failure, SWEEP, SettingsOffer};
+use cpuherd_model::{Bytes, Pid, Quantity, Resource, counted};
+use cpuherd_node::{Failure, SWEEP, SettingsOffer, View};
 use nix::libc::{SIGHUP, SIGINT, SIGIO, SIGQUIT, SIGTERM};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -34,20 +34,30 @@ pub struct Queue {
     _state_folder: Option<File>,
 }
 
-/// Refuses exclusive CPUs to a job that would overtake those who wait for them.
-pub fn refuse_overtaking(job: &Job, linux: &Linux) -> anyhow::Result<()> {
-    if !job.asks_for_whole_cpus() {
+/// Refuses a job that would take exclusive CPUs while others wait, or memory that they need.
+pub fn refuse_overtaking(job: &Job, live: &Live, linux: &Linux) -> anyhow::Result<()> {
+    let mut waiters = linux.state_dir().waiters(linux.root());
+    waiters.retain(|waiter| !waiter.is_stopped);
+    if waiters.is_empty() {
         return Ok(());
     }
-    match linux.state_dir().waiters(linux.root()).iter().filter(|it| !it.is_stopped).count() {
-        0 => Ok(()),
-        count => bail!(
-            "{} was refused: it would overtake {} waiting for room\n\
-             Add --wait to take your turn, or --force to go first.",
-            job.pod.name,
-            counted(count, "job")
-        ),
-    }
+    let (_, View { ledger, machine, .. }) = live.view()?;
+    let pod = &job.pod;
+    let is_pinned = pod.containers.iter().any(|one| exclusive_cpus(pod, one, &ledger.settings) > 0);
+    let awaited: Bytes = waiters.iter().filter_map(|waiter| waiter.wants.memory).sum();
+    let held = ledger.allocations.commands.iter().map(|it| it.request.requests().memory());
+    let own = pod.requests().memory();
+    let allocatable = Allocatable::new(&machine, &ledger.settings).allocatable.memory();
+    let takes_their_memory =
+        own.min(awaited) > Bytes(0) && held.chain([own, awaited]).sum::<Bytes>() > allocatable;
+    ensure!(
+        !is_pinned && !takes_their_memory,
+        "{} was refused: it would overtake {} waiting for room\n\
+         Add --wait to take your turn, or --force to go first.",
+        pod.name,
+        counted(waiters.len(), "job")
+    );
+    Ok(())
 }
 
 impl Queue {
