@@ -15,6 +15,9 @@ const SPIN: &str = "sh -c 'while :; do :; done'";
 pub fn tests() -> Vec<Test> {
     let tests = [
         guest_test!(a_report_has_the_grant_or_the_refusal_and_what_was_used).core(),
+        guest_test!(a_report_overwrites_no_log_and_follows_no_other_users_link)
+            .on(&[Hierarchy::V2]),
+        guest_test!(a_report_does_not_blame_a_pods_init_container).on(&[Hierarchy::V2]),
         guest_test!(each_disturbance_is_named_in_a_report),
         guest_test!(audit_explains_throttling_in_the_shared_pool),
         guest_test!(a_servers_own_wake_ups_are_no_fault).on(&[Hierarchy::V2]).long(),
@@ -104,6 +107,35 @@ fn a_report_has_the_grant_or_the_refusal_and_what_was_used(setup: Setup) {
     let unwritable = lab.cpuherd("run --cpus 1 --report /absent/report -- echo ran");
     assert_eq!((unwritable.status, &*unwritable.stdout), (Some(125), ""));
     assert_has(&unwritable.stderr, &["cannot write the report /absent/report"]);
+}
+
+fn a_report_overwrites_no_log_and_follows_no_other_users_link(setup: Setup) {
+    let lab = Lab::new(setup);
+    lab.afterwards("rm -r /srv/job");
+    sh("mkdir -p /srv/job; cd /srv/job; echo before >log; ln -s log link; chown -h tester link");
+    let refused = lab.cpuherd("run --report /srv/job/link -- true");
+    assert_has(&refused.stderr, &["another user's link"]);
+    sh("cpuherd run -q --report /dev/stdout -- echo during >>/srv/job/log");
+    assert!(read("/srv/job/log").starts_with("before\nduring\n{"));
+}
+
+fn a_report_does_not_blame_a_pods_init_container(setup: Setup) {
+    let _lab = Lab::new(setup);
+    let container = |name, script| {
+        format!(
+            "[{{name: {name}, command: [sh, -c, \"{script}\"], resources: {{limits: {{cpu: 2, memory: 64Mi}}}}}}]"
+        )
+    };
+    let (init, main) =
+        (container("init", format!("{WORK}; true")), container("main", "sleep 0.2".to_owned()));
+    let spec = format!("{{initContainers: {init}, containers: {main}}}");
+    write(
+        "/tmp/pod.yaml",
+        &format!("apiVersion: v1\nkind: Pod\nmetadata: {{name: job}}\nspec: {spec}\n"),
+    );
+    let report = report_of("-f /tmp/pod.yaml");
+    let number = |key: &str| report[key].as_f64().unwrap();
+    assert!(number("seconds") > 0.0 && number("seconds") < number("wallSeconds"), "{report:#}");
 }
 
 /// How often is the benchmark's question.

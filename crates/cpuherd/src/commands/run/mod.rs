@@ -115,8 +115,9 @@ fn look_after(
     } else if let Some(state) = sandbox.state_dir() {
         ExitFile::remove(state, sandbox.workload.name());
     }
-    let measurement = report.map(|_| Measurement::start(sandbox));
-    let run = supervise(job, sandbox, &spawner, || {
+    let mut measurement = report.map(|_| Measurement::start(sandbox));
+    let initialized = || measurement.iter_mut().for_each(|it| it.start_audit(sandbox));
+    let run = supervise(job, sandbox, &spawner, initialized, || {
         detached.as_mut().map_or(Ok(()), |detached| detached.let_go(sandbox, common))
     });
     // Its thread has to end whatever came of the job.

@@ -1,18 +1,23 @@
 //! `run --report`: what a job was granted, how it ended, what it used, and what disturbed it.
 
 use std::fs::File;
-use std::io::{ErrorKind, Write};
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Context;
 use cpuherd_audit::{AuditReport, Verdict};
 use cpuherd_model::Bytes;
+use nix::libc::O_NOFOLLOW;
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::{TimeVal, TimeValLike};
+use nix::unistd::Uid;
 use serde::Serialize;
 use serde_json::json;
 
+use super::detach::is_same;
 use super::exit::FAILED;
 use super::job::Refused;
 use super::sampler::Sampler;
@@ -84,10 +89,14 @@ fn unaudited(error: impl std::fmt::Display) {
 
 impl Measurement {
     pub fn start(sandbox: &WorkloadSandbox) -> Self {
+        Self { workload: sandbox.report(), before: ChildUsage::now(), sampler: None }
+    }
+
+    /// Init containers must have ended, since they may use the CPUs that are audited.
+    pub fn start_audit(&mut self, sandbox: &WorkloadSandbox) {
         let (subjects, held) = sandbox.audited();
         let sampler = Sampler::start(sandbox.machine.clone(), subjects, held);
-        let sampler = sampler.map_err(unaudited).ok();
-        Self { workload: sandbox.report(), before: ChildUsage::now(), sampler }
+        self.sampler = sampler.map_err(unaudited).ok();
     }
 
     /// The workload's cgroups must still be there.
@@ -123,11 +132,30 @@ impl Measurement {
     }
 }
 
+/// Opens a path that exists, such as an earlier report or `/dev/stdout`.
+fn reopen(path: &Path) -> io::Result<File> {
+    for stream in [io::stdout().as_fd(), io::stderr().as_fd()] {
+        // Opened anew, it would lose what it has, and the command's output would be overwritten.
+        let stream = File::from(stream.try_clone_to_owned()?);
+        if is_same(&stream, path) {
+            return Ok(stream);
+        }
+    }
+    // Whoever can write to the folder must not choose which file root overwrites.
+    let entry = path.symlink_metadata()?;
+    let is_own_link = entry.is_symlink() && entry.uid() == Uid::effective().as_raw();
+    if entry.is_symlink() && !is_own_link {
+        return Err(io::Error::other("it is another user's link\nName the file itself."));
+    }
+    let flags = if is_own_link { 0 } else { O_NOFOLLOW };
+    File::options().write(true).create(true).truncate(true).custom_flags(flags).open(path)
+}
+
 impl ReportFile {
     /// A new file belongs to `owner`, the user that the command runs as.
     pub fn create(path: &Path, owner: Option<(u32, u32)>) -> anyhow::Result<Self> {
         let opened = match File::create_new(path) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => File::create(path),
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => reopen(path),
             // Not every filesystem has owners.
             created => created.inspect(|file| {
                 let (user, group) = owner.unzip();
@@ -140,7 +168,7 @@ impl ReportFile {
 
     /// A failure is told, and does not hide how the command ended.
     pub fn write(&self, report: &impl Serialize) {
-        let text = serde_json::to_string_pretty(report).map_err(std::io::Error::from);
+        let text = serde_json::to_string_pretty(report).map_err(io::Error::from);
         if let Err(error) = text.and_then(|text| (&self.file).write_all((text + "\n").as_bytes())) {
             output::notice(format_args!(
                 "cannot write the report {}: {error}",

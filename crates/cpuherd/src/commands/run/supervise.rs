@@ -69,11 +69,13 @@ impl Ending {
     }
 }
 
+/// `initialized` is called before the first app container starts.
 /// `started` is called once every container has been started, unless one could not be.
 pub fn supervise(
     job: &Job,
     sandbox: &WorkloadSandbox,
     spawner: &Spawner,
+    initialized: impl FnOnce(),
     started: impl FnOnce() -> anyhow::Result<()>,
 ) -> anyhow::Result<Supervised> {
     let mut supervisor = Supervisor {
@@ -92,7 +94,7 @@ pub fn supervise(
         memory_guard: sandbox.memory_guard(),
         escapes: Escapes::new(job.asks_for_resources()),
     };
-    if supervisor.start_all(spawner) {
+    if supervisor.start_all(spawner, initialized) {
         started().unwrap_or_else(|error| output::notice(format_args!("{error:#}")));
         supervisor.is_on_its_own = spawner.is_detached();
     } else {
@@ -135,8 +137,12 @@ struct Supervisor<'a> {
 
 impl Supervisor<'_> {
     /// Returns whether every container was started.
-    fn start_all(&mut self, spawner: &Spawner) -> bool {
+    fn start_all(&mut self, spawner: &Spawner, initialized: impl FnOnce()) -> bool {
+        let mut initialized = Some(initialized);
         for container in &self.job.pod.containers {
+            if let Some(call) = initialized.take_if(|_| container.role == Role::App) {
+                call();
+            }
             self.take_signals();
             let told_to_stop =
                 self.stopped_by.or(self.sandbox.was_told_to_stop().then_some(SIGTERM));
