@@ -182,9 +182,12 @@ fn a_pinned_workload_keeps_its_page_cache_beside_a_thrashing_neighbour(setup: Se
 }
 
 fn protection_that_a_shared_workload_borrows_causes_no_oom_kill(setup: Setup) {
+    const LRU_GEN: &str = "/sys/kernel/mm/lru_gen/enabled";
     let lab = without_settings(setup);
     assert_has(&sh("grep cgroup2 /proc/mounts"), &["memory_recursiveprot"]);
-    lab.afterwards("rm /var/tmp/large");
+    // The multi-generational LRU sees borrowed protection only after kswapd has run.
+    lab.afterwards(&format!("rm /var/tmp/large; echo {} >{LRU_GEN}", read(LRU_GEN)));
+    write(LRU_GEN, "n");
     sh("truncate -s 900M /var/tmp/large; echo 1 >/proc/sys/vm/drop_caches");
     let kills = sh("grep oom_kill /proc/vmstat");
     lab.start("idle", "--cpus 1 --memory 1000Mi --node 1");

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use cpuherd_engine::CallerLimits;
-use cpuherd_engine::cgroup::{Knob, Layout, Value};
+use cpuherd_engine::cgroup::{CgroupPath, Knob, Layout, Value};
 use cpuherd_model::{Bytes, Pid};
 use cpuherd_node::Fault;
 
@@ -89,7 +89,7 @@ impl Linux {
             folder.extension().is_some_and(|kind| kind == "service" || kind == "scope")
         };
         let folder = self.folders_over(&process.to_string(), units).into_iter().find(is_unit)?;
-        let unit = folder.file_name()?.to_str()?.to_owned();
+        let unit = CgroupPath::ROOT.join(folder.file_name()?.to_str()?).unit().to_owned();
         Some(Invocation { unit, identity: identify(&folder)?, folder, service_id: None })
     }
 }
