@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use cpuherd_engine::cgroup::{Action, CgroupVersion, Knob, Step, Value};
 use cpuherd_engine::isolation::MaskChange;
 use cpuherd_engine::kubernetes::CurrentMode;
-use cpuherd_engine::{Ledger, MaskOverride, Target, Workload};
+use cpuherd_engine::{Grant, Ledger, MaskOverride, Target, Workload};
 use cpuherd_model::{Container, CpuPolicy, CpuSet, Pid, Resource, Settings};
 use cpuherd_node::{Backup, NodeSettings, recorded_ledger};
 
@@ -115,6 +115,11 @@ pub fn refusals_have_a_cause(trace: &Trace) {
     assert!(is_excused || trace.refusals.is_empty(), "the kernel refused {:?}", trace.refusals);
 }
 
+fn is_pinned(ledger: &Ledger, workload: &str, process: &Process) -> bool {
+    let grant = ledger.workload(workload).and_then(|it| it.grants.get(&process.container));
+    grant.is_some_and(Grant::is_exclusive)
+}
+
 impl World {
     fn processes(&self) -> impl Iterator<Item = (&str, &Process)> {
         self.clients.iter().flat_map(|client| {
@@ -151,14 +156,7 @@ impl World {
     pub fn check_no_passing_overlap(&self, before: &Affinities) {
         let model = self.model();
         let Some(after) = model.trace.affinities.last() else { return };
-        let pin = |name: &str, process: &Process| {
-            self.ledger
-                .workload(name)?
-                .grants
-                .get(&process.container)
-                .filter(|grant| grant.is_exclusive())
-        };
-        for (_, owner) in self.processes().filter(|&(name, process)| pin(name, process).is_some()) {
+        for (_, owner) in self.processes().filter(|(name, it)| is_pinned(&self.ledger, name, it)) {
             for (_, other) in self.processes() {
                 let (a, b) = (&owner.pid, &other.pid);
                 let meet = |moment: &Affinities| !moment[a].is_disjoint(&moment[b]);
@@ -169,6 +167,22 @@ impl World {
                 }
                 let meeting = model.trace.affinities.iter().position(meet).filter(|_| !is_excused);
                 assert_eq!(meeting, None, "promise 2: processes {a} and {b} meet after this step");
+            }
+        }
+    }
+
+    /// Even when a write fails, a pinned container gains no CPU that another container has not left.
+    pub fn check_nothing_is_taken_early(&self, before: &Affinities, ledger: &Ledger) {
+        let after = self.model().affinities();
+        let stays_pinned = |&(name, process): &(&str, &Process)| {
+            [&self.ledger, ledger].iter().all(|ledger| is_pinned(ledger, name, process))
+        };
+        for (_, Process { pid, .. }) in self.processes().filter(stays_pinned) {
+            let gained = &after[pid] - &before[pid];
+            for (_, Process { pid: other, .. }) in self.processes() {
+                let taken = &(&gained & &before[other]) & &after[other];
+                assert!(taken.is_empty(), "promise 2: {pid} took {taken}, which {other} still has");
+                Check::FailedWriteHoldsUpOthers.ran();
             }
         }
     }

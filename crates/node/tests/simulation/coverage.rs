@@ -10,6 +10,8 @@ const FEWEST_SEEDS: u64 = 500;
 pub enum Check {
     ReadyToRun,
     NoPassingOverlap,
+    FailedWriteHoldsUpOthers,
+    FailedResizeChangesNothing,
     PinStays,
     HostKeepsOff,
     Partitioned,

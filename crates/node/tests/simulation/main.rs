@@ -48,6 +48,8 @@ fn the_promises_hold_and_the_node_converges() {
     let floors = [
         (Check::ReadyToRun, 90),
         (Check::NoPassingOverlap, 50),
+        (Check::FailedWriteHoldsUpOthers, 10),
+        (Check::FailedResizeChangesNothing, 10),
         (Check::PinStays, 50),
         (Check::HostKeepsOff, 30),
         (Check::Partitioned, 5),

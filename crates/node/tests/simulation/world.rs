@@ -142,6 +142,9 @@ impl World {
         self.tell(format_args!("  {:?}: {request:?}, with {mishap:?}", self.now));
         let before = self.model().affinities();
         let alive = self.model().kernel.processes.len();
+        let was_settled = self.is_settled && !self.has_drifted;
+        let resized =
+            if let Request::Resize(it) = &request { Some(it.workload.clone()) } else { None };
         self.model_mut().trace = Trace::default();
         self.model_mut().faults.mishap = mishap;
 
@@ -183,6 +186,17 @@ impl World {
         }
         self.tell(format_args!("    {:?}", reply.result.as_ref().map(|done| done.is_settled)));
         self.check_events(&reply.events);
+        if let Some(name) =
+            resized.filter(|_| reply.result.is_err() && !has_failed_a_write && !has_hotplugged)
+            && let [Some(old), Some(new)] = [&self.ledger, &ledger].map(|it| it.workload(&name))
+            && was_settled
+        {
+            assert_eq!(old.request, new.request, "a resize that failed has changed {name}");
+            Check::FailedResizeChangesNothing.ran();
+        }
+        if was_settled && has_failed_a_write && !has_hotplugged {
+            self.check_nothing_is_taken_early(&before, &ledger);
+        }
         self.ledger = ledger;
         if self.is_settled && !self.has_drifted {
             self.check_no_passing_overlap(&before);
