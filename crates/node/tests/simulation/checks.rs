@@ -173,16 +173,22 @@ impl World {
 
     /// Even when a write fails, a pinned container gains no CPU that another container has not left.
     pub fn check_nothing_is_taken_early(&self, before: &Affinities, ledger: &Ledger) {
-        let after = self.model().affinities();
         let stays_pinned = |&(name, process): &(&str, &Process)| {
             [&self.ledger, ledger].iter().all(|ledger| is_pinned(ledger, name, process))
         };
         for (_, Process { pid, .. }) in self.processes().filter(stays_pinned) {
-            let gained = &after[pid] - &before[pid];
-            for (_, Process { pid: other, .. }) in self.processes() {
-                let taken = &(&gained & &before[other]) & &after[other];
-                assert!(taken.is_empty(), "promise 2: {pid} took {taken}, which {other} still has");
-                Check::FailedWriteHoldsUpOthers.ran();
+            // One that gives up all its CPUs may be trading places.
+            let keeps_some = |now: &&Affinities| !now[pid].is_disjoint(&before[pid]);
+            for now in self.model().trace.affinities.iter().filter(keeps_some) {
+                let gained = &now[pid] - &before[pid];
+                for (_, Process { pid: other, .. }) in self.processes() {
+                    let taken = &(&gained & &before[other]) & &now[other];
+                    assert!(
+                        taken.is_empty(),
+                        "promise 2: {pid} took {taken}, which {other} still has"
+                    );
+                    Check::FailedWriteHoldsUpOthers.ran();
+                }
             }
         }
     }

@@ -186,8 +186,10 @@ impl World {
         }
         self.tell(format_args!("    {:?}", reply.result.as_ref().map(|done| done.is_settled)));
         self.check_events(&reply.events);
+        // One that fails only in the kernel has been recorded, and is tried again.
+        let is_unrecorded = !has_failed_a_write || self.model().faults.disk_is_full;
         if let Some(name) =
-            resized.filter(|_| reply.result.is_err() && !has_failed_a_write && !has_hotplugged)
+            resized.filter(|_| reply.result.is_err() && is_unrecorded && !has_hotplugged)
             && let [Some(old), Some(new)] = [&self.ledger, &ledger].map(|it| it.workload(&name))
             && was_settled
         {
