@@ -142,14 +142,36 @@ impl Systemd {
         timeout: Duration,
     ) -> Result<(), SystemdError> {
         let job: OwnedObjectPath = self.call(method, arguments)?.body()?;
-        let result = self.wait_for(timeout, |message| {
+        let (_, result) = self.await_any(&[job], timeout)?;
+        if result == "done" { Ok(()) } else { Err(SystemdError::Job(result)) }
+    }
+
+    /// Waits until the start jobs that are queued for some units are done, whoever asked for them.
+    pub fn await_starts(&self, is_awaited: impl Fn(&str) -> bool) -> Result<(), SystemdError> {
+        type Listed = (u32, String, String, String, OwnedObjectPath, OwnedObjectPath);
+        let listed: Vec<Listed> = self.call("ListJobs", &())?.body()?;
+        let starts =
+            listed.into_iter().filter(|(_, unit, kind, ..)| kind == "start" && is_awaited(unit));
+        let mut jobs: Vec<_> = starts.map(|(.., job, _)| job).collect();
+        while !jobs.is_empty() {
+            jobs.swap_remove(self.await_any(&jobs, TIMEOUT)?.0);
+        }
+        Ok(())
+    }
+
+    /// The index of the first of `jobs` to end, and its result.
+    fn await_any(
+        &self,
+        jobs: &[OwnedObjectPath],
+        timeout: Duration,
+    ) -> io::Result<(usize, String)> {
+        self.wait_for(timeout, |message| {
             if message.member.as_deref() != Some("JobRemoved") {
                 return Ok(None);
             }
             let (_, removed, _, result): (u32, OwnedObjectPath, String, String) = message.body()?;
-            Ok((removed == job).then_some(result))
-        })?;
-        if result == "done" { Ok(()) } else { Err(SystemdError::Job(result)) }
+            Ok(jobs.iter().position(|job| *job == removed).map(|index| (index, result)))
+        })
     }
 
     fn connection(&self) -> MutexGuard<'_, BusConnection> {

@@ -187,14 +187,17 @@ impl Services {
 
     /// Moves `process`, which stands in for a `run` that was killed, to a scope of its own.
     pub fn start_own_scope(&self, process: Pid) -> Result<(), Fault> {
+        // That `run` may have asked for the workload's scope, whose job would move `process` back.
+        let is_a_workloads = |unit: &str| unit.contains("cpuherd") && !unit.ends_with(".service");
+        let started = self.systemd.await_starts(is_a_workloads);
         let scope = format!("cpuherd-watcher-{process}.scope");
         let properties = vec![
             ("Description", "Gives back the CPUs of a workload of cpuherd's".into()),
             ("PIDs", vec![process.0].into()),
             ("CollectMode", "inactive-or-failed".into()),
         ];
-        self.systemd
-            .start_transient(&scope, properties)
+        started
+            .and_then(|()| self.systemd.start_transient(&scope, properties))
             .map_err(|error| error.to_fault("start", &scope))
     }
 

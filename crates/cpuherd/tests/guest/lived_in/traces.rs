@@ -3,7 +3,7 @@
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::thread::sleep;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use cpuherd_fixtures::Rng;
 
@@ -24,6 +24,7 @@ pub fn tests() -> Vec<Test> {
             .only_if(has_partitions)
             .long(),
         guest_test!(beside_containers_all_that_is_left_is_named).long(),
+        guest_test!(a_run_that_is_killed_while_its_scope_waits_to_start_leaves_no_trace).long(),
         guest_test!(a_hundred_kills_leave_no_trace).long(),
     ]
 }
@@ -127,6 +128,32 @@ fn beside_containers_all_that_is_left_is_named(setup: Setup) {
     }
     assert_eq!(host.lab.cpuherd("run --cpus 2 -- true").stderr.lines().count(), 1);
     host.goes_through_everything();
+}
+
+fn a_run_that_is_killed_while_its_scope_waits_to_start_leaves_no_trace(setup: Setup) {
+    let host = Host::new(setup);
+    // If both scopes are queued, the watcher's starts first.
+    let clean_up = "systemctl stop slow; rm -rf /run/systemd/system/cpuherd-{late,watcher-}.scope.d
+                    systemctl reset-failed; systemctl daemon-reload";
+    host.lab.afterwards(clean_up);
+    sh("cd /run/systemd/system; mkdir cpuherd-{late,watcher-}.scope.d
+        printf '[Unit]\\nAfter=slow.service\\n' | tee cpuherd-{late,watcher-}.scope.d/order.conf
+        echo Before=cpuherd-late.scope >>cpuherd-watcher-.scope.d/order.conf
+        systemctl daemon-reload
+        systemd-run --no-block -u slow -p Type=oneshot -p SuccessExitStatus=TERM sleep 9999");
+    let mut run = Command::new("cpuherd");
+    run.args(["run", "-q", "--name", "late", "--cpuset", "2-3", "--", "true"]);
+    let mut run = run.spawn().unwrap();
+    wait_until("its scope is queued", || sh("systemctl list-jobs").contains("cpuherd-late.scope"));
+    run.kill().unwrap();
+    run.wait().unwrap();
+    // The pause process needs a moment to ask for its own scope, if it is going to.
+    sleep(Duration::from_secs(3));
+    sh("systemctl kill slow");
+    wait_until("cpuherd has gone", || try_sh("pgrep ^cpuherd").status == Some(1));
+    assert_eq!(allowed(1), cpus("0-7"));
+    try_sh(&format!("set +e; {clean_up}"));
+    host.assert_same();
 }
 
 fn a_hundred_kills_leave_no_trace(setup: Setup) {
