@@ -43,6 +43,11 @@ impl Duties for UnitWatcher {
         } else if is_settled && reconciler.node.next_retry().is_none() {
             reconciler.skip();
         } else {
+            // A command may end the last pin, and remove the state file, before this has the lock.
+            // The ledger that was just read would then bring that pin back.
+            if let Ok(linux) = (self.open)() {
+                reconciler.node.reopen(linux);
+            }
             reconciler.handle(Request::Reconcile);
         }
         self.is_done =

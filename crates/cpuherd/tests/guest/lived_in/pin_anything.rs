@@ -1,5 +1,7 @@
 //! `pin` on processes, scopes, slices, cgroups and containers, each for as long as it lasts.
 
+use std::process::Command;
+
 use cpuherd_model::CpuSet;
 
 use super::record::{HostRecord, Leftovers};
@@ -20,6 +22,7 @@ pub fn tests() -> Vec<Test> {
         guest_test!(a_scope_a_slice_and_a_cgroup_are_pinned_where_they_are),
         guest_test!(a_container_keeps_its_pin_and_its_devices_through_a_restart),
         guest_test!(a_container_starts_in_a_pinned_slice).on(&[Hierarchy::V2]),
+        guest_test!(a_watcher_that_waited_for_the_lock_brings_no_pin_back).on(&[Hierarchy::V2]),
         guest_test!(what_cannot_be_pinned_is_refused_before_anything_changes),
     ]
 }
@@ -240,6 +243,26 @@ fn a_container_starts_in_a_pinned_slice(setup: Setup) {
     sh("systemctl start web.slice; cpuherd pin --unit web.slice --cpuset 4-5");
     let run = "docker run --rm --network none --cgroup-parent web.slice";
     assert_has(&sh(&format!("{run} {IMAGE} cat /proc/self/status")), &["Cpus_allowed_list:\t4-5"]);
+}
+
+fn a_watcher_that_waited_for_the_lock_brings_no_pin_back(setup: Setup) {
+    let lab = lab(setup);
+    service(&lab, "db", "", "sleep 9999");
+    sh("cpuherd pin --unit db --cpuset 2-3");
+    let watcher = sh("systemctl show -P MainPID cpuherd-watcher");
+    let lock = sh("find /sys/fs/cgroup -name .cpuherd-lock");
+    let mut holder = Command::new("flock").args(["-F", &lock, "sleep", "9999"]).spawn().unwrap();
+    wait_until("it has the lock", || try_sh(&format!("flock -n {lock} true")).status == Some(1));
+    service(&lab, "newcomer", "", "sleep 9999");
+    let open_files = || try_sh(&format!("ls -l /proc/{watcher}/fd")).stdout;
+    wait_until("the watcher waits for the lock", || open_files().contains(".cpuherd-lock"));
+    sh(&format!("kill -STOP {watcher}"));
+    holder.kill().unwrap();
+    holder.wait().unwrap();
+
+    // systemd continues the watcher in order to stop it.
+    sh("cpuherd unpin --unit db");
+    await_release();
 }
 
 fn what_cannot_be_pinned_is_refused_before_anything_changes(setup: Setup) {
