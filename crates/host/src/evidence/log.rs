@@ -36,8 +36,7 @@ pub(crate) fn unredacted(root: &Root, configuration: Option<&Configuration>) -> 
     let in_journal = configuration.filter(|found| found.distribution != Distribution::Rke2);
     let unit = in_journal.map(|found| found.unit.as_deref().unwrap_or("kubelet.service"));
     // A unit that logs to a file may still have left a few lines in the journal.
-    let written = FILES.iter().filter_map(|path| root.open(path).ok()?.metadata().ok());
-    let written = written.map(|about| about.mtime()).max();
+    let written = last_write(root);
     let is_current = |unit: &&str| {
         written.is_none_or(|time| journal(root, unit, Some(time - SAME_MOMENT)).is_some())
     };
@@ -50,6 +49,16 @@ pub(crate) fn unredacted(root: &Root, configuration: Option<&Configuration>) -> 
             .collect();
         Some(own).filter(|own| !own.is_empty())
     })
+}
+
+/// The kubelet's own log file, unredacted, unless it was last written before `time`.
+pub(crate) fn file_written_since(root: &Root, time: i64) -> Option<String> {
+    last_write(root).filter(|&written| written >= time).and_then(|_| newest(root, &FILES))
+}
+
+fn last_write(root: &Root) -> Option<i64> {
+    let files = FILES.iter().filter_map(|path| root.open(path).ok()?.metadata().ok());
+    files.map(|about| about.mtime()).max()
 }
 
 /// `since` is in seconds from 1970.

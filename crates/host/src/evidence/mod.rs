@@ -23,7 +23,9 @@ pub use facts::FACTS;
 pub(crate) use facts::Facts;
 pub(crate) use files::FileFacts;
 pub use files::newer_files;
-pub(crate) use log::{KEPT_LOG, unredacted as unredacted_log};
+pub(crate) use log::{
+    KEPT_LOG, file_written_since as log_file_written_since, unredacted as unredacted_log,
+};
 pub(crate) use own::{KEPT_STATE, keep_cgroups};
 pub(crate) use source::{Entry, Source};
 

@@ -52,9 +52,14 @@ impl Carried {
     }
 
     /// For a plugin that first starts after the switch, when only the kubelet's log has the options.
-    pub fn recover(&mut self, root: &Root, configuration: Option<&Configuration>) {
+    pub fn recover(
+        &mut self,
+        root: &Root,
+        configuration: Option<&Configuration>,
+        started: Option<(i64, i64)>,
+    ) {
         if self.kept.is_none() && self.trouble.is_none() {
-            self.kept = KeptCpuOptions::from_log(root, configuration);
+            self.kept = KeptCpuOptions::from_log(root, configuration, started);
             self.is_unsaved = self.kept.is_some();
         }
     }

@@ -15,7 +15,7 @@ use cpuherd_kubelet::logged_cpu_options;
 use cpuherd_model::CpuOptions;
 use serde::{Deserialize, Serialize};
 
-use crate::evidence::unredacted_log;
+use crate::evidence::{log_file_written_since, unredacted_log};
 use crate::{FileError, Root};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,9 +40,18 @@ impl KeptCpuOptions {
         })
     }
 
-    /// Those of the last static kubelet in the recent part of the log.
-    pub fn from_log(root: &Root, configuration: Option<&Configuration>) -> Option<Self> {
-        let options = logged_cpu_options(&unredacted_log(root, configuration)?)?;
+    /// Those of the last static kubelet in the recent part of the log. `started` is when the one
+    /// that runs now did.
+    pub fn from_log(
+        root: &Root,
+        configuration: Option<&Configuration>,
+        started: Option<(i64, i64)>,
+    ) -> Option<Self> {
+        // A file that it writes to counts first, whatever else its unit has put in the journal.
+        let file = started.and_then(|(seconds, _)| log_file_written_since(root, seconds));
+        let options = file.and_then(|log| logged_cpu_options(&log));
+        let options =
+            options.or_else(|| logged_cpu_options(&unredacted_log(root, configuration)?))?;
         Some(Self { options, kubelet_started: None })
     }
 

@@ -99,7 +99,7 @@ impl KubeletReader {
             None => self.state.is_static,
         };
         if is_first && !is_static {
-            self.carried.recover(&root, found.as_ref());
+            self.carried.recover(&root, found.as_ref(), self.stamp.started);
         }
         let configured = settings.as_ref().map(|settings| settings.memory_policy);
         self.state = KubeletState {

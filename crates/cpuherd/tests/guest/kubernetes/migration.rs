@@ -113,11 +113,11 @@ fn every_pod_stays_aligned_on_the_way_in_and_back(node: &Node) {
 fn a_plugin_that_comes_after_the_switch_aligns_by_itself(node: &Node) {
     daemon::wipe();
     sh("rm -rf /var/lib/cpuherd");
-    // A line of the unit's in the journal must not hide the file that it logs to.
+    node.change_kubelet(&format!("{KUBELET_SETTINGS}topologyManagerPolicy: single-numa-node\n"));
+    // A line of the unit's in the journal must not hide the file that it logs to, however new it is.
     sh("d=/run/systemd/system/kubelet.service.d; mkdir $d
         printf '[Service]\nExecReload=systemd-cat echo stray' >$d/stray.conf
         systemctl daemon-reload; systemctl reload kubelet; rm -r $d; systemctl daemon-reload");
-    node.change_kubelet(&format!("{KUBELET_SETTINGS}topologyManagerPolicy: single-numa-node\n"));
     daemon::run_with(&format!("{}memoryManagerPolicy: Static\n", daemon::USUAL));
 
     // But for its huge pages, node 0 would be the best fit.
