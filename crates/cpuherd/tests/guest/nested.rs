@@ -165,6 +165,10 @@ fn enter(node: &str, script: &str) -> Done {
 
 fn cgroup_namespaces_without_systemd(setup: Setup) {
     let lab = Lab::new(setup);
+    if lab.is_v2() {
+        // runc enables every controller above its containers, and systemd leaves this one on.
+        write("/sys/fs/cgroup/system.slice/cgroup.subtree_control", "-hugetlb");
+    }
     for (node, list) in NODES {
         let confine = lab.by_version(v1_cpuset(node, list), String::new());
         namespace(
