@@ -11,7 +11,7 @@ use crate::shell::{read, sh, try_sh, wait_until, write};
 
 pub fn tests() -> Vec<Test> {
     vec![
-        guest_test!(twenty_jobs_run_in_order_and_never_overlap).with(&[Driver::Systemd]).core(),
+        guest_test!(twenty_jobs_run_in_order_and_never_overlap).with(&[Driver::Systemd]),
         guest_test!(a_waiter_sleeps_is_not_overtaken_and_can_give_up).with(&[Driver::Cgroupfs]),
     ]
 }

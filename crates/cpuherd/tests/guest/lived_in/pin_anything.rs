@@ -20,7 +20,7 @@ pub fn tests() -> Vec<Test> {
             .on(&[Hierarchy::V2])
             .with(&[Driver::Systemd]),
         guest_test!(a_scope_a_slice_and_a_cgroup_are_pinned_where_they_are),
-        guest_test!(a_container_keeps_its_pin_and_its_devices_through_a_restart),
+        guest_test!(a_container_keeps_its_pin_and_its_devices_through_a_restart).long(),
         guest_test!(a_container_starts_in_a_pinned_slice).on(&[Hierarchy::V2]),
         guest_test!(a_watcher_that_waited_for_the_lock_brings_no_pin_back).on(&[Hierarchy::V2]),
         guest_test!(what_cannot_be_pinned_is_refused_before_anything_changes),
